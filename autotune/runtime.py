@@ -29,6 +29,7 @@ def architecture(device: torch.device) -> str:
 def compile_library(source: str, arch: str, folder: str, verbose: bool = False) -> str:
     """Without torch's headers this takes seconds, not most of a minute. Returns the library's path."""
     on_host = arch == "host"
+    arch = "90a" if arch == "90" else arch  # Hopper's own instructions, such as wgmma
     source = source.encode("ascii", "backslashreplace").decode()  # torch writes it in the locale's encoding
     path = load_inline(
         "kernel_" + hashlib.sha256(folder.encode()).hexdigest()[:16],

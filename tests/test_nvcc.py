@@ -44,7 +44,10 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
     problem, knobs = VARIANTS[variant]
     [(name, stage)] = plan_of(problem).stages.items()
     (tmp_path / "kernel.cu").write_text(Candidate(name, stage, nearest(stage, knobs)).source("cuda"))
-    targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in (80, 90)]
+    targets = [
+        f"-gencode=arch=compute_{arch},code=sm_{arch}"
+        for arch in ("90a" if knobs.get("VARIANT") == "wgmma" else "80 90a").split()
+    ]
     command = ["nvcc", "-std=c++17", *CUDA_FLAGS, *targets, "-c", "kernel.cu"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, first_error(done.stdout + done.stderr)

@@ -15,7 +15,7 @@ from autotune.plan.space import Config
 from autotune.plan.stage import Stage
 from autotune.problem.source import describe_error
 
-_PLATFORM_HEADERS = {"cuda": "cuda.cuh", "cpu": "host.h"}
+_PLATFORM_HEADERS = {"cuda": ["cuda.cuh"], "cpu": ["host.h", "host_pipeline.h"]}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def prelude(device_type: str) -> str:
 
 
 def platform_header(device_type: str) -> str:
-    return shared_header(_PLATFORM_HEADERS[device_type])
+    return "".join(map(shared_header, _PLATFORM_HEADERS[device_type]))
 
 
 def shared_header(name: str) -> str:

@@ -32,7 +32,7 @@ namespace host {
 constexpr int MAX_THREADS = 1024, MAX_CLUSTER = 16, STACK_BYTES = 128 << 10, RESIDENT_BLOCKS = 3;
 constexpr int MAX_SHARED_BYTES = 227 << 10, GUARD_BYTES = 4096;
 
-enum State { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, AT_CLUSTER_BARRIER, DONE };
+enum State { READY, POLLING, AT_WARP_BARRIER, AT_BLOCK_BARRIER, AT_CLUSTER_BARRIER, DONE };
 struct Copy {
   void* to;
   const void* from;
@@ -44,21 +44,38 @@ static struct Fiber {
   bool exists;  // once made, it serves one thread after another
   unsigned exchanges, pending;
   Copy* copies;
+  void* wgmmas;
 } fibers[MAX_CLUSTER * MAX_THREADS];
+static struct Owed {
+  Copy copy;
+  const void* barrier;
+  bool counted;  // against the bytes that the barrier expects
+}* owed;
+static int owed_count;
+static struct { int arrived, round; } named_barriers[MAX_CLUSTER][16];
 static jmp_buf scheduler;
 static void (*body)(void*);
 static void* closure;
 static char* stacks[MAX_CLUSTER];
 static int64_t widest_shared_bytes;
 static int current;
-static bool reversed;
-alignas(16) static unsigned char shared[MAX_CLUSTER][MAX_SHARED_BYTES + GUARD_BYTES];
+static bool reversed, progressed;
+alignas(1024) static unsigned char shared[MAX_CLUSTER][MAX_SHARED_BYTES + GUARD_BYTES];
 
 __attribute__((noinline)) static void wait(State state) {
   Fiber& fiber = fibers[current];
-  fiber.state = state;
+  fiber.state = state, progressed |= state != POLLING;
   if (!_setjmp(fiber.resume)) _longjmp(scheduler, 1);
 }
+
+template <class Condition>
+void poll(Condition holds) {
+  progressed = true;
+  while (!holds()) wait(POLLING);
+  progressed = true;
+}
+
+inline void land(const Copy& copy) { copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes); }
 
 // ucontext only starts a fiber: switching with it would cost a system call each time.
 __attribute__((noinline)) static void resume(int thread) {
@@ -82,13 +99,13 @@ static int release(int first, int count, State barrier) {
   return released;
 }
 
-// Until each of its threads is done or waits for the cluster.
-static Error advance_block(int block, int threads) {
+// Until each of its threads is done or waits for the cluster, or until some poll for what has not come yet.
+static Error advance_block(int block, int threads, int& polling) {
   const int base = block * MAX_THREADS;
   do {
     for (int turn = 0; turn < threads; turn += 32) {
       const int first = base + (reversed ? threads - 32 - turn : turn);
-      int met, held;
+      int met, held, polls;
       do {
         held = 0;
         for (int lane = 0; lane < 32; ++lane) {
@@ -96,10 +113,11 @@ static Error advance_block(int block, int threads) {
           if (fibers[thread].state == READY) resume(thread);
           held += fibers[thread].state == AT_BLOCK_BARRIER || fibers[thread].state == AT_CLUSTER_BARRIER;
         }
-      } while ((met = release(first, 32, AT_WARP_BARRIER)) && !held);
+        polling += polls = release(first, 32, POLLING);
+      } while ((met = polls ? 0 : release(first, 32, AT_WARP_BARRIER)) && !held);
       if (met) return "only part of a warp reached a shuffle or an mma";
     }
-  } while (release(base, threads, AT_BLOCK_BARRIER));
+  } while (!polling && release(base, threads, AT_BLOCK_BARRIER));
   return nullptr;
 }
 
@@ -112,17 +130,22 @@ static Error run_cluster(int blocks, int used, int64_t shared_bytes) {
       fiber.state = thread < used ? READY : DONE, fiber.exchanges = fiber.pending = 0;
     }
   }
-  reversed = !reversed;
+  reversed = !reversed, owed_count = 0;
+  memset(named_barriers, 0, blocks * sizeof named_barriers[0]);
   for (int waiting = 1; waiting;) {
-    waiting = 0;
+    int polling = 0;
+    waiting = 0, progressed = false;
     for (int turn = 0; turn < blocks; ++turn) {
       const int block = reversed ? blocks - 1 - turn : turn;
       blockIdx.y = first_y + block;
-      if (Error error = advance_block(block, threads)) return error;
-      const int stays = release(block * MAX_THREADS, threads, AT_CLUSTER_BARRIER);
+      int polls = 0, stays = 0;
+      if (Error error = advance_block(block, threads, polls)) return error;
+      for (int thread = 0; thread < threads; ++thread) stays += fibers[block * MAX_THREADS + thread].state != DONE;
       if (!stays && blocks > 1) memset(shared[block], 0xFF, shared_bytes);
-      waiting += stays;
+      waiting += stays, polling += polls;
     }
+    if (polling && !progressed) return "a deadlock: threads wait at a barrier that nothing will complete";
+    for (int block = 0; block < blocks && !polling; ++block) release(block * MAX_THREADS, threads, AT_CLUSTER_BARRIER);
   }
   blockIdx.y = first_y;
   for (int block = 0; block < blocks; ++block)
@@ -207,10 +230,7 @@ void copy_async(void* to, const void* from, bool present) {
 
 inline void await_copies() {
   host::Fiber& fiber = host::fibers[host::current];
-  while (fiber.pending) {
-    const host::Copy& copy = fiber.copies[--fiber.pending];
-    copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
-  }
+  while (fiber.pending) host::land(fiber.copies[--fiber.pending]);
 }
 
 template <int N>
@@ -225,6 +245,11 @@ inline uint32_t pack_bf16(float low, float high) {
     return v != v ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   };
   return rounded(low) | rounded(high) << 16;
+}
+
+inline uint32_t pack_finite_bf16(float low, float high) {
+  const auto finite = [](float v) { return fabsf(v) > 0x1.FEp127f ? copysignf(0x1.FEp127f, v) : v; };
+  return pack_bf16(finite(low), finite(high));
 }
 
 #define BF16_PAIR(word) __uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000u)
