@@ -78,6 +78,37 @@ __device__ __forceinline__ void store_global(float* address, const float (&v)[N]
     *address = v[0];
 }
 
+// Under a predicate and not a branch, so that the values for several stores are computed side by side.
+template <int N>
+__device__ __forceinline__ void store_global_if(bool wanted, float* address, const float (&v)[N]) {
+  if constexpr (N == 4)
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.f32 [%1], {%2,%3,%4,%5};}" ::"r"(int(wanted)), "l"(address),
+                 "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
+  else if constexpr (N == 2)
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2,%3};}" ::"r"(int(wanted)), "l"(address), "f"(v[0]), "f"(v[1]));
+  else
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(int(wanted)), "l"(address), "f"(v[0]));
+}
+
+// Unlike fmaxf and fminf, these hand a NaN on. From sm_80 on each is one instruction.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
+__device__ __forceinline__ float min_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a < b || a != a ? a : b;
+#endif
+}
+
 __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   uint32_t packed;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));

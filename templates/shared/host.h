@@ -219,6 +219,14 @@ void store_global(float* address, const float (&v)[N]) {
   memcpy(address, v, sizeof v);
 }
 
+template <int N>
+void store_global_if(bool wanted, float* address, const float (&v)[N]) {
+  if (wanted) store_global(address, v);
+}
+
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
+
 inline uint32_t pack_bf16(float low, float high) {
   const auto rounded = [](float v) -> uint32_t {
     const uint32_t bits = __float_as_uint(v);
