@@ -61,7 +61,7 @@ def shared_header(name: str) -> str:
 
 def template_digest(family: str) -> str:
     """Covers the CUDA alone: a knob that gains a value does not outdate a timing."""
-    paths = [path for folder in (family, "shared") for path in sorted((TEMPLATES / folder).iterdir())]
+    paths = [path for folder in (family, "shared") for path in sorted((TEMPLATES / folder).rglob("*"))]
     return digest(
         [
             path.read_text(encoding="utf-8-sig")

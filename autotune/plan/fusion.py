@@ -102,12 +102,12 @@ class Neighbourhood:
         return [op for op in counting if self._position[op] < self._position[norm]]
 
     def can_join(self, op: Op, other: Op) -> bool:
-        return self._is_free_beside(op, other) and self._can_compute(op)
+        return self.is_free_beside(op, other) and self._can_compute(op)
 
     def sole_user(self, op: Op) -> Op | None:
         users = self._users[op.result.name]
         user = users[0] if len(users) == 1 else None
-        return user if user and self._is_free_beside(user, op) else None
+        return user if user and self.is_free_beside(user, op) else None
 
     def tail(self, anchor: Op) -> list[Op]:
         """The most pointwise work after `anchor` that keeps its shape and leaves one result."""
@@ -115,7 +115,8 @@ class Neighbourhood:
         open_uses = set(self._users[anchor.result.name])
 
         def fits(op: Op) -> bool:
-            return self._is_free_beside(op, anchor) and op.result.shape == anchor.result.shape and bool(expression(op))
+            is_pointwise = bool(expression(op)) or op.name in ("alias", "detach")
+            return self.is_free_beside(op, anchor) and op.result.shape == anchor.result.shape and is_pointwise
 
         while joining := [op for op in open_uses if op and fits(op)]:
             op = self.in_order(joining)[0]
@@ -136,7 +137,7 @@ class Neighbourhood:
                 # PReLU's weight runs along the channels, not along the last dimension.
                 if op is None or op in region or (user.name == "prelu" and value == user.arguments["weight"]):
                     continue
-                if self._is_free_beside(op, user) and expression(op) and region.issuperset(self._users[value.name]):
+                if self.is_free_beside(op, user) and expression(op) and region.issuperset(self._users[value.name]):
                     region.add(op)
                     unvisited.append(op)
         return self.in_order(region)
@@ -150,5 +151,5 @@ class Neighbourhood:
         source = self.producer(op.operands[0]) if op.name == "getitem" else None
         return isinstance(self.lowered(source), list) if source else self.lowered(op) is not None
 
-    def _is_free_beside(self, op: Op, other: Op) -> bool:
+    def is_free_beside(self, op: Op, other: Op) -> bool:
         return op not in self.claimed and self._epoch[op] == self._epoch[other]

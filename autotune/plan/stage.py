@@ -81,14 +81,18 @@ class StageBuilder:
         name = size if size.isidentifier() and size.isascii() else f"size{len(self._sizes)}"
         return f"args.{self._sizes.setdefault(size, name)}"
 
-    def chain(self, ops: Sequence[Op], source: Value, coordinates: Mapping[str, int]) -> Chain:
-        """The operations that follow `source`, which the function gets as `value`.
+    def chain(self, ops: Sequence[Op], source: Value, coordinates: Mapping[str, int], **others: Value) -> Chain:
+        """The operations that follow `source`, which the function gets as `value`, and `others` by their names.
 
         `coordinates` names the function's indices, each with the number of dimensions that it runs over.
         """
         loop, writer = Loop(), self.writer()
-        value = loop.scalar("value", source.dtype)
-        given = {source.name: Lazy(canonical(source.shape), source.dtype or "", lambda point: value)}
+
+        def parameter(name: str, value: Value) -> Lazy:
+            scalar = loop.scalar(name, value.dtype)
+            return Lazy(canonical(value.shape), value.dtype or "", lambda point: scalar)
+
+        given = {value.name: parameter(name, value) for name, value in {"value": source, **others}.items()}
         result = ops[-1].result if ops else source
         return _chain(_element(lower(ops, given)[result.name], coordinates, loop), writer, {})
 
