@@ -1,4 +1,4 @@
-"""The pattern behind templates/shared/batch_norm_sink.cu.j2, for any producer to use."""
+"""BatchNorm behind a producer: when a sink can take it, and what the sink needs to know."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,39 +12,53 @@ from autotune.plan.stage import StageBuilder
 def fuse_batch_norm(
     after: Op, around: Neighbourhood, stage: StageBuilder, coordinates: Mapping[str, int]
 ) -> tuple[list[Op], dict[str, Any] | None]:
-    """The BatchNorm that alone reads `after`, with its tail, and what the sink needs to know."""
+    """The BatchNorm that alone reads `after`, with its tail, for templates/shared/batch_norm_sink.cu.j2."""
     norm = around.sole_user(after)
-    if norm is None or norm.function != "aten.batch_norm.default" or norm.arguments["input"] != after.result:
+    if norm is None or not is_fusable_batch_norm(norm, around) or norm.arguments["input"] != after.result:
         return [], None
-    if any(value.dtype != "float32" for value in norm.operands):
-        return [], None
-    given = norm.arguments
-    mean, training, cumulative = given["running_mean"], given["training"], isinstance(given["momentum"], Code)
-    counting: list[Op] = []
-    counts_batches = mean is not None and mean.name.endswith(".running_mean")
-    if counts_batches:
-        counter = Value(mean.name.removesuffix("running_mean") + "num_batches_tracked", (), "int64")
-        counting = around.counting_for(norm)
-        counts_batches = bool(counting) if training else counter.name in around.graph.state
-    if cumulative and mean is not None and not counts_batches:
-        return [], None
+    facts, tail = norm_facts(norm, around, stage), around.tail(norm)
+    return [*counting_ops(norm, around), norm, *tail], facts | {"tail": stage.chain(tail, norm.result, coordinates)}
 
+
+def is_fusable_batch_norm(norm: Op, around: Neighbourhood) -> bool:
+    if norm.function != "aten.batch_norm.default" or any(value.dtype != "float32" for value in norm.operands):
+        return False
+    is_cumulative = isinstance(norm.arguments["momentum"], Code) and norm.arguments["running_mean"] is not None
+    return not is_cumulative or _counter(norm, around) is not None
+
+
+def counting_ops(norm: Op, around: Neighbourhood) -> list[Op]:
+    return around.counting_for(norm) if _counter(norm, around) else []
+
+
+def norm_facts(norm: Op, around: Neighbourhood, stage: StageBuilder) -> dict[str, Any]:
+    """Gives the stage the norm's parameters and buffers. Other norms count as a BatchNorm that tracks nothing."""
+    given, counter = norm.arguments, _counter(norm, around)
+    tracks, momentum = given.get("running_mean") is not None, given.get("momentum", 0)
     for field, name in (("gamma", "weight"), ("beta", "bias")):
         if given[name] is not None:
             stage.tensor(field, given[name])
-    if mean is not None:
-        stage.tensor("running_mean", mean, updated=True)
+    if tracks:
+        stage.tensor("running_mean", given["running_mean"], updated=True)
         stage.tensor("running_var", given["running_var"], updated=True)
-        stage.flags["training"] = int(training)
-    if counts_batches:
+        stage.flags["training"] = int(given["training"])
+    if counter:
         stage.tensor("num_batches_tracked", counter, updated=True)
-    tail = around.tail(norm)
-    return [*counting, norm, *tail], {
+    return {
         "eps": float_literal(given["eps"]),
-        "momentum": "1.0 / *args.num_batches_tracked" if cumulative else repr(float(given["momentum"])),
+        "momentum": "1.0 / *args.num_batches_tracked" if isinstance(momentum, Code) else repr(float(momentum)),
         "scales": given["weight"] is not None,
         "shifts": given["bias"] is not None,
-        "tracks": mean is not None,
-        "counts_batches": counts_batches,
-        "tail": stage.chain(tail, norm.result, coordinates),
+        "tracks": tracks,
+        "counts_batches": counter is not None,
     }
+
+
+def _counter(norm: Op, around: Neighbourhood) -> Value | None:
+    """The module's `num_batches_tracked`, where the sink is the one to count."""
+    mean = norm.arguments.get("running_mean")
+    if mean is None or not mean.name.endswith(".running_mean"):
+        return None
+    counter = Value(mean.name.removesuffix("running_mean") + "num_batches_tracked", (), "int64")
+    counts = around.counting_for(norm) if norm.arguments["training"] else counter.name in around.graph.state
+    return counter if counts else None

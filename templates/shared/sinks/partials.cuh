@@ -1,0 +1,105 @@
+// Reductions that reach beyond a box. Each box leaves a partial result in the workspace, and `merge`
+// puts them together. There are no atomics, so the result is the same on every run.
+
+// A team for each channel of a view.
+template <class View>
+struct Planes {
+  static constexpr int VEC = View::VEC, PACKS = View::PIXELS / VEC;
+
+  static HOST_DEVICE constexpr int team_size(int size = 32) {
+    return size > 1 && (size * View::C > THREADS || size > PACKS) ? team_size(size / 2) : size;
+  }
+  static constexpr int SIZE = team_size();
+
+  // A team without a channel still takes part in its warp's shuffles.
+  template <class Work>
+  static DEVICE void each(const View& view, unsigned thread, Work work) {
+    const Team<SIZE> team(thread);
+#pragma unroll 1
+    for (int first = 0; first < View::C; first += team.COUNT) {
+      const int c = first + team.number;
+      work(team, c, (View::C % team.COUNT == 0 || c < View::C) && view.has(c));
+    }
+  }
+
+  // `take` gets a member's share of the channel's values. With KEEP they replace what they were computed from.
+  template <bool KEEP, class Take>
+  static DEVICE void sweep(const View& view, int c, int member, Take take) {
+#pragma unroll 8
+    for (int first = 0; first < PACKS; first += SIZE) {
+      if (PACKS % SIZE && first + member >= PACKS) break;
+      const Spot at = View::spot((first + member) * VEC);
+      const auto pack = view.template read<VEC>(c, at);
+      if (KEEP) view.write(c, at, pack);
+#pragma unroll
+      for (int e = 0; e < VEC; ++e) take(pack[e], view.holds(at, view.extent.w % 4 == 0 ? 0 : view.extent.w % 2 ? e : e & 2));
+    }
+  }
+
+  // Partials are [image][box][channel], so that a box writes whole sectors.
+  static DEVICE int64_t slot(const View& view, int c) { return view.box_number() * View::ALL_CHANNELS + view.part.channel + c; }
+};
+
+template <class Reducer, class View>
+DEVICE void reduce_planes(const View& view, float* partials, unsigned thread) {
+  if (view.empty()) return;
+  Planes<View>::each(view, thread, [&](auto team, int c, bool exists) {
+    float total = Reducer::NONE;
+    const auto take = [&](float value, bool inside) { total = inside ? Reducer::of(total, value) : total; };
+    if (exists) Planes<View>::template sweep<false>(view, c, team.member, take);
+    total = team.template total<Reducer>(total);
+    if (exists && team.member == 0) partials[Planes<View>::slot(view, c)] = total;
+  });
+}
+
+// Partials as [outer][parts][inner], to be merged along the middle.
+struct Merging {
+  int64_t outer, parts, inner;
+};
+constexpr int MERGE_THREADS = 256;
+
+// A job has a `Total` that starts empty and can `add` another, the `part` at an index, and what to `finish` with.
+template <class Job>
+__global__ void __launch_bounds__(MERGE_THREADS) merge(const Arguments args, const Job job, const Merging shape, const int team) {
+  const int across = MERGE_THREADS / team, member = threadIdx.x / across;
+  const int64_t result = int64_t(blockIdx.x) * across + threadIdx.x % across;
+  const bool exists = result < shape.outer * shape.inner;
+  const int64_t first = result / shape.inner * shape.parts * shape.inner + result % shape.inner;
+  typename Job::Total total;
+#pragma unroll 8
+  for (int64_t part = member; part < (exists ? shape.parts : 0); part += team) total.add(job.part(first + part * shape.inner));
+
+  auto* totals = shared_memory<typename Job::Total>();
+  for (int half = team / 2; half; half /= 2) {
+    if (member >= half && member < 2 * half) totals[threadIdx.x] = total;
+    __syncthreads();
+    if (member < half) total.add(totals[threadIdx.x + half * across]);
+  }
+  if (exists && member == 0) job.finish(args, total, result);
+}
+
+template <class Job>
+Error run_merge(const Arguments& args, const Job& job, const Merging& shape, Stream stream) {
+  constexpr int ENOUGH_THREADS = 1 << 16;
+  const int64_t results = shape.outer * shape.inner;
+  if (results == 0) return nullptr;
+  int team = 1;
+  while (team < MERGE_THREADS && 4 * team < shape.parts && results * team < ENOUGH_THREADS) team *= 2;
+  const dim3 grid(ceil_div(results, MERGE_THREADS / team));
+  return launch(merge<Job>, grid, MERGE_THREADS, MERGE_THREADS * sizeof(typename Job::Total), stream, args, job, shape, team);
+}
+
+template <class Reducer, class Function>
+struct FinishReduction {
+  const float* partials;
+  float divisor;
+
+  struct Total {
+    float value = Reducer::NONE;
+    DEVICE void add(const Total& other) { value = Reducer::of(value, other.value); }
+  };
+  DEVICE Total part(int64_t index) const { return {partials[index]}; }
+  DEVICE void finish(const Arguments& args, const Total& total, int64_t index) const {
+    args.out[index] = Function{}(args, total.value / divisor, index);
+  }
+};
