@@ -82,6 +82,10 @@ DEVICE void claim_registers() {
 // The value is computed by here, and not later: not inside a branch, nor among wgmmas, which would then run one at a time.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)); }
 DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
+DEVICE void pin(float*& global) {
+  asm volatile("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+}
 
 // The copy engine of sm_90. Addresses and sizes are multiples of 16 bytes.
 DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& landed) {
