@@ -42,7 +42,7 @@ class Reference:
                 raise self._miss(position, got, errors, "integers and masks must be equal")
             if like_evaluator and errors.evaluator > 1:
                 raise self._miss(position, got, errors, f"{errors.evaluator:.3g} times the evaluator's tolerance")
-            if errors.relative > 1 and not self._within_noise(position, got):
+            if errors.relative > 1 and not (self._within_noise(position, got) or self._is_exact_instead(position, got)):
                 raise self._miss(position, got, errors, f"{errors.relative:.3g} times the relative bound")
             worst = max(worst, errors, key=lambda found: (found.evaluator, found.largest))
         return worst
@@ -75,6 +75,20 @@ class Reference:
             0 < noise < math.inf and measure_errors(got, wanted, self._scales[position], slack=2 * noise).relative <= 1
         )
 
+    def _is_exact_instead(self, position: int, got: torch.Tensor) -> bool:
+        """Where a long product overflows on the way, and stays infinite, depends on the order of its factors.
+
+        So where the reference is infinite, an element may have the true value instead.
+        """
+        if self._exact is None or not got.is_floating_point():
+            return False
+
+        def fits(ours: torch.Tensor, theirs: torch.Tensor, exact: torch.Tensor) -> bool:
+            wanted = torch.where(theirs.isinf() & (ours != theirs), exact.to(theirs.dtype), theirs)
+            return measure_errors(ours, wanted, self._scales[position]).relative <= 1
+
+        return all(fits(*parts) for parts in chunks(got, self.outputs[position], self._exact[position]))
+
     def _miss(self, position: int, got: torch.Tensor, errors: Errors, size: str) -> RejectedError:
         name = f"output {position}" if len(self.outputs) > 1 else "the output"
         if math.isinf(errors.largest):
@@ -99,9 +113,11 @@ def measure_errors(got: torch.Tensor, wanted: torch.Tensor, scale: float, slack:
     for ours, theirs in chunks(got, wanted):
         if theirs.is_floating_point() or theirs.is_complex():
             ours, theirs = (ours.float(), theirs.float()) if half else (ours, theirs)
-            same = (ours == theirs) | (ours.isnan() & theirs.isnan())
-            difference = (ours - theirs).abs().nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
-            size = theirs.abs().nan_to_num_(0, 0)
+            difference, size = (ours - theirs).abs(), theirs.abs()
+            if not math.isfinite(difference.sum()):
+                same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+                difference.nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
+                size.nan_to_num_(0, 0)
         else:
             difference = (ours.double() - theirs.double()).abs().clamp_(min=(ours != theirs).double())
             size, scale, slack = torch.zeros_like(difference), 0.0, 0.0
@@ -117,13 +133,18 @@ def root_mean_square(tensor: torch.Tensor) -> float:
     """Of the finite elements."""
     if not tensor.is_floating_point() or not tensor.numel():
         return 0.0
-    squares = sum(part.double().nan_to_num(0, 0, 0).square().sum().item() for (part,) in chunks(tensor))
-    return math.sqrt(squares / tensor.numel())
+    return math.sqrt(sum(_sum_of_squares(part) for (part,) in chunks(tensor)) / tensor.numel())
+
+
+def _sum_of_squares(part: torch.Tensor) -> float:
+    """In one pass over memory, where float32 has the range for it."""
+    quick = float(part @ part) if part.dtype == torch.float32 else 0.0
+    return quick if 1e-25 < quick < math.inf else float(part.double().nan_to_num(0, 0, 0).square().sum())
 
 
 def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.shape == second.shape and all(
-        ((a == b) | ((a != a) & (b != b))).all() for a, b in chunks(first, second)
+        (a == b).all() or ((a == b) | ((a != a) & (b != b))).all() for a, b in chunks(first, second)
     )
 
 
