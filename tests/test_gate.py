@@ -1,5 +1,8 @@
 """The gate on submissions that are not ours."""
 
+import contextlib
+import math
+
 import pytest
 import torch
 from harness import PROBLEMS, SMALL, problem_text
@@ -7,6 +10,7 @@ from harness import PROBLEMS, SMALL, problem_text
 from autotune.problem.loaded import LoadedProblem
 from autotune.problem.source import Problem
 from autotune.verdict import compare
+from autotune.verdict.compare import Reference
 from autotune.verdict.gate import Gate
 from autotune.verdict.results import RejectedError
 
@@ -107,3 +111,25 @@ def test_inputs_that_the_model_itself_refuses_are_left_out_and_noted():
     problem = problem_text("F.binary_cross_entropy(x, x.detach())", "torch.rand(4, 9)")
     passing = gate(problem, lambda self, x: torch.nn.functional.binary_cross_entropy(x, x), "cpu")
     assert "Not checked with signed inputs times 3" in passing.notes[0] and "repeated runs" in passing.checks
+
+
+@pytest.mark.parametrize(
+    ("ours", "passes"),
+    [
+        ([1.0, math.inf, math.inf, math.nan], True),
+        ([1.0, math.inf, 2.0, 0.0], True),
+        ([1.0, math.inf, 3.0, 0.0], False),
+        ([1.0, 2.0, 2.0, 0.0], False),
+        ([1.0, -math.inf, 2.0, 0.0], False),
+        ([1.0, math.inf, math.nan, 0.0], False),
+        ([math.inf, math.inf, 2.0, 0.0], False),
+    ],
+)
+def test_where_the_reference_overflowed_only_the_true_value_may_stand_in(ours, passes):
+    exact = torch.tensor([1.0, 1e50, 2.0, 0.0], dtype=torch.float64)
+    reference = Reference([torch.tensor([1.0, math.inf, math.inf, math.nan])], lambda: [exact])
+    with contextlib.nullcontext() if passes else pytest.raises(RejectedError):
+        reference.check([torch.tensor(ours)], like_evaluator=False)
+    if passes and ours[2] == 2.0:
+        with pytest.raises(RejectedError):
+            reference.check([torch.tensor(ours)], like_evaluator=True)

@@ -76,16 +76,19 @@ class Reference:
         )
 
     def _is_exact_instead(self, position: int, got: torch.Tensor) -> bool:
-        """Where a long product overflows on the way, and stays infinite, depends on the order of its factors.
+        """Whether a long product overflows on the way, never to come back, depends on the order of its factors.
 
-        So where the reference is infinite, an element may have the true value instead.
+        So where the reference is not finite, an element may have the true value instead.
         """
-        if self._exact is None or not got.is_floating_point():
+        if not got.is_floating_point() or self._exact is None:
             return False
+        scale, largest = self._scales[position], torch.finfo(got.dtype).max
 
         def fits(ours: torch.Tensor, theirs: torch.Tensor, exact: torch.Tensor) -> bool:
-            wanted = torch.where(theirs.isinf() & (ours != theirs), exact.to(theirs.dtype), theirs)
-            return measure_errors(ours, wanted, self._scales[position]).relative <= 1
+            agree = (ours == theirs) | (ours.isnan() & theirs.isnan())
+            wanted = torch.where(theirs.isfinite() | agree, theirs, exact.to(theirs.dtype))
+            # The largest number and infinity are one rounding apart.
+            return measure_errors(ours.clamp(-largest, largest), wanted.clamp(-largest, largest), scale).relative <= 1
 
         return all(fits(*parts) for parts in chunks(got, self.outputs[position], self._exact[position]))
 

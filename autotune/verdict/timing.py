@@ -33,10 +33,17 @@ class Timer:
         return self._median([self._sample(work, TRIAL_FLUSHES) for _ in range(_rounds(15 / (first + 0.2), 5, 60))])
 
     def interleaved(self, works: Sequence[Work], budget_ms: float = 400) -> list[float]:
-        """Each takes its turn in every round, so that drift of clocks and heat meets all alike."""
+        """Each takes its turn in every round, so that drift of clocks and heat meets all alike.
+
+        Every other sample can be a microsecond longer, whatever it times, so each work gets as many of both.
+        """
         warm_up = sum(self._sample(work)[0] + 0.2 for work in works)
-        rounds = _rounds(budget_ms / warm_up, 15, 200) if self._on_gpu else 3
-        samples = [[self._sample(work) for work in works] for _ in range(rounds)]
+        pairs_of_rounds = _rounds(budget_ms / warm_up / 2, 8, 100) if self._on_gpu else 2
+        order = -1 if len(works) % 2 == 0 else 1
+        samples = []
+        for _ in range(pairs_of_rounds):
+            samples.append([self._sample(work) for work in works])
+            samples.append([self._sample(work) for work in works[::order]][::order])
         return [self._median(column) for column in zip(*samples, strict=True)]
 
     @cached_property

@@ -162,6 +162,8 @@ class _Work:
     def default(self) -> dict[str, int]:
         """Reads memory once if the row fits on chip, and gives each thread about 64 bytes in flight."""
         vec = max((load.pack for load in self.facts["streaming"][0].loads if load.step == 1), default=1)
+        if not self.along_rows:  # even loaded one by one, two neighbours make a warp's misaligned span waste less
+            vec = max(vec, 2)
         vec = min(vec, self.facts["widest_pack"], 4 if self.along_rows or self.sums_words <= 2 else 2)
         return self._unrolled(self._kept(vec) or self._streamed(vec))
 
