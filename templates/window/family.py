@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from autotune.plan.families import Family
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Op, Size, Value, product
+from autotune.plan.padding import zero_padding
 from autotune.plan.space import Config, Knob, Space, Target, Variant, at_most, ceil_div, round_up
 from autotune.plan.stage import Stage, StageBuilder
 
@@ -56,7 +57,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         return None
 
     extra_pads = [0] * 2 * rank
-    if kind == "convolution" and (padding := _zero_padding(op, rank, around)):
+    if kind == "convolution" and (padding := zero_padding(op, rank, around)):
         ops, x = [padding, *ops], padding.operands[0]
         extra_pads[: len(padding.arguments["pad"])] = padding.arguments["pad"]
     sizes = x.shape[-rank:]
@@ -155,19 +156,6 @@ def _adaptive_window(size: Size, out: Size) -> Window:
 def _fits_in_integers(windows: Sequence[Window], sizes: Sequence[int]) -> bool:
     taps = math.prod(window.kernel for window in windows)
     return max(taps, *sizes, *(window.reach(2) + window.pad for window in windows)) < 1 << AXIS_BITS
-
-
-def _zero_padding(convolution: Op, rank: int, around: Neighbourhood) -> Op | None:
-    """The F.pad with which causal and TensorFlow-style layers start."""
-    x = convolution.operands[0]
-    op = around.producer(x)
-    if not op or op.function not in ("aten.pad.default", "aten.constant_pad_nd.default") or op in around.claimed:
-        return None
-    pads = op.arguments["pad"]
-    with_zeros = op.arguments.get("mode", "constant") == "constant" and op.arguments["value"] in (None, 0)
-    widens = len(pads) <= 2 * rank and all(isinstance(pad, int) and pad >= 0 for pad in pads)
-    is_private = around.sole_user(op) is convolution and convolution.operands.count(x) == 1
-    return op if with_zeros and widens and is_private else None
 
 
 def _crops(op: Op, rank: int, around: Neighbourhood) -> list[Op]:
