@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from autotune.plan.families import families, space_of
+from autotune.plan.families import Family, families, space_of
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Graph, Op, values_in
 from autotune.plan.space import Target
@@ -60,15 +60,26 @@ class Plan:
 def cover(graph: Graph) -> Cover:
     around = Neighbourhood(graph)
     ending_at: dict[Op, Stage] = {}
-    for family in families().values():
+    for rank in dict.fromkeys(family.rank for family in families().values()):
+        rivals = [family for family in families().values() if family.rank == rank]
         for op in reversed(graph.ops):
-            stage = None if op in around.claimed or op.is_view else family.match(op, around)
-            keeps_strides = stage and graph.strided.isdisjoint(value.name for value in stage.outputs.values())
-            if stage and keeps_strides and space_of(stage, Target()).defaults():
+            if op not in around.claimed and not op.is_view and (stage := _best_stage(op, around, rivals)):
                 around.claim(stage.ops, stage.outputs.values())
                 ending_at[stage.ops[-1]] = stage
     steps = [ending_at.get(op, op) for op in graph.ops if op in ending_at or op not in around.claimed]
     return Cover(graph, _with_views_in_place(steps, graph))
+
+
+def _best_stage(op: Op, around: Neighbourhood, rivals: Sequence[Family]) -> Stage | None:
+    """The one that fuses most, of those that can run."""
+
+    def can_run(stage: Stage) -> bool:
+        keeps_strides = around.graph.strided.isdisjoint(value.name for value in stage.outputs.values())
+        return keeps_strides and bool(space_of(stage, Target()).defaults())
+
+    stages = [stage for family in rivals if (stage := family.match(op, around))]
+    stages.sort(key=lambda stage: (len(stage.op_names), families()[stage.template].merit(stage)), reverse=True)
+    return next(filter(can_run, stages), None)
 
 
 def _with_views_in_place(steps: Sequence[Stage | Op], graph: Graph) -> tuple[Stage | Op, ...]:

@@ -1,6 +1,7 @@
 """Finding the kernel families: each folder of templates/ that holds a family.py."""
 
 import importlib.util
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -21,17 +22,20 @@ TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PA
 class Family:
     match: Callable[[Op, Neighbourhood], Stage | None]
     space: Callable[[Stage, Target], Space]
-    rank: int  # families with a lower rank choose their operations first
+    rank: int  # families with a lower rank choose their operations first; those of one rank compete
     variables: Callable[[Stage, Config], Mapping[str, Any]] = lambda stage, config: config  # beside the stage's facts
+    merit: Callable[[Stage], int] = lambda stage: 0  # decides between competing stages that fuse equally much
 
 
 @cache
 def families() -> dict[str, Family]:
     found = {}
     for path in sorted(TEMPLATES.glob("*/family.py")):
-        spec = importlib.util.spec_from_file_location(f"autotune_family_{path.parent.name}", path)
+        # As a package, so that it can import the files beside it.
+        name, folder = f"autotune_family_{path.parent.name}", [str(path.parent)]
+        spec = importlib.util.spec_from_file_location(name, path, submodule_search_locations=folder)
         assert spec is not None and spec.loader is not None
-        module = importlib.util.module_from_spec(spec)
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         found[path.parent.name] = module.FAMILY
     return dict(sorted(found.items(), key=lambda item: item[1].rank))

@@ -1,0 +1,97 @@
+"""Dense, grouped and transposed convolution in 1 to 3 dimensions, as an implicit GEMM with its tail fused in."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from autotune.plan.families import Family
+from autotune.plan.fusion import Neighbourhood
+from autotune.plan.graph import Op
+from autotune.plan.padding import zero_padding
+from autotune.plan.space import Config, Space, Target
+from autotune.plan.stage import Stage, StageBuilder
+from autotune.plan.tails import Needs, fuse_tail
+
+from .knobs import Tilings, has_any, space_for
+from .layer import Axis, Layer
+
+FUNCTION = re.compile(r"aten\.conv(_transpose)?([123])d\.(?:default|padding|input)")
+MOST_STRIDE_PHASES = 4096
+
+
+def match(op: Op, around: Neighbourhood) -> Stage | None:
+    found = FUNCTION.fullmatch(op.function)
+    if not found or any(value.dtype != "float32" for value in op.operands):
+        return None
+    transposed, rank, given = bool(found[1]), int(found[2]), op.arguments
+    x, weight, groups = given["input"], given["weight"], given["groups"]
+    if len(x.shape) != rank + 2 or not all(isinstance(size, int) and size for size in (*weight.shape, groups)):
+        return None
+    inputs, outputs = weight.shape[0] // groups, weight.shape[1]
+    if not transposed:
+        inputs, outputs = outputs, inputs
+        if inputs == 1 and groups > 1:
+            return None  # depthwise, with nothing for the tensor cores to sum over
+
+    padding = None if transposed else zero_padding(op, rank, around)
+    x = padding.operands[0] if padding else x
+    axes = _axes(op, transposed, padding.arguments["pad"] if padding else [], around)
+    if not axes or axes[0].phases * axes[1].phases * axes[2].phases > MOST_STRIDE_PHASES:
+        return None
+    width = x.shape[-1]
+    alignment = next(size for size in (4, 2, 1) if width % size == 0) if isinstance(width, int) else 1
+    layer = Layer(axes, around.graph.largest(x.shape[0]), groups, inputs, outputs, alignment)
+    if not has_any(Tilings(layer, Needs())):
+        return None
+
+    stage = StageBuilder("conv", around.graph)
+    stage.tensor("x", x)
+    stage.tensor("weight", weight)
+    tail_ops, tail = fuse_tail(op, around, stage, lambda needs: has_any(Tilings(layer, needs)))
+    facts = {
+        **asdict(layer),
+        "batch": stage.size(x.shape[0]),
+        "in_sizes": [stage.size(size) for size in (1, 1, *x.shape[2:])[-3:]],
+        "out_sizes": [stage.size(size) for size in (1, 1, *op.result.shape[2:])[-3:]],
+        "tail": tail,
+    }
+    ops = around.in_order([*filter(None, [padding]), op, *tail_ops])
+    return stage.finish(ops, facts, outputs=[tail.output], launches=1 + tail.launches, layer=weight.shape)
+
+
+def space(stage: Stage, target: Target) -> Space:
+    return space_for(Layer.of(stage.facts), stage.facts["tail"], target)
+
+
+def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
+    tiling = Tilings(Layer.of(stage.facts), stage.facts["tail"].needs).of(config)
+    assert tiling
+    return {**config, **tiling.variables(int(config["MIN_BLOCKS"]), int(config["SHARED_KB"]) << 10)}
+
+
+def merit(stage: Stage) -> int:
+    """Against the direct kernel, which is the better one while a filter is small."""
+    layer = Layer.of(stage.facts)
+    return 1 if layer.inputs >= 16 or max(layer.taps) > 25 else -1
+
+
+def _axes(op: Op, transposed: bool, pads: Sequence[int], around: Neighbourhood) -> tuple[Axis, ...] | None:
+    """Always three. `pads` is that of an F.pad before the layer. None where a stride or the like is no literal."""
+    kernel, axes = op.arguments["weight"].shape[2:], [Axis(transposed)] * 2
+
+    def along(name: str, axis: int) -> Any:
+        value = op.arguments[name]
+        return value[axis % len(value)] if isinstance(value, list | tuple) else value
+
+    for axis, size in enumerate(kernel):
+        stride, dilation, pad = (along(name, axis) for name in ("stride", "dilation", "padding"))
+        if not isinstance(stride, int) or not isinstance(dilation, int) or not isinstance(pad, int | str):
+            return None
+        pad = {"same": dilation * (size - 1) // 2, "valid": 0}[pad] if isinstance(pad, str) else pad
+        pad += sum(pads[2 * (len(kernel) - 1 - axis) :][:1])
+        axes.append(Axis(transposed, size, stride, dilation, pad, around.graph.largest(op.result.shape[2 + axis])))
+    return tuple(axes[-3:])
+
+
+FAMILY = Family(match, space, rank=10, variables=variables, merit=merit)
