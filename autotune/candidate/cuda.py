@@ -15,7 +15,7 @@ from autotune.plan.space import Config
 from autotune.plan.stage import Stage
 from autotune.problem.source import describe_error
 
-_PLATFORM_HEADERS = {"cuda": "cuda.cuh", "cpu": "host.h"}
+_PLATFORM_HEADERS = {"cuda": ["cuda.cuh"], "cpu": ["host.h", "host_pipeline.h"]}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def prelude(device_type: str) -> str:
 
 
 def platform_header(device_type: str) -> str:
-    return shared_header(_PLATFORM_HEADERS[device_type])
+    return "".join(map(shared_header, _PLATFORM_HEADERS[device_type]))
 
 
 def shared_header(name: str) -> str:
@@ -61,7 +61,7 @@ def shared_header(name: str) -> str:
 
 def template_digest(family: str) -> str:
     """Covers the CUDA alone: a knob that gains a value does not outdate a timing."""
-    paths = [path for folder in (family, "shared") for path in sorted((TEMPLATES / folder).iterdir())]
+    paths = [path for folder in (family, "shared") for path in sorted((TEMPLATES / folder).rglob("*"))]
     return digest(
         [
             path.read_text(encoding="utf-8-sig")
