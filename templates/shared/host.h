@@ -50,6 +50,7 @@ static struct Owed {
   Copy copy;
   const void* barrier;
   bool counted;  // against the bytes that the barrier expects
+  int thread;
 }* owed;
 static int owed_count;
 static struct { int arrived, round; } named_barriers[MAX_CLUSTER][16];
@@ -231,6 +232,9 @@ void copy_async(void* to, const void* from, bool present) {
 inline void await_copies() {
   host::Fiber& fiber = host::fibers[host::current];
   while (fiber.pending) host::land(fiber.copies[--fiber.pending]);
+  // Those that a barrier waits for are among them.
+  for (host::Owed* each = host::owed; each < host::owed + host::owed_count; ++each)
+    if (!each->counted && each->thread == host::current) host::land(each->copy), each->copy.bytes = 0;
 }
 
 template <int N>

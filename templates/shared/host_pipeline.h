@@ -45,7 +45,7 @@ struct alignas(8) Barrier {
     using namespace host;
     if (owed_count % 1024 == 0) owed = static_cast<Owed*>(realloc(owed, (owed_count + 1024) * sizeof(Owed)));
     memset(copy.to, 0xFF, copy.bytes);
-    owed[owed_count++] = {copy, this, counted};
+    owed[owed_count++] = {copy, this, counted, current};
   }
   bool is_owed_copies() const {
     for (int i = 0; i < host::owed_count; ++i)
