@@ -44,8 +44,8 @@ DEVICE T lane_sum(T value) {
 }
 
 // Unlike fmaxf and fminf, these hand a NaN on, as PyTorch does.
-DEVICE float maximum(float a, float b) { return a > b || a != a ? a : b; }
-DEVICE float minimum(float a, float b) { return a < b || a != a ? a : b; }
+DEVICE float maximum(float a, float b) { return max_or_nan(a, b); }
+DEVICE float minimum(float a, float b) { return min_or_nan(a, b); }
 
 DEVICE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 DEVICE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -68,6 +68,21 @@ DEVICE float divide_by_shared(float v, float divisor) {
   const float reciprocal = reciprocal_approx(divisor * scale), rough = v * reciprocal;
   const float fine = fmaf(fmaf(-rough, divisor * scale, v), reciprocal, rough);
   return (fine == fine ? fine : rough) * scale;
+}
+
+// The normal distribution's tail is 2 to the power of a polynomial, to within 2e-8: half the instructions of erff.
+DEVICE float gelu(float v) {
+  const float a = fabsf(v);
+  const float high = (((-2.33492619e-6f * a + 3.37375604e-5f) * a - 1.61292686e-4f) * a - 1.91706131e-4f) * a + 7.12686824e-3f;
+  const float beyond = exp2_approx((((high * a - 0.0525336154f) * a - 0.459198266f) * a - 1.151106f) * a - 1.f);
+  return v * (v > 0.f ? 1.f - beyond : beyond);
+}
+
+// log(1 + exp(v)) is max(v, 0) + log(1 + e) with e = exp(-|v|), and up to 1 a polynomial gives log(1 + e) / e.
+DEVICE float softplus(float v) {
+  const float e = exp_approx(-fabsf(v));
+  const float high = (((0.00521882996f * e - 0.0294774547f) * e + 0.078241013f) * e - 0.1367165f) * e + 0.191149116f;
+  return ((((high * e - 0.248472974f) * e + 0.33320111f) * e - 0.499995977f) * e + 1.f) * e + fmaxf(v, 0.f);
 }
 
 // tanh(log(1 + e)) = n / (n + 2) with n = e (e + 2). From 20 on, that is 1 in float32.

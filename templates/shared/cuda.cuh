@@ -57,6 +57,9 @@ __device__ __forceinline__ float reciprocal_approx(float v) {
   return v;
 }
 
+// As PyTorch does it on a GPU. On the CPU it divides.
+__device__ __forceinline__ float divide_by_constant(float v, float constant) { return v * (1.f / constant); }
+
 // From global to shared memory, past the registers. What is not `present` arrives as zeros.
 template <int BYTES>
 __device__ __forceinline__ void copy_async(void* to, const void* from, bool present) {

@@ -217,6 +217,7 @@ template <class T> const T* in_block(const T* shared, int block) {
 inline void cluster_sync() { host::wait(host::AT_CLUSTER_BARRIER); }
 inline int afresh(int v) { return v; }
 inline float exp2_approx(float v) { return v < -126.f ? 0.f : exp2f(v); }
+inline float divide_by_constant(float v, float constant) { return v / constant; }
 inline float reciprocal_approx(float v) { return fabsf(v) > 0x1p126f ? 0.f : 1.f / v; }
 
 // A copy lands only when it is awaited; until then its place holds NaN.
