@@ -71,6 +71,14 @@ class Tail:
     output: Value = field(repr=False)
     launches: int = field(repr=False)
 
+    @property
+    def used(self) -> Shape:
+        """The part of the producer's output that reaches the result, where pooling drops a rest."""
+        shape: Shape = self.norm["shape"] if self.norm else self.last
+        extent = (f"({size} * {side})" for size, side in zip(shape.extent, shape.window, strict=True))
+        sizes = (size * side for size, side in zip(shape.largest[2:], shape.window, strict=True))
+        return Shape(tuple(extent), (1, 1, 1), True, (*self.source.largest[:2], *sizes))
+
     def allows(self, box: Sequence[int], tile_oc: int, steps: Sequence[int] = (1, 1)) -> bool:
         """`steps` lie between a box's planes, and between its rows."""
         _, channels, _, _, width = self.source.largest

@@ -13,11 +13,11 @@ DEVICE void store_in_packs(const View& view, float* tensor, unsigned thread) {
   const unsigned chunks = ceil_div(runs * run, CHUNK);
   const unsigned alike = plane % 8 == 0 ? 1 : plane % 4 == 0 ? 2 : plane % 2 == 0 ? 4 : 8;
   const unsigned to_share = chunks % WARPS == 0 ? 1 : chunks * 2 % WARPS == 0 ? 2 : chunks * 4 % WARPS == 0 ? 4 : 8;
-  const unsigned step = min(max(alike, to_share), unsigned(View::C));
+  const int step = min(max(alike, to_share), unsigned(View::C));
 
 #pragma unroll 1
   for (unsigned item = thread / 32; item < chunks * step; item += WARPS) {
-    const int first = item % step;
+    const int first = item % unsigned(step);
     const int64_t channel_start = view.start_of(first);
     Spot spots[PACKS];
     float* to[PACKS];
