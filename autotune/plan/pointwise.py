@@ -49,7 +49,7 @@ def _scaled(plain: str, with_alpha: str) -> _Rule:
 def _gelu(arguments: Mapping[str, Any]) -> str:
     if arguments["approximate"] == "tanh":
         return "0.5f * {self} * (1.f + tanhf(0.79788456f * ({self} + 0.044715f * {self} * {self} * {self})))"
-    return "gelu({self})"
+    return "polynomial_gelu({self})"
 
 
 def _divide(arguments: Mapping[str, Any]) -> str | None:
@@ -127,7 +127,7 @@ _RULES: dict[str, _Rule] = {
     "silu": "{self} * sigmoid({self})",
     "mish": "mish({self})",
     "log_sigmoid": "minimum({self}, 0.f) - log1pf(expf(-fabsf({self})))",
-    "softplus": "{self} * {beta} > {threshold} ? {self} : softplus({self} * {beta}) / {beta}",
+    "softplus": "{self} * {beta} > {threshold} ? {self} : polynomial_softplus({self} * {beta}) / {beta}",
     "hardtanh": "minimum(maximum({self}, {min_val}), {max_val})",
     "hardsigmoid": "minimum(maximum({self} + 3.f, 0.f), 6.f) * (1.f / 6.f)",
     "hardswish": "{self} * minimum(maximum({self} + 3.f, 0.f), 6.f) * (1.f / 6.f)",

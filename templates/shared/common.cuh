@@ -71,7 +71,7 @@ DEVICE float divide_by_shared(float v, float divisor) {
 }
 
 // The normal distribution's tail is 2 to the power of a polynomial, to within 2e-8: half the instructions of erff.
-DEVICE float gelu(float v) {
+DEVICE float polynomial_gelu(float v) {
   const float a = fabsf(v);
   const float high = (((-2.33492619e-6f * a + 3.37375604e-5f) * a - 1.61292686e-4f) * a - 1.91706131e-4f) * a + 7.12686824e-3f;
   const float beyond = exp2_approx((((high * a - 0.0525336154f) * a - 0.459198266f) * a - 1.151106f) * a - 1.f);
@@ -79,7 +79,7 @@ DEVICE float gelu(float v) {
 }
 
 // log(1 + exp(v)) is max(v, 0) + log(1 + e) with e = exp(-|v|), and up to 1 a polynomial gives log(1 + e) / e.
-DEVICE float softplus(float v) {
+DEVICE float polynomial_softplus(float v) {
   const float e = exp_approx(-fabsf(v));
   const float high = (((0.00521882996f * e - 0.0294774547f) * e + 0.078241013f) * e - 0.1367165f) * e + 0.191149116f;
   return ((((high * e - 0.248472974f) * e + 0.33320111f) * e - 0.499995977f) * e + 1.f) * e + fmaxf(v, 0.f);
