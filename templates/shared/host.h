@@ -50,6 +50,7 @@ static struct Owed {
   Copy copy;
   const void* barrier;
   bool counted;  // against the bytes that the barrier expects
+  int thread;
 }* owed;
 static int owed_count;
 static struct { int arrived, round; } named_barriers[MAX_CLUSTER][16];
@@ -217,6 +218,7 @@ template <class T> const T* in_block(const T* shared, int block) {
 inline void cluster_sync() { host::wait(host::AT_CLUSTER_BARRIER); }
 inline int afresh(int v) { return v; }
 inline float exp2_approx(float v) { return v < -126.f ? 0.f : exp2f(v); }
+inline float divide_by_constant(float v, float constant) { return v / constant; }
 inline float reciprocal_approx(float v) { return fabsf(v) > 0x1p126f ? 0.f : 1.f / v; }
 
 // A copy lands only when it is awaited; until then its place holds NaN.
@@ -231,6 +233,9 @@ void copy_async(void* to, const void* from, bool present) {
 inline void await_copies() {
   host::Fiber& fiber = host::fibers[host::current];
   while (fiber.pending) host::land(fiber.copies[--fiber.pending]);
+  // Those that a barrier waits for are among them.
+  for (host::Owed* each = host::owed; each < host::owed + host::owed_count; ++each)
+    if (!each->counted && each->thread == host::current) host::land(each->copy), each->copy.bytes = 0;
 }
 
 template <int N>

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from autotune.plan.families import Family
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Op, Size, Value, product
+from autotune.plan.padding import zero_padding
 from autotune.plan.space import Config, Knob, Space, Target, Variant, at_most, ceil_div, round_up
 from autotune.plan.stage import Stage, StageBuilder
 
