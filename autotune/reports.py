@@ -132,7 +132,8 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
 def one_line(run: Run) -> str:
     settings = "".join(f" {name}={shlex.quote(value)}" for name, value in run.conditions["settings"].items())
     mode = " with --mode eval" if run.mode == "eval" else ""
-    return f"{len(run.trials)} trials of {run.problem}{settings}{mode} on {run.conditions['device']}"
+    tf32 = " with --tf32" * ("tf32" in run.conditions)
+    return f"{len(run.trials)} trials of {run.problem}{settings}{mode}{tf32} on {run.conditions['device']}"
 
 
 def _of_winner(run: Run, winner: Winner) -> Report:

@@ -21,6 +21,7 @@ class Options:
     device: str | None = None  # "cpu", "cuda" or "cuda:N"; by default a GPU where there is one
     seed: int = 0
     mode: str = MODES[0]  # "eval" calls model.eval() on the reference and the submission
+    tf32: bool = False  # whether matrix products may use TF32, in the reference and in kernels
     library: bool = True  # whether PyTorch may keep a stage at which it is faster
     split: bool = True  # whether split bfloat16 products are candidates
     template: Path | None = None  # tune this file and not the built-in templates
@@ -74,7 +75,8 @@ class Rig:
             "device": self.device.name,
             "compiler": self.compiler,
             "torch": self.device.torch,
-            # A run without this key is in the default mode, whenever it was made.
+            # A run without these keys has their defaults, whenever it was made.
+            **({"tf32": True} if self.problem.tf32 else {}),
             **({"mode": self.problem.mode} if self.problem.mode != MODES[0] else {}),
         }
 

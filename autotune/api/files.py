@@ -46,7 +46,7 @@ def latest_run(problem: Problem, path: Path, options: Options) -> Run:
     if not matching:
         raise InputError(
             f"{path} has no trials of this version of {problem.path}, with these --set values, this --mode and "
-            f"this device. It holds: {'; '.join(map(reports.one_line, runs)) or 'nothing'}."
+            f"--tf32, and this device. It holds: {'; '.join(map(reports.one_line, runs)) or 'nothing'}."
         )
     return max(matching, key=lambda run: (bool(run.trials), run.conditions["device_type"] == "cuda", run.last_used))
 

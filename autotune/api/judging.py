@@ -19,7 +19,10 @@ def evaluate(
 ) -> Report:
     """Gates and times any file that defines ModelNew, in a fresh process and with a fresh build."""
     return judge_text(
-        Problem.read(Path(problem), settings, options.mode), read_python(Path(submission)), Path(submission), options
+        Problem.read(Path(problem), settings, options.mode, options.tf32),
+        read_python(Path(submission)),
+        Path(submission),
+        options,
     )
 
 

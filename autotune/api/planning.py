@@ -1,6 +1,7 @@
 """plan and new."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 
 from autotune import reports
@@ -12,6 +13,7 @@ from autotune.own.template import Template
 from autotune.plan.families import space_of
 from autotune.plan.knobs import with_knobs
 from autotune.plan.space import Target
+from autotune.plan.stage import PRODUCTS
 from autotune.problem.source import Problem
 from autotune.process.remote import Nursery, Remote
 from autotune.reports import Report
@@ -22,12 +24,16 @@ from autotune.verdict.referee import call_users_code
 
 def make_plan(problem: PathLike, *, settings: Settings = None, options: Options = DEFAULTS) -> Report:
     """At the problem's full size, unless the device is "cpu". Needs no GPU and allocates no input."""
-    source = Problem.read(Path(problem), settings, options.mode)
+    source = Problem.read(Path(problem), settings, options.mode, options.tf32)
     template = Template.read(Path(options.template)) if options.template else None
     with Nursery() as nursery:
         plan = plan_in_child(nursery, source, for_host=options.device == "cpu")
     plan = with_template(plan, template) if template else plan
-    spaces = {name: space_of(stage, Target(split=options.split)) for name, stage in plan.stages.items()}
+    exact = Target(split=options.split)
+    products = replace(exact, reference_arithmetic="tf32_even") if options.tf32 else exact
+    spaces = {
+        name: space_of(stage, products if stage.layer == PRODUCTS else exact) for name, stage in plan.stages.items()
+    }
     return reports.of_plan(plan, with_knobs(spaces, options.knobs))
 
 

@@ -34,7 +34,7 @@ def show(
     if problem is not None:
         from autotune.page.insights import knob_importance, limit
 
-        source = Problem.read(Path(problem), settings, options.mode)
+        source = Problem.read(Path(problem), settings, options.mode, options.tf32)
         run = latest_run(source, path := study_path(source, study), options)
         found = reports.of_run(run, path)
         stages = dict.fromkeys(trial.stage for trial in run.trials)
@@ -59,7 +59,7 @@ def trials_csv(
     """The latest run, in the form that `replay` reads."""
     from autotune.study.space_csv import to_csv
 
-    source = Problem.read(Path(problem), settings, options.mode)
+    source = Problem.read(Path(problem), settings, options.mode, options.tf32)
     return to_csv(latest_run(source, study_path(source, study), options))
 
 
@@ -75,7 +75,7 @@ def report(
     """Writes one page. With `measure`, and on the study's own GPU, the winner first races torch.compile."""
     from autotune.page.html import page
 
-    source, output = Problem.read(Path(problem), settings, options.mode), Path(output)
+    source, output = Problem.read(Path(problem), settings, options.mode, options.tf32), Path(output)
     path = study_path(source, study)
     require_writable(output, [source.path, path])
     run = latest_run(source, path, options)

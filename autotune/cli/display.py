@@ -112,6 +112,7 @@ def run(out: Console, report: Report, top: int | None = None) -> None:
     new = f", {report['new_trials']} new" if "stopped" in report else ""
     _say(out, f"{report['problem']} on {report['device']}: {report['trials']} trials{new}, in {report['study']}")
     _say(out, _settings(report["conditions"]["settings"]), report["mode"] == "eval" and "In eval() mode")
+    _say(out, report["conditions"].get("tf32") and "With TF32 for matrix products, in the reference too")
     rows = [
         [
             trial["number"],

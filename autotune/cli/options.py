@@ -26,6 +26,7 @@ Settings = Annotated[
 ]
 NoLibrary = Annotated[bool, Option("--no-library", help="Never leave a stage or an operation to PyTorch.")]
 NoSplit = Annotated[bool, Option("--no-split", help="Leave out split bfloat16 products.")]
+Tf32 = Annotated[bool, Option("--tf32", help="Let matrix products use TF32, in the reference and in kernels.")]
 TrialTimeout = Annotated[float, Option(min=0.1, max=3600, help="Seconds after which a trial counts as hung.")]
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
 Template = Annotated[Path | None, Option(help="A template of your own, in place of the built-in ones.")]

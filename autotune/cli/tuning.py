@@ -30,6 +30,7 @@ from autotune.cli.options import (
     Study,
     Submission,
     Template,
+    Tf32,
     Timeout,
     TrialTimeout,
     options_of,
@@ -58,6 +59,7 @@ def search(
     trial_timeout: TrialTimeout = Options.trial_timeout,
     build_timeout: BuildTimeout = Options.build_timeout,
     mode: Mode = Options.mode,
+    tf32: Tf32 = False,
     study: Study = None,
     device: Device = None,
     seed: Seed = 0,
@@ -82,6 +84,7 @@ def search(
         given += [("--mode", mode)] * (mode != Options.mode)
         given += [*(("--set", setting) for setting in settings or []), *(("--knob", knob) for knob in knobs or [])]
         same_run = [str(problem), *(word for flag, value in given if value for word in (flag, str(value)))]
+        same_run += ["--tf32"] * tf32
         export_command = f"autotune export {shlex.join(same_run)} -o {'tuned' if submission else 'submission'}.py"
         if report["submission"]:
             report["export"] = export_command
@@ -104,6 +107,7 @@ def export(
     no_split: NoSplit = False,
     trial_timeout: TrialTimeout = Options.trial_timeout,
     mode: Mode = Options.mode,
+    tf32: Tf32 = False,
     study: Study = None,
     device: Device = None,
     seed: Seed = 0,
@@ -145,6 +149,7 @@ def suite(
     trial_timeout: TrialTimeout = Options.trial_timeout,
     build_timeout: BuildTimeout = Options.build_timeout,
     mode: Mode = Options.mode,
+    tf32: Tf32 = False,
     study: Annotated[
         Path | None, Option(help="The folder for rows, studies and exports.", show_default="studies/suite")
     ] = None,

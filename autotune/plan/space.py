@@ -32,7 +32,6 @@ class Target:
     capability: int = 90
     split: bool = True
     reference_arithmetic: str = "float32"
-    tf32: bool = False  # whether the reference's matrix products use TF32
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ from autotune.plan.loops.scalars import Loop, Scalar, needed_for
 from autotune.plan.loops.sizes import times
 from autotune.plan.pointwise import STORAGE_TYPES
 
+PRODUCTS = (0,)  # the layer of every matrix product: one switch of PyTorch's decides how they all round
+
 
 @dataclass(frozen=True)
 class Stage:

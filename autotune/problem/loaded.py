@@ -32,6 +32,7 @@ class LoadedProblem:
         _provide_evaluator_globals(self.namespace, device)
         if (folder := str(problem.path.resolve().parent)) not in sys.path:
             sys.path.append(folder)
+        torch.backends.cuda.matmul.allow_tf32 = problem.tf32
         seed_everything(0)
         with blaming(self.path), _CudaMeans(torch.device("cpu") if device == META else device):
             exec(compile(problem.tree(), str(problem.path), "exec"), self.namespace)

@@ -23,10 +23,13 @@ class Problem:
     text: str
     settings: Mapping[str, Any] = field(default_factory=dict)
     mode: str = MODES[0]
+    tf32: bool = False  # whether PyTorch may use TF32 for its matrix products
 
     @classmethod
-    def read(cls, path: Path, settings: Mapping[str, Any] | None = None, mode: str = MODES[0]) -> "Problem":
-        return cls(path, read_python(path), mode=mode).with_settings(settings or {})
+    def read(
+        cls, path: Path, settings: Mapping[str, Any] | None = None, mode: str = MODES[0], tf32: bool = False
+    ) -> "Problem":
+        return cls(path, read_python(path), mode=mode, tf32=tf32).with_settings(settings or {})
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Problem":
         known = self.constants()
@@ -54,7 +57,7 @@ class Problem:
     @property
     def digest(self) -> str:
         """Unchanged by comments, layout and encoding."""
-        return digest(ast.unparse(self.tree()))
+        return digest(ast.unparse(self.tree()), *["tf32"] * self.tf32)
 
 
 def assigned_names(statement: ast.stmt) -> list[str]:

@@ -28,7 +28,7 @@ class Entrant:
 
 
 def find_entrants(
-    paths: Sequence[Path], settings: Mapping[str, Any], mode: str, *, outside: Path
+    paths: Sequence[Path], settings: Mapping[str, Any], mode: str, *, outside: Path, tf32: bool = False
 ) -> tuple[list[Entrant], list[Path]]:
     """In the order of `paths`, and within a folder in natural order. Also gives the files that are no problems."""
     files: dict[Path, Path] = {}
@@ -44,7 +44,9 @@ def find_entrants(
     if not files:
         raise InputError(f"There is no problem file in {', '.join(map(str, paths)) or 'an empty list of paths'}.")
     root = os.path.commonpath([absolute.parent for absolute in files])
-    entrants = [_entrant(str(absolute.relative_to(root)), file, settings, mode) for absolute, file in files.items()]
+    entrants = [
+        _entrant(str(absolute.relative_to(root)), file, settings, mode, tf32) for absolute, file in files.items()
+    ]
     used = {name for entrant in entrants if entrant.problem for name in entrant.problem.settings}
     if unused := [name for name in settings if name not in used]:
         raise InputError(f"None of the problems has a constant {unused[0]} to set.")
@@ -79,9 +81,9 @@ def _may_be_a_problem(path: Path) -> bool:
         return True
 
 
-def _entrant(name: str, path: Path, settings: Mapping[str, Any], mode: str) -> Entrant:
+def _entrant(name: str, path: Path, settings: Mapping[str, Any], mode: str, tf32: bool) -> Entrant:
     try:
-        problem = Problem.read(path, mode=mode)
+        problem = Problem.read(path, mode=mode, tf32=tf32)
         problem = problem.with_settings({name: settings[name] for name in settings if name in problem.constants()})
         tree = problem.tree()
         helpers: dict[str, str] = {}

@@ -25,6 +25,7 @@ class Standings:
         self._about: Report = {
             "study": str(folder),
             "mode": options.mode,
+            "tf32": options.tf32,
             "settings": {name: repr(value) for name, value in (settings or {}).items()},
         }
         # Copies of one problem in several folders are measured once.

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
+from autotune.plan.stage import PRODUCTS
 from autotune.verdict.compare import measure_errors
 
 Layer = tuple[int, ...]  # a weight's shape
@@ -105,6 +107,22 @@ class Declared(_Convolutions):
         super().__init__()
         self.arithmetic = arithmetic
 
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, declared = getattr(func, "__name__", ""), self.arithmetic.get(PRODUCTS)
+        if not declared or not _terms_of_product(name, args, kwargs or {}):
+            return super().__torch_function__(func, types, args, kwargs)
+
+        def factor(tensor: torch.Tensor) -> torch.Tensor:
+            return rounded(tensor, declared) if tensor.dtype == torch.float32 else tensor
+
+        first = 1 if name == "einsum" else _LEFT_FACTORS[name][0]
+        factors = tree_map_only(torch.Tensor, factor, tuple(args[first : first + 2]))
+        allowed, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, False
+        try:
+            return func(*args[:first], *factors, *args[first + 2 :], **(kwargs or {}))
+        finally:
+            torch.backends.cuda.matmul.allow_tf32 = allowed
+
     def on_convolution(self, call: _Convolution) -> torch.Tensor:
         declared = self.arithmetic.get(call.layer)
         return call.in_arithmetic(declared) if declared else call.as_pytorch_does()
@@ -126,6 +144,7 @@ class Probe(_Convolutions):
         result = super().__torch_function__(func, types, args, kwargs)
         if terms := _terms_of_product(getattr(func, "__name__", ""), args, kwargs or {}):
             tf32 = torch.backends.cuda.matmul.allow_tf32
+            self.arithmetic |= {PRODUCTS: "tf32_even"} if tf32 else {}
             self._count(result.numel() * terms, tf32=tf32, half=result.element_size() < 4)
         return result
 

@@ -15,7 +15,7 @@ from autotune.plan.loops.lowering import lower
 from autotune.plan.loops.scalars import Loop
 from autotune.plan.loops.sizes import is_negative, known_factor, times
 from autotune.plan.space import Config, Knob, Space, Target, Variant, at_most, ceil_div
-from autotune.plan.stage import Stage, StageBuilder
+from autotune.plan.stage import PRODUCTS, Stage, StageBuilder
 
 SIDES = ("left", "right")
 TF32 = ("tf32_even", "tf32_away")
@@ -48,7 +48,7 @@ class Factor:
 
 @dataclass(frozen=True)
 class Contraction:
-    """out[batch, m, n] = the sum over k of left[batch, m, k] * right[batch, n, k], where each index is a run of labels."""
+    """out[batch, m, n] = the sum over k of left[batch, m, k] * right[batch, n, k]. Each index is a run of labels."""
 
     left: Factor
     right: Factor
@@ -66,8 +66,14 @@ class Contraction:
     def place(self, factor: Factor, views: Sequence[Op]) -> Place | None:
         """Where the factor's element (batch, row, k) lies, seen through the views."""
         indices: dict[Hashable, Index] = {}
-        for name, labels in {"batch": self.batch, "row": self.m if factor is self.left else self.n, "k": self.k}.items():
-            indices |= zip(labels, unflattened(Index.variable(name, self.size(labels)), self.shape(labels)), strict=True)
+        for name, labels in {
+            "batch": self.batch,
+            "row": self.m if factor is self.left else self.n,
+            "k": self.k,
+        }.items():
+            indices |= zip(
+                labels, unflattened(Index.variable(name, self.size(labels)), self.shape(labels)), strict=True
+            )
         lazy = lower(views).get(factor.value.name) or in_memory(factor.value)
         at = tuple(indices[label] if label in factor.sizes else Index() for label in factor.labels)
         place = lazy(Point(Loop(), at)).place
@@ -120,7 +126,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "largest": {"batches": around.graph.largest(batches), "depth": around.graph.largest(depth)},
         "epilogue": epilogue,
     }
-    return stage.finish(around.in_order([*views, op, *tail]), facts, launches=2)
+    return stage.finish(around.in_order([*views, op, *tail]), facts, launches=2, layer=PRODUCTS)
 
 
 def _spelled(op: Op) -> tuple[Factor, Factor, Labels, Value | None] | None:
@@ -152,7 +158,9 @@ def _einsum(op: Op) -> tuple[Factor, Factor, Labels, None] | None:
         before, dots, after = letters.partition(".")
         return [*before, *range(len(before + after) - len(value.shape) if dots else 0, 0), *after]
 
-    first, second = (Factor(value, labels(own, value)) for own, value in zip(given.split(","), op.operands, strict=True))
+    first, second = (
+        Factor(value, labels(own, value)) for own, value in zip(given.split(","), op.operands, strict=True)
+    )
     return first, second, labels(kept, op.result), None
 
 
@@ -173,7 +181,9 @@ def _readings(first: Factor, second: Factor, kept: Labels) -> Iterator[Contracti
 
 def _stride(place: Place, variable: str) -> Size | None:
     """None where the offset is not simply a multiple of the variable."""
-    terms = [(digit, weight) for digit, weight in place.offset.terms if variable in Index(frozenset({(digit, 1)})).variables]
+    terms = [
+        (digit, weight) for digit, weight in place.offset.terms if variable in Index(frozenset({(digit, 1)})).variables
+    ]
     if not terms:
         return 0
     digit, weight = terms[0]
@@ -232,7 +242,8 @@ def _a_and_b(stage: Stage, streamed: object) -> tuple[Operand, Operand]:
 def space(stage: Stage, target: Target) -> Space:
     batches, depth = stage.facts["largest"]["batches"], stage.facts["largest"]["depth"]
     slabs, is_hopper = ceil_div(depth, SLAB_K), target.capability == 90
-    arithmetics = (*TF32 * target.tf32, *["split_bf16"] * target.split)
+    tf32 = target.reference_arithmetic in TF32
+    arithmetics = (*TF32 * tf32, *["split_bf16"] * target.split)
 
     def elements(side: str) -> int:
         return int(stage.facts[side].largest_rows * (batches if stage.facts[side].is_batched else 1))
@@ -253,7 +264,10 @@ def space(stage: Stage, target: Target) -> Space:
             and registers <= budget
             and knobs["STAGES"] <= most_stages(tile_m, knobs["TILE_N"])
             and knobs["TILE_N"] < max(2 * b.largest_rows, smallest_n + 1)
-            and (knobs["SPLIT"] == 1 or knobs["SPLIT"] <= min(slabs, 8 * SMS / tiles(knobs["STREAMED"], tile_m, knobs["TILE_N"])))
+            and (
+                knobs["SPLIT"] == 1
+                or knobs["SPLIT"] <= min(slabs, 8 * SMS / tiles(knobs["STREAMED"], tile_m, knobs["TILE_N"]))
+            )
             and (knobs.get("CLUSTER", 1) == 1 or a.largest_rows > tile_m)
             and 16 * elements(a.field) >= elements(b.field)
         )
@@ -295,8 +309,8 @@ def space(stage: Stage, target: Target) -> Space:
         )
 
     # cuBLAS lets its TF32 sums drift, and a kernel that is compared with it has to drift along.
-    carry = Knob("CARRY", (0, 128, 256, 512, 1024), 512 if depth > 512 and not target.tf32 else 0)
-    arithmetic = Knob("ARITHMETIC", ("split_bf16", *TF32), TF32[0] if target.tf32 else "split_bf16")
+    carry = Knob("CARRY", (0, 128, 256, 512, 1024), 512 if depth > 512 and not tf32 else 0)
+    arithmetic = Knob("ARITHMETIC", ("split_bf16", *TF32), target.reference_arithmetic if tf32 else "split_bf16")
     copies = Knob("COPIES", ("engine", "threads"), "engine" if target.capability >= 90 else "threads")
     wgmma = (
         Knob("VARIANT", ("wgmma",), "wgmma"),
