@@ -18,6 +18,7 @@ VARYING_CONVOLUTION = problem_of(
     "self.conv, self.norm = nn.Conv2d(12, 12, 5, padding=2), nn.BatchNorm2d(12, momentum=None)",
 )
 DEPTHWISE = problem_of("self.f(x)", "torch.rand(2, 8, 30, 32)", "self.f = nn.Conv2d(8, 8, 3, padding=1, groups=8)")
+LINEAR = problem_of("self.f(x).relu()", "torch.rand(1024, 2048)", "self.f = nn.Linear(2048, 4096)")
 VARIANTS = {
     "87-mma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma"}),
     "87-mma-tf32": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma", "ARITHMETIC": "tf32_even", "STAGES": 1}),
@@ -25,6 +26,10 @@ VARIANTS = {
     "73-mma": (Problem.read(PROBLEMS / "73.py"), {"VARIANT": "mma"}),
     "varying-mma": (VARYING_CONVOLUTION, {"VARIANT": "mma", "WEIGHTS": "shared"}),
     "varying-fma-tf32": (VARYING_CONVOLUTION, {"VARIANT": "fma", "ARITHMETIC": "tf32_away"}),
+    "product-wgmma": (LINEAR, {"VARIANT": "wgmma"}),
+    "product-wgmma-tf32": (LINEAR, {"VARIANT": "wgmma", "ARITHMETIC": "tf32_even", "TILE_N": 64, "SPLIT": 2}),
+    "product-mma": (LINEAR, {"VARIANT": "mma", "COPIES": "threads", "TILE_N": 32}),
+    "product-fma": (LINEAR, {"VARIANT": "fma", "COPIES": "threads", "TILE_N": 64}),
     "columns": (Problem.read(PROBLEMS / "23.py"), {"TEAM": 2}),
     "rows-split": (problem_of("x.exp().sum()", "torch.rand(64, 4096)"), {"SPLIT": 4}),
     "softmax-cluster": (problem_of("x.softmax(1), x.max(1)", "torch.rand(64, 65535)"), {"CLUSTER": 4}),

@@ -22,6 +22,7 @@ WINDOWS = problem_of(
     "torch.rand(9, 6, 37, 44)",
     "self.conv = nn.Conv2d(6, 6, 3, padding=1, groups=6)",
 )
+PRODUCT = problem_of("self.f(x).relu()", "torch.rand(150, 300)", "self.f = nn.Linear(300, 270)")
 
 
 def sanitized(problem, text):
@@ -42,8 +43,9 @@ def sanitized(problem, text):
         (STATISTICS, {"TEAM": 64, "SPLIT": 4}),
         (SCANS, {}),
         (WINDOWS, {}),
+        (PRODUCT, {"VARIANT": "mma", "COPIES": "threads", "STAGES": 2, "SPLIT": 2}),
     ],
-    ids=["mma", "mma-one-strip", "fma", "reduce-and-pointwise", "cluster", "split", "scan", "window"],
+    ids=["mma", "mma-one-strip", "fma", "reduce-and-pointwise", "cluster", "split", "scan", "window", "product"],
 )
 def test_every_template_is_clean(problem, knobs):
     solo = sanitized(problem, Export(problem, "cuda", **knobs).text)

@@ -111,13 +111,14 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     stage = StageBuilder("matmul", around.graph)
     operands = {side: _operand(side, product, views, stage) for side in SIDES}
     tail = _tail(op, around)
+    ops = around.in_order([*views, op, *tail, *around.views_behind(tail)])
+    source, after = op.result, [each for each in ops if each is not op]
+    if bias is not None:
+        source = Value(f"{op.result.name} without bias", op.result.shape, "float32")
+        biased = Op(op.result, "aten.add.Tensor", {"self": source, "other": bias, "alpha": 1}, 2)
+        after = [biased if each is op else each for each in ops]
     coordinates = {"batch": len(product.batch), "m": len(product.m), "n": len(product.n)}
-    if bias is None:
-        epilogue = stage.chain(tail, op.result, coordinates)
-    else:
-        bare = Value(f"{op.result.name} without bias", op.result.shape, "float32")
-        biased = Op(op.result, "aten.add.Tensor", {"self": bare, "other": bias, "alpha": 1}, 2)
-        epilogue = stage.chain([*views, biased, *tail], bare, coordinates)
+    epilogue = stage.chain(after if tail or bias else [], source, coordinates)
     batches, depth = product.size(product.batch), product.size(product.k)
     facts = {
         **operands,
@@ -126,7 +127,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "largest": {"batches": around.graph.largest(batches), "depth": around.graph.largest(depth)},
         "epilogue": epilogue,
     }
-    return stage.finish(around.in_order([*views, op, *tail]), facts, launches=2, layer=PRODUCTS)
+    return stage.finish(ops, facts, launches=2, layer=PRODUCTS)
 
 
 def _spelled(op: Op) -> tuple[Factor, Factor, Labels, Value | None] | None:

@@ -1,0 +1,26 @@
+from bugs import Mutant, Subject
+
+_LINEAR = "self.f = nn.Linear(172, 140)", "self.f(x)", "21, 172"
+SUBJECTS = {
+    "product-wgmma": Subject(*_LINEAR, {"VARIANT": "wgmma", "STAGES": 2, "CARRY": 128, "TILE_N": 32}),
+    "product-fma": Subject(*_LINEAR, {"VARIANT": "fma", "COPIES": "threads", "SPLIT": 2}),
+}
+MUTANTS = (
+    Mutant(
+        "A split product drops high times low",
+        "product-wgmma",
+        "if constexpr (SPLIT) wgmma<SPLIT>(sums[m], a[m].first, second);",
+        "",
+    ),
+    Mutant("A slab is read before it has landed", "product-wgmma", "ring.full[turn.stage].wait(turn.parity);", ""),
+    Mutant(
+        "Carried sums are not given back",
+        "product-wgmma",
+        "++i) carried.give_back(product, i);",
+        "++i) {}",
+    ),
+    Mutant(
+        "The last, partial slab is left out", "product-fma", "return ceil_div(depth, SLAB);", "return depth / SLAB;"
+    ),
+    Mutant("Each part of a split sum gets the bias", "product-fma", "SPLIT > 1 ? sum : epilogue(", "epilogue("),
+)

@@ -1,0 +1,130 @@
+"""Matrix products: every spelling and variant on awkward shapes, and what their arithmetic promises."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from harness import Export, nearest, plan_of, problem_of
+
+from autotune.plan.families import space_of
+from autotune.plan.space import Target
+from autotune.plan.stage import PRODUCTS
+from autotune.problem.loaded import LoadedProblem
+from autotune.verdict.arithmetic import Declared, Probe
+
+WGMMA, MMA, FMA = ({"VARIANT": name} for name in ("wgmma", "mma", "fma"))
+THREADS = {"COPIES": "threads"}
+# The forward, the shapes of x and y, and knobs. A is streamed either way round, by the copy engine and by threads.
+CASES = {
+    "linear": ("F.gelu(F.linear(x, y, y[:, 0]))", "(133, 164), (270, 164)", WGMMA | {"TILE_N": 256, "CARRY": 128}),
+    "transposed": ("(x.T @ y).triu(1) * 2", "(70, 300), (70, 37)", WGMMA | {"M_TILES": 2, "STAGES": 2, "GROUP": 1}),
+    "odd-batches": ("x @ y", "(3, 133, 45), (3, 45, 21)", WGMMA | {"WARPGROUPS": 1, "SPLIT": 2, "TILE_N": 16}),
+    "broadcast": ("x @ y.mT + x[..., :1]", "(2, 1, 50, 6), (3, 19, 6)", MMA | THREADS),
+    "einsum": ("torch.einsum('...k,kn', x, y[:, 1:])", "(2, 5, 31, 72), (72, 41)", MMA | {"M_TILES": 1, "SPLIT": 3}),
+    "swapped": ("torch.einsum('bik,bkj->bji', x, y)", "(2, 30, 40), (2, 40, 140)", FMA | {"TILE_N": 64}),
+    "addmm": ("torch.addmm(y[0], x, y).relu()", "(140, 35), (35, 131)", FMA | THREADS | {"TILE_N": 128, "STAGES": 2}),
+    "one-term": ("x @ y", "(9, 1), (1, 7)", WGMMA),
+}
+
+
+def product(forward, shapes):
+    return problem_of(forward, f"*(torch.randn(shape) / 3 for shape in [{shapes}])", parameters="x, y")
+
+
+def export_of(problem, device, knobs):
+    capability = "{}{}".format(*torch.cuda.get_device_capability()) if device == "cuda" else "90"
+    if capability != "90" and (knobs["VARIANT"] == "wgmma" or knobs.get("COPIES") != "threads"):
+        pytest.skip("it needs sm_90")
+    return Export(problem, device, **knobs)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_product_and_its_tail_are_one_stage_that_agrees(device, case):
+    forward, shapes, knobs = CASES[case]
+    export = export_of(product(forward, shapes), device, knobs)
+    assert [stage.template for stage in export.plan.stages.values()] == ["matmul"]
+    assert not export.plan.library_ops
+    export.agrees()
+    if case == "linear":
+        x, y = export.inputs
+        for batch in (0, 1, 257):
+            export.agrees(x[torch.arange(batch) % len(x)], y)
+
+
+@pytest.fixture(scope="module")
+def long_sum(device):
+    problem = product("x @ y", "(3, 16384), (16384, 16)")
+    return export_of(problem, device, WGMMA | {"SPLIT": 1, "WARPGROUPS": 1, "STREAMED": "left"})
+
+
+@torch.no_grad()
+def test_a_long_sum_of_positive_terms_does_not_drift(long_sum):
+    x, y = (tensor.abs() for tensor in long_sum.inputs)
+    torch.testing.assert_close(long_sum.ours(x, y).double(), x.double() @ y.double(), rtol=1e-5, atol=0)
+
+
+def test_infinities_and_nan_come_out_where_pytorchs_do(long_sum):
+    x, y = (tensor.clone() for tensor in long_sum.inputs)
+    x[0, 3], x[1, 900], y[3, 0], y[5000, 1], y[7, 2] = math.inf, math.nan, -math.inf, math.inf, math.nan
+    x[2, 5000], y[3, 4], y[3, 5] = -1e4, 1e4, 0
+    long_sum.agrees(x, y, tolerance=1e-2)
+
+
+@pytest.mark.parametrize("knobs", [WGMMA | {"ARITHMETIC": "tf32_even"}, MMA | THREADS | {"ARITHMETIC": "tf32_away"}])
+def test_tf32_rounds_as_declared(device, knobs):
+    export = export_of(product("F.linear(x, y, y[:, 0])", "(20, 100), (70, 100)"), device, knobs)
+    with pytest.raises(AssertionError):
+        export.agrees(tolerance=1e-5)
+    with torch.no_grad():
+        found = export.ours(*export.inputs)
+        with Declared({PRODUCTS: knobs["ARITHMETIC"]}):
+            torch.testing.assert_close(found, export.model(*export.inputs), atol=1e-5, rtol=1e-5)
+
+
+def test_tf32_is_switched_on_for_the_reference_and_kept_apart_in_studies():
+    exact = product("x @ y", "(4, 5), (5, 6)")
+    for problem, expected in ((replace(exact, tf32=True), {PRODUCTS: "tf32_even"}), (exact, {})):
+        loaded = LoadedProblem(problem, torch.device("cpu"))
+        with Probe() as probe:
+            loaded.model()(*loaded.inputs())
+        assert probe.arithmetic == expected
+    assert replace(exact, tf32=True).digest != exact.digest
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [
+        (Target(), ["wgmma split_bf16", "mma split_bf16", "fma float32"]),
+        (Target(split=False), ["fma float32"]),
+        (Target(reference_arithmetic="tf32_even"), ["wgmma tf32_even", "mma tf32_even", "fma float32"]),
+        (Target(shared_bytes=99 << 10, capability=86), ["mma split_bf16", "fma float32"]),
+    ],
+)
+def test_the_machine_and_the_options_decide_the_variants(target, expected):
+    [stage] = plan_of(product("x @ y", "(1024, 8192), (8192, 8192)")).stages.values()
+    assert [f"{each['VARIANT']} {each['ARITHMETIC']}" for each in space_of(stage, target).defaults()] == expected
+
+
+def test_the_defaults_stream_the_larger_operand_and_split_a_long_sum():
+    def default(shapes):
+        [stage] = plan_of(product("x @ y", shapes)).stages.values()
+        return nearest(stage, WGMMA)
+
+    assert default("(128, 8192), (8192, 32768)")["STREAMED"] == "right"
+    assert default("(32768, 1024), (1024, 4096)")["STREAMED"] == "left"
+    assert default("(256, 524288), (524288, 256)")["SPLIT"] >= 32
+
+
+@pytest.mark.parametrize(
+    ("forward", "templates", "library_ops"),
+    [
+        ("x @ y[:, 0]", ["reduce"], []),
+        ("(x @ y).softmax(1)", ["matmul", "reduce"], []),
+        ("torch.addmm(y[0], x, y, alpha=2)", [], ["addmm"]),
+        ("torch.einsum('ik,kj,kl->ijl', x, y, y)", [], ["einsum"]),
+    ],
+)
+def test_what_is_no_plain_product_goes_elsewhere(forward, templates, library_ops):
+    plan = plan_of(product(forward, "(30, 40), (40, 50)"))
+    assert ([stage.template for stage in plan.stages.values()], plan.library_ops) == (templates, library_ops)
