@@ -33,7 +33,7 @@ def estimate_ms(tiling: Tiling, blocks: int, stages: int, *, split: bool, store_
     per_product = (36 if split else 20) + 8 * bool(tiling.chunk % STEP_K) + (8 if is_resident else 16) / tiling.m_tiles
     gathering, tail = products * per_product + patches / tiling.vec / 64, outputs / 10
     issue = gathering + tail + tiling.warps * (25 + 40 / tiling.boxes)
-    dram = store_ms * CLOCKS_PER_MS / boxes_an_sm
+    dram = (store_ms + layer.input_bytes / DRAM_BYTES_PER_MS) * CLOCKS_PER_MS / boxes_an_sm
     l2 = (weights + patches) / L2_BYTES_PER_CLOCK + dram / 3
 
     waits = LOAD_LATENCY * 1.5 / tiling.boxes + 150 * tiling.chunks

@@ -79,6 +79,11 @@ class Layer:
         """Of each phase, the last axis running fastest."""
         return [math.prod(map(len, phase)) for phase in itertools.product(*(axis.shifts for axis in self.axes))]
 
+    @cached_property
+    def input_bytes(self) -> int:
+        """Roughly."""
+        return 4 * self.images * self.groups * self.inputs * math.prod(axis.positions * axis.step for axis in self.axes)
+
     def box_phases(self, phase_axes: int) -> tuple[int, ...]:
         return tuple(axis.phases if number >= 3 - phase_axes else 1 for number, axis in enumerate(self.axes))
 
