@@ -30,6 +30,11 @@ from autotune.plan.loops.sizes import plus, quotient, times
         "torch.cat([x, y[1:]]) * 2",
         "(F.pixel_unshuffle(x[:, :, :4], 2).tile(2) * 20).round().clamp(-128, 127).to(torch.int8)",
         "z = x + y\nreturn z.exp(), z > 0, (z * 9).long() * 2 + torch.arange(16, device=x.device), z.mT",
+        "F.channel_shuffle(x, 3).diff(dim=2).unfold(3, 5, 2).flatten(1)[:, :90]"
+        "+ F.unfold(y, (2, 3), (2, 1), (1, 2), (1, 3)).flatten(1)[:, 400:490]",
+        "z = torch.empty_like(x)\nz[..., ::2] = x[..., 1::2] * 2\nz[..., 1::2] = y[..., :1].cos()\nreturn z",
+        "z = x.sigmoid()\nz[:, -1, 1:4] *= y[:, 0, :3]\nz[..., 3:14:3] = 2.5\nz[:, :2].zero_()\nz += y\nreturn z * 2",
+        "q = (x * 40).int()\nreturn (q & 15 | (q >> 4) << 5) ^ q >> (y * 30).int() ^ q << (y * 30).int()",
     ],
 )
 def test_these_are_one_launch(device, forward):
@@ -53,6 +58,43 @@ def test_rows_are_looked_up_inside_a_stage(device, forward):
     export = Export(problem_of(forward, inputs, "self.table = nn.Embedding(9, 12)", "x, ids"), device)
     assert export.plan.library_ops == []
     export.agrees()
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "z = x * 2\nseen = z[:, :3]\nz[:, 1:] = 7\nreturn seen + 1, z",
+        "z = x * 2\nseen = z[:, :3]\nz[:, 1:] = 7\nreturn seen",
+        "z = x * 2\nz.view(-1)[::3] = 7\nreturn z + 1",
+        "z = x * 2\npart = z[:, :2].mul_(3)\npart.add_(1)\nreturn z + 1",
+        "z = x * 2\npart = z[:, :2].mul_(3)\nz[:, 1] = 5\nreturn part + 1, z",
+        "z = x * 2\nold = z + 1\nz[0] = 5\nw = z.exp()\nw[:, 1] = z[:, 2]\nz[:, 2] = w[:, 3]\nreturn old, z, w",
+        "z = x * 2\nz[:, :2] = 1\nz[z > 1] = 0\nreturn z + 1",
+        "z = x * 2\nz[:, 2:9] = 1\nz[:, 7:] = 2\nz[1:] = x[:-1]\nreturn z + 1",
+    ],
+)
+def test_every_view_sees_a_write_to_a_slice(device, forward):
+    export = Export(problem_of(forward, "torch.randn(3, 5)"), device)
+    export.agrees()
+    export.agrees(export.inputs[0].repeat(2, 1))
+
+
+def test_a_gather_joins_the_softmax_before_it(device):
+    inputs = "torch.randn(3, 5, 12), torch.randint(0, 9, (3, 5, 1))"
+    export = Export(problem_of("x.log_softmax(-1).gather(2, ids)", inputs, "", "x, ids"), device)
+    assert len(export.plan.tuned.steps) == 1
+    export.agrees()
+
+
+@pytest.mark.parametrize(
+    ("shape", "knobs"),
+    [("3, 72, 20", {}), ("2, 17, 67", {"ACROSS": 2, "THREADS": 64}), ("2, 36, 9", {"VEC": 2, "UNROLL": 4})],
+)
+def test_a_transposition_goes_by_tiles(device, shape, knobs):
+    export = Export(problem_of("(x.mT + 1).contiguous()", f"torch.randn({shape})"), device, VARIANT="tiles", **knobs)
+    assert "ACROSS" in export.text
+    export.agrees()
+    export.agrees(export.inputs[0].repeat(3, 1, 1)[1:])
 
 
 def test_integers_are_divided_and_clamped_as_in_pytorch(device):

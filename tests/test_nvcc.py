@@ -34,6 +34,7 @@ VARIANTS = {
     "window-tiled": (DEPTHWISE, {"VARIANT": "tiled"}),
     "window-direct": (problem_of("F.adaptive_max_pool2d(x.relu(), 3)", "torch.rand(2, 8, 100, 100)"), {"TEAM": 128}),
     "pointwise": (every_operation(), {"VEC": 1, "UNROLL": 1}),
+    "pointwise-tiles": (problem_of("x.mT.contiguous()", "torch.rand(4, 64, 4096)"), {"VARIANT": "tiles"}),
     "pointwise-mask": (problem_of("F.pad(x, (4, 0)) > x[:, :1]", "torch.rand(64, 4096)"), {}),
 }
 

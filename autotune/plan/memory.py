@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from autotune.plan.graph import Op, Value
+from autotune.plan.graph import Op, Value, values_in
+from autotune.plan.slice_writes import as_new_tensors
 
 _VIEW_OR_COPY = {"view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous"}  # as the strides allow
 _READ_STRIDES = ("aten.as_strided", "aten.view_as_complex.", "aten.view.dtype")
@@ -44,13 +45,27 @@ class Memory:
     def lies_in(self, fake: torch.Tensor, sources: Iterable[Value]) -> bool:
         return self._merged.get(_storage(fake), _storage(fake)) in self._of(sources)
 
-    def settled(self, ops: Sequence[Op], results: Iterable[Value]) -> tuple[tuple[Op, ...], frozenset[str]]:
-        """The operations, of which only those mutate that must keep their place, and the values whose strides count."""
+    def settled(self, ops: Sequence[Op], results: Any) -> tuple[tuple[Op, ...], Any, frozenset[str]]:
+        """The operations, the model's results, and the values whose strides count.
+
+        Only those operations still mutate that must keep their place.
+        """
         reads_strides = any(op.function.startswith(_READ_STRIDES) for op in ops)
-        ops = ops if reads_strides else self._with_twins(ops, results)
+        if not reads_strides:
+            ops, results = self._without_slice_writes(self._with_twins(ops, values_in(results)), results)
         written = self._of(op.result for op in ops if op.mutates)
         strides_count = reads_strides or any(op.name in _VIEW_OR_COPY and self._of([op.result]) & written for op in ops)
-        return tuple(self._with_hidden_writes(ops)), frozenset(self._strided if strides_count else ())
+        return tuple(self._with_hidden_writes(ops)), results, frozenset(self._strided if strides_count else ())
+
+    def _without_slice_writes(self, ops: Sequence[Op], results: Any) -> tuple[Sequence[Op], Any]:
+        if self.reshaping:
+            return ops, results
+        written = self._of(op.result for op in ops if op.mutates)
+        twins = {op.result.name: twin for op, twin in self.twins.items()}
+        for name in [op.result.name for op in ops if self._of([op.result]) & written - self._of(op.operands)]:
+            origin = next(op for op in ops if op.result.name == name)
+            ops, results = as_new_tensors(ops, results, origin, twins) or (ops, results)
+        return ops, results
 
     def _with_twins(self, ops: Sequence[Op], results: Iterable[Value]) -> list[Op]:
         """Where nothing can tell, an in-place operation gives way to its plain twin, which is free to move."""

@@ -110,6 +110,9 @@ _RULES: dict[str, _Rule] = {
     "zeros_like": "0.f",
     "ones_like": "1.f",
     "full_like": "{fill_value}",
+    "zero": "0.f",
+    "fill": "{value}",
+    "copy": "{src}",
     "dropout": lambda arguments: "{input}" if arguments["p"] == 0 or not arguments["train"] else None,
     # The activations of torch.nn; Softsign and Tanhshrink arrive as the operations above.
     "relu": "maximum({self}, 0.f)",
@@ -137,7 +140,12 @@ _SAME_ON_INTEGERS = (
     "add sub rsub mul neg square where masked_fill full_like zeros_like ones_like clone to to_copy type_as"
 )
 _INTEGER_RULES: dict[str, _Rule] = {
-    **{name: _RULES[name] for name in [*_SAME_ON_INTEGERS.split(), "expand", "expand_as"]},
+    **{name: _RULES[name] for name in [*_SAME_ON_INTEGERS.split(), "expand", "expand_as", "zero", "fill", "copy"]},
+    **dict.fromkeys(["and", "bitwise_and"], "{self} & {other}"),
+    **dict.fromkeys(["or", "bitwise_or"], "{self} | {other}"),
+    **dict.fromkeys(["xor", "bitwise_xor"], "{self} ^ {other}"),
+    **dict.fromkeys(["lshift", "bitwise_left_shift"], "within({other}, 64) ? uint64_t({self}) << {other} : 0"),
+    **dict.fromkeys(["rshift", "bitwise_right_shift"], "int64_t({self}) >> (within({other}, 64) ? {other} : 63)"),
     **dict.fromkeys(["clamp", "clamp_min", "clamp_max"], partial(_clamp, larger="larger", smaller="smaller")),
     **dict.fromkeys(["max", "maximum"], "larger({self}, {other})"),
     **dict.fromkeys(["min", "minimum"], "smaller({self}, {other})"),

@@ -44,13 +44,17 @@ class Region:
         wide = [place for place in (*self.places, *written) if ROW in place.variables]
         return min((STEP, ROW), key=lambda lane: sum(_distance(place, lane) for place in wide))
 
+    @cached_property
+    def scattered_places(self) -> list[Place]:
+        return [place for place in self.places if _distance(place, self.lane) == SECTOR]
+
     @property
     def scattered_stores(self) -> int:
-        return sum(_distance(place, self.lane) == SECTOR for place, _ in self.stores if place in self.places)
+        return sum(place in self.scattered_places for place, _ in self.stores)
 
     @property
     def scattered(self) -> int:
-        return sum(_distance(place, self.lane) == SECTOR for place in self.places)
+        return len(self.scattered_places)
 
 
 def grow(seed: Op, around: Neighbourhood, *, with_statistics: bool) -> Region | None:

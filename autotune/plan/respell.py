@@ -61,6 +61,19 @@ def _divergence_by_row(given: dict[str, Any]) -> torch.Tensor:
     return total if given["reduction"] == "sum" else total / shape[0]
 
 
+class OneBatch(TorchFunctionMode):
+    """`gather` would take indices for fewer rows than it is given, and could then share no loop with what made them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.gather, torch.Tensor.gather):
+            given = dict(zip(("input", "dim", "index"), args, strict=False)) | (kwargs or {})
+            batches = [size for name in ("input", "index") for size in given[name].shape[:1]]
+            are_free = len(batches) == 2 and all(isinstance(size, torch.SymInt) for size in batches)
+            if are_free and given["dim"] % given["input"].dim() and batches[0].node.hint == batches[1].node.hint:
+                torch._check(batches[0] == batches[1])
+        return func(*args, **(kwargs or {}))
+
+
 class RealConstants(TorchFunctionMode):
     """`torch.tensor(0.5, device=x.device)` and `x[:, [2, 0]]` would lose their values on the meta device."""
 

@@ -25,7 +25,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from autotune.errors import InputError
 from autotune.plan.graph import DEVICE, Code, Graph, Op, Size, Value, counts_a_batch, values_in
 from autotune.plan.memory import Memory, reshapes, writes
-from autotune.plan.respell import CUMULATIVE, LossesByRow, RealConstants, traceable_momentum
+from autotune.plan.respell import CUMULATIVE, LossesByRow, OneBatch, RealConstants, traceable_momentum
 from autotune.plan.small_sizes import with_small_sizes_refused
 from autotune.problem.recurrences import WholeRecurrences, original
 
@@ -42,16 +42,24 @@ def trace(model: torch.nn.Module, inputs: Sequence[Any], varying: Mapping[tuple[
         if isinstance(value, torch.Tensor):
             dynamic[value] = {dim: auto for dim in range(value.dim()) if (position, dim) in varying}
     attributes = _compiled_in_attributes(model)
-    with _quiet(), traceable_momentum(model), RealConstants(), LossesByRow(), WholeRecurrences(), _Limited():
+    with (
+        _quiet(),
+        traceable_momentum(model),
+        RealConstants(),
+        LossesByRow(),
+        OneBatch(),
+        WholeRecurrences(),
+        _Limited(),
+    ):
         program = torch.export.export(model, tuple(inputs), dynamic_shapes=dynamic, strict=False)
 
     reader = _Reader(program.graph_module)
     named_inputs = dict(zip(_parameter_names(model, len(inputs)), inputs, strict=True))
     graph_inputs = reader.read_inputs(program, named_inputs, varying)
     results = reader.read_ops(program.graph_module)
+    ops, results, strided = reader.memory.settled(reader.ops, results)
     outputs = tree_unflatten(results, program.call_spec.out_spec)
     state = frozenset(map(attribute_path, model.state_dict()))
-    ops, strided = reader.memory.settled(reader.ops, values_in(results))
     return with_small_sizes_refused(
         Graph(model.training, graph_inputs, state, ops, outputs, reader.sizes, reader.conditions(), attributes, strided)
     )

@@ -1,9 +1,13 @@
 """Pointwise operations, and those that only move elements, wherever no other stage took them."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from autotune.plan.families import Family
 from autotune.plan.fusion import Neighbourhood
-from autotune.plan.graph import Op, product
-from autotune.plan.region import grow
+from autotune.plan.graph import Graph, Op, Size, product
+from autotune.plan.loops.sizes import quotient, times
+from autotune.plan.region import SECTOR, Region, grow
 from autotune.plan.space import Knob, Space, Target, Variant
 from autotune.plan.stage import Stage, StageBuilder
 
@@ -17,6 +21,8 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     sweep = writer.elementwise(region.stores)
     count = stage.size(product(region.outputs[0].shape))
     facts = {"sweep": sweep, "count": count, "multiples": list(writer.multiples)}
+    if row_length := _transposed_row(region, around.graph):
+        facts["row_length"] = stage.size(row_length)
     return stage.finish(region.ops, facts, outputs=region.outputs)
 
 
@@ -27,7 +33,26 @@ def space(stage: Stage, target: Target) -> Space:
         Knob("VEC", (1, 2, 4), 4),
         Knob("UNROLL", (1, 2, 4, 8), 2 if streams <= 2 else 1),
     )
-    return Space((Variant(knobs, lambda config: config["VEC"] in (1, 2, 4)),))
+    if "row_length" not in stage.facts:
+        return Space((Variant(knobs, _allows),))
+    tiles = (Knob("VARIANT", ("tiles",), "tiles"), *knobs, Knob("ACROSS", (2, 4, 8, 16), 4))
+    return Space((Variant(tiles, _allows), Variant((Knob("VARIANT", ("flat",), "flat"), *knobs), _allows)))
+
+
+def _allows(config: Mapping[str, Any]) -> bool:
+    across = config.get("ACROSS", 1)
+    return bool(config["VEC"] in (1, 2, 4) and across > 0 and config["THREADS"] % across == 0)
+
+
+def _transposed_row(region: Region, graph: Graph) -> Size | None:
+    """How far apart in the output the neighbours of a scattered operand lie, where tiles would gather them."""
+    count = times(*region.outputs[0].shape)
+    for place in region.scattered_places:
+        for digit, weight in place.offset.terms:
+            is_innermost = digit.source == region.lane and weight == 1 and quotient(count, digit.divisor)
+            if is_innermost and min(graph.largest(digit.divisor) // 2, graph.largest(digit.count)) >= SECTOR:
+                return digit.divisor
+    return None
 
 
 FAMILY = Family(match, space, rank=90)

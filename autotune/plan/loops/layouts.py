@@ -68,6 +68,22 @@ def _select(call: Call) -> Lazy:
     return sliced(call.self, call.dim, start, 1).reshaped(call.result_shape)
 
 
+@rule("slice_scatter select_scatter")
+def _scatter(call: Call) -> Lazy:
+    x, dim, step = call.self, call.dim % len(call.self.shape), _size(call.get("step", 1))
+    start, part = _from_front(call.get("index", call.get("start")) or 0, x.shape[dim]), cast(call.src, x.dtype)
+    if call.name == "select_scatter":
+        part = part.reshaped([*part.shape[:dim], 1, *part.shape[dim:]])
+    if not isinstance(step, int) or not isinstance(start, int) and step != 1:
+        raise UnfusableError
+    each = [step if other == dim else 1 for other in range(len(x.shape))]
+    covered = placed(_repeated(part, [1] * len(each), each), dim, start, x)
+    if step == 1:
+        return covered
+    choice = f"{{0}} % {step} == {int(start) % step} ? {{1}} : {{2}}"
+    return apply(choice, positions(x.shape, dim), covered, x, dtype=x.dtype)
+
+
 @rule("chunk split split_with_sizes unbind")
 def _pieces(call: Call) -> list[Lazy]:
     x, size = call.self, call.self.shape[call.dim]
@@ -162,6 +178,44 @@ def _pixel_unshuffle(call: Call) -> Lazy:
     (*_, height, width), factor = call.result_shape, call.downscale_factor
     blocks = call.self.reshaped([times(*call.self.shape[:-2]), height, factor, width, factor])
     return permuted(blocks, [0, 2, 4, 1, 3]).reshaped(call.result_shape)
+
+
+@rule("channel_shuffle")
+def _channel_shuffle(call: Call) -> Lazy:
+    batch, channels, *plane = call.self.shape
+    if not (each := quotient(channels, call.groups)):
+        raise UnfusableError
+    groups = call.self.reshaped([batch, call.groups, each, times(*plane)])
+    return permuted(groups, [0, 2, 1, 3]).reshaped(call.result_shape)
+
+
+@rule("unfold")
+def _unfold(call: Call) -> Lazy:
+    if not call.self.shape:
+        raise UnfusableError
+    dim = call.dimension % len(call.self.shape)
+    return _windows(call.self, dim, call.result_shape[dim], _size(call.size), _size(call.step), 1)
+
+
+@rule("im2col")
+def _im2col(call: Call) -> Lazy:
+    x: Lazy = call.self
+    rank = len(x.shape)
+    for axis, dim in enumerate((rank - 2, rank - 1)):
+        size, dilation, pad, step = (given[axis] for given in call.arguments[1:])
+        if not all(isinstance(number, int) for number in (x.shape[dim], size, dilation, pad, step)):
+            raise UnfusableError
+        count = (x.shape[dim] + 2 * pad - dilation * (size - 1) - 1) // step + 1
+        x = _windows(_padded(x, dim, pad, pad, "constant", 0), dim, count, size, step, dilation)
+    return permuted(x, [*range(rank - 2), rank, rank + 1, rank - 2, rank - 1]).reshaped(call.result_shape)
+
+
+@rule("diff")
+def _diff(call: Call) -> Lazy:
+    if call.n != 1 or call.prepend or call.append or call.result_dtype != "float32":
+        raise UnfusableError
+    later, earlier = (sliced(call.self, call.dim, start, call.result_shape[call.dim]) for start in (1, 0))
+    return later - earlier
 
 
 @rule("embedding")
@@ -266,6 +320,16 @@ def permuted(x: Lazy, order: Sequence[int]) -> Lazy:
         return point.at([point.indices[order.index(dim)] for dim in range(len(order))])
 
     return x.viewed([x.shape[dim] for dim in order], source)
+
+
+def _windows(x: Lazy, dim: int, count: Size, size: Size, step: Size, dilation: int) -> Lazy:
+    """`count` of them in place of a dimension, and their elements as a new last one."""
+
+    def source(point: Point) -> Point:
+        *indices, within = point.indices
+        return point.at(indices).moved(dim, indices[dim] * step + within * dilation)
+
+    return x.viewed((*x.shape[:dim], count, *x.shape[dim + 1 :], size), source)
 
 
 def _repeated(x: Lazy, whole: Sequence[Size], each: Sequence[Size]) -> Lazy:
