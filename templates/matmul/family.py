@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypedDict
 
 from autotune.plan.families import Family
 from autotune.plan.fusion import Neighbourhood
@@ -23,7 +23,7 @@ TILE_NS, STAGES = (16, 32, 64, 128, 192, 256), (2, 3, 4, 5, 6, 8)
 SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128)
 SLAB_K, SLAB_ROW_BYTES, BARRIER_BYTES = 32, 128, 1024
 SMS = 132  # only the defaults assume it
-OPERANDS = {
+OPERANDS: dict[str, tuple[Any, ...]] = {
     "matmul": ("self", "other", None),
     "mm": ("self", "mat2", None),
     "bmm": ("self", "mat2", None),
@@ -80,8 +80,7 @@ class Contraction:
         return place if place and not place.bounds and place.tensor.dtype == "float32" else None
 
 
-@dataclass(frozen=True)
-class Operand:
+class Operand(TypedDict):
     """A factor as the template sees it. Texts are C++."""
 
     field: str
@@ -136,7 +135,7 @@ def _spelled(op: Op) -> tuple[Factor, Factor, Labels, Value | None] | None:
         return _einsum(op)
     if op.name not in OPERANDS or op.mutates or op.function != f"aten.{op.name}.default":
         return None
-    left, right, bias = (op.arguments.get(name or "") for name in OPERANDS[op.name])
+    left, right, bias = (name and op.arguments[name] for name in OPERANDS[op.name])
     if (op.arguments.get("alpha", 1), op.arguments.get("beta", 1)) != (1, 1) or len(right.shape) < 2:
         return None
     kept = range(-len(op.result.shape), 0)
@@ -247,11 +246,11 @@ def space(stage: Stage, target: Target) -> Space:
     arithmetics = (*TF32 * tf32, *["split_bf16"] * target.split)
 
     def elements(side: str) -> int:
-        return int(stage.facts[side].largest_rows * (batches if stage.facts[side].is_batched else 1))
+        return int(stage.facts[side]["largest_rows"] * (batches if stage.facts[side]["is_batched"] else 1))
 
     def tiles(streamed: object, tile_m: int, tile_n: int) -> int:
         a, b = _a_and_b(stage, streamed)
-        return int(batches * ceil_div(a.largest_rows, tile_m) * ceil_div(b.largest_rows, tile_n))
+        return int(batches * ceil_div(a["largest_rows"], tile_m) * ceil_div(b["largest_rows"], tile_n))
 
     def most_stages(tile_m: int, tile_n: int) -> int:
         return (target.shared_bytes - BARRIER_BYTES) // ((tile_m + tile_n) * SLAB_ROW_BYTES)
@@ -264,13 +263,13 @@ def space(stage: Stage, target: Target) -> Space:
             target.capability >= (90 if knobs.get("COPIES") == "engine" else 80)
             and registers <= budget
             and knobs["STAGES"] <= most_stages(tile_m, knobs["TILE_N"])
-            and knobs["TILE_N"] < max(2 * b.largest_rows, smallest_n + 1)
+            and knobs["TILE_N"] < max(2 * b["largest_rows"], smallest_n + 1)
             and (
                 knobs["SPLIT"] == 1
                 or knobs["SPLIT"] <= min(slabs, 8 * SMS / tiles(knobs["STREAMED"], tile_m, knobs["TILE_N"]))
             )
-            and (knobs.get("CLUSTER", 1) == 1 or a.largest_rows > tile_m)
-            and 16 * elements(a.field) >= elements(b.field)
+            and (knobs.get("CLUSTER", 1) == 1 or a["largest_rows"] > tile_m)
+            and 16 * elements(a["field"]) >= elements(b["field"])
         )
 
     def tensor_cores_allow(knobs: Mapping[str, Any]) -> bool:
@@ -289,8 +288,8 @@ def space(stage: Stage, target: Target) -> Space:
 
     def tiling(tile_m: int, tile_ns: Sequence[int], widest: int) -> tuple[Knob, ...]:
         """By default the larger operand is streamed, in the widest tiles that keep the SMs busy."""
-        streamed = max(SIDES, key=lambda side: (elements(side), stage.facts[side].strides is not None))
-        columns = _a_and_b(stage, streamed)[1].largest_rows
+        streamed = max(SIDES, key=lambda side: (elements(side), stage.facts[side]["strides"] is not None))
+        columns = _a_and_b(stage, streamed)[1]["largest_rows"]
 
         def split(tile_n: int) -> int:
             return at_most(min(SMS / tiles(streamed, tile_m, tile_n), slabs / 8), SPLITS)
