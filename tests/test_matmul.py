@@ -22,7 +22,11 @@ CASES = {
     "odd-batches": ("x @ y", "(3, 133, 45), (3, 45, 21)", WGMMA | {"WARPGROUPS": 1, "SPLIT": 2, "TILE_N": 16}),
     "broadcast": ("x @ y.mT + x[..., :1]", "(2, 1, 50, 6), (3, 19, 6)", MMA | THREADS),
     "einsum": ("torch.einsum('...k,kn', x, y[:, 1:])", "(2, 5, 31, 72), (72, 41)", MMA | {"M_TILES": 1, "SPLIT": 3}),
-    "swapped": ("torch.einsum('bik,bkj->bji', x, y)", "(2, 30, 40), (2, 40, 140)", FMA | {"TILE_N": 64}),
+    "swapped": (
+        "torch.einsum('bik,bkj->bji', x, y)",
+        "(2, 30, 40), (2, 40, 140)",
+        FMA | {"TILE_N": 64, "STORES": "evicted"},
+    ),
     "addmm": ("torch.addmm(y[0], x, y).relu()", "(140, 35), (35, 131)", FMA | THREADS | {"TILE_N": 128, "STAGES": 2}),
     "one-term": ("x @ y", "(9, 1), (1, 7)", WGMMA),
 }

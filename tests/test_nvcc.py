@@ -26,7 +26,7 @@ VARIANTS = {
     "73-mma": (Problem.read(PROBLEMS / "73.py"), {"VARIANT": "mma"}),
     "varying-mma": (VARYING_CONVOLUTION, {"VARIANT": "mma", "WEIGHTS": "shared"}),
     "varying-fma-tf32": (VARYING_CONVOLUTION, {"VARIANT": "fma", "ARITHMETIC": "tf32_away"}),
-    "product-wgmma": (LINEAR, {"VARIANT": "wgmma"}),
+    "product-wgmma": (LINEAR, {"VARIANT": "wgmma", "STORES": "evicted"}),
     "product-wgmma-tf32": (LINEAR, {"VARIANT": "wgmma", "ARITHMETIC": "tf32_even", "TILE_N": 64, "SPLIT": 2}),
     "product-mma": (LINEAR, {"VARIANT": "mma", "COPIES": "threads", "TILE_N": 32}),
     "product-fma": (LINEAR, {"VARIANT": "fma", "COPIES": "threads", "TILE_N": 64}),

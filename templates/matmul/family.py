@@ -20,9 +20,10 @@ from autotune.plan.stage import PRODUCTS, Stage, StageBuilder
 SIDES = ("left", "right")
 TF32 = ("tf32_even", "tf32_away")
 TILE_NS, STAGES = (16, 32, 64, 128, 192, 256), (2, 3, 4, 5, 6, 8)
-SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128)
+SPLITS, GROUPS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128), (1, 4, 8, 16, 128)
 SLAB_K, SLAB_ROW_BYTES, BARRIER_BYTES = 32, 128, 1024
-SMS = 132  # only the defaults assume it
+SMS, L2_BYTES = 132, 50 << 20  # only the defaults assume them
+LONGEST_RUN = 1024  # terms over which the tensor cores' drift stays well under the error of splitting
 OPERANDS: dict[str, tuple[Any, ...]] = {
     "matmul": ("self", "other", None),
     "mm": ("self", "mat2", None),
@@ -230,114 +231,121 @@ def _tail(anchor: Op, around: Neighbourhood) -> list[Op]:
 
 
 def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
-    a, b = _a_and_b(stage, config["STREAMED"])
-    return {"CLUSTER": 1, "COPIES": "engine", **config, "ENGINE": config["VARIANT"], "a": a, "b": b}
+    a, b = _Workload(stage).operands(config["STREAMED"])
+    return {"M_TILES": 1, "CLUSTER": 1, "COPIES": "engine", **config, "ENGINE": config["VARIANT"], "a": a, "b": b}
 
 
-def _a_and_b(stage: Stage, streamed: object) -> tuple[Operand, Operand]:
-    left, right = stage.facts["left"], stage.facts["right"]
-    return (left, right) if streamed == "left" else (right, left)
+class _Workload:
+    """A stage at its largest sizes."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._sides: list[Operand] = [stage.facts[side] for side in SIDES]
+        self.batches: int = stage.facts["largest"]["batches"]
+        self.slabs: int = ceil_div(stage.facts["largest"]["depth"], SLAB_K)
+        self.longest_sum = self.slabs * SLAB_K if stage.facts["depth"].isdigit() else math.inf
+        self.output_bytes = 4 * self.batches * math.prod(side["largest_rows"] for side in self._sides)
+        self.larger = max(self._sides, key=lambda side: (self.rows(side), side["strides"] is not None))["field"]
+
+    def operands(self, streamed: object) -> list[Operand]:
+        """A and B."""
+        return self._sides if streamed == "left" else self._sides[::-1]
+
+    def rows(self, operand: Operand) -> int:
+        return operand["largest_rows"] * (self.batches if operand["is_batched"] else 1)
+
+    def tiles(self, streamed: object, m_tiles: int, tile_n: int, warpgroups: int = 2) -> int:
+        a, b = self.operands(streamed)
+        return (
+            self.batches * ceil_div(a["largest_rows"], 64 * warpgroups * m_tiles) * ceil_div(b["largest_rows"], tile_n)
+        )
+
+    def split(self, m_tiles: int, tile_n: int) -> int:
+        return at_most(min(SMS / self.tiles(self.larger, m_tiles, tile_n), self.slabs / 8), SPLITS)
+
+    def cost(self, shape: tuple[int, int]) -> float:
+        """Waves, times the time of a slab, times the slabs of a tile with what it costs to begin and end it."""
+        (m_tiles, tile_n), split = shape, self.split(*shape)
+        waves = ceil_div(self.tiles(self.larger, *shape) * split, SMS)
+        return waves * (m_tiles * (max(tile_n, 48) + 14) + 10) * (self.slabs / split + 2 + 8 * (split > 1))
 
 
 def space(stage: Stage, target: Target) -> Space:
-    batches, depth = stage.facts["largest"]["batches"], stage.facts["largest"]["depth"]
-    slabs, is_hopper = ceil_div(depth, SLAB_K), target.capability == 90
-    tf32 = target.reference_arithmetic in TF32
+    work, is_hopper, tf32 = _Workload(stage), target.capability == 90, target.reference_arithmetic in TF32
     arithmetics = (*TF32 * tf32, *["split_bf16"] * target.split)
-
-    def elements(side: str) -> int:
-        return int(stage.facts[side]["largest_rows"] * (batches if stage.facts[side]["is_batched"] else 1))
-
-    def tiles(streamed: object, tile_m: int, tile_n: int) -> int:
-        a, b = _a_and_b(stage, streamed)
-        return int(batches * ceil_div(a["largest_rows"], tile_m) * ceil_div(b["largest_rows"], tile_n))
 
     def most_stages(tile_m: int, tile_n: int) -> int:
         return (target.shared_bytes - BARRIER_BYTES) // ((tile_m + tile_n) * SLAB_ROW_BYTES)
 
-    def fits(knobs: Mapping[str, Any], tile_m: int, registers: int, smallest_n: int) -> bool:
-        a, b = _a_and_b(stage, knobs["STREAMED"])
+    def fits(knobs: Mapping[str, Any], *, registers: int, narrowest: int) -> bool:
+        (a, b), m_tiles = work.operands(knobs["STREAMED"]), knobs.get("M_TILES", 1)
+        tile_m, tile_n = 64 * knobs["WARPGROUPS"] * m_tiles, knobs["TILE_N"]
+        tiles = work.tiles(knobs["STREAMED"], m_tiles, tile_n, knobs["WARPGROUPS"])
         # Three warpgroups share the registers evenly, unless the one that copies can hand its own over.
         budget = 255 if knobs["WARPGROUPS"] == 1 else 240 if is_hopper else 168
         return bool(
             target.capability >= (90 if knobs.get("COPIES") == "engine" else 80)
             and registers <= budget
-            and knobs["STAGES"] <= most_stages(tile_m, knobs["TILE_N"])
-            and knobs["TILE_N"] < max(2 * b["largest_rows"], smallest_n + 1)
-            and (
-                knobs["SPLIT"] == 1
-                or knobs["SPLIT"] <= min(slabs, 8 * SMS / tiles(knobs["STREAMED"], tile_m, knobs["TILE_N"]))
-            )
+            and knobs["STAGES"] <= most_stages(tile_m, tile_n)
+            and (tile_n < 2 * b["largest_rows"] or tile_n == narrowest)
+            and (knobs["SPLIT"] == 1 or knobs["SPLIT"] <= min(work.slabs, 8 * SMS / tiles))
             and (knobs.get("CLUSTER", 1) == 1 or a["largest_rows"] > tile_m)
-            and 16 * elements(a["field"]) >= elements(b["field"])
+            and 16 * work.rows(a) >= work.rows(b)
         )
 
     def tensor_cores_allow(knobs: Mapping[str, Any]) -> bool:
-        sums = knobs["M_TILES"] * knobs["TILE_N"] // 2
-        registers = sums + sums // 2 * bool(knobs["CARRY"]) + 24 * knobs["M_TILES"] + 24
+        sums, part = knobs["M_TILES"] * knobs["TILE_N"] // 2, work.longest_sum / knobs["SPLIT"]
+        registers = sums + sums // 2 * bool(knobs["CARRY"]) + 8 * knobs["M_TILES"] + 32
         return (
             knobs["ARITHMETIC"] in arithmetics
-            and (is_hopper or knobs["VARIANT"] == "mma")
-            and knobs["CARRY"] < depth
-            and fits(knobs, 64 * knobs["WARPGROUPS"] * knobs["M_TILES"], registers, smallest_n=16)
+            and knobs["CARRY"] < work.longest_sum
+            and (knobs["ARITHMETIC"] in TF32 or (knobs["CARRY"] or part) <= LONGEST_RUN)
+            and fits(knobs, registers=registers, narrowest=TILE_NS[0])
         )
 
     def fma_allows(knobs: Mapping[str, Any]) -> bool:
-        registers = knobs["TILE_N"] // 2 + 80
-        return knobs["ARITHMETIC"] == "float32" and fits(knobs, 64 * knobs["WARPGROUPS"], registers, smallest_n=64)
+        return knobs["ARITHMETIC"] == "float32" and fits(knobs, registers=knobs["TILE_N"] // 2 + 80, narrowest=64)
 
-    def tiling(tile_m: int, tile_ns: Sequence[int], widest: int) -> tuple[Knob, ...]:
-        """By default the larger operand is streamed, in the widest tiles that keep the SMs busy."""
-        streamed = max(SIDES, key=lambda side: (elements(side), stage.facts[side]["strides"] is not None))
-        columns = _a_and_b(stage, streamed)[1]["largest_rows"]
-
-        def split(tile_n: int) -> int:
-            return at_most(min(SMS / tiles(streamed, tile_m, tile_n), slabs / 8), SPLITS)
-
-        def cost(tile_n: int) -> float:
-            waves = ceil_div(tiles(streamed, tile_m, tile_n) * split(tile_n), SMS)
-            return waves * (tile_n + 48) * (slabs / split(tile_n) + 2 + 8 * (split(tile_n) > 1))
-
-        tile_n = min((n for n in tile_ns if n <= widest and (n < 2 * columns or n == tile_ns[0])), key=cost)
-        return (
-            Knob("STREAMED", SIDES, streamed),
-            Knob("TILE_N", tuple(tile_ns), tile_n),
+    def tiling(tile_ns: tuple[int, ...], m_tiles: tuple[int, ...], widest: int) -> list[Knob]:
+        """By default the larger operand is streamed, in the tiles that cost least."""
+        columns = work.operands(work.larger)[1]["largest_rows"]
+        useful = [n for n in tile_ns if n < 2 * columns or n == tile_ns[0]]
+        m, n = min(((m, n) for m in m_tiles for n in useful if n <= widest and m * n <= 256), key=work.cost)
+        tiles_in_l2 = L2_BYTES / 3 / (n * work.slabs * SLAB_ROW_BYTES)
+        return [
+            Knob("STREAMED", SIDES, work.larger),
+            Knob("TILE_N", tile_ns, n),
+            *[Knob("M_TILES", m_tiles, m)] * (len(m_tiles) > 1),
             Knob("WARPGROUPS", (1, 2), 2),
-            Knob("STAGES", STAGES, at_most(min(6, most_stages(tile_m, tile_n)), STAGES)),
-            Knob("SPLIT", SPLITS, split(tile_n)),
-            Knob("GROUP", (1, 4, 8, 16, 128), 8),
-        )
+            Knob("STAGES", STAGES, at_most(min(6, most_stages(128 * m, n)), STAGES)),
+            Knob("SPLIT", SPLITS, work.split(m, n)),
+            Knob("GROUP", GROUPS, at_most(max(8, tiles_in_l2), GROUPS)),
+            Knob("STORES", ("kept", "evicted"), "evicted" if work.output_bytes > 2 * L2_BYTES else "kept"),
+        ]
 
+    streamed = work.operands(work.larger)[0]
+    shares_b = streamed["strides"] and work.slabs >= 8 and streamed["largest_rows"] >= 2048
     # cuBLAS lets its TF32 sums drift, and a kernel that is compared with it has to drift along.
-    carry = Knob("CARRY", (0, 128, 256, 512, 1024), 512 if depth > 512 and not tf32 else 0)
+    carry = Knob("CARRY", (0, 128, 256, 512, 1024), LONGEST_RUN * (work.longest_sum > LONGEST_RUN and not tf32))
     arithmetic = Knob("ARITHMETIC", ("split_bf16", *TF32), target.reference_arithmetic if tf32 else "split_bf16")
     copies = Knob("COPIES", ("engine", "threads"), "engine" if target.capability >= 90 else "threads")
     wgmma = (
         Knob("VARIANT", ("wgmma",), "wgmma"),
         arithmetic,
-        *tiling(128, TILE_NS, 256),
-        Knob("M_TILES", (1, 2), 1),
-        Knob("CLUSTER", (1, 2), 2),
+        *tiling(TILE_NS, (1, 2), widest=256),
+        Knob("CLUSTER", (1, 2), 2 if shares_b else 1),
         carry,
     )
-    mma = (
-        Knob("VARIANT", ("mma",), "mma"),
-        arithmetic,
-        *tiling(256, TILE_NS[:4], 64),
-        Knob("M_TILES", (1, 2), 2),
-        copies,
-        carry,
-    )
+    mma = (Knob("VARIANT", ("mma",), "mma"), arithmetic, *tiling(TILE_NS[:4], (1, 2), widest=64), copies, carry)
     fma = (
         Knob("VARIANT", ("fma",), "fma"),
         Knob("ARITHMETIC", ("float32",), "float32"),
-        *tiling(128, (64, 128, 192, 256), 256 if is_hopper else 128),
-        Knob("UNROLL", (1, 2, 4), 2),
+        *tiling(TILE_NS[2:], (1,), widest=128),
+        Knob("UNROLL", (8, 16, 32), 16),
         copies,
     )
-    has_tensor_cores = bool(arithmetics) and target.capability >= 80
-    variants = [Variant(wgmma, tensor_cores_allow)] * (has_tensor_cores and is_hopper)
-    return Space((*variants, *[Variant(mma, tensor_cores_allow)] * has_tensor_cores, Variant(fma, fma_allows)))
+    on_tensor_cores = [wgmma, mma] if is_hopper else [mma]
+    variants = [Variant(knobs, tensor_cores_allow) for knobs in on_tensor_cores if arithmetics]
+    return Space((*variants, Variant(fma, fma_allows)))
 
 
 FAMILY = Family(match, space, rank=15, variables=variables)

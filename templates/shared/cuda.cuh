@@ -71,9 +71,14 @@ __device__ __forceinline__ void copy_async(void* to, const void* from, bool pres
 __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A plain vector store gets split up where another branch stores the same values one by one.
-template <int N>
+// What is EVICTED is the first to leave the caches.
+template <int N, bool EVICTED = false>
 __device__ __forceinline__ void store_global(float* address, const float (&v)[N]) {
-  if constexpr (N == 4)
+  if constexpr (EVICTED && N == 4)
+    asm volatile("st.global.cs.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(address), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
+  else if constexpr (EVICTED && N == 2)
+    asm volatile("st.global.cs.v2.f32 [%0], {%1,%2};" ::"l"(address), "f"(v[0]), "f"(v[1]));
+  else if constexpr (N == 4)
     asm volatile("st.global.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(address), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
   else if constexpr (N == 2)
     asm volatile("st.global.v2.f32 [%0], {%1,%2};" ::"l"(address), "f"(v[0]), "f"(v[1]));

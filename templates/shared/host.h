@@ -238,7 +238,7 @@ inline void await_copies() {
     if (!each->counted && each->thread == host::current) host::land(each->copy), each->copy.bytes = 0;
 }
 
-template <int N>
+template <int N, bool EVICTED = false>
 void store_global(float* address, const float (&v)[N]) {
   if (uintptr_t(address) % sizeof v) __builtin_trap();
   memcpy(address, v, sizeof v);
