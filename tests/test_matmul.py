@@ -13,7 +13,7 @@ from autotune.plan.stage import PRODUCTS
 from autotune.problem.loaded import LoadedProblem
 from autotune.verdict.arithmetic import Declared, Probe
 
-WGMMA, MMA, FMA = ({"VARIANT": name} for name in ("wgmma", "mma", "fma"))
+WGMMA, IN_PLACE, MMA, FMA = ({"VARIANT": name} for name in ("wgmma", "wgmma_in_place", "mma", "fma"))
 THREADS = {"COPIES": "threads"}
 # The forward, the shapes of x and y, and knobs. A is streamed either way round, by the copy engine and by threads.
 CASES = {
@@ -28,6 +28,8 @@ CASES = {
         FMA | {"TILE_N": 64, "STORES": "evicted"},
     ),
     "addmm": ("torch.addmm(y[0], x, y).relu()", "(140, 35), (35, 131)", FMA | THREADS | {"TILE_N": 128, "STAGES": 2}),
+    "in-place": ("x @ y", "(2, 40, 204), (2, 204, 140)", IN_PLACE | {"TILE_N": 64, "STAGES": 2}),
+    "in-place-linear": ("F.linear(x, y)", "(150, 100), (102, 100)", IN_PLACE | {"TILE_N": 128, "SPLIT": 2}),
     "one-term": ("x @ y", "(9, 1), (1, 7)", WGMMA),
 }
 
@@ -38,7 +40,7 @@ def product(forward, shapes):
 
 def export_of(problem, device, knobs):
     capability = "{}{}".format(*torch.cuda.get_device_capability()) if device == "cuda" else "90"
-    if capability != "90" and (knobs["VARIANT"] == "wgmma" or knobs.get("COPIES") != "threads"):
+    if capability != "90" and knobs.get("COPIES") != "threads":
         pytest.skip("it needs sm_90")
     return Export(problem, device, **knobs)
 
@@ -49,6 +51,7 @@ def test_a_product_and_its_tail_are_one_stage_that_agrees(device, case):
     export = export_of(product(forward, shapes), device, knobs)
     assert [stage.template for stage in export.plan.stages.values()] == ["matmul"]
     assert not export.plan.library_ops
+    assert ("encode_slabs" in export.text) == case.startswith("in-place")
     export.agrees()
     if case == "linear":
         x, y = export.inputs

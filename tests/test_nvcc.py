@@ -28,6 +28,7 @@ VARIANTS = {
     "varying-fma-tf32": (VARYING_CONVOLUTION, {"VARIANT": "fma", "ARITHMETIC": "tf32_away"}),
     "product-wgmma": (LINEAR, {"VARIANT": "wgmma", "STORES": "evicted"}),
     "product-wgmma-tf32": (LINEAR, {"VARIANT": "wgmma", "ARITHMETIC": "tf32_even", "TILE_N": 64, "SPLIT": 2}),
+    "product-in-place": (problem_of("x @ x.T", "torch.rand(64, 4096)"), {"VARIANT": "wgmma_in_place"}),
     "product-mma": (LINEAR, {"VARIANT": "mma", "COPIES": "threads", "TILE_N": 32}),
     "product-fma": (LINEAR, {"VARIANT": "fma", "COPIES": "threads", "TILE_N": 64}),
     "columns": (Problem.read(PROBLEMS / "23.py"), {"TEAM": 2}),
@@ -52,7 +53,7 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
     (tmp_path / "kernel.cu").write_text(Candidate(name, stage, nearest(stage, knobs)).source("cuda"))
     targets = [
         f"-gencode=arch=compute_{arch},code=sm_{arch}"
-        for arch in ("90a" if knobs.get("VARIANT") == "wgmma" else "80 90a").split()
+        for arch in ("90a" if knobs.get("VARIANT", "").startswith("wgmma") else "80 90a").split()
     ]
     command = ["nvcc", "-std=c++17", *CUDA_FLAGS, *targets, "-c", "kernel.cu"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

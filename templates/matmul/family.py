@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from typing import Any, TypedDict
 
@@ -232,7 +233,9 @@ def _tail(anchor: Op, around: Neighbourhood) -> list[Op]:
 
 def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     a, b = _Workload(stage).operands(config["STREAMED"])
-    return {"M_TILES": 1, "CLUSTER": 1, "COPIES": "engine", **config, "ENGINE": config["VARIANT"], "a": a, "b": b}
+    engine, _, in_place = str(config["VARIANT"]).partition("_")
+    implied = {"M_TILES": 1, "CLUSTER": 1, "COPIES": "engine", "ENGINE": engine}
+    return {**implied, **config, "a": a, "b": b, "in_place": bool(in_place)}
 
 
 class _Workload:
@@ -253,19 +256,25 @@ class _Workload:
     def rows(self, operand: Operand) -> int:
         return operand["largest_rows"] * (self.batches if operand["is_batched"] else 1)
 
+    def suits_encoding_in_place(self, streamed: str) -> bool:
+        """Whether the copy engine can fetch both operands, and few tiles of A meet each slab of B."""
+        a, b = self.operands(streamed)
+        is_little_used = a["largest_rows"] * self.batches * b["largest_rows"] <= 2048 * self.rows(b)
+        return bool(a["strides"] and b["strides"] and b["along_k"] and is_little_used and self.rows(a) >= self.rows(b))
+
     def tiles(self, streamed: object, m_tiles: int, tile_n: int, warpgroups: int = 2) -> int:
         a, b = self.operands(streamed)
         return (
             self.batches * ceil_div(a["largest_rows"], 64 * warpgroups * m_tiles) * ceil_div(b["largest_rows"], tile_n)
         )
 
-    def split(self, m_tiles: int, tile_n: int) -> int:
-        return at_most(min(SMS / self.tiles(self.larger, m_tiles, tile_n), self.slabs / 8), SPLITS)
+    def split(self, streamed: str, m_tiles: int, tile_n: int) -> int:
+        return at_most(min(SMS / self.tiles(streamed, m_tiles, tile_n), self.slabs / 8), SPLITS)
 
-    def cost(self, shape: tuple[int, int]) -> float:
+    def cost(self, streamed: str, shape: tuple[int, int]) -> float:
         """Waves, times the time of a slab, times the slabs of a tile with what it costs to begin and end it."""
-        (m_tiles, tile_n), split = shape, self.split(*shape)
-        waves = ceil_div(self.tiles(self.larger, *shape) * split, SMS)
+        (m_tiles, tile_n), split = shape, self.split(streamed, *shape)
+        waves = ceil_div(self.tiles(streamed, *shape) * split, SMS)
         return waves * (m_tiles * (max(tile_n, 48) + 14) + 10) * (self.slabs / split + 2 + 8 * (split > 1))
 
 
@@ -305,25 +314,28 @@ def space(stage: Stage, target: Target) -> Space:
     def fma_allows(knobs: Mapping[str, Any]) -> bool:
         return knobs["ARITHMETIC"] == "float32" and fits(knobs, registers=knobs["TILE_N"] // 2 + 80, narrowest=64)
 
-    def tiling(tile_ns: tuple[int, ...], m_tiles: tuple[int, ...], widest: int) -> list[Knob]:
+    def tiling(sides: Sequence[str], tile_ns: tuple[int, ...], m_tiles: tuple[int, ...], widest: int) -> list[Knob]:
         """By default the larger operand is streamed, in the tiles that cost least."""
-        columns = work.operands(work.larger)[1]["largest_rows"]
+        streamed = work.larger if work.larger in sides else sides[0]
+        columns = work.operands(streamed)[1]["largest_rows"]
         useful = [n for n in tile_ns if n < 2 * columns or n == tile_ns[0]]
-        m, n = min(((m, n) for m in m_tiles for n in useful if n <= widest and m * n <= 256), key=work.cost)
+        m, n = min(
+            ((m, n) for m in m_tiles for n in useful if n <= widest and m * n <= 256), key=partial(work.cost, streamed)
+        )
         tiles_in_l2 = L2_BYTES / 3 / (n * work.slabs * SLAB_ROW_BYTES)
         return [
-            Knob("STREAMED", SIDES, work.larger),
+            Knob("STREAMED", tuple(sides), streamed),
             Knob("TILE_N", tile_ns, n),
             *[Knob("M_TILES", m_tiles, m)] * (len(m_tiles) > 1),
             Knob("WARPGROUPS", (1, 2), 2),
             Knob("STAGES", STAGES, at_most(min(6, most_stages(128 * m, n)), STAGES)),
-            Knob("SPLIT", SPLITS, work.split(m, n)),
+            Knob("SPLIT", SPLITS, work.split(streamed, m, n)),
             Knob("GROUP", GROUPS, at_most(max(8, tiles_in_l2), GROUPS)),
             Knob("STORES", ("kept", "evicted"), "evicted" if work.output_bytes > 2 * L2_BYTES else "kept"),
         ]
 
-    streamed = work.operands(work.larger)[0]
-    shares_b = streamed["strides"] and work.slabs >= 8 and streamed["largest_rows"] >= 2048
+    larger = work.operands(work.larger)[0]
+    shares_b = larger["strides"] and work.slabs >= 8 and larger["largest_rows"] >= 2048
     # cuBLAS lets its TF32 sums drift, and a kernel that is compared with it has to drift along.
     carry = Knob("CARRY", (0, 128, 256, 512, 1024), LONGEST_RUN * (work.longest_sum > LONGEST_RUN and not tf32))
     arithmetic = Knob("ARITHMETIC", ("split_bf16", *TF32), target.reference_arithmetic if tf32 else "split_bf16")
@@ -331,19 +343,22 @@ def space(stage: Stage, target: Target) -> Space:
     wgmma = (
         Knob("VARIANT", ("wgmma",), "wgmma"),
         arithmetic,
-        *tiling(TILE_NS, (1, 2), widest=256),
+        *tiling(SIDES, TILE_NS, (1, 2), widest=256),
         Knob("CLUSTER", (1, 2), 2 if shares_b else 1),
         carry,
     )
-    mma = (Knob("VARIANT", ("mma",), "mma"), arithmetic, *tiling(TILE_NS[:4], (1, 2), widest=64), copies, carry)
+    mma = (Knob("VARIANT", ("mma",), "mma"), arithmetic, *tiling(SIDES, TILE_NS[:4], (1, 2), widest=64), copies, carry)
     fma = (
         Knob("VARIANT", ("fma",), "fma"),
         Knob("ARITHMETIC", ("float32",), "float32"),
-        *tiling(TILE_NS[2:], (1,), widest=128),
+        *tiling(SIDES, TILE_NS[2:], (1,), widest=128),
         Knob("UNROLL", (8, 16, 32), 16),
         copies,
     )
     on_tensor_cores = [wgmma, mma] if is_hopper else [mma]
+    if is_hopper and (sides := list(filter(work.suits_encoding_in_place, SIDES))):
+        in_place = Knob("VARIANT", ("wgmma_in_place",), "wgmma_in_place")
+        on_tensor_cores.insert(1, (in_place, arithmetic, *tiling(sides, TILE_NS, (1, 2), widest=256), carry))
     variants = [Variant(knobs, tensor_cores_allow) for knobs in on_tensor_cores if arithmetics]
     return Space((*variants, Variant(fma, fma_allows)))
 
