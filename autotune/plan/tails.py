@@ -15,7 +15,8 @@ from autotune.plan.tail_links import SPATIAL, Link, Triple, links_after
 
 Facts = Mapping[str, Any]
 
-BYTES_PER_MS = 2.8e9
+BYTES_PER_MS, LAUNCH_MS = 2.8e9, 0.02
+ESTIMATE_MARGIN = 1.1
 SECTOR = 8  # floats
 PARTIAL_SECTOR_COST = 3  # in whole ones: it is read before it is written, and that by two boxes
 
@@ -110,21 +111,38 @@ def tile_bytes(box: Sequence[int], tile_oc: int) -> int:
 
 
 def fuse_tail(
-    convolution: Op, around: Neighbourhood, stage: StageBuilder, fits: Callable[[Needs], bool] = lambda needs: True
+    convolution: Op,
+    around: Neighbourhood,
+    stage: StageBuilder,
+    fits: Callable[[Needs], bool] = lambda needs: True,
+    producer_ms: Callable[[Needs], float] = lambda needs: 0,
 ) -> tuple[list[Op], Tail]:
-    """The longest tail whose needs `fits` accepts. It adds the convolution's bias, and gives `stage` its tensors."""
+    """The tail adds the convolution's bias, and gives `stage` its tensors.
+
+    It is the longest whose needs the producer `fits`, unless meeting them slows the producer down by more
+    than it costs to leave the end of the tail to another stage. `producer_ms` estimates a run without stores.
+    """
     links, groups = list(links_after(convolution, around)), convolution.arguments.get("groups", 1)
 
-    def is_possible() -> bool:
+    def is_possible(links: Sequence[Link]) -> bool:
         needs = _needs(links)
         if links[-1].last.result.name in around.graph.strided or (needs.all_channels and groups > 1):
             return False
         has_fixed_width = isinstance(convolution.result.shape[-1], int)
         return (has_fixed_width or not needs.whole_rows) and fits(needs)
 
-    while len(links) > 1 and not is_possible():
-        links.pop()
-    return [op for link in links for op in link.ops if op is not convolution], _described(links, groups, around, stage)
+    starts = (links[:count] for count in range(len(links), 0, -1))
+    chosen = next(filter(is_possible, starts), links[:1])
+    for shorter in filter(is_possible, starts):
+        if _needs(shorter) == _needs(chosen):
+            continue
+        size = math.prod(map(around.graph.largest, shorter[-1].last.result.shape))
+        another_stage = LAUNCH_MS + 2 * 4 * size / BYTES_PER_MS
+        saving = producer_ms(_needs(chosen)) / ESTIMATE_MARGIN - another_stage
+        if saving > 0 and producer_ms(_needs(shorter)) < saving:
+            chosen = shorter
+    ops = [op for link in chosen for op in link.ops if op is not convolution]
+    return ops, _described(chosen, groups, around, stage)
 
 
 def _needs(links: Sequence[Link]) -> Needs:
