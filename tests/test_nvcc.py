@@ -18,6 +18,14 @@ VARYING_CONVOLUTION = problem_of(
     "self.conv, self.norm = nn.Conv2d(12, 12, 5, padding=2), nn.BatchNorm2d(12, momentum=None)",
 )
 DEPTHWISE = problem_of("self.f(x)", "torch.rand(2, 8, 30, 32)", "self.f = nn.Conv2d(8, 8, 3, padding=1, groups=8)")
+LONG_TAIL = problem_of(
+    "F.max_pool3d(self.norm(self.rows(self.conv(x))), 2).softmax(1).mean(2)",
+    "torch.rand(2, 2, 4, 4, 14)",
+    "self.conv, self.rows, self.norm = nn.Conv3d(2, 8, 1), nn.LayerNorm(14), nn.GroupNorm(2, 8)",
+)
+NORMED_TAIL = problem_of(
+    "self.norm(self.conv(x))", "torch.rand(2, 2, 99)", "self.conv, self.norm = nn.Conv1d(2, 8, 1), nn.BatchNorm1d(8)"
+)
 VARIANTS = {
     "87-mma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma"}),
     "87-mma-tf32": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma", "ARITHMETIC": "tf32_even", "STAGES": 1}),
@@ -25,6 +33,8 @@ VARIANTS = {
     "73-mma": (Problem.read(PROBLEMS / "73.py"), {"VARIANT": "mma"}),
     "varying-mma": (VARYING_CONVOLUTION, {"VARIANT": "mma", "WEIGHTS": "shared"}),
     "varying-fma-tf32": (VARYING_CONVOLUTION, {"VARIANT": "fma", "ARITHMETIC": "tf32_away"}),
+    "tail-reloaded": (LONG_TAIL, {"VARIANT": "plain", "NORM": "store"}),
+    "tail-in-place": (NORMED_TAIL, {"VARIANT": "plain", "NORM": "store"}),
     "columns": (Problem.read(PROBLEMS / "23.py"), {"TEAM": 2}),
     "rows-split": (problem_of("x.exp().sum()", "torch.rand(64, 4096)"), {"SPLIT": 4}),
     "softmax-cluster": (problem_of("x.softmax(1), x.max(1)", "torch.rand(64, 65535)"), {"CLUSTER": 4}),

@@ -14,6 +14,11 @@ NORMED = problem_of(
     "torch.rand(1300, 5, 7, 9)",
     "self.conv, self.norm = nn.Conv2d(5, 20, 3, padding=1), nn.BatchNorm2d(20)",
 )
+TAILS = problem_of(
+    "F.max_pool3d(self.norm(self.rows(self.conv(x))), 2).softmax(1).mean((2, 3, 4))",
+    "torch.rand(9, 3, 7, 9, 15)",
+    "self.conv, self.rows, self.norm = nn.Conv3d(3, 12, 3), nn.LayerNorm(13), nn.GroupNorm(2, 12)",
+)
 SUMS = problem_of("x.sum(), x.mean(0), x.sum(2), x * x[:1]", "torch.rand(70, 33, 201)")
 STATISTICS = problem_of("x.softmax(2), x.argmax(2), F.layer_norm(x, (33, 2001))", "torch.rand(3, 33, 2001)")
 SCANS = problem_of("x.cumsum(2), x.flip(1).cumsum(1).flip(1)", "torch.rand(7, 330, 201)")
@@ -42,8 +47,9 @@ def sanitized(problem, text):
         (STATISTICS, {"TEAM": 64, "SPLIT": 4}),
         (SCANS, {}),
         (WINDOWS, {}),
+        (TAILS, {"NORM": "store"}),
     ],
-    ids=["mma", "mma-one-strip", "fma", "reduce-and-pointwise", "cluster", "split", "scan", "window"],
+    ids=["mma", "mma-one-strip", "fma", "reduce-and-pointwise", "cluster", "split", "scan", "window", "tails"],
 )
 def test_every_template_is_clean(problem, knobs):
     solo = sanitized(problem, Export(problem, "cuda", **knobs).text)
