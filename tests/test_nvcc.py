@@ -26,6 +26,7 @@ LONG_TAIL = problem_of(
 NORMED_TAIL = problem_of(
     "self.norm(self.conv(x))", "torch.rand(2, 2, 99)", "self.conv, self.norm = nn.Conv1d(2, 8, 1), nn.BatchNorm1d(8)"
 )
+TRANSPOSED = problem_of("self.f(x)", "torch.rand(2, 40, 9, 12)", "self.f = nn.ConvTranspose2d(40, 16, 3, stride=2)")
 VARIANTS = {
     "87-mma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma"}),
     "87-mma-tf32": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma", "ARITHMETIC": "tf32_even", "STAGES": 1}),
@@ -33,6 +34,8 @@ VARIANTS = {
     "73-mma": (Problem.read(PROBLEMS / "73.py"), {"VARIANT": "mma"}),
     "varying-mma": (VARYING_CONVOLUTION, {"VARIANT": "mma", "WEIGHTS": "shared"}),
     "varying-fma-tf32": (VARYING_CONVOLUTION, {"VARIANT": "fma", "ARITHMETIC": "tf32_away"}),
+    "conv-single": (TRANSPOSED, {"VARIANT": "single", "ENGINE": "wgmma", "ARITHMETIC": "tf32_away", "CHUNK": 16}),
+    "conv-series": (TRANSPOSED, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
     "tail-reloaded": (LONG_TAIL, {"VARIANT": "plain", "NORM": "store"}),
     "tail-in-place": (NORMED_TAIL, {"VARIANT": "plain", "NORM": "store"}),
     "columns": (Problem.read(PROBLEMS / "23.py"), {"TEAM": 2}),
@@ -57,7 +60,7 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
     (tmp_path / "kernel.cu").write_text(Candidate(name, stage, nearest(stage, knobs)).source("cuda"))
     targets = [
         f"-gencode=arch=compute_{arch},code=sm_{arch}"
-        for arch in ("90a" if knobs.get("VARIANT") == "wgmma" else "80 90a").split()
+        for arch in ("90a" if "wgmma" in knobs.values() else "80 90a").split()
     ]
     command = ["nvcc", "-std=c++17", *CUDA_FLAGS, *targets, "-c", "kernel.cu"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -32,7 +32,7 @@ def outline(problem):
         ("x.sum((0, 2))", [("reduce", "sum")], []),
         ("x.mean(1), x.mean(2)", [("reduce", "mean"), ("reduce", "mean")], []),
         ("self.conv(x.mT)", [("conv2d", "conv2d")], ["mT"]),
-        ("F.conv2d(x, self.conv.weight[:, :2], groups=2)", [], ["conv2d"]),
+        ("F.conv2d(x, self.conv.weight[:, :2], groups=2)", [("conv", "conv2d")], ["slice"]),
         ("x.double().exp()", [], ["to", "exp"]),
         ("with torch.no_grad():\n    return x.flatten(1) + 1", [("pointwise", "flatten", "add")], []),
     ],

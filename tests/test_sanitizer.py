@@ -27,6 +27,11 @@ WINDOWS = problem_of(
     "torch.rand(9, 6, 37, 44)",
     "self.conv = nn.Conv2d(6, 6, 3, padding=1, groups=6)",
 )
+LAYERS = problem_of(
+    "self.down(x), self.up(x)",
+    "torch.rand(9, 40, 13, 20)",
+    "self.down, self.up = nn.Conv2d(40, 24, 5, padding=2), nn.ConvTranspose2d(40, 24, 3, stride=2)",
+)
 
 
 def sanitized(problem, text):
@@ -47,9 +52,23 @@ def sanitized(problem, text):
         (STATISTICS, {"TEAM": 64, "SPLIT": 4}),
         (SCANS, {}),
         (WINDOWS, {}),
+        (LAYERS, {"VARIANT": "single", "CHUNK": 16}),
+        (LAYERS, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
         (TAILS, {"NORM": "store"}),
     ],
-    ids=["mma", "mma-one-strip", "fma", "reduce-and-pointwise", "cluster", "split", "scan", "window", "tails"],
+    ids=[
+        "mma",
+        "mma-one-strip",
+        "fma",
+        "reduce-and-pointwise",
+        "cluster",
+        "split",
+        "scan",
+        "window",
+        "conv",
+        "conv-series",
+        "tails",
+    ],
 )
 def test_every_template_is_clean(problem, knobs):
     solo = sanitized(problem, Export(problem, "cuda", **knobs).text)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from autotune.plan.families import Family
@@ -13,7 +13,7 @@ from autotune.plan.space import Config, Space, Target
 from autotune.plan.stage import Stage, StageBuilder
 from autotune.plan.tails import Needs, fuse_tail
 
-from .knobs import Tilings, has_any, space_for
+from .knobs import space_for, tilings_of
 from .layer import Axis, Layer
 
 FUNCTION = re.compile(r"aten\.conv(_transpose)?([123])d\.(?:default|padding|input)")
@@ -42,18 +42,27 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     width = x.shape[-1]
     alignment = next(size for size in (4, 2, 1) if width % size == 0) if isinstance(width, int) else 1
     layer = Layer(axes, around.graph.largest(x.shape[0]), groups, inputs, outputs, alignment)
-    if not has_any(Tilings(layer, Needs())):
+    if not tilings_of(layer, Needs()).has_any():
         return None
 
     stage = StageBuilder("conv", around.graph)
     stage.tensor("x", x)
     stage.tensor("weight", weight)
-    tail_ops, tail = fuse_tail(op, around, stage, lambda needs: has_any(Tilings(layer, needs)))
+    tail_ops, tail = fuse_tail(
+        op,
+        around,
+        stage,
+        lambda needs: tilings_of(layer, needs).has_any(),
+        lambda needs: tilings_of(layer, needs).least_ms(),
+    )
+    # Pooling drops what fills no window.
+    used = tail.source if tail.needs.whole_rows else tail.used
+    axes = tuple(replace(axis, outputs=size) for axis, size in zip(axes, used.largest[2:], strict=True))
     facts = {
-        **asdict(layer),
+        **asdict(replace(layer, axes=axes)),
         "batch": stage.size(x.shape[0]),
         "in_sizes": [stage.size(size) for size in (1, 1, *x.shape[2:])[-3:]],
-        "out_sizes": [stage.size(size) for size in (1, 1, *op.result.shape[2:])[-3:]],
+        "out_sizes": used.extent,
         "tail": tail,
     }
     ops = around.in_order([*filter(None, [padding]), op, *tail_ops])
@@ -65,7 +74,7 @@ def space(stage: Stage, target: Target) -> Space:
 
 
 def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
-    tiling = Tilings(Layer.of(stage.facts), stage.facts["tail"].needs).of(config)
+    tiling = tilings_of(Layer.of(stage.facts), stage.facts["tail"].needs).of(config)
     assert tiling
     return {**config, **tiling.variables(int(config["MIN_BLOCKS"]), int(config["SHARED_KB"]) << 10)}
 

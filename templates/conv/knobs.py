@@ -2,34 +2,33 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 from autotune.plan.space import Knob, Space, Target, Variant, ceil_div, round_up
 from autotune.plan.tails import Needs, Tail
 
-from .estimate import estimate_ms
+from .estimate import Load, load_of
 from .layer import Layer
 from .tiling import Tiling, best_sides
 
-ARITHMETICS = ("float32", "split_bf16", "tf32_away", "tf32_even")
 MIN_BLOCKS = (1, 2, 3, 4, 6)
-MOST_ROWS, MOST_PHASES = 1024, 64
+MOST_ROWS, MOST_PHASES, MOST_SUMS = 1024, 64, 192
 
 
-@dataclass(frozen=True)
+class Option(NamedTuple):
+    knobs: dict[str, int]
+    tiling: Tiling
+    load: Load
+
+
 class Tilings:
     """Those of a layer that meet the needs of a tail."""
 
-    layer: Layer
-    needs: Needs
-
-    @cached_property
-    def values(self) -> dict[str, tuple[int, ...]]:
-        """Of the knobs that shape a tiling."""
-        return {
+    def __init__(self, layer: Layer, needs: Needs) -> None:
+        self.layer, self.needs = layer, needs
+        self.values = {
             "TILE_OC": self._channel_tiles(),
             "WARPS": (4, 8, 12, 16),
             "M_TILES": (1, 2, 4),
@@ -38,25 +37,49 @@ class Tilings:
             "BOXES": (1, 4, 16),
             "PHASE_AXES": self._phase_axes(),
         }
+        self._sides = cache(lambda rows, columns: best_sides(layer, rows, columns, needs.multiple))
+        self._at, self.options = cache(self._tiling), cache(self._options)
 
     def of(self, knobs: Mapping[str, Any]) -> Tiling | None:
-        return _tiling(self, *(knobs[name] for name in self.values))
+        return self._at(*(knobs[name] for name in self.values))
 
-    def fitting(self, shared_bytes: int) -> Iterator[tuple[dict[str, int], Tiling, int]]:
-        """Each with as many blocks an SM as fit, and its stages."""
+    def has_any(self) -> bool:
+        tilings = itertools.starmap(self._at, itertools.product(*self.values.values()))
+        return any(tiling and tiling.stages(1, Target.shared_bytes) for tiling in tilings)
+
+    def least_ms(self) -> float:
+        """Without stores, and before the arithmetic is known."""
+        return min(option.load.ms(split=False, store_ms=0) for option in self.options(Target.shared_bytes))
+
+    def _options(self, shared_bytes: int) -> list[Option]:
+        """Each tiling with as many blocks an SM as fit."""
+        options = []
         for point in itertools.product(*self.values.values()):
-            if tiling := _tiling(self, *point):
+            if tiling := self._at(*point):
                 for blocks in reversed(MIN_BLOCKS):
                     if stages := tiling.stages(blocks, shared_bytes):
-                        yield dict(zip(self.values, point, strict=True), MIN_BLOCKS=blocks), tiling, stages
+                        knobs = dict(zip(self.values, point, strict=True), MIN_BLOCKS=blocks)
+                        options.append(Option(knobs, tiling, load_of(tiling, blocks, stages)))
                         break
+        return options
+
+    def _tiling(
+        self, tile_oc: int, warps: int, m_tiles: int, columns: int, chunk: int, boxes: int, phase_axes: int
+    ) -> Tiling | None:
+        rows = 16 * warps * m_tiles
+        if min(tile_oc, rows, columns, chunk, boxes) < 1 or tile_oc % 8 or warps % 4 or phase_axes not in (1, 2, 3):
+            return None
+        sides = self._sides(rows, columns)
+        if not sides or m_tiles * tile_oc // 2 > MOST_SUMS or (2 * math.prod(sides) <= rows and rows > 64):
+            return None
+        return Tiling(self.layer, sides, phase_axes, tile_oc, warps, m_tiles, chunk, boxes)
 
     def _channel_tiles(self) -> tuple[int, ...]:
         outputs = self.layer.outputs
         if self.needs.all_channels:
             return (round_up(outputs, 8),) if outputs <= 256 else ()
         sizes = {round_up(ceil_div(outputs, ceil_div(outputs, most)), 8) for most in (8, 16, 32, 64, 128)}
-        return tuple(sorted(sizes)[0 if len(self.layer.taps) > 4 else -3 :])
+        return tuple(sorted(sizes)[-4 if len(self.layer.taps) > 4 else -3 :])
 
     def _columns(self) -> tuple[int, ...]:
         width = self.layer.axes[2]
@@ -80,73 +103,45 @@ class Tilings:
         return tuple(sorted(axes for phases, axes in distinct.items() if phases <= MOST_PHASES))
 
 
-@lru_cache(maxsize=1 << 15)
-def _tiling(
-    tilings: Tilings, tile_oc: int, warps: int, m_tiles: int, columns: int, chunk: int, boxes: int, phase_axes: int
-) -> Tiling | None:
-    layer, needs, rows = tilings.layer, tilings.needs, 16 * warps * m_tiles
-    if m_tiles * tile_oc > 384 or columns > rows or min(chunk, boxes, columns) < 1 or tile_oc % 8 or warps % 4:
-        return None
-    sides = best_sides(layer, rows, columns, needs.multiple)
-    if not sides or (2 * math.prod(sides) <= rows and rows > 64):
-        return None
-    return Tiling(layer, sides, phase_axes, tile_oc, warps, m_tiles, chunk, boxes)
+tilings_of = lru_cache(maxsize=16)(Tilings)
 
 
-@cache
-def has_any(tilings: Tilings) -> bool:
-    return any(tilings.fitting(Target.shared_bytes))
-
-
-def ranked(tilings: Tilings, tail: Tail, shared_bytes: int, *, split: bool) -> list[tuple[float, dict[str, int]]]:
-    """Estimated times with their knobs, the best first."""
+def timing(tail: Tail, *, split: bool) -> Callable[[Option], float]:
     store_ms = cache(tail.store_ms)
-    times = [
-        (
-            estimate_ms(tiling, knobs["MIN_BLOCKS"], stages, split=split, store_ms=store_ms(tiling.box, tiling.gaps)),
-            knobs,
-        )
-        for knobs, tiling, stages in tilings.fitting(shared_bytes)
-    ]
-    return sorted(times, key=lambda entry: entry[0])
+    return lambda option: option.load.ms(split=split, store_ms=store_ms(option.tiling.box, option.tiling.gaps))
 
 
 def space_for(layer: Layer, tail: Tail, target: Target) -> Space:
-    tilings = Tilings(layer, tail.needs)
-    tf32 = target.reference_arithmetic if target.reference_arithmetic != "float32" else None
-    on_tensor_cores = [name for name in (tf32, target.split and "split_bf16") if name and target.capability >= 80]
-    best = ranked(tilings, tail, target.shared_bytes, split=not tf32)
+    tilings, shared_kb = tilings_of(layer, tail.needs), target.shared_bytes >> 10
+    tf32 = [target.reference_arithmetic] * (target.reference_arithmetic != "float32")
+    ranked = sorted(tilings.options(shared_kb << 10), key=timing(tail, split=not tf32))
 
-    def variant(name: str, engines: tuple[str, ...], arithmetics: list[Any], boxes: tuple[int, ...]) -> Variant:
+    def variant(name: str, engines: list[str], arithmetics: list[str], boxes: tuple[int, ...]) -> Variant:
         def allows(knobs: Mapping[str, Any]) -> bool:
-            if knobs["ARITHMETIC"] not in arithmetics or (knobs["ENGINE"] == "wgmma" and target.capability != 90):
-                return False
             tiling = tilings.of(knobs)
-            fits = tiling and tiling.stages(knobs["MIN_BLOCKS"], min(knobs["SHARED_KB"] << 10, target.shared_bytes))
-            return bool(tiling and fits and tail.allows(tiling.box, tiling.tile_oc, tiling.gaps))
+            if not tiling or knobs["ENGINE"] not in engines or knobs["ARITHMETIC"] not in arithmetics:
+                return False
+            fits = knobs["SHARED_KB"] <= shared_kb and tiling.stages(knobs["MIN_BLOCKS"], knobs["SHARED_KB"] << 10)
+            return bool(fits and tail.allows(tiling.box, tiling.tile_oc, tiling.gaps))
 
+        label = Knob("VARIANT", (name,), name)
+        start = next((option for option in ranked if option.knobs["BOXES"] in boxes), None)
+        if not start or not arithmetics or target.capability < 80:
+            return Variant((label,), lambda knobs: False)
         values = tilings.values | {"BOXES": boxes, "MIN_BLOCKS": MIN_BLOCKS}
-        start = next((knobs for _, knobs in best if knobs["BOXES"] in boxes), None)
-        if not start or not arithmetics:
-            return Variant((Knob("VARIANT", (name,), name),), lambda knobs: False)
-        tiling = tilings.of(start)
-        assert tiling
-        stages = tiling.stages(start["MIN_BLOCKS"], target.shared_bytes)
-        producer_ms = estimate_ms(tiling, start["MIN_BLOCKS"], stages, split=not tf32, store_ms=0)
         knobs = (
-            Knob("VARIANT", (name,), name),
-            Knob("ENGINE", engines, engines[0]),
+            label,
+            Knob("ENGINE", tuple(engines), engines[0]),
             Knob("ARITHMETIC", tuple(arithmetics), arithmetics[0]),
-            *(Knob(knob, options, start[knob]) for knob, options in values.items()),
-            Knob("SHARED_KB", (target.shared_bytes >> 10,), target.shared_bytes >> 10),
-            *tail.knobs(producer_ms),
+            *(Knob(knob, options, start.knobs[knob]) for knob, options in values.items()),
+            Knob("SHARED_KB", (shared_kb,), shared_kb),
+            *tail.knobs(start.load.ms(split=not tf32, store_ms=0)),
         )
         return Variant(knobs, allows)
 
-    engines = ("wgmma", "mma") if target.capability == 90 else ("mma",)
-    single, series = (
-        variant("single", engines, on_tensor_cores, (1,)),
-        variant("series", engines, on_tensor_cores, (4, 16)),
-    )
-    plain = variant("plain", ("fma",), [name for name in (tf32, "float32") if name], (1,))
-    return Space((series, single, plain) if best and best[0][1]["BOXES"] > 1 else (single, series, plain))
+    engines = ["wgmma", "mma"] if target.capability == 90 else ["mma"]
+    arithmetics = tf32 + ["split_bf16"] * target.split
+    fast = [variant("single", engines, arithmetics, (1,)), variant("series", engines, arithmetics, (4, 16))]
+    if ranked and ranked[0].knobs["BOXES"] > 1:
+        fast.reverse()
+    return Space((*fast, variant("plain", ["fma"], [*tf32, "float32"], (1,))))

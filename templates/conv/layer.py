@@ -50,8 +50,12 @@ class Axis:
             for phase in range(self.stride)
         ]
 
+    @cached_property
+    def _farthest(self) -> tuple[int, int]:
+        return min(itertools.chain(*self.shifts)), max(itertools.chain(*self.shifts))
+
     def reach(self, positions: int, vec: int = 1) -> Reach:
-        lowest, highest = min(itertools.chain(*self.shifts)), max(itertools.chain(*self.shifts))
+        lowest, highest = self._farthest
         first, run = lowest // vec * vec, (positions - 1) * self.step + 1
         span = round_up(lowest - first + run, vec)
         if self.phases == 1 and self.dilation > span and self.dilation % vec == 0:
@@ -85,7 +89,7 @@ class Layer:
         return 4 * self.images * self.groups * self.inputs * math.prod(axis.positions * axis.step for axis in self.axes)
 
     def box_phases(self, phase_axes: int) -> tuple[int, ...]:
-        return tuple(axis.phases if number >= 3 - phase_axes else 1 for number, axis in enumerate(self.axes))
+        return (1,) * (3 - phase_axes) + tuple(axis.phases for axis in self.axes[3 - phase_axes :])
 
     def phase_sets(self, phase_axes: int) -> list[list[int]]:
         """The taps of the phases that share a box."""

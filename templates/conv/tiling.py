@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 from autotune.plan.space import ceil_div, round_up
@@ -126,9 +126,8 @@ def box_of(layer: Layer, sides: tuple[int, ...], phase_axes: int) -> tuple[int, 
     return tuple(side * phases for side, phases in zip(sides, layer.box_phases(phase_axes), strict=True))
 
 
-@cache
 def best_sides(layer: Layer, rows: int, columns: int, multiple: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The depth and height that cover an image with the fewest boxes of at most `rows` positions, and the least halo."""
+    """The box of at most `rows` positions that covers an image with the least waste and halo."""
     depth, height, width = layer.axes
     unit_d, unit_h, unit_w = (
         side // math.gcd(side, axis.phases) for side, axis in zip(multiple, layer.axes, strict=True)

@@ -66,8 +66,14 @@ class Contraction:
     def place(self, factor: Factor, views: Sequence[Op]) -> Place | None:
         """Where the factor's element (batch, row, k) lies, seen through the views."""
         indices: dict[Hashable, Index] = {}
-        for name, labels in {"batch": self.batch, "row": self.m if factor is self.left else self.n, "k": self.k}.items():
-            indices |= zip(labels, unflattened(Index.variable(name, self.size(labels)), self.shape(labels)), strict=True)
+        for name, labels in {
+            "batch": self.batch,
+            "row": self.m if factor is self.left else self.n,
+            "k": self.k,
+        }.items():
+            indices |= zip(
+                labels, unflattened(Index.variable(name, self.size(labels)), self.shape(labels)), strict=True
+            )
         lazy = lower(views).get(factor.value.name) or in_memory(factor.value)
         at = tuple(indices[label] if label in factor.sizes else Index() for label in factor.labels)
         place = lazy(Point(Loop(), at)).place
@@ -152,7 +158,9 @@ def _einsum(op: Op) -> tuple[Factor, Factor, Labels, None] | None:
         before, dots, after = letters.partition(".")
         return [*before, *range(len(before + after) - len(value.shape) if dots else 0, 0), *after]
 
-    first, second = (Factor(value, labels(own, value)) for own, value in zip(given.split(","), op.operands, strict=True))
+    first, second = (
+        Factor(value, labels(own, value)) for own, value in zip(given.split(","), op.operands, strict=True)
+    )
     return first, second, labels(kept, op.result), None
 
 
@@ -173,7 +181,9 @@ def _readings(first: Factor, second: Factor, kept: Labels) -> Iterator[Contracti
 
 def _stride(place: Place, variable: str) -> Size | None:
     """None where the offset is not simply a multiple of the variable."""
-    terms = [(digit, weight) for digit, weight in place.offset.terms if variable in Index(frozenset({(digit, 1)})).variables]
+    terms = [
+        (digit, weight) for digit, weight in place.offset.terms if variable in Index(frozenset({(digit, 1)})).variables
+    ]
     if not terms:
         return 0
     digit, weight = terms[0]
@@ -253,7 +263,10 @@ def space(stage: Stage, target: Target) -> Space:
             and registers <= budget
             and knobs["STAGES"] <= most_stages(tile_m, knobs["TILE_N"])
             and knobs["TILE_N"] < max(2 * b.largest_rows, smallest_n + 1)
-            and (knobs["SPLIT"] == 1 or knobs["SPLIT"] <= min(slabs, 8 * SMS / tiles(knobs["STREAMED"], tile_m, knobs["TILE_N"])))
+            and (
+                knobs["SPLIT"] == 1
+                or knobs["SPLIT"] <= min(slabs, 8 * SMS / tiles(knobs["STREAMED"], tile_m, knobs["TILE_N"]))
+            )
             and (knobs.get("CLUSTER", 1) == 1 or a.largest_rows > tile_m)
             and 16 * elements(a.field) >= elements(b.field)
         )

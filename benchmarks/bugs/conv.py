@@ -1,0 +1,39 @@
+from bugs import Mutant, Subject
+
+SMALL = {"WARPS": 4, "M_TILES": 1}
+SUBJECTS = {
+    "conv-chunks": Subject(
+        "self.conv = nn.Conv1d(20, 8, 3, padding=1)",
+        "self.conv(x)",
+        "2, 20, 70",
+        {"VARIANT": "single", "CHUNK": 16} | SMALL,
+    ),
+    "conv-transposed": Subject(
+        "self.conv = nn.ConvTranspose1d(4, 16, 3, stride=2, padding=1, groups=2)",
+        "self.conv(x)",
+        "2, 4, 40",
+        {"VARIANT": "single"} | SMALL,
+    ),
+}
+MUTANTS = (
+    Mutant("A patch is read before it has landed", "conv-chunks", "__syncthreads();  // this patch has landed", "//"),
+    Mutant("The sink takes a tile half written", "conv-chunks", "__syncthreads();  // the tile is whole", ""),
+    Mutant(
+        "Padding takes the neighbouring row's values",
+        "conv-chunks",
+        "w < unsigned(geometry.width);",
+        "w <= unsigned(geometry.width);",
+    ),
+    Mutant(
+        "A transposed kernel is not mirrored",
+        "conv-transposed",
+        "* Width::KERNEL + w;",
+        "* Width::KERNEL + Width::KERNEL - 1 - w;",
+    ),
+    Mutant(
+        "Every group reads the first one's input",
+        "conv-transposed",
+        "* GROUPS + group) * GROUP_INPUTS",
+        "* GROUPS) * GROUP_INPUTS",
+    ),
+)
