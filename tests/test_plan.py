@@ -179,3 +179,18 @@ def test_stages_that_share_a_kernel_take_the_same_sizes():
     forward = "(x.new_ones(4) + self.conv.bias).msort(), (self.conv.bias.new_ones(4) + self.conv.bias).msort()"
     stages = plan_of(problem_of(forward, "torch.rand(3, 4)", CONV)).tuned.stages
     assert len({stage.key for stage in stages}) == len({stage.symbols for stage in stages})
+
+
+@pytest.mark.parametrize(("channels", "templates"), [(4, ["conv2d", "conv"]), (32, ["conv", "conv2d"])])
+def test_templates_that_fuse_the_same_share_one_space(device, channels, templates):
+    layers = f"self.conv, self.norm = nn.Conv2d({channels}, 8, 3), nn.BatchNorm2d(8)"
+    problem = problem_of("self.norm(self.conv(x)) * 2", f"torch.randn(2, {channels}, 7, 9)", layers)
+    stage = next(stage for stage in plan_of(problem).stages.values() if stage.rivals)
+    assert list(stage.by_template) == templates
+    narrowed = with_knobs({"stage": space_of(stage, Target())}, {"WAVES": [1]})["stage"]
+    assert {variant.template for variant in narrowed.variants} == {"conv2d"}
+    export = Export(problem, device, VARIANT="fma" if channels == 32 else "plain")
+    assert ("implicit GEMM" in export.text) == (templates[1] == "conv")
+    for training in (True, False):
+        export.model.train(training), export.ours.train(training)
+        export.agrees()

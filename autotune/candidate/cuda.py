@@ -28,13 +28,18 @@ class Candidate:
     def function(self) -> str:
         return f"run_{self.name}"
 
+    @property
+    def rendered(self) -> Stage:
+        """The stage itself, or the rival whose configuration this is."""
+        return self.stage.for_config(self.config)
+
     @cached_property
     def body(self) -> str:
-        name = f"{self.stage.template}/kernel.cu.j2"
-        variables = families()[self.stage.template].variables(self.stage, self.config)
+        stage = self.rendered
+        name, variables = f"{stage.template}/kernel.cu.j2", families()[stage.template].variables(stage, self.config)
         try:
             template = environment().get_template(name)
-            return template.render(**self.stage.facts, **variables, fields=argument_fields(self.stage), element="float")
+            return template.render(**stage.facts, **variables, fields=argument_fields(stage), element="float")
         except jinja2.TemplateError as error:
             # Jinja rewrites the traceback so that its frames are lines of templates.
             files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]

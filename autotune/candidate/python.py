@@ -23,7 +23,7 @@ class StageReference:
 
 def launch_code(candidate: Candidate) -> str:
     """Defines the kernel, and the function that runs it."""
-    stage, kernel = candidate.stage, candidate.name.upper()
+    stage, kernel = candidate.rendered, candidate.name.upper()
     operands = []
     for name, value in stage.inputs.items():
         wanted = [_shape(value.shape), f"torch.{value.dtype}", DEVICE.text, *["updated=True"] * (name in stage.updated)]

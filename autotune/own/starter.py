@@ -17,7 +17,8 @@ from autotune.plan.stage import Stage
 def starter(plan: Plan) -> str:
     """For the plan's weightiest stage or, where it has none, for a copy of PyTorch's result."""
     graph = plan.tuned.graph
-    stages = [stage for stage in plan.tuned.stages if _has_starter(stage, graph)]
+    among = [family for name, family in families().items() if (TEMPLATES / name / "starter.j2").exists()]
+    stages = [stage for stage in cover(graph, among).stages if _has_starter(stage, graph)]
     if not stages:
         graph = with_copy(graph)
         stages = cover(replace(graph, ops=graph.ops[-1:])).stages
@@ -58,5 +59,4 @@ def _has_starter(stage: Stage, graph: Graph) -> bool:
     used_elsewhere = {value.name for op in graph.ops if op not in stage.ops for value in op.operands}
     results = made & (used_elsewhere | {value.name for value in values_in(graph.outputs)})
     is_modal = "batch_norm" in stage.op_names and not stage.facts.get("norm")
-    exists = (TEMPLATES / stage.template / "starter.j2").exists()
-    return exists and results == {stage.ops[-1].result.name} and not is_modal
+    return results == {stage.ops[-1].result.name} and not is_modal

@@ -1,7 +1,7 @@
 """Covering a graph with stages."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -57,11 +57,13 @@ class Plan:
         return names[::-1]
 
 
-def cover(graph: Graph) -> Cover:
+def cover(graph: Graph, among: Sequence[Family] = ()) -> Cover:
+    """By default with all families."""
+    among = among or list(families().values())
     around = Neighbourhood(graph)
     ending_at: dict[Op, Stage] = {}
-    for rank in dict.fromkeys(family.rank for family in families().values()):
-        rivals = [family for family in families().values() if family.rank == rank]
+    for rank in dict.fromkeys(family.rank for family in among):
+        rivals = [family for family in among if family.rank == rank]
         for op in reversed(graph.ops):
             if op not in around.claimed and not op.is_view and (stage := _best_stage(op, around, rivals)):
                 around.claim(stage.ops, stage.outputs.values())
@@ -71,7 +73,7 @@ def cover(graph: Graph) -> Cover:
 
 
 def _best_stage(op: Op, around: Neighbourhood, rivals: Sequence[Family]) -> Stage | None:
-    """The one that fuses most, of those that can run."""
+    """The one that fuses most, of those that can run. Between those that fuse the same, the search chooses."""
 
     def can_run(stage: Stage) -> bool:
         keeps_strides = around.graph.strided.isdisjoint(value.name for value in stage.outputs.values())
@@ -79,7 +81,25 @@ def _best_stage(op: Op, around: Neighbourhood, rivals: Sequence[Family]) -> Stag
 
     stages = [stage for family in rivals if (stage := family.match(op, around))]
     stages.sort(key=lambda stage: (len(stage.op_names), families()[stage.template].merit(stage)), reverse=True)
-    return next(filter(can_run, stages), None)
+    best = next(filter(can_run, stages), None)
+    if best is None:
+        return None
+    alike = filter(can_run, filter(None, (_called_like(other, best) for other in stages if other is not best)))
+    named = {str(variant.knobs[0].default): each for each in alike for variant in space_of(each, Target()).variants}
+    return replace(best, rivals=named)
+
+
+def _called_like(stage: Stage, other: Stage) -> Stage | None:
+    """With its inputs in the order of the other's, if one call can serve both."""
+    fields = {value: name for name, value in stage.inputs.items()}
+    same = all(getattr(stage, name) == getattr(other, name) for name in ("ops", "outputs", "symbols", "flags"))
+    if (
+        not same
+        or fields.keys() != {*other.inputs.values()}
+        or not len(fields) == len(stage.inputs) == len(other.inputs)
+    ):
+        return None
+    return replace(stage, inputs={fields[value]: value for value in other.inputs.values()})
 
 
 def _with_views_in_place(steps: Sequence[Stage | Op], graph: Graph) -> tuple[Stage | Op, ...]:

@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ class Family:
     space: Callable[[Stage, Target], Space]
     rank: int  # families with a lower rank choose their operations first; those of one rank compete
     variables: Callable[[Stage, Config], Mapping[str, Any]] = lambda stage, config: config  # beside the stage's facts
-    merit: Callable[[Stage], int] = lambda stage: 0  # decides between competing stages that fuse equally much
+    merit: Callable[[Stage], int] = lambda stage: 0  # of competing stages that fuse the same, the best is tried first
 
 
 @cache
@@ -42,4 +42,5 @@ def families() -> dict[str, Family]:
 
 
 def space_of(stage: Stage, target: Target) -> Space:
-    return families()[stage.template].space(stage, target)
+    spaces = {name: families()[name].space(each, target) for name, each in stage.by_template.items()}
+    return Space(tuple(replace(variant, template=name) for name, space in spaces.items() for variant in space.variants))

@@ -1,5 +1,6 @@
 """--knob: narrowing and widening the knobs of a plan."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,10 @@ from autotune.plan.space import Space, Variant
 
 
 def with_knobs(spaces: Mapping[str, Space], values: Mapping[str, Sequence[Any]]) -> dict[str, Space]:
-    """Gives each named knob other values. A variant that lacks one of those knobs stays as it is."""
+    """Gives each named knob other values. A variant that lacks one of those knobs stays as it is.
+
+    Where templates compete for a stage, only those stay that have the most of the named knobs.
+    """
     known = dict.fromkeys(
         knob.name for space in spaces.values() for variant in space.variants for knob in variant.knobs
     )
@@ -38,7 +42,8 @@ def with_knobs(spaces: Mapping[str, Space], values: Mapping[str, Sequence[Any]])
         return replace(variant, knobs=(name, *knobs), allows=allows)
 
     result = {
-        stage: Space(tuple(changed(variant, space) for variant in space.variants)) for stage, space in spaces.items()
+        stage: Space(tuple(changed(variant, space) for variant in _meant(space, values)))
+        for stage, space in spaces.items()
     }
     for stage, space in result.items():
         if not space.defaults():
@@ -46,3 +51,10 @@ def with_knobs(spaces: Mapping[str, Space], values: Mapping[str, Sequence[Any]])
                 f"No configuration of {stage} meets its constraints{' with these --knob values' * bool(values)}."
             )
     return result
+
+
+def _meant(space: Space, values: Mapping[str, Sequence[Any]]) -> list[Variant]:
+    named: dict[str, set[str]] = defaultdict(set)
+    for variant in space.variants:
+        named[variant.template] |= values.keys() & {knob.name for knob in variant.knobs}
+    return [variant for variant in space.variants if len(named[variant.template]) == max(map(len, named.values()))]

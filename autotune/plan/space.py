@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 KnobValue = int | float | str
 Config = Mapping[str, KnobValue]
@@ -41,6 +41,7 @@ class Variant:
 
     knobs: tuple[Knob, ...]
     allows: Callable[[Config], bool] = lambda config: True
+    template: str = field(default="", kw_only=True)  # a space may hold the variants of several
 
     @property
     def points(self) -> int:

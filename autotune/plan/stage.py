@@ -32,6 +32,15 @@ class Stage:
     facts: Mapping[str, Any]  # for the template and its knobs
     launches: int
     layer: tuple[int, ...] | None = None  # the weight shape by which the reference's arithmetic is looked up
+    # Other templates' stages for the same work and with the same arguments, by the names of their variants.
+    rivals: Mapping[str, "Stage"] = field(default_factory=dict)
+
+    def for_config(self, config: Mapping[str, Any]) -> "Stage":
+        return self.rivals.get(config.get("VARIANT", ""), self)
+
+    @property
+    def by_template(self) -> dict[str, "Stage"]:
+        return {stage.template: stage for stage in (self, *self.rivals.values())}
 
     @property
     def output(self) -> Value:
@@ -48,7 +57,8 @@ class Stage:
         # Sizes that only PyTorch's version needs are parameters of the kernel's function too.
         words = re.findall(r"\w+", str([[shape for _, shape, _ in tensors], *self.sizes.values()]))
         unused = [name for name in self.symbols if name not in words]
-        return digest(self.template, tensors, dict(self.sizes), dict(self.facts), *unused)
+        rivals = [rival.key for rival in self.by_template.values() if rival is not self]
+        return digest(self.template, tensors, dict(self.sizes), dict(self.facts), *unused, *rivals)
 
 
 @dataclass(frozen=True)

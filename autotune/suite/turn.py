@@ -95,11 +95,11 @@ class Turn:
         if not (winner and winner.submission and winner.judgement):
             row.status, row.reason = (Status.EAGER_WINS if report["best"] else Status.FAILED).value, report["why"]
             return
-        ours = {session.plan.stages[trial.stage].key for trial in run.winning_trials()}
+        ours = {session.plan.stages[trial.stage].key: trial.config for trial in run.winning_trials()}
         stages = session.plan.tuned.stages
         left = [name for stage in stages if stage.key not in ours for name in stage.op_names]
         row.library_ops = list(dict.fromkeys([*winner.library_ops, *left]))
-        row.launches = sum(stage.launches for stage in stages if stage.key in ours)
+        row.launches = sum(stage.for_config(ours[stage.key]).launches for stage in stages if stage.key in ours)
         row.arithmetic, row.error = report["best"]["arithmetic"], winner.judgement.verdict.error
         row.notes += winner.judgement.verdict.notes
         row.known = [entry.cells() for entry in session.entries(run)]
