@@ -228,6 +228,6 @@ def _reduction(link: Link, before: Shape, stage: StageBuilder) -> Facts:
         "axes": link.reduced,
         "whole_planes": "w" in link.reduced,
         "reducer": link.reducer,
-        "divisor": " * ".join(sizes[axis] for axis in link.reduced) if link.averages else "1",
+        "divisor": " * ".join(["1.f", *(sizes[axis] for axis in link.reduced if link.averages)]),
         "chain": stage.chain(link.pointwise, link.value.result, {"i": len(link.axes)}),
     }

@@ -5,7 +5,8 @@ constexpr int IN_PLACE_THREADS = 256, IN_PLACE_PACKS = 4, IN_PLACE_CHUNK = 32 * 
 HOST_DEVICE int chunks_of(int plane) { return ceil_div(plane + (plane % SECTOR ? SECTOR - 1 : 0), IN_PLACE_CHUNK); }
 
 template <class Function>
-__global__ void __launch_bounds__(IN_PLACE_THREADS) map_in_place(const Arguments args, const Function function, const int64_t planes) {
+__global__ void __launch_bounds__(IN_PLACE_THREADS)
+map_in_place(const Arguments args, const Function function, const int64_t planes) {
   const Int3 extent = normed_extent(args);
   const int plane = extent.volume();
   // Backwards, since what was stored last may still be in the L2.
@@ -40,5 +41,6 @@ __global__ void __launch_bounds__(IN_PLACE_THREADS) map_in_place(const Arguments
 template <class Function>
 Error run_in_place(const Arguments& args, const Function& function, Stream stream) {
   const int64_t planes = images(args) * CHANNELS, warps = planes * chunks_of(normed_extent(args).volume());
-  return launch(map_in_place<Function>, dim3(ceil_div(warps, IN_PLACE_THREADS / 32)), IN_PLACE_THREADS, 0, stream, args, function, planes);
+  const dim3 grid(ceil_div(warps, IN_PLACE_THREADS / 32));
+  return launch(map_in_place<Function>, grid, IN_PLACE_THREADS, 0, stream, args, function, planes);
 }

@@ -25,6 +25,7 @@ struct Planes {
   // `take` gets a member's share of the channel's values. With KEEP they replace what they were computed from.
   template <bool KEEP, class Take>
   static DEVICE void sweep(const View& view, int c, int member, Take take) {
+    const int together = view.extent.w % 4 == 0 ? 4 : view.extent.w % 2 == 0 ? 2 : 1;  // neighbours are in or out alike
 #pragma unroll 8
     for (int first = 0; first < PACKS; first += SIZE) {
       if (PACKS % SIZE && first + member >= PACKS) break;
@@ -32,7 +33,7 @@ struct Planes {
       const auto pack = view.template read<VEC>(c, at);
       if (KEEP) view.write(c, at, pack);
 #pragma unroll
-      for (int e = 0; e < VEC; ++e) take(pack[e], view.holds(at, view.extent.w % 4 == 0 ? 0 : view.extent.w % 2 ? e : e & 2));
+      for (int e = 0; e < VEC; ++e) take(pack[e], view.holds(at, e & -together));
     }
   }
 

@@ -1,6 +1,7 @@
 // Reduces windows of KD x KH x KW that tile the box. Neighbouring lanes take neighbouring channels, so
 // reads are free of conflicts and a thread tends to keep its channel. The results wait in registers
-// until everyone has read, and then take the tile's place. With RAGGED, a window may leave the tensor.
+// until everyone has read, and then take the tile's place. With RAGGED, a window may reach
+// beyond the tensor's last plane or row.
 template <class Reducer, int KD, int KH, int KW, bool RAGGED = false, class View>
 DEVICE auto pooled(const View& view, Int3 extent, float scale, unsigned thread) {
   using Result = Held<View::C, View::D / KD, View::H / KH, View::W / KW>;

@@ -10,7 +10,7 @@ DEVICE void copy_box(const Normed& view, const float* tensor) {
     const float* from = tensor + view.start_of(0) + view.offset_of(at.d, at.h, at.w);
 #pragma unroll 4
     for (int c = threadIdx.x / LANES; c < view.part.channels; c += STEP)
-      copy_async<4 * N>(view.values + c * Normed::PITCH + at.index, from + c * view.extent.volume(), true);
+      copy_async<4 * N>(view.values + c * Normed::PITCH + at.index, from + int64_t(c) * view.extent.volume(), true);
   }
 }
 

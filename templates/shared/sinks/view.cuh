@@ -26,7 +26,8 @@ struct Axis {
   static DEVICE int box_at(unsigned origin) { return origin / SPAN * STEP + origin % STEP; }
   static DEVICE int pixel(unsigned box, int i) { return box / STEP * SPAN + box % STEP + i * STEP; }
   static DEVICE int filled(int size, int box) {
-    return size % SPAN == 0 ? SIDE : STEP == 1 && size < SIDE ? size : min(SIDE, int(ceil_div(natural(size - pixel(box, 0)), STEP)));
+    if (size % SPAN == 0) return SIDE;
+    return STEP == 1 && size < SIDE ? size : min(SIDE, int(ceil_div(natural(size - pixel(box, 0)), STEP)));
   }
   static DEVICE bool holds(int size, int box, int i) { return size % SPAN == 0 || i < filled(size, box); }
 };
@@ -56,13 +57,21 @@ struct Held {
   static DEVICE Spot spot(int d, int h, int w) { return {(d * H + h) * W + w, d, h, w}; }
   static DEVICE Spot spot(unsigned index) { return {int(index), int(index / (H * W)), int(index / W % H), int(index % W)}; }
 
-  DEVICE Int3 pixel(int d, int h, int w) const { return {Deep::pixel(part.box.d, d), High::pixel(part.box.h, h), Wide::pixel(part.box.w, w)}; }
+  DEVICE Int3 pixel(int d, int h, int w) const {
+    return {Deep::pixel(part.box.d, d), High::pixel(part.box.h, h), Wide::pixel(part.box.w, w)};
+  }
 
   // Pooling drops what does not fill a window, which may be all of a box. `filled` and `holds` are for the others.
-  DEVICE bool empty() const { return pixel(0, 0, 0).d >= extent.d || pixel(0, 0, 0).h >= extent.h || pixel(0, 0, 0).w >= extent.w; }
-  DEVICE Int3 filled() const { return {Deep::filled(extent.d, part.box.d), High::filled(extent.h, part.box.h), Wide::filled(extent.w, part.box.w)}; }
+  DEVICE bool empty() const {
+    const Int3 first = pixel(0, 0, 0);
+    return first.d >= extent.d || first.h >= extent.h || first.w >= extent.w;
+  }
+  DEVICE Int3 filled() const {
+    return {Deep::filled(extent.d, part.box.d), High::filled(extent.h, part.box.h), Wide::filled(extent.w, part.box.w)};
+  }
   DEVICE bool holds(Spot at, int e = 0) const {
-    return Deep::holds(extent.d, part.box.d, at.d) & High::holds(extent.h, part.box.h, at.h) & Wide::holds(extent.w, part.box.w, at.w + e);
+    return Deep::holds(extent.d, part.box.d, at.d) & High::holds(extent.h, part.box.h, at.h) &
+           Wide::holds(extent.w, part.box.w, at.w + e);
   }
   DEVICE bool has(int c) const { return TILES_ARE_FULL || c < part.channels; }
 
@@ -94,10 +103,11 @@ struct Mapped : View {
     Pack<float, N> pack = View::template read<N>(c, at);
     // The function may index other tensors, so it never learns of a place outside this one.
     const Int3 first = this->pixel(at.d, at.h, at.w), extent = this->extent;
+    const int64_t channel = int64_t(this->part.channel) + c;
     const int d = min(first.d, extent.d - 1), h = min(first.h, extent.h - 1);
 #pragma unroll
     for (int e = 0; e < N; ++e)
-      pack[e] = function(args, pack[e], this->part.image, this->part.channel + c, d, h, min(first.w + e, extent.w - 1));
+      pack[e] = function(args, pack[e], this->part.image, channel, d, h, min(first.w + e, extent.w - 1));
     return pack;
   }
 };
