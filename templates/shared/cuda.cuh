@@ -67,6 +67,14 @@ __device__ __forceinline__ void copy_async(void* to, const void* from, bool pres
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared), "l"(from), "n"(BYTES), "r"(present ? BYTES : 0) : "memory");
 }
 
+// The same, and past L1 too where the hardware allows it: beside much shared memory, L1 has room for few copies at a time.
+template <int BYTES>
+__device__ __forceinline__ void stream_async(void* to, const void* from, bool present) {
+  const uint32_t shared = __cvta_generic_to_shared(to);
+  if constexpr (BYTES < 16) copy_async<BYTES>(to, from, present);
+  else asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(from), "r"(present ? 16 : 0) : "memory");
+}
+
 // Waits for this thread's own copies.
 __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -230,6 +230,9 @@ void copy_async(void* to, const void* from, bool present) {
   fiber.copies[fiber.pending++] = {memset(to, 0xFF, BYTES), present ? from : nullptr, BYTES};
 }
 
+template <int BYTES>
+void stream_async(void* to, const void* from, bool present) { copy_async<BYTES>(to, from, present); }
+
 inline void await_copies() {
   host::Fiber& fiber = host::fibers[host::current];
   while (fiber.pending) host::land(fiber.copies[--fiber.pending]);
