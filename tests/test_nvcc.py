@@ -27,6 +27,7 @@ NORMED_TAIL = problem_of(
     "self.norm(self.conv(x))", "torch.rand(2, 2, 99)", "self.conv, self.norm = nn.Conv1d(2, 8, 1), nn.BatchNorm1d(8)"
 )
 TRANSPOSED = problem_of("self.f(x)", "torch.rand(2, 40, 9, 12)", "self.f = nn.ConvTranspose2d(40, 16, 3, stride=2)")
+LINEAR = problem_of("self.f(x).relu()", "torch.rand(1024, 2048)", "self.f = nn.Linear(2048, 4096)")
 VARIANTS = {
     "87-mma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma"}),
     "87-mma-tf32": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma", "ARITHMETIC": "tf32_even", "STAGES": 1}),
@@ -38,6 +39,10 @@ VARIANTS = {
     "conv-series": (TRANSPOSED, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
     "tail-reloaded": (LONG_TAIL, {"VARIANT": "plain", "NORM": "store"}),
     "tail-in-place": (NORMED_TAIL, {"VARIANT": "plain", "NORM": "store"}),
+    "product-wgmma": (LINEAR, {"VARIANT": "wgmma"}),
+    "product-wgmma-tf32": (LINEAR, {"VARIANT": "wgmma", "ARITHMETIC": "tf32_even", "TILE_N": 64, "SPLIT": 2}),
+    "product-mma": (LINEAR, {"VARIANT": "mma", "COPIES": "threads", "TILE_N": 32}),
+    "product-fma": (LINEAR, {"VARIANT": "fma", "COPIES": "threads", "TILE_N": 64}),
     "columns": (Problem.read(PROBLEMS / "23.py"), {"TEAM": 2}),
     "rows-split": (problem_of("x.exp().sum()", "torch.rand(64, 4096)"), {"SPLIT": 4}),
     "softmax-cluster": (problem_of("x.softmax(1), x.max(1)", "torch.rand(64, 65535)"), {"CLUSTER": 4}),

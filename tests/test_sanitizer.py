@@ -32,6 +32,7 @@ LAYERS = problem_of(
     "torch.rand(9, 40, 13, 20)",
     "self.down, self.up = nn.Conv2d(40, 24, 5, padding=2), nn.ConvTranspose2d(40, 24, 3, stride=2)",
 )
+PRODUCT = problem_of("self.f(x).relu()", "torch.rand(150, 300)", "self.f = nn.Linear(300, 270)")
 
 
 def sanitized(problem, text):
@@ -55,6 +56,7 @@ def sanitized(problem, text):
         (LAYERS, {"VARIANT": "single", "CHUNK": 16}),
         (LAYERS, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
         (TAILS, {"NORM": "store"}),
+        (PRODUCT, {"VARIANT": "mma", "COPIES": "threads", "STAGES": 2, "SPLIT": 2}),
     ],
     ids=[
         "mma",
@@ -68,6 +70,7 @@ def sanitized(problem, text):
         "conv",
         "conv-series",
         "tails",
+        "product",
     ],
 )
 def test_every_template_is_clean(problem, knobs):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypedDict
 
 from autotune.plan.families import Family
 from autotune.plan.fusion import Neighbourhood
@@ -15,7 +15,7 @@ from autotune.plan.loops.lowering import lower
 from autotune.plan.loops.scalars import Loop
 from autotune.plan.loops.sizes import is_negative, known_factor, times
 from autotune.plan.space import Config, Knob, Space, Target, Variant, at_most, ceil_div
-from autotune.plan.stage import Stage, StageBuilder
+from autotune.plan.stage import PRODUCTS, Stage, StageBuilder
 
 SIDES = ("left", "right")
 TF32 = ("tf32_even", "tf32_away")
@@ -23,7 +23,7 @@ TILE_NS, STAGES = (16, 32, 64, 128, 192, 256), (2, 3, 4, 5, 6, 8)
 SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128)
 SLAB_K, SLAB_ROW_BYTES, BARRIER_BYTES = 32, 128, 1024
 SMS = 132  # only the defaults assume it
-OPERANDS = {
+OPERANDS: dict[str, tuple[Any, ...]] = {
     "matmul": ("self", "other", None),
     "mm": ("self", "mat2", None),
     "bmm": ("self", "mat2", None),
@@ -48,7 +48,7 @@ class Factor:
 
 @dataclass(frozen=True)
 class Contraction:
-    """out[batch, m, n] = the sum over k of left[batch, m, k] * right[batch, n, k], where each index is a run of labels."""
+    """out[batch, m, n] = the sum over k of left[batch, m, k] * right[batch, n, k]. Each index is a run of labels."""
 
     left: Factor
     right: Factor
@@ -80,8 +80,7 @@ class Contraction:
         return place if place and not place.bounds and place.tensor.dtype == "float32" else None
 
 
-@dataclass(frozen=True)
-class Operand:
+class Operand(TypedDict):
     """A factor as the template sees it. Texts are C++."""
 
     field: str
@@ -111,13 +110,14 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     stage = StageBuilder("matmul", around.graph)
     operands = {side: _operand(side, product, views, stage) for side in SIDES}
     tail = _tail(op, around)
+    ops = around.in_order([*views, op, *tail, *around.views_behind(tail)])
+    source, after = op.result, [each for each in ops if each is not op]
+    if bias is not None:
+        source = Value(f"{op.result.name} without bias", op.result.shape, "float32")
+        biased = Op(op.result, "aten.add.Tensor", {"self": source, "other": bias, "alpha": 1}, 2)
+        after = [biased if each is op else each for each in ops]
     coordinates = {"batch": len(product.batch), "m": len(product.m), "n": len(product.n)}
-    if bias is None:
-        epilogue = stage.chain(tail, op.result, coordinates)
-    else:
-        bare = Value(f"{op.result.name} without bias", op.result.shape, "float32")
-        biased = Op(op.result, "aten.add.Tensor", {"self": bare, "other": bias, "alpha": 1}, 2)
-        epilogue = stage.chain([*views, biased, *tail], bare, coordinates)
+    epilogue = stage.chain(after if tail or bias else [], source, coordinates)
     batches, depth = product.size(product.batch), product.size(product.k)
     facts = {
         **operands,
@@ -126,7 +126,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "largest": {"batches": around.graph.largest(batches), "depth": around.graph.largest(depth)},
         "epilogue": epilogue,
     }
-    return stage.finish(around.in_order([*views, op, *tail]), facts, launches=2)
+    return stage.finish(ops, facts, launches=2, layer=PRODUCTS)
 
 
 def _spelled(op: Op) -> tuple[Factor, Factor, Labels, Value | None] | None:
@@ -135,7 +135,7 @@ def _spelled(op: Op) -> tuple[Factor, Factor, Labels, Value | None] | None:
         return _einsum(op)
     if op.name not in OPERANDS or op.mutates or op.function != f"aten.{op.name}.default":
         return None
-    left, right, bias = (op.arguments.get(name or "") for name in OPERANDS[op.name])
+    left, right, bias = (name and op.arguments[name] for name in OPERANDS[op.name])
     if (op.arguments.get("alpha", 1), op.arguments.get("beta", 1)) != (1, 1) or len(right.shape) < 2:
         return None
     kept = range(-len(op.result.shape), 0)
@@ -242,14 +242,15 @@ def _a_and_b(stage: Stage, streamed: object) -> tuple[Operand, Operand]:
 def space(stage: Stage, target: Target) -> Space:
     batches, depth = stage.facts["largest"]["batches"], stage.facts["largest"]["depth"]
     slabs, is_hopper = ceil_div(depth, SLAB_K), target.capability == 90
-    arithmetics = (*TF32 * target.tf32, *["split_bf16"] * target.split)
+    tf32 = target.reference_arithmetic in TF32
+    arithmetics = (*TF32 * tf32, *["split_bf16"] * target.split)
 
     def elements(side: str) -> int:
-        return int(stage.facts[side].largest_rows * (batches if stage.facts[side].is_batched else 1))
+        return int(stage.facts[side]["largest_rows"] * (batches if stage.facts[side]["is_batched"] else 1))
 
     def tiles(streamed: object, tile_m: int, tile_n: int) -> int:
         a, b = _a_and_b(stage, streamed)
-        return int(batches * ceil_div(a.largest_rows, tile_m) * ceil_div(b.largest_rows, tile_n))
+        return int(batches * ceil_div(a["largest_rows"], tile_m) * ceil_div(b["largest_rows"], tile_n))
 
     def most_stages(tile_m: int, tile_n: int) -> int:
         return (target.shared_bytes - BARRIER_BYTES) // ((tile_m + tile_n) * SLAB_ROW_BYTES)
@@ -262,13 +263,13 @@ def space(stage: Stage, target: Target) -> Space:
             target.capability >= (90 if knobs.get("COPIES") == "engine" else 80)
             and registers <= budget
             and knobs["STAGES"] <= most_stages(tile_m, knobs["TILE_N"])
-            and knobs["TILE_N"] < max(2 * b.largest_rows, smallest_n + 1)
+            and knobs["TILE_N"] < max(2 * b["largest_rows"], smallest_n + 1)
             and (
                 knobs["SPLIT"] == 1
                 or knobs["SPLIT"] <= min(slabs, 8 * SMS / tiles(knobs["STREAMED"], tile_m, knobs["TILE_N"]))
             )
-            and (knobs.get("CLUSTER", 1) == 1 or a.largest_rows > tile_m)
-            and 16 * elements(a.field) >= elements(b.field)
+            and (knobs.get("CLUSTER", 1) == 1 or a["largest_rows"] > tile_m)
+            and 16 * elements(a["field"]) >= elements(b["field"])
         )
 
     def tensor_cores_allow(knobs: Mapping[str, Any]) -> bool:
@@ -287,8 +288,8 @@ def space(stage: Stage, target: Target) -> Space:
 
     def tiling(tile_m: int, tile_ns: Sequence[int], widest: int) -> tuple[Knob, ...]:
         """By default the larger operand is streamed, in the widest tiles that keep the SMs busy."""
-        streamed = max(SIDES, key=lambda side: (elements(side), stage.facts[side].strides is not None))
-        columns = _a_and_b(stage, streamed)[1].largest_rows
+        streamed = max(SIDES, key=lambda side: (elements(side), stage.facts[side]["strides"] is not None))
+        columns = _a_and_b(stage, streamed)[1]["largest_rows"]
 
         def split(tile_n: int) -> int:
             return at_most(min(SMS / tiles(streamed, tile_m, tile_n), slabs / 8), SPLITS)
@@ -308,8 +309,8 @@ def space(stage: Stage, target: Target) -> Space:
         )
 
     # cuBLAS lets its TF32 sums drift, and a kernel that is compared with it has to drift along.
-    carry = Knob("CARRY", (0, 128, 256, 512, 1024), 512 if depth > 512 and not target.tf32 else 0)
-    arithmetic = Knob("ARITHMETIC", ("split_bf16", *TF32), TF32[0] if target.tf32 else "split_bf16")
+    carry = Knob("CARRY", (0, 128, 256, 512, 1024), 512 if depth > 512 and not tf32 else 0)
+    arithmetic = Knob("ARITHMETIC", ("split_bf16", *TF32), target.reference_arithmetic if tf32 else "split_bf16")
     copies = Knob("COPIES", ("engine", "threads"), "engine" if target.capability >= 90 else "threads")
     wgmma = (
         Knob("VARIANT", ("wgmma",), "wgmma"),
