@@ -102,9 +102,9 @@ def test_tf32_is_switched_on_for_the_reference_and_kept_apart_in_studies():
 @pytest.mark.parametrize(
     ("target", "expected"),
     [
-        (Target(), ["wgmma split_bf16", "mma split_bf16", "fma float32"]),
+        (Target(), ["wgmma split_bf16", "fma float32", "mma split_bf16"]),
         (Target(split=False), ["fma float32"]),
-        (Target(reference_arithmetic="tf32_even"), ["wgmma tf32_even", "mma tf32_even", "fma float32"]),
+        (Target(reference_arithmetic="tf32_even"), ["wgmma tf32_even", "fma float32", "mma tf32_even"]),
         (Target(shared_bytes=99 << 10, capability=86), ["mma split_bf16", "fma float32"]),
     ],
 )

@@ -18,6 +18,15 @@ VARYING_CONVOLUTION = problem_of(
     "self.conv, self.norm = nn.Conv2d(12, 12, 5, padding=2), nn.BatchNorm2d(12, momentum=None)",
 )
 DEPTHWISE = problem_of("self.f(x)", "torch.rand(2, 8, 30, 32)", "self.f = nn.Conv2d(8, 8, 3, padding=1, groups=8)")
+LONG_TAIL = problem_of(
+    "F.max_pool3d(self.norm(self.rows(self.conv(x))), 2).softmax(1).mean(2)",
+    "torch.rand(2, 2, 4, 4, 14)",
+    "self.conv, self.rows, self.norm = nn.Conv3d(2, 8, 1), nn.LayerNorm(14), nn.GroupNorm(2, 8)",
+)
+NORMED_TAIL = problem_of(
+    "self.norm(self.conv(x))", "torch.rand(2, 2, 99)", "self.conv, self.norm = nn.Conv1d(2, 8, 1), nn.BatchNorm1d(8)"
+)
+TRANSPOSED = problem_of("self.f(x)", "torch.rand(2, 40, 9, 12)", "self.f = nn.ConvTranspose2d(40, 16, 3, stride=2)")
 LINEAR = problem_of("self.f(x).relu()", "torch.rand(1024, 2048)", "self.f = nn.Linear(2048, 4096)")
 VARIANTS = {
     "87-mma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma"}),
@@ -26,6 +35,10 @@ VARIANTS = {
     "73-mma": (Problem.read(PROBLEMS / "73.py"), {"VARIANT": "mma"}),
     "varying-mma": (VARYING_CONVOLUTION, {"VARIANT": "mma", "WEIGHTS": "shared"}),
     "varying-fma-tf32": (VARYING_CONVOLUTION, {"VARIANT": "fma", "ARITHMETIC": "tf32_away"}),
+    "conv-single": (TRANSPOSED, {"VARIANT": "single", "ENGINE": "wgmma", "ARITHMETIC": "tf32_away", "CHUNK": 16}),
+    "conv-series": (TRANSPOSED, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
+    "tail-reloaded": (LONG_TAIL, {"VARIANT": "plain", "NORM": "store"}),
+    "tail-in-place": (NORMED_TAIL, {"VARIANT": "plain", "NORM": "store"}),
     "product-wgmma": (LINEAR, {"VARIANT": "wgmma", "STORES": "evicted"}),
     "product-wgmma-tf32": (LINEAR, {"VARIANT": "wgmma", "ARITHMETIC": "tf32_even", "TILE_N": 64, "SPLIT": 2}),
     "product-in-place": (problem_of("x @ x.T", "torch.rand(64, 4096)"), {"VARIANT": "wgmma_in_place"}),
@@ -53,7 +66,7 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
     (tmp_path / "kernel.cu").write_text(Candidate(name, stage, nearest(stage, knobs)).source("cuda"))
     targets = [
         f"-gencode=arch=compute_{arch},code=sm_{arch}"
-        for arch in ("90a" if knobs.get("VARIANT", "").startswith("wgmma") else "80 90a").split()
+        for arch in ("90a" if "wgmma" in str(knobs) else "80 90a").split()
     ]
     command = ["nvcc", "-std=c++17", *CUDA_FLAGS, *targets, "-c", "kernel.cu"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -14,6 +14,11 @@ NORMED = problem_of(
     "torch.rand(1300, 5, 7, 9)",
     "self.conv, self.norm = nn.Conv2d(5, 20, 3, padding=1), nn.BatchNorm2d(20)",
 )
+TAILS = problem_of(
+    "F.max_pool3d(self.norm(self.rows(self.conv(x))), 2).softmax(1).mean((2, 3, 4))",
+    "torch.rand(9, 3, 7, 9, 15)",
+    "self.conv, self.rows, self.norm = nn.Conv3d(3, 12, 3), nn.LayerNorm(13), nn.GroupNorm(2, 12)",
+)
 SUMS = problem_of("x.sum(), x.mean(0), x.sum(2), x * x[:1]", "torch.rand(70, 33, 201)")
 STATISTICS = problem_of("x.softmax(2), x.argmax(2), F.layer_norm(x, (33, 2001))", "torch.rand(3, 33, 2001)")
 SCANS = problem_of("x.cumsum(2), x.flip(1).cumsum(1).flip(1)", "torch.rand(7, 330, 201)")
@@ -21,6 +26,11 @@ WINDOWS = problem_of(
     "self.conv(x), F.max_pool2d(x.relu(), 3, 2, 1), F.adaptive_avg_pool2d(x, 3)",
     "torch.rand(9, 6, 37, 44)",
     "self.conv = nn.Conv2d(6, 6, 3, padding=1, groups=6)",
+)
+LAYERS = problem_of(
+    "self.down(x), self.up(x)",
+    "torch.rand(9, 40, 13, 20)",
+    "self.down, self.up = nn.Conv2d(40, 24, 5, padding=2), nn.ConvTranspose2d(40, 24, 3, stride=2)",
 )
 PRODUCT = problem_of("self.f(x).relu()", "torch.rand(150, 300)", "self.f = nn.Linear(300, 270)")
 
@@ -43,9 +53,25 @@ def sanitized(problem, text):
         (STATISTICS, {"TEAM": 64, "SPLIT": 4}),
         (SCANS, {}),
         (WINDOWS, {}),
+        (LAYERS, {"VARIANT": "single", "CHUNK": 16}),
+        (LAYERS, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
+        (TAILS, {"NORM": "store"}),
         (PRODUCT, {"VARIANT": "mma", "COPIES": "threads", "STAGES": 2, "SPLIT": 2}),
     ],
-    ids=["mma", "mma-one-strip", "fma", "reduce-and-pointwise", "cluster", "split", "scan", "window", "product"],
+    ids=[
+        "mma",
+        "mma-one-strip",
+        "fma",
+        "reduce-and-pointwise",
+        "cluster",
+        "split",
+        "scan",
+        "window",
+        "conv",
+        "conv-series",
+        "tails",
+        "product",
+    ],
 )
 def test_every_template_is_clean(problem, knobs):
     solo = sanitized(problem, Export(problem, "cuda", **knobs).text)

@@ -355,12 +355,19 @@ def space(stage: Stage, target: Target) -> Space:
         Knob("UNROLL", (8, 16, 32), 16),
         copies,
     )
-    on_tensor_cores = [wgmma, mma] if is_hopper else [mma]
-    if is_hopper and (sides := list(filter(work.suits_encoding_in_place, SIDES))):
-        in_place = Knob("VARIANT", ("wgmma_in_place",), "wgmma_in_place")
-        on_tensor_cores.insert(1, (in_place, arithmetic, *tiling(sides, TILE_NS, (1, 2), widest=256), carry))
-    variants = [Variant(knobs, tensor_cores_allow) for knobs in on_tensor_cores if arithmetics]
-    return Space((*variants, Variant(fma, fma_allows)))
+    exact = Variant(fma, fma_allows)
+    if not arithmetics:
+        return Space((exact,))
+    if not is_hopper:
+        return Space((Variant(mma, tensor_cores_allow), exact))
+    likeliest = [Variant(wgmma, tensor_cores_allow)]
+    if sides := list(filter(work.suits_encoding_in_place, SIDES)):
+        label = Knob("VARIANT", ("wgmma_in_place",), "wgmma_in_place")
+        likeliest.append(
+            Variant((label, arithmetic, *tiling(sides, TILE_NS, (1, 2), widest=256), carry), tensor_cores_allow)
+        )
+    # Where wgmma fails the gate, so does mma.sync.
+    return Space((*likeliest, exact, Variant(mma, tensor_cores_allow)))
 
 
 FAMILY = Family(match, space, rank=15, variables=variables)
