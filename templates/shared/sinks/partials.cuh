@@ -96,11 +96,11 @@ struct FinishReduction {
   float divisor;
 
   struct Total {
-    float value = Reducer::NONE;
+    typename Reducer::Merged value = Reducer::NONE;
     DEVICE void add(const Total& other) { value = Reducer::of(value, other.value); }
   };
   DEVICE Total part(int64_t index) const { return {partials[index]}; }
   DEVICE void finish(const Arguments& args, const Total& total, int64_t index) const {
-    args.out[index] = Function{}(args, total.value / divisor, index);
+    args.out[index] = Function{}(args, float(total.value) / divisor, index);
   }
 };
