@@ -27,6 +27,12 @@ WINDOWS = problem_of(
     "torch.rand(9, 6, 37, 44)",
     "self.conv = nn.Conv2d(6, 6, 3, padding=1, groups=6)",
 )
+LAYERS = problem_of(
+    "self.down(x), self.up(x)",
+    "torch.rand(9, 40, 13, 20)",
+    "self.down, self.up = nn.Conv2d(40, 24, 5, padding=2), nn.ConvTranspose2d(40, 24, 3, stride=2)",
+)
+PRODUCT = problem_of("self.f(x).relu()", "torch.rand(150, 300)", "self.f = nn.Linear(300, 270)")
 
 
 def sanitized(problem, text):
@@ -47,9 +53,25 @@ def sanitized(problem, text):
         (STATISTICS, {"TEAM": 64, "SPLIT": 4}),
         (SCANS, {}),
         (WINDOWS, {}),
+        (LAYERS, {"VARIANT": "single", "CHUNK": 16}),
+        (LAYERS, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
         (TAILS, {"NORM": "store"}),
+        (PRODUCT, {"VARIANT": "mma", "COPIES": "threads", "STAGES": 2, "SPLIT": 2}),
     ],
-    ids=["mma", "mma-one-strip", "fma", "reduce-and-pointwise", "cluster", "split", "scan", "window", "tails"],
+    ids=[
+        "mma",
+        "mma-one-strip",
+        "fma",
+        "reduce-and-pointwise",
+        "cluster",
+        "split",
+        "scan",
+        "window",
+        "conv",
+        "conv-series",
+        "tails",
+        "product",
+    ],
 )
 def test_every_template_is_clean(problem, knobs):
     solo = sanitized(problem, Export(problem, "cuda", **knobs).text)
