@@ -70,7 +70,7 @@ def test_a_model_that_takes_no_run_time_size_is_planned_for_its_own():
 
 
 def test_a_variant_of_one_family_leaves_the_others_alone():
-    plan = plan_of(problem_of("F.max_pool2d(self.conv(x), 2)", "torch.rand(2, 4, 8, 8)", CONV))
+    plan = plan_of(problem_of("F.max_pool2d(self.conv(x), 3, 2)", "torch.rand(2, 4, 8, 8)", CONV))
     spaces = {name: space_of(stage, Target()) for name, stage in plan.stages.items()}
     convolution, pool = with_knobs(spaces, {"VARIANT": ["fma"]}).values()
     assert [config["VARIANT"] for config in convolution.defaults()] == ["fma"]
