@@ -40,8 +40,10 @@ VARIANTS = {
     "tail-reloaded": (LONG_TAIL, {"VARIANT": "plain", "NORM": "store"}),
     "tail-in-place": (NORMED_TAIL, {"VARIANT": "plain", "NORM": "store"}),
     "product-wgmma": (LINEAR, {"VARIANT": "wgmma", "STORES": "evicted"}),
-    "product-wgmma-tf32": (LINEAR, {"VARIANT": "wgmma", "ARITHMETIC": "tf32_even", "TILE_N": 64, "SPLIT": 2}),
-    "product-in-place": (problem_of("x @ x.T", "torch.rand(64, 4096)"), {"VARIANT": "wgmma_in_place"}),
+    "product-in-place": (
+        problem_of("x @ x.T", "torch.rand(64, 4096)"),
+        {"VARIANT": "wgmma_in_place", "ARITHMETIC": "tf32_even"},
+    ),
     "product-mma": (LINEAR, {"VARIANT": "mma", "COPIES": "threads", "TILE_N": 32}),
     "product-fma": (LINEAR, {"VARIANT": "fma", "COPIES": "threads", "TILE_N": 64}),
     "columns": (Problem.read(PROBLEMS / "23.py"), {"TEAM": 2}),
@@ -71,6 +73,7 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
     command = ["nvcc", "-std=c++17", *CUDA_FLAGS, *targets, "-c", "kernel.cu"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, first_error(done.stdout + done.stderr)
+    assert "instructions are serialized" not in done.stdout + done.stderr
 
 
 def test_no_family_is_left_out():
