@@ -182,7 +182,8 @@ def _baselines(judgement: Judgement) -> Report:
     ms, eager_ms = judgement.verdict.ms, judgement.eager_ms
     if not (ms and eager_ms):
         return {}
-    known = {name: value for name in ("floor_ms", "floor_by", "compile_ms") if (value := getattr(judgement, name))}
+    names = ("floor_ms", "floor_by", "compile_ms", "peak_bytes", "eager_peak_bytes")
+    known = {name: value for name in names if (value := getattr(judgement, name))}
     return {"eager_ms": eager_ms, "speedup": eager_ms / ms, "slower_than_eager": bool(judgement.shortfall), **known}
 
 

@@ -56,9 +56,9 @@ def crashes(folder: Path, device: str, trials: int = 200) -> dict[str, Any]:
         sandbox = Sandbox(folder / name, device)
         sandbox.problem = ROOT / "problems" / "87.py"
         if name == "crashing":
-            template = sandbox.folder / "templates" / "conv2d" / "kernel.cu.j2"
-            sane = "DEVICE float bias_at(const Arguments& args, int channel) {"
-            template.write_text(template.read_text().replace(sane, sane + " {{ fault() }}"))
+            for family, sane in _RUN_BY_EVERY_KERNEL.items():
+                template = sandbox.folder / "templates" / family / "kernel.cu.j2"
+                template.write_text(template.read_text().replace(sane, sane + " {{ fault() }}"))
             renderer = sandbox.folder / "autotune" / "candidate" / "cuda.py"
             renderer.write_text(
                 renderer.read_text().replace("**variables,", "**variables, fault=lambda: _fault(self),") + _EVERY_TENTH
@@ -72,6 +72,10 @@ def crashes(folder: Path, device: str, trials: int = 200) -> dict[str, Any]:
     }
 
 
+_RUN_BY_EVERY_KERNEL = {
+    "conv2d": "DEVICE float bias_at(const Arguments& args, int channel) {",
+    "conv": "const Kind kind(blockIdx.x % KINDS);",
+}
 _EVERY_TENTH = """
 _order = {}
 

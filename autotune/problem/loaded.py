@@ -20,8 +20,9 @@ _MODULE_PREFIX = "autotune_problem_"
 
 
 class LoadedProblem:
-    def __init__(self, problem: Problem, device: torch.device) -> None:
+    def __init__(self, problem: Problem, device: torch.device, *, weights_on_device: bool = False) -> None:
         self.path, self.device, self._mode = problem.path, device, problem.mode
+        self._weights_on_device = weights_on_device
         # torch.compile remembers a module by its name, so each problem needs its own.
         for name in [name for name in sys.modules if name.startswith(_MODULE_PREFIX)]:
             del sys.modules[name]
@@ -52,10 +53,14 @@ class LoadedProblem:
             return self._listed("get_init_inputs")
 
     def construct(self, model_class: Callable[..., Any], seed: int) -> Any:
-        """Built on the CPU and then moved, so that a seed gives the evaluator's weights."""
-        arguments = self.init_inputs(seed)
-        seed_everything(seed)
-        model = model_class(*arguments).to(self.device)
+        """By default built on the CPU and then moved, so that a seed gives the evaluator's weights."""
+
+        def build() -> Any:
+            arguments = self.init_inputs(seed)
+            seed_everything(seed)
+            return model_class(*arguments)
+
+        model = (self._without_allocating(build) if self._weights_on_device else build()).to(self.device)
         if self._mode == "eval":
             model.eval()
         return model

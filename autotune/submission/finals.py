@@ -11,7 +11,7 @@ from autotune.session import Session
 from autotune.study.records import Run, StageResult, Trial, Winner
 from autotune.submission.header import header
 from autotune.submission.text import assemble, submission_text, with_header
-from autotune.verdict.results import TIE, Cause, Judgement, Verdict
+from autotune.verdict.results import TIE, Cause, Judgement, Verdict, is_hopeless
 
 FINALISTS, RESERVES = 5, 7
 
@@ -126,13 +126,15 @@ class Finals:
         passed.sort(key=lambda trial: trial.verdict.ms or 0.0)
         if not passed:
             return _Ranking([], {}, None, None)
-        finalists = passed[:FINALISTS]
+        finalists = [t for t in passed[:FINALISTS] if not is_hopeless(t.verdict.ms or 0.0, passed[0].verdict.ms or 0.0)]
         candidates = [session.candidate(name, trial.config) for trial in finalists]
         times = session.rig.referee.race(session.plan, list(zip(candidates, session.build(candidates), strict=True)))
         ms = {trial.number: trial.verdict.ms or 0.0 for trial in passed}
         ms |= dict(zip((trial.number for trial in finalists), times or [], strict=False))
         eager_ms = times[-1] if times and session.rig.device.is_gpu else None
-        contenders = sorted(finalists, key=lambda trial: ms[trial.number]) + _reserves(passed)
+        contenders = sorted(finalists, key=lambda trial: ms[trial.number]) + _reserves(
+            passed[len(finalists) :], FINALISTS + RESERVES - len(finalists)
+        )
         fastest = contenders[0]
         # Whoever brings a template wants that template, however it fares.
         if eager_ms is not None and session.rig.options.library and not session.rig.options.template:
@@ -148,14 +150,11 @@ def _is_allowed(trial: Trial, session: Session) -> bool:
     return as_asked or trial.config in session.spaces[trial.stage]
 
 
-def _reserves(passed: Sequence[Trial]) -> list[Trial]:
+def _reserves(rest: Sequence[Trial], count: int) -> list[Trial]:
     """What fails one finalist often fails all of its kind, so the best of each other kind is among them."""
 
     def kind(trial: Trial) -> tuple[object, ...]:
         return trial.config.get("VARIANT"), trial.config.get("ARITHMETIC")
 
-    rest = passed[FINALISTS:]
     leaders = {kind(trial): trial.number for trial in reversed(rest)}
-    return [
-        trial for rank, trial in enumerate(rest) if rank < RESERVES - len(leaders) or trial.number in leaders.values()
-    ]
+    return [trial for rank, trial in enumerate(rest) if rank < count - len(leaders) or trial.number in leaders.values()]

@@ -34,6 +34,8 @@ class Row:
     compile_failure: str = ""
     floor_ms: float | None = None
     floor_by: str | None = None
+    peak_bytes: int | None = None
+    eager_peak_bytes: int | None = None
     error: float | None = None
     arithmetic: list[str] = field(default_factory=list)
     launches: int | None = None  # of our kernels, in one forward

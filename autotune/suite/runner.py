@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.build.pool import BUILDS_PER_PROCESS, BuildPool
 from autotune.errors import InputError, NoKernelError
+from autotune.problem.source import Problem
 from autotune.process.remote import LostError, Nursery, Remote
 from autotune.rig import Options, Rig
 from autotune.study.known import Entry
@@ -92,15 +93,16 @@ class Runner:
         problem, device, options = entrant.problem, self.device, self._options
         assert problem is not None
 
-        def rig(setup: Setup, shapes: list[list[int]]) -> Rig:
+        def rig(as_run: Problem, shapes: list[list[int]]) -> Rig:
+            setup = Setup(as_run, device.spec, options.seed, weights_on_device=True)
             return Rig(problem, options, device, self._compiler, setup, shapes, self._nursery, self._worker)
 
         # What cannot be traced may still run. Only a plan would have made it small enough for the host.
         if (error := planned.exception()) and device.is_gpu and not isinstance(error, RunawayError):
             with contextlib.suppress(InputError):
-                turn.take_baseline(rig(Setup(problem, device.spec, options.seed), []))
+                turn.take_baseline(rig(problem, []))
         plan, shapes = planned.result()
-        turn.take_baseline(rig(Setup(plan.problem, device.spec, options.seed), shapes))
+        turn.take_baseline(rig(plan.problem, shapes))
         turn.begin(plan, self._table)
 
     def _finish(self, entrant: Entrant, turn: "Turn", on_row: OnRow) -> None:

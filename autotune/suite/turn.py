@@ -117,6 +117,7 @@ class Turn:
 
     def _note_times(self, judgement: Judgement) -> None:
         self.row.ms = judgement.verdict.ms
+        self.row.peak_bytes, self.row.eager_peak_bytes = judgement.peak_bytes, judgement.eager_peak_bytes
         self._note_baselines(judgement)
 
     def _note_baselines(self, found: Baseline | Judgement) -> None:

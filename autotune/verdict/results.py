@@ -8,6 +8,8 @@ from autotune.build.result import Build
 from autotune.problem.source import Problem
 
 TIE = 1.03  # PyTorch counts as faster only by more than this
+HOPELESS = 2.0  # times the best so far
+STRAGGLER_MS = 0.05
 
 
 class Cause(StrEnum):
@@ -43,6 +45,7 @@ class Setup:
     problem: Problem
     device: str
     seed: int
+    weights_on_device: bool = False  # drawn there, which is far quicker, and gives other values than the evaluator's
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,8 @@ class Judgement:
     floor_ms: float | None = None
     floor_by: str | None = None  # "memory" or "arithmetic"
     compile_ms: float | None = None
+    peak_bytes: int | None = None  # of device memory that one call takes, its outputs included
+    eager_peak_bytes: int | None = None
 
     @property
     def shortfall(self) -> str | None:
@@ -133,3 +138,8 @@ class RejectedError(Exception):
 
     def verdict(self) -> Verdict:
         return Verdict(self.cause.value, self.detail, **self.figures)  # type: ignore[arg-type]
+
+
+def is_hopeless(ms: float, best_ms: float) -> bool:
+    """Too slow for a better measurement to change anything."""
+    return ms > HOPELESS * best_ms + STRAGGLER_MS

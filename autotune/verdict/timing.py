@@ -7,11 +7,11 @@ from functools import cached_property
 
 import torch
 
+from autotune.verdict.results import STRAGGLER_MS, is_hopeless
+
 FLUSH_BYTES = 256 << 20
 # The launch hides behind the flush. While compilers crowd the CPU, it needs a longer one to hide behind.
 TRIAL_FLUSHES = 4
-HOPELESS = 2.0  # times the best so far
-STRAGGLER_MS = 0.05
 
 Work = Callable[[], object]
 
@@ -28,7 +28,7 @@ class Timer:
     def trial(self, work: Work, best_ms: float | None) -> float:
         """The median of a few samples; of one, where that one is hopeless."""
         first = self._median([self._sample(work, TRIAL_FLUSHES)])
-        if not self._on_gpu or (best_ms is not None and first > HOPELESS * best_ms + STRAGGLER_MS):
+        if not self._on_gpu or (best_ms is not None and is_hopeless(first, best_ms)):
             return first
         return self._median([self._sample(work, TRIAL_FLUSHES) for _ in range(_rounds(15 / (first + 0.2), 5, 60))])
 
@@ -56,9 +56,10 @@ class Timer:
 
     @cached_property
     def bfloat16_operations_per_ms(self) -> float:
-        size = 4096
-        matrix = torch.randn(size, size, dtype=torch.bfloat16, device=self.device)
-        return 2 * size**3 / self._back_to_back(lambda: matrix @ matrix)
+        """On zeros, which draw the least power, so that no real data runs at a higher clock."""
+        size = 8192
+        matrix = torch.zeros(size, size, dtype=torch.bfloat16, device=self.device)
+        return 2 * size**3 / self._back_to_back(lambda: matrix @ matrix, repeats=2)
 
     def _back_to_back(self, work: Work, repeats: int = 8) -> float:
         def repeated() -> None:

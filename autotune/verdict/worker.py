@@ -137,13 +137,15 @@ class Worker:
                 models.append(self._compiled(setup, inputs))
             with blaming_candidate():
                 times = self._time(models, inputs)
+                peaks = [_peak_bytes(model, inputs) for model in models[:2] if on_gpu]
         except RejectedError as miss:
             return Judgement(miss.verdict())
         baselines = dict(zip(("eager_ms", "compile_ms"), times[1:], strict=False))
         floor_ms, floor_by = self._floor(setup) if baselines and on_gpu else (None, None)
         too_fast = ["The time is under the floor: look for work that is left out."] * (times[0] < (floor_ms or 0))
         verdict = Verdict(ms=times[0], notes=(*gate.notes, *too_fast), **errors.figures())  # type: ignore[arg-type]
-        return Judgement(verdict, tuple(gate.checks), floor_ms=floor_ms, floor_by=floor_by, **baselines)
+        measured: dict[str, Any] = baselines | dict(zip(("peak_bytes", "eager_peak_bytes"), peaks, strict=False))
+        return Judgement(verdict, tuple(gate.checks), floor_ms=floor_ms, floor_by=floor_by, **measured)
 
     def _construct(self, text: str, path: Path, libraries: Mapping[str, str], seed: int) -> torch.nn.Module:
         """In the problem's own globals, as the evaluator does it."""
@@ -203,7 +205,8 @@ class Worker:
             torch.cuda.set_device(device)
         else:
             torch.set_num_threads(1)  # the other cores are compiling
-        self._problem, self._timer = LoadedProblem(setup.problem, device), _timer_of(device)
+        self._problem = LoadedProblem(setup.problem, device, weights_on_device=setup.weights_on_device)
+        self._timer = _timer_of(device)
         self._setup, self._benches = setup, {}
 
     @contextlib.contextmanager
@@ -225,6 +228,14 @@ class Worker:
             raise
         if rejection:
             raise rejection
+
+
+def _peak_bytes(model: torch.nn.Module, inputs: Sequence[Any]) -> int:
+    """As asked for: the allocator's rounding depends on what it happens to hold."""
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    model(*inputs)
+    return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - held)
 
 
 def _refuse_cuda_builds(path: Path) -> None:
