@@ -1,5 +1,7 @@
 """Making a problem small enough for the host, by setting its own constants."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +13,14 @@ from autotune.problem.loaded import META, LoadedProblem, shapes_of, tensors_in
 from autotune.problem.recurrences import WholeRecurrences
 from autotune.problem.source import Problem
 
-MAX_ELEMENTS = 1 << 18
+MAX_ELEMENTS, MAX_PRODUCTS = 1 << 18, 1 << 25  # of one operation
 SMALLEST_BATCH, SMALLEST_SIZE = 2, 16
 
 
 @dataclass(frozen=True)
 class _Footprint:
     largest: int
+    products: int
     total: int
     batch: int
     constructor: str
@@ -35,7 +38,7 @@ def shrink(problem: Problem) -> Problem:
         if name not in problem.settings and _is_size(namespace.get(name))
     }
     footprint = _measure(problem)
-    while footprint and footprint.largest > MAX_ELEMENTS:
+    while footprint and (footprint.largest > MAX_ELEMENTS or footprint.products > MAX_PRODUCTS):
         # Sizes that have to agree can only move together.
         alike = [
             [name for name in sizes if max(_numbers(sizes[name])) == largest]
@@ -93,11 +96,25 @@ class _Sizes(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.seen: list[int] = []
+        self.products = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.seen += [tensor.numel() for tensor in tensors_in((args, result))]
+        tensors = tensors_in((args, result))
+        self.seen += [tensor.numel() for tensor in tensors]
+        self.products = max(self.products, _products(getattr(func, "__name__", ""), tensors))
         return result
+
+
+def _products(function: str, tensors: Sequence[torch.Tensor]) -> int:
+    """Roughly, of a convolution or a matrix product. `tensors` are its operands and then its result."""
+    if len(tensors) < 3:
+        return 0
+    if function.startswith("conv"):
+        return tensors[0 if "transpose" in function else -1].numel() * math.prod(tensors[1].shape[1:])
+    if function.strip("_") in ("linear", "matmul", "mm", "bmm", "einsum"):
+        return math.isqrt(tensors[0].numel() * tensors[1].numel() * tensors[-1].numel())
+    return 0
 
 
 def _measure(problem: Problem) -> _Footprint | None:
@@ -111,4 +128,4 @@ def _measure(problem: Problem) -> _Footprint | None:
         return None
     constructor = repr((loaded.init_inputs(), shapes_of(model.state_dict())))
     batch = next((shape[0] for shape in shapes_of(inputs) if shape), 0)
-    return _Footprint(max(sizes.seen, default=0), sum(sizes.seen), batch, constructor)
+    return _Footprint(max(sizes.seen, default=0), sizes.products, sum(sizes.seen), batch, constructor)

@@ -15,7 +15,7 @@ from autotune.suite.row import Status
 CSV_COLUMNS = (
     *("problem", "status", "device", "mode", "eager_ms", "compile_ms", "ms", "floor_ms", "speedup", "arithmetic"),
     *("launches", "library_call", "library_ops", "constant_output", "slower_than_eager", "error", "trials"),
-    *("seconds", "torch", "reason", "compile_failure", "notes", "export"),
+    *("seconds", "torch", "reason", "compile_failure", "notes", "export", "peak_bytes", "eager_peak_bytes"),
 )
 
 
