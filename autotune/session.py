@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -44,7 +44,7 @@ class Session:
             with contextlib.suppress(LostError):
                 rig.worker.result()
             arithmetic = call_users_code(rig.worker, path, "survey", rig.setup)
-        return cls(rig, with_template(plan, template) if template else plan, arithmetic)
+        return cls(rig, with_template(plan, template) if template else plan.on(target_of(rig)), arithmetic)
 
     def require_something_to_tune(self) -> None:
         plan = self.plan
@@ -59,10 +59,8 @@ class Session:
         model_class(plan.problem, plan.constructor_arguments)  # better refused now than after the search
 
     def target(self, stage: Stage) -> Target:
-        device = self.rig.device
-        capability = int(device.arch) if device.is_gpu else Target.capability
         reference = self.arithmetic.get(stage.layer or (), "float32")
-        return Target(device.shared_bytes, capability, self.rig.options.split, reference)
+        return replace(target_of(self.rig), split=self.rig.options.split, reference_arithmetic=reference)
 
     @cached_property
     def spaces(self) -> dict[str, Space]:
@@ -111,6 +109,10 @@ class Session:
 
     def job_of(self, candidate: Candidate) -> Job:
         return "build", candidate.source(self.rig.device.type), self.rig.device.arch, self.rig.compiler
+
+
+def target_of(rig: Rig) -> Target:
+    return Target(rig.device.shared_bytes, int(rig.device.arch) if rig.device.is_gpu else Target.capability)
 
 
 def plan_digest(plan: Plan) -> str:

@@ -194,3 +194,10 @@ def test_templates_that_fuse_the_same_share_one_space(device, channels, template
     for training in (True, False):
         export.model.train(training), export.ours.train(training)
         export.agrees()
+
+
+def test_a_gpu_with_no_kernel_for_a_product_leaves_it_to_pytorch():
+    plan = plan_of(problem_of("self.f(x).relu()", "torch.rand(4, 8)", "self.f = nn.Linear(8, 8)"))
+    assert plan.on(Target(capability=80)) is plan
+    older = plan.on(Target(64 << 10, 75))
+    assert (older.library_ops, [stage.op_names for stage in older.tuned.stages]) == (["linear"], [["relu"]])

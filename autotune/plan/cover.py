@@ -15,6 +15,7 @@ from autotune.problem.source import Problem
 # Other views are strided, so PyTorch has to copy them before a kernel can take them.
 _DENSE_VIEWS = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "alias"}
 _DENSE_VIEWS |= {"detach", "contiguous", "to", "type_as", "dropout", "feature_dropout", "alpha_dropout"}
+HOPPER = Target()
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,13 @@ class Plan:
             distinct.setdefault(stage.key, stage)
         return {f"{stage.template}_{number}": stage for number, stage in enumerate(distinct.values())}
 
+    def on(self, target: Target) -> "Plan":
+        """An older GPU may have no kernel for a stage. Other families then get its operations, or PyTorch does."""
+        if target == HOPPER or all(space_of(stage, target).defaults() for stage in self.stages.values()):
+            return self
+        tuned, other = (cover(each.graph, target=target) for each in (self.tuned, self.other))
+        return replace(self, tuned=tuned, other=other)
+
     @property
     def library_ops(self) -> list[str]:
         """Those that move data."""
@@ -57,7 +65,7 @@ class Plan:
         return names[::-1]
 
 
-def cover(graph: Graph, among: Sequence[Family] = ()) -> Cover:
+def cover(graph: Graph, among: Sequence[Family] = (), target: Target = HOPPER) -> Cover:
     """By default with all families."""
     among = among or list(families().values())
     around = Neighbourhood(graph)
@@ -65,19 +73,19 @@ def cover(graph: Graph, among: Sequence[Family] = ()) -> Cover:
     for rank in dict.fromkeys(family.rank for family in among):
         rivals = [family for family in among if family.rank == rank]
         for op in reversed(graph.ops):
-            if op not in around.claimed and not op.is_view and (stage := _best_stage(op, around, rivals)):
+            if op not in around.claimed and not op.is_view and (stage := _best_stage(op, around, rivals, target)):
                 around.claim(stage.ops, stage.outputs.values())
                 ending_at[stage.ops[-1]] = stage
     steps = [ending_at.get(op, op) for op in graph.ops if op in ending_at or op not in around.claimed]
     return Cover(graph, _with_views_in_place(steps, graph))
 
 
-def _best_stage(op: Op, around: Neighbourhood, rivals: Sequence[Family]) -> Stage | None:
+def _best_stage(op: Op, around: Neighbourhood, rivals: Sequence[Family], target: Target) -> Stage | None:
     """The one that fuses most, of those that can run. Between those that fuse the same, the search chooses."""
 
     def can_run(stage: Stage) -> bool:
         keeps_strides = around.graph.strided.isdisjoint(value.name for value in stage.outputs.values())
-        return keeps_strides and bool(space_of(stage, Target()).defaults())
+        return keeps_strides and bool(space_of(stage, target).defaults())
 
     stages = [stage for family in rivals if (stage := family.match(op, around))]
     stages.sort(key=lambda stage: (len(stage.op_names), families()[stage.template].merit(stage)), reverse=True)
@@ -85,7 +93,7 @@ def _best_stage(op: Op, around: Neighbourhood, rivals: Sequence[Family]) -> Stag
     if best is None:
         return None
     alike = filter(can_run, filter(None, (_called_like(other, best) for other in stages if other is not best)))
-    named = {str(variant.knobs[0].default): each for each in alike for variant in space_of(each, Target()).variants}
+    named = {str(variant.knobs[0].default): each for each in alike for variant in space_of(each, target).variants}
     return replace(best, rivals=named)
 
 

@@ -52,7 +52,10 @@ def shrink(problem: Problem) -> Problem:
                 break
         else:
             break
-        _, halved, footprint = min(steps, key=lambda step: step[0])
+        (changes_model, *_), halved, smaller = min(steps, key=lambda step: step[0])
+        if changes_model and footprint.largest <= MAX_ELEMENTS:
+            break  # slow is better than an export that refuses the full size
+        footprint = smaller
         sizes |= halved
         problem = problem.with_settings(halved)
     return problem

@@ -10,7 +10,7 @@ from autotune.build.result import Build
 from autotune.candidate.cuda import Candidate
 from autotune.plan.cover import Plan
 from autotune.rig import Rig
-from autotune.session import Session
+from autotune.session import Session, target_of
 from autotune.study.file import open_study
 from autotune.study.known import Entry
 from autotune.study.ledger import Ledger
@@ -61,6 +61,7 @@ class Turn:
     def begin(self, plan: Plan, table: Sequence[Entry]) -> None:
         """Needs no device, and leaves the builders at work."""
         rig = self._rig
+        plan = plan.on(target_of(rig))
         session = self._session = _SharingSession(rig, plan, self._baseline.arithmetic, self._share)
         session.require_something_to_tune()
         self._ledger = Ledger(
