@@ -2,10 +2,11 @@
 
 import math
 import random
+import re
 
 import pytest
 import torch
-from harness import PROBLEMS, Export, plan_of, problem_of
+from harness import PROBLEMS, Export, nearest, plan_of, problem_of
 
 from autotune.plan.families import space_of
 from autotune.plan.space import Target
@@ -28,6 +29,7 @@ LAYERS = {
     "transposed-3d": ("ConvTranspose3d(3, 16, 3, stride=2, padding=1)", "2, 3, 4, 5, 8"),
     "transposed-3d-unit": ("ConvTranspose3d(16, 8, (2, 3, 3), padding=(0, 3, 1))", "1, 16, 3, 9, 6"),
 }
+SIZES_OF_A_RING = ("CHUNK_SLABS", " CHUNK", " STAGES")
 
 
 def layer_problem(name, forward="self.conv(x)"):
@@ -40,14 +42,14 @@ def target_of(device, arithmetic="float32"):
     return Target(capability=capability, reference_arithmetic=arithmetic)
 
 
-def drawn(device, seed, **wanted):
-    """Chooses any allowed configuration with the wanted knobs."""
+def drawn(device, seed):
+    """Chooses any allowed configuration of this family."""
 
     def choose(stage):
         rng, variants = random.Random(seed), space_of(stage, target_of(device)).variants
         while True:
             variant = rng.choice(variants)
-            if (config := variant.draw(rng)) in variant and wanted.items() <= config.items():
+            if (config := variant.draw(rng)) in variant and variant.template == "conv":
                 return config
 
     return choose
@@ -78,14 +80,18 @@ def test_any_geometry_in_any_configuration(device, name):
 @pytest.mark.parametrize(
     ("knobs", "layer"),
     [
-        ({"VARIANT": "series", "CHUNK": 16, "MIN_BLOCKS": 6, "WARPS": 4, "TILE_OC": 32}, "Conv2d(40, 32, 3)"),
+        ({"VARIANT": "series", "CHUNK": 16, "MIN_BLOCKS": 4, "WARPS": 4, "TILE_OC": 32}, "Conv2d(40, 32, 3)"),
         ({"VARIANT": "single", "ENGINE": "mma", "CHUNK": 8}, "Conv2d(40, 40, (5, 3))"),
-        ({"VARIANT": "plain", "PHASE_AXES": 1, "CHUNK": 8}, "ConvTranspose2d(40, 8, 4, stride=2)"),
+        ({"VARIANT": "plain", "PHASE_AXES": 1, "CHUNK": 8, "TILE_OC": 64}, "ConvTranspose2d(40, 64, 4, stride=2)"),
     ],
 )
 def test_weights_that_do_not_fit_go_round_a_ring(device, knobs, layer):
+    is_ampere = target_of(device).capability != 90 and knobs["VARIANT"] != "plain"
     problem = problem_of("self.conv(x)", "torch.randn(3, 40, 9, 10)", f"self.conv = nn.{layer}")
-    agrees_exactly(fused(problem, device, drawn(device, 0, **knobs)))
+    export = fused(problem, device, lambda stage: nearest(stage, knobs | {"ENGINE": "mma"} if is_ampere else knobs))
+    slabs, chunks, stages = (int(re.search(rf"{name} = (\d+)", export.text)[1]) for name in SIZES_OF_A_RING)
+    assert stages < slabs * -(-40 // chunks)
+    agrees_exactly(export)
 
 
 def test_a_causal_padding_and_sizes_that_vary(device):
@@ -131,6 +137,15 @@ def test_nan_and_infinity_come_out_where_pytorch_puts_them(device, name):
 def test_which_family_gets_a_layer(layer, forward, template):
     plan = plan_of(problem_of(forward, "torch.rand(2, 16, 20, 20)", f"self.conv = nn.{layer}"))
     assert [stage.template for stage in plan.stages.values() if "conv2d" in stage.op_names] == [template]
+
+
+def test_the_search_starts_with_several_unlike_tilings_on_the_tensor_cores():
+    [stage] = plan_of(Problem.read(PROBLEMS / "87_pointwise.py")).stages.values()
+    for capability, engine in ((90, "wgmma"), (80, "mma")):
+        space = space_of(stage, Target(99 << 10, capability, reference_arithmetic="tf32_even"))
+        starts = space.defaults()[:4]
+        assert len({tuple(config.values()) for config in starts}) == 4
+        assert {(config["ENGINE"], config["ARITHMETIC"]) for config in starts} == {(engine, "tf32_even")}
 
 
 def test_an_output_of_2_to_the_31_elements_is_one_stage():

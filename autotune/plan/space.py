@@ -41,6 +41,7 @@ class Variant:
     knobs: tuple[Knob, ...]
     allows: Callable[[Config], bool] = lambda config: True
     template: str = field(default="", kw_only=True)  # a space may hold the variants of several
+    runners_up: tuple[Config, ...] = field(default=(), kw_only=True)  # to try after the default, as changes to it
 
     @property
     def points(self) -> int:
@@ -48,6 +49,12 @@ class Variant:
 
     def __contains__(self, config: Config) -> bool:
         return all(config.get(knob.name) in knob.values for knob in self.knobs) and self.allows(config)
+
+    def defaults(self) -> list[Config]:
+        if not (first := next(self.nearest({}), None)):
+            return []
+        others = ({**first, **changes} for changes in self.runners_up)
+        return [first, *(config for config in others if config != first and config in self)]
 
     def draw(self, rng: random.Random) -> Config:
         """Any point, allowed or not."""
@@ -87,8 +94,8 @@ class Space:
         return list(dict.fromkeys(found))
 
     def defaults(self) -> list[Config]:
-        """One for each variant that has any allowed configuration, the likeliest winner first."""
-        return [config for variant in self.variants if (config := next(variant.nearest({}), None))]
+        """One for each variant that has any allowed configuration, with its runners-up. The likeliest winner first."""
+        return [config for variant in self.variants for config in variant.defaults()]
 
     def count(self) -> int:
         """Exact where the space can be listed, else estimated from a sample."""

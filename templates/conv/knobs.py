@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ from .tiling import Tiling, best_sides
 
 MIN_BLOCKS = (1, 2, 3, 4, 6)
 MOST_ROWS, MOST_PHASES, MOST_SUMS = 1024, 64, 192
+MOST_VALUES = {"COLUMNS": 5, "CHUNK": 4}  # of all that a layer offers, the most promising
+FAVOURITES, SHORTLIST, UNLIKENESS = 4, 200, 0.05  # each knob that differs is worth so much of the time
 
 
 class Option(NamedTuple):
@@ -106,42 +108,64 @@ class Tilings:
 tilings_of = lru_cache(maxsize=16)(Tilings)
 
 
-def timing(tail: Tail, *, split: bool) -> Callable[[Option], float]:
-    store_ms = cache(tail.store_ms)
-    return lambda option: option.load.ms(split=split, store_ms=store_ms(option.tiling.box, option.tiling.gaps))
-
-
 def space_for(layer: Layer, tail: Tail, target: Target) -> Space:
     tilings, shared_kb = tilings_of(layer, tail.needs), target.shared_bytes >> 10
     tf32 = [target.reference_arithmetic] * (target.reference_arithmetic != "float32")
-    ranked = sorted(tilings.options(shared_kb << 10), key=timing(tail, split=not tf32))
+    store_ms = cache(tail.store_ms)
+    rated = (
+        (option.load.ms(split=not tf32, store_ms=store_ms(option.tiling.box, option.tiling.gaps)), option)
+        for option in tilings.options(shared_kb << 10)
+    )
+    ranked = sorted(rated, key=lambda entry: entry[0])
+    favourites = _favourites(ranked)
+    promising = [*favourites, *(option for _, option in ranked)]
 
     def variant(name: str, engines: list[str], arithmetics: list[str], boxes: tuple[int, ...]) -> Variant:
         def allows(knobs: Mapping[str, Any]) -> bool:
-            tiling = tilings.of(knobs)
-            if not tiling or knobs["ENGINE"] not in engines or knobs["ARITHMETIC"] not in arithmetics:
+            if knobs["ENGINE"] not in engines or knobs["ARITHMETIC"] not in arithmetics:
                 return False
-            fits = knobs["SHARED_KB"] <= shared_kb and tiling.stages(knobs["MIN_BLOCKS"], knobs["SHARED_KB"] << 10)
+            tiling = tilings.of(knobs)
+            if not tiling or not knobs["SHARED_KB"] <= shared_kb or knobs["MIN_BLOCKS"] < 1:
+                return False
+            fits = tiling.stages(knobs["MIN_BLOCKS"], knobs["SHARED_KB"] << 10)
             return bool(fits and tail.allows(tiling.box, tiling.tile_oc, tiling.gaps))
 
         label = Knob("VARIANT", (name,), name)
-        start = next((option for option in ranked if option.knobs["BOXES"] in boxes), None)
-        if not start or not arithmetics or target.capability < 80:
+        own = [option for option in promising if option.knobs["BOXES"] in boxes]
+        if not own or not arithmetics or target.capability < 80:
             return Variant((label,), lambda knobs: False)
         values = tilings.values | {"BOXES": boxes, "MIN_BLOCKS": MIN_BLOCKS}
+        for knob, most in MOST_VALUES.items():
+            values[knob] = tuple(sorted(list(dict.fromkeys(option.knobs[knob] for option in own))[:most]))
         knobs = (
             label,
             Knob("ENGINE", tuple(engines), engines[0]),
             Knob("ARITHMETIC", tuple(arithmetics), arithmetics[0]),
-            *(Knob(knob, options, start.knobs[knob]) for knob, options in values.items()),
+            *(Knob(knob, options, own[0].knobs[knob]) for knob, options in values.items()),
             Knob("SHARED_KB", (shared_kb,), shared_kb),
-            *tail.knobs(start.load.ms(split=not tf32, store_ms=0)),
+            *tail.knobs(own[0].load.ms(split=not tf32, store_ms=0)),
         )
-        return Variant(knobs, allows)
+        runners_up = [option.knobs for option in favourites if option.knobs["BOXES"] in boxes and name != "plain"]
+        return Variant(knobs, allows, runners_up=tuple(runners_up[1:]))
 
     engines = ["wgmma", "mma"] if target.capability == 90 else ["mma"]
     arithmetics = tf32 + ["split_bf16"] * target.split
     fast = [variant("single", engines, arithmetics, (1,)), variant("series", engines, arithmetics, (4, 16))]
-    if ranked and ranked[0].knobs["BOXES"] > 1:
+    if favourites and favourites[0].knobs["BOXES"] > 1:
         fast.reverse()
     return Space((*fast, variant("plain", ["fma"], [*tf32, "float32"], (1,))))
+
+
+def _favourites(ranked: list[tuple[float, Option]]) -> list[Option]:
+    """The best by the estimate, and others that are nearly as good but unlike it, in case the estimate errs."""
+    shortlist = ranked[:SHORTLIST]
+    chosen = [option for _, option in shortlist[:1]]
+
+    def appeal(entry: tuple[float, Option]) -> float:
+        ms, option = entry
+        unlike = min(sum(value != other.knobs[name] for name, value in option.knobs.items()) for other in chosen)
+        return min(unlike, 3) * UNLIKENESS - ms / ranked[0][0] if unlike else -math.inf
+
+    while len(chosen) < min(FAVOURITES, len(shortlist)):
+        chosen.append(max(shortlist, key=appeal)[1])
+    return chosen

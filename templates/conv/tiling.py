@@ -39,11 +39,24 @@ class Tiling:
             for axis, side, size in zip(self.layer.axes[:2], self.sides, self.box, strict=False)
         )
 
+    @property
+    def spans_rows(self) -> bool:
+        return self.sides[2] >= self.layer.axes[2].positions
+
+    @property
+    def input_run(self) -> int:
+        """About how many floats of a patch are neighbours in global memory."""
+        return self.sides[2] * self.layer.axes[2].step * (self.sides[1] if self.spans_rows else 1)
+
+    @property
+    def output_run(self) -> int:
+        return self.box[2] * (self.box[1] if self.spans_rows and self.gaps[1] == 1 else 1)
+
     @cached_property
     def vec(self) -> int:
-        width, columns = self.layer.axes[2], self.sides[2]
-        one_box_a_row = self.layer.alignment > 1 and columns >= width.positions
-        return self.layer.alignment if one_box_a_row else math.gcd(self.layer.alignment, columns * width.step)
+        """Floats a copy: rows and patches must start at multiples of it."""
+        between_patches = 0 if self.spans_rows else self.sides[2] * self.layer.axes[2].step
+        return math.gcd(self.layer.alignment, between_patches)
 
     @cached_property
     def reaches(self) -> list[Reach]:
