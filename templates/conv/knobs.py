@@ -36,7 +36,7 @@ class Tilings:
             "M_TILES": (1, 2, 4),
             "COLUMNS": self._columns(),
             "CHUNK": self._chunks(),
-            "BOXES": (1, 4, 16),
+            "BOXES": (1, 4),  # longer series are left to the search
             "PHASE_AXES": self._phase_axes(),
         }
         self._sides = cache(lambda rows, columns: best_sides(layer, rows, columns, needs.multiple))
