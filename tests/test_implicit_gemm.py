@@ -80,9 +80,9 @@ def test_any_geometry_in_any_configuration(device, name):
 @pytest.mark.parametrize(
     ("knobs", "layer"),
     [
-        ({"VARIANT": "series", "CHUNK": 16, "MIN_BLOCKS": 4, "WARPS": 4, "TILE_OC": 32}, "Conv2d(40, 32, 3)"),
+        ({"VARIANT": "series", "CHUNK": 16, "MIN_BLOCKS": 4, "WARPS": 4, "OC_TILE": 32}, "Conv2d(40, 32, 3)"),
         ({"VARIANT": "single", "ENGINE": "mma", "CHUNK": 8}, "Conv2d(40, 40, (5, 3))"),
-        ({"VARIANT": "plain", "PHASE_AXES": 1, "CHUNK": 8, "TILE_OC": 64}, "ConvTranspose2d(40, 64, 4, stride=2)"),
+        ({"VARIANT": "plain", "PHASE_AXES": 1, "CHUNK": 8, "OC_TILE": 64}, "ConvTranspose2d(40, 64, 4, stride=2)"),
     ],
 )
 def test_weights_that_do_not_fit_go_round_a_ring(device, knobs, layer):

@@ -73,7 +73,7 @@ def test_a_group_norm_whose_tail_reads_its_input_at_sizes_that_vary(device, knob
         "Conv3d(2, 12, 1); self.norm = nn.GroupNorm(3, 12)",
         "2, 2, 3, *torch.randint(6, 14, (2,), device='cpu').tolist()",
     )
-    export = fused(device, layers, "(y + self.norm(y).tanh()).sum(3)", shape, NORM=knob, TILE_OC=8)
+    export = fused(device, layers, "(y + self.norm(y).tanh()).sum(3)", shape, NORM=knob, OC_TILE=8)
     for seed in range(4):
         export.agrees(*export.problem.inputs(seed))
 

@@ -80,14 +80,14 @@ class Tail:
         sizes = (size * side for size, side in zip(shape.largest[2:], shape.window, strict=True))
         return Shape(tuple(extent), (1, 1, 1), True, (*self.source.largest[:2], *sizes))
 
-    def allows(self, box: Sequence[int], tile_oc: int, steps: Sequence[int] = (1, 1)) -> bool:
+    def allows(self, box: Sequence[int], oc_tile: int, steps: Sequence[int] = (1, 1)) -> bool:
         """`steps` lie between a box's planes, and between its rows."""
         _, channels, _, _, width = self.source.largest
         return (
             all(side % multiple == 0 for side, multiple in zip(box, self.needs.multiple, strict=True))
             and all(1 in pair for pair in zip(steps, self.needs.multiple, strict=False))
             and (not self.needs.whole_rows or box[2] >= width)
-            and (not self.needs.all_channels or tile_oc >= channels)
+            and (not self.needs.all_channels or oc_tile >= channels)
         )
 
     def knobs(self, producer_ms: float) -> tuple[Knob, ...]:
@@ -105,9 +105,9 @@ class Tail:
         return 0 if self.reduction["whole_planes"] else 2 * self.last.store_ms(box, steps, self.reduction["axes"])
 
 
-def tile_bytes(box: Sequence[int], tile_oc: int) -> int:
+def tile_bytes(box: Sequence[int], oc_tile: int) -> int:
     """`tail::TILE_BYTES`."""
-    return 4 * tile_oc * ((math.prod(box) + 3) // 8 * 8 + 4)
+    return 4 * oc_tile * ((math.prod(box) + 3) // 8 * 8 + 4)
 
 
 def fuse_tail(

@@ -32,7 +32,7 @@ class Load(NamedTuple):
         """The clocks that each unit of an SM spends on a box, and the box's own chain of waits, overlap in part."""
         tiling, weights, patches = self.tiling, self.weight_bytes, self.patch_bytes
         products = self.steps * tiling.warps / 4 * tiling.m_tiles  # of 64 rows and one step
-        columns = tiling.tile_oc * (3 if split else 2)
+        columns = tiling.oc_tile * (3 if split else 2)
         tensor = products * columns / 4
         shared = (products * (32 + columns / 4) + (weights + patches + 8 * self.outputs) / 128) / 3
 
@@ -56,11 +56,11 @@ class Load(NamedTuple):
 
 def load_of(tiling: Tiling, blocks: int, stages: int) -> Load:
     layer, share = tiling.layer, tiling.chunks / len(tiling.steps)
-    kinds = layer.groups * ceil_div(layer.outputs, tiling.tile_oc) * len(tiling.steps)
+    kinds = layer.groups * ceil_div(layer.outputs, tiling.oc_tile) * len(tiling.steps)
     boxes = layer.images * math.prod(map(ceil_div, (axis.positions for axis in layer.axes), tiling.sides))
     is_resident = stages >= tiling.chunks * max(tiling.slabs)
     phases = [steps for each in tiling.steps for steps in each if steps]
-    weight_bytes = share * sum(tiling.slabs) * tiling.tile_oc * SLAB_ROW_BYTES
+    weight_bytes = share * sum(tiling.slabs) * tiling.oc_tile * SLAB_ROW_BYTES
     return Load(
         tiling,
         blocks,
@@ -70,7 +70,7 @@ def load_of(tiling: Tiling, blocks: int, stages: int) -> Load:
         is_resident=is_resident,
         weight_bytes=weight_bytes / (tiling.boxes if is_resident else 1),
         patch_bytes=share * sum(map(bool, tiling.slabs)) * 4 * tiling.chunk * tiling.patch_words,
-        outputs=math.prod(tiling.box) * tiling.tile_oc,
+        outputs=math.prod(tiling.box) * tiling.oc_tile,
     )
 
 

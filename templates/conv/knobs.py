@@ -31,7 +31,7 @@ class Tilings:
     def __init__(self, layer: Layer, needs: Needs) -> None:
         self.layer, self.needs = layer, needs
         self.values = {
-            "TILE_OC": self._channel_tiles(),
+            "OC_TILE": self._channel_tiles(),
             "WARPS": (4, 8, 12, 16),
             "M_TILES": (1, 2, 4),
             "COLUMNS": self._columns(),
@@ -66,15 +66,15 @@ class Tilings:
         return options
 
     def _tiling(
-        self, tile_oc: int, warps: int, m_tiles: int, columns: int, chunk: int, boxes: int, phase_axes: int
+        self, oc_tile: int, warps: int, m_tiles: int, columns: int, chunk: int, boxes: int, phase_axes: int
     ) -> Tiling | None:
         rows = 16 * warps * m_tiles
-        if min(tile_oc, rows, columns, chunk, boxes) < 1 or tile_oc % 8 or warps % 4 or phase_axes not in (1, 2, 3):
+        if min(oc_tile, rows, columns, chunk, boxes) < 1 or oc_tile % 8 or warps % 4 or phase_axes not in (1, 2, 3):
             return None
         sides = self._sides(rows, columns)
-        if not sides or m_tiles * tile_oc // 2 > MOST_SUMS or (2 * math.prod(sides) <= rows and rows > 64):
+        if not sides or m_tiles * oc_tile // 2 > MOST_SUMS or (2 * math.prod(sides) <= rows and rows > 64):
             return None
-        return Tiling(self.layer, sides, phase_axes, tile_oc, warps, m_tiles, chunk, boxes)
+        return Tiling(self.layer, sides, phase_axes, oc_tile, warps, m_tiles, chunk, boxes)
 
     def _channel_tiles(self) -> tuple[int, ...]:
         outputs = self.layer.outputs
@@ -128,7 +128,7 @@ def space_for(layer: Layer, tail: Tail, target: Target) -> Space:
             if not tiling or not knobs["SHARED_KB"] <= shared_kb or knobs["MIN_BLOCKS"] < 1:
                 return False
             fits = tiling.stages(knobs["MIN_BLOCKS"], knobs["SHARED_KB"] << 10)
-            return bool(fits and tail.allows(tiling.box, tiling.tile_oc, tiling.gaps))
+            return bool(fits and tail.allows(tiling.box, tiling.oc_tile, tiling.gaps))
 
         label = Knob("VARIANT", (name,), name)
         own = [option for option in promising if option.knobs["BOXES"] in boxes]

@@ -20,7 +20,7 @@ class Tiling:
     layer: Layer
     sides: tuple[int, ...]  # of the box, in positions
     phase_axes: int
-    tile_oc: int
+    oc_tile: int
     warps: int
     m_tiles: int
     chunk: int
@@ -94,7 +94,7 @@ class Tiling:
     def sums(self) -> int:
         """Accumulators a thread."""
         phases = max(sum(map(bool, phases)) for phases in self.steps)
-        return phases * self.m_tiles * self.tile_oc // 2
+        return phases * self.m_tiles * self.oc_tile // 2
 
     @cached_property
     def registers(self) -> int:
@@ -107,8 +107,8 @@ class Tiling:
             return 0
         offsets = 4 * max(self.slabs) * (SLAB_K if self.chunk % STEP_K else 2)
         room = (shared_bytes + RESERVED_BYTES) // blocks // 128 * 128 - RESERVED_BYTES - offsets - 16 * MOST_STAGES - 32
-        tile, patches = tile_bytes(self.box, self.tile_oc), 4 * min(2, self.chunks) * (self.chunk * self.pitch + 4)
-        slab, needed = self.tile_oc * SLAB_ROW_BYTES, self.chunks * max(self.slabs)
+        tile, patches = tile_bytes(self.box, self.oc_tile), 4 * min(2, self.chunks) * (self.chunk * self.pitch + 4)
+        slab, needed = self.oc_tile * SLAB_ROW_BYTES, self.chunks * max(self.slabs)
         fitting = (room - patches - tile * (self.boxes > 1)) // slab if tile <= room else 0
         if needed <= fitting and (self.boxes > 1 or needed * slab <= SMALL_WEIGHTS or needed <= MOST_STAGES):
             return needed
