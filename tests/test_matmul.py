@@ -128,10 +128,18 @@ def test_the_defaults_stream_the_larger_operand_and_split_a_long_sum():
     [
         ("x @ y[:, 0]", ["reduce"], []),
         ("(x @ y).softmax(1)", ["matmul", "reduce"], []),
-        ("torch.addmm(y[0], x, y, alpha=2)", [], ["addmm"]),
+        ("torch.addmm(y[0], x, y, alpha=0)", [], ["addmm"]),
         ("torch.einsum('ik,kj,kl->ijl', x, y, y)", [], ["einsum"]),
     ],
 )
 def test_what_is_no_plain_product_goes_elsewhere(forward, templates, library_ops):
     plan = plan_of(product(forward, "(30, 40), (40, 50)"))
     assert ([stage.template for stage in plan.stages.values()], plan.library_ops) == (templates, library_ops)
+
+
+@pytest.mark.parametrize(("bias", "beta"), [("y[0]", -2), ("y[0] / 0", 0)])
+def test_alpha_and_beta_are_fused_and_a_beta_of_zero_hides_the_bias(device, bias, beta):
+    problem = product(f"torch.addmm({bias}, x, y, alpha=0.5, beta={beta}).tanh()", "(5, 8), (8, 6)")
+    export = export_of(problem, device, FMA | THREADS)
+    assert (export.plan.tuned.stages[-1].op_names[-2:], export.plan.library_ops) == (["addmm", "tanh"], [])
+    export.agrees()

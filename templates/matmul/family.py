@@ -113,13 +113,10 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     operands = {side: _operand(side, product, views, stage) for side in SIDES}
     tail = _tail(op, around)
     ops = around.in_order([*views, op, *tail, *around.views_behind(tail)])
-    source, after = op.result, [each for each in ops if each is not op]
-    if bias is not None:
-        source = Value(f"{op.result.name} without bias", op.result.shape, "float32")
-        biased = Op(op.result, "aten.add.Tensor", {"self": source, "other": bias, "alpha": 1}, 2)
-        after = [biased if each is op else each for each in ops]
+    source, own = _after_product(op, bias)
+    after = [step for each in ops for step in (own if each is op else [each])]
     coordinates = {"batch": len(product.batch), "m": len(product.m), "n": len(product.n)}
-    epilogue = stage.chain(after if tail or bias else [], source, coordinates)
+    epilogue = stage.chain(after if tail or own else [], source, coordinates)
     batches, depth = product.size(product.batch), product.size(product.k)
     facts = {
         **operands,
@@ -138,7 +135,8 @@ def _spelled(op: Op) -> tuple[Factor, Factor, Labels, Value | None] | None:
     if op.name not in OPERANDS or op.mutates or op.function != f"aten.{op.name}.default":
         return None
     left, right, bias = (name and op.arguments[name] for name in OPERANDS[op.name])
-    if (op.arguments.get("alpha", 1), op.arguments.get("beta", 1)) != (1, 1) or len(right.shape) < 2:
+    alpha, beta = _scales(op)
+    if not all(isinstance(scale, int | float) for scale in (alpha, beta)) or not alpha or len(right.shape) < 2:
         return None
     kept = range(-len(op.result.shape), 0)
     if op.name == "linear":
@@ -147,6 +145,22 @@ def _spelled(op: Op) -> tuple[Factor, Factor, Labels, Value | None] | None:
         return None
     labels = [*range(-len(left.shape), -1), "k"], [*range(-len(right.shape), -2), "k", -1]
     return Factor(left, labels[0]), Factor(right, labels[1]), kept, bias
+
+
+def _scales(op: Op) -> tuple[Any, Any]:
+    return op.arguments.get("alpha", 1), op.arguments.get("beta", 1)
+
+
+def _after_product(op: Op, bias: Value | None) -> tuple[Value, list[Op]]:
+    """The bare product, and the steps from it to the result. As in BLAS, a beta of 0 hides a NaN in the bias."""
+    (alpha, beta), steps, result = _scales(op), list[Op](), op.result
+    if bias is not None and beta:
+        result = Value(f"{result.name} without bias", result.shape, "float32")
+        steps.append(Op(op.result, "aten.add.Tensor", {"self": result, "other": bias, "alpha": beta}, 2))
+    if alpha != 1:
+        scaled, result = result, Value(f"{result.name} unscaled", result.shape, "float32")
+        steps.append(Op(scaled, "aten.mul.Tensor", {"self": result, "other": alpha}, 2))
+    return result, steps[::-1]
 
 
 def _einsum(op: Op) -> tuple[Factor, Factor, Labels, None] | None:
