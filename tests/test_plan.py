@@ -201,3 +201,19 @@ def test_a_gpu_with_no_kernel_for_a_product_leaves_it_to_pytorch():
     assert plan.on(Target(capability=80)) is plan
     older = plan.on(Target(64 << 10, 75))
     assert (older.library_ops, [stage.op_names for stage in older.tuned.stages]) == (["linear"], [["relu"]])
+
+
+def product_spaces():
+    plan = plan_of(problem_of("self.f(x).relu()", "torch.rand(4, 8)", "self.f = nn.Linear(8, 8)"))
+    return {name: space_of(stage, Target()) for name, stage in plan.stages.items()}
+
+
+def test_variants_that_are_switched_off_leave_no_points_to_try():
+    [space] = with_knobs(product_spaces(), {"VARIANT": ["fma"]}).values()
+    assert [variant.knobs[0].default for variant in space.variants if variant.points > 1] == ["fma"]
+
+
+@pytest.mark.parametrize("knobs", [{"SPLIT": [0]}, {"TILE_N": [64, -1]}, {"STAGES": [2.5]}])
+def test_a_built_in_knob_takes_only_counts(knobs):
+    with pytest.raises(InputError, match="takes values like"):
+        with_knobs(product_spaces(), knobs)

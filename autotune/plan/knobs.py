@@ -17,11 +17,12 @@ def with_knobs(spaces: Mapping[str, Space], values: Mapping[str, Sequence[Any]])
     known = dict.fromkeys(
         knob.name for space in spaces.values() for variant in space.variants for knob in variant.knobs
     )
+    is_built_in = all(variant.template != "own" for space in spaces.values() for variant in space.variants)
     for name, given in values.items():
         if name not in known:
             raise InputError(f"There is no knob {name}. There are: {', '.join(known)}.")
         own = [value for space in spaces.values() for value in space.values(name)]
-        if any(isinstance(value, str) != isinstance(own[0], str) for value in given):
+        if not all(_is_like(value, own, is_count=is_built_in) for value in given):
             raise InputError(f"The knob {name} takes values like {', '.join(map(str, dict.fromkeys(own)))}.")
 
     # A variant of one family says nothing about the stages of another.
@@ -38,8 +39,9 @@ def with_knobs(spaces: Mapping[str, Space], values: Mapping[str, Sequence[Any]])
         if len(space.variants) == 1:
             return replace(variant, knobs=(label, *knobs))
         name = variant.knobs[0]  # it names the variant, so it can only switch it off
-        allows = variant.allows if name.default in label.values else lambda config: False
-        return replace(variant, knobs=(name, *knobs), allows=allows)
+        if name.default not in label.values:  # without its knobs, or their points would be listed and drawn in vain
+            return replace(variant, knobs=(name,), allows=lambda config: False)
+        return replace(variant, knobs=(name, *knobs))
 
     result = {
         stage: Space(tuple(changed(variant, space) for variant in _meant(space, values)))
@@ -51,6 +53,13 @@ def with_knobs(spaces: Mapping[str, Space], values: Mapping[str, Sequence[Any]])
                 f"No configuration of {stage} meets its constraints{' with these --knob values' * bool(values)}."
             )
     return result
+
+
+def _is_like(value: Any, own: Sequence[Any], *, is_count: bool) -> bool:
+    """The built-in constraints divide by their knobs, and index with them."""
+    if isinstance(value, str) or isinstance(own[0], str):
+        return isinstance(value, str) == isinstance(own[0], str)
+    return not is_count or (isinstance(value, int) and value >= min(1, *own))
 
 
 def _meant(space: Space, values: Mapping[str, Sequence[Any]]) -> list[Variant]:
