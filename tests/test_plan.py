@@ -217,3 +217,9 @@ def test_variants_that_are_switched_off_leave_no_points_to_try():
 def test_a_built_in_knob_takes_only_counts(knobs):
     with pytest.raises(InputError, match="takes values like"):
         with_knobs(product_spaces(), knobs)
+
+
+def test_a_reshape_that_may_be_a_view_of_an_input_keeps_its_writes():
+    problem = problem_of("y = x.T.reshape(-1)\ny[:2] = 0\nreturn x + 1", "torch.rand(3, 6)")
+    export = Export(problem, "cpu")
+    export.agrees(torch.rand(6, 3).T)
