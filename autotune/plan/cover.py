@@ -58,11 +58,16 @@ class Plan:
         taken = {value.name for stage in self.tuned.stages for value in stage.inputs.values()}
         names = []
         for op in reversed([step for step in self.tuned.steps if isinstance(step, Op)]):
-            if op.is_view and op.result.name in taken and (op.name in _DENSE_VIEWS or op.name == "getitem"):
+            if op.is_view and op.result.name in taken and _stays_dense(op):
                 taken.add(op.operands[0].name)
             elif op.result.name in taken if op.is_view else not op.is_python:
                 names.append(op.name)
         return names[::-1]
+
+
+def _stays_dense(view: Op) -> bool:
+    is_whole = view.name == "slice" and view.result.shape == view.operands[0].shape  # the `:` of t[:, :, None]
+    return is_whole or view.name in _DENSE_VIEWS or view.name == "getitem"
 
 
 def cover(graph: Graph, among: Sequence[Family] = (), target: Target = HOPPER) -> Cover:
