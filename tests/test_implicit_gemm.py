@@ -8,7 +8,7 @@ import pytest
 import torch
 from harness import PROBLEMS, Export, nearest, plan_of, problem_of
 
-from autotune.plan.families import space_of
+from autotune.plan.families import space_of, variant_names
 from autotune.plan.space import Target
 from autotune.problem.source import Problem
 from autotune.verdict.arithmetic import Declared
@@ -153,3 +153,9 @@ def test_an_output_of_2_to_the_31_elements_is_one_stage():
     [stage] = plan.stages.values()
     assert (stage.template, plan.library_ops) == ("conv", [])
     assert math.prod(map(plan.tuned.graph.largest, stage.output.shape)) == 1 << 31
+
+
+@pytest.mark.parametrize("target", [Target(), Target(99 << 10, 86), Target(64 << 10, 75)])
+def test_the_variants_are_known_without_ranking_the_tilings(target):
+    [stage] = plan_of(layer_problem("3d")).stages.values()
+    assert {*variant_names(stage, target)} == {config["VARIANT"] for config in space_of(stage, target).defaults()}

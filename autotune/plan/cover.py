@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from autotune.plan.families import Family, families, space_of
+from autotune.plan.families import Family, families, space_of, variant_names
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Graph, Op, values_in
 from autotune.plan.space import Target
@@ -90,16 +90,15 @@ def _best_stage(op: Op, around: Neighbourhood, rivals: Sequence[Family], target:
 
     def can_run(stage: Stage) -> bool:
         keeps_strides = around.graph.strided.isdisjoint(value.name for value in stage.outputs.values())
-        return keeps_strides and bool(space_of(stage, target).defaults())
+        return keeps_strides and bool(variant_names(stage, target))
 
     stages = [stage for family in rivals if (stage := family.match(op, around))]
     stages.sort(key=lambda stage: (len(stage.op_names), families()[stage.template].merit(stage)), reverse=True)
     best = next(filter(can_run, stages), None)
     if best is None:
         return None
-    alike = filter(can_run, filter(None, (_called_like(other, best) for other in stages if other is not best)))
-    named = {str(variant.knobs[0].default): each for each in alike for variant in space_of(each, target).variants}
-    return replace(best, rivals=named)
+    alike = filter(None, (_called_like(other, best) for other in stages if other is not best))
+    return replace(best, rivals={name: each for each in alike for name in variant_names(each, target)})
 
 
 def _called_like(stage: Stage, other: Stage) -> Stage | None:

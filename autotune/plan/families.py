@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -25,6 +25,8 @@ class Family:
     rank: int  # families with a lower rank choose their operations first; those of one rank compete
     variables: Callable[[Stage, Config], Mapping[str, Any]] = lambda stage, config: config  # beside the stage's facts
     merit: Callable[[Stage], int] = lambda stage: 0  # of competing stages that fuse the same, the best is tried first
+    # Where a space is slow to make: the names of its variants, or none if no configuration is allowed.
+    variant_names: Callable[[Stage, Target], Sequence[str]] | None = None
 
 
 @cache
@@ -39,6 +41,16 @@ def families() -> dict[str, Family]:
         spec.loader.exec_module(module)
         found[path.parent.name] = module.FAMILY
     return dict(sorted(found.items(), key=lambda item: item[1].rank))
+
+
+def variant_names(stage: Stage, target: Target) -> Sequence[str]:
+    """Of the stage's own template. None of them where it cannot run."""
+    family = families()[stage.template]
+    if family.variant_names:
+        return family.variant_names(stage, target)
+    variants = family.space(stage, target).variants
+    can_run = any(variant.defaults() for variant in variants)
+    return [str(variant.knobs[0].default) for variant in variants if can_run]
 
 
 def space_of(stage: Stage, target: Target) -> Space:

@@ -13,7 +13,7 @@ from autotune.plan.space import Config, Space, Target
 from autotune.plan.stage import Stage, StageBuilder
 from autotune.plan.tails import Needs, fuse_tail
 
-from .knobs import space_for, tilings_of
+from .knobs import space_for, tilings_of, variant_names_for
 from .layer import Axis, Layer
 
 FUNCTION = re.compile(r"aten\.conv(_transpose)?([123])d\.(?:default|padding|input)")
@@ -73,6 +73,10 @@ def space(stage: Stage, target: Target) -> Space:
     return space_for(Layer.of(stage.facts), stage.facts["tail"], target)
 
 
+def variant_names(stage: Stage, target: Target) -> Sequence[str]:
+    return variant_names_for(Layer.of(stage.facts), stage.facts["tail"], target)
+
+
 def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     tiling = tilings_of(Layer.of(stage.facts), stage.facts["tail"].needs).of(config)
     assert tiling
@@ -103,4 +107,4 @@ def _axes(op: Op, transposed: bool, pads: Sequence[int], around: Neighbourhood) 
     return tuple(axes[-3:])
 
 
-FAMILY = Family(match, space, rank=10, variables=variables, merit=merit)
+FAMILY = Family(match, space, rank=10, variables=variables, merit=merit, variant_names=variant_names)

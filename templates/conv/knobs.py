@@ -45,9 +45,9 @@ class Tilings:
     def of(self, knobs: Mapping[str, Any]) -> Tiling | None:
         return self._at(*(knobs[name] for name in self.values))
 
-    def has_any(self) -> bool:
+    def has_any(self, shared_bytes: int = Target.shared_bytes) -> bool:
         tilings = itertools.starmap(self._at, itertools.product(*self.values.values()))
-        return any(tiling and tiling.stages(1, Target.shared_bytes) for tiling in tilings)
+        return any(tiling and tiling.stages(1, shared_bytes) for tiling in tilings)
 
     def least_ms(self) -> float:
         """Without stores, and before the arithmetic is known."""
@@ -106,6 +106,11 @@ class Tilings:
 
 
 tilings_of = lru_cache(maxsize=16)(Tilings)
+
+
+def variant_names_for(layer: Layer, tail: Tail, target: Target) -> tuple[str, ...]:
+    can_run = target.capability >= 80 and tilings_of(layer, tail.needs).has_any(target.shared_bytes >> 10 << 10)
+    return ("single", "series", "plain") if can_run else ()
 
 
 def space_for(layer: Layer, tail: Tail, target: Target) -> Space:
