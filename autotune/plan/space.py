@@ -97,12 +97,12 @@ class Space:
         """One for each variant that has any allowed configuration, with its runners-up. The likeliest winner first."""
         return [config for variant in self.variants for config in variant.defaults()]
 
-    def count(self) -> int:
+    def count(self, most_listed: int = MAX_LISTED) -> int:
         """Exact where the space can be listed, else estimated from a sample."""
-        rng, samples = random.Random(0), 10_000
+        rng, samples = random.Random(0), min(10_000, most_listed)
         return sum(
             sum(1 for _ in variant.nearest({}))
-            if variant.points <= MAX_LISTED
+            if variant.points <= most_listed
             else variant.points * sum(variant.allows(variant.draw(rng)) for _ in range(samples)) // samples
             for variant in self.variants
         )
