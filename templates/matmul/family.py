@@ -369,6 +369,8 @@ def space(stage: Stage, target: Target) -> Space:
         Knob("UNROLL", (8, 16, 32), 16),
         copies,
     )
+    if target.capability < 80:  # without its knobs, or their points would all be tried in vain
+        return Space((Variant(fma[:1], lambda knobs: False),))
     exact = Variant(fma, fma_allows)
     if not arithmetics:
         return Space((exact,))
