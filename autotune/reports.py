@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.plan.cover import Plan
-from autotune.plan.space import MAX_LISTED, Space
+from autotune.plan.space import Space
 from autotune.study.records import Run, Trial, Winner
 from autotune.verdict.results import Judgement
 
@@ -20,7 +20,7 @@ HOST_NOTICE = "The kernels ran on the host, so these times say nothing about a G
 def of_plan(plan: Plan, spaces: Mapping[str, Space]) -> Report:
     names = {stage.key: name for name, stage in plan.stages.items()}
     # Listing one space can take seconds, and a whole network has a hundred.
-    most_listed = MAX_LISTED if len(spaces) <= 2 else max(500, 20_000 // len(spaces))
+    most_listed = 150_000 if len(spaces) <= 2 else max(500, 20_000 // len(spaces))
     counts = {name: space.count(most_listed) for name, space in spaces.items()}
     stages = [
         {
