@@ -220,7 +220,7 @@ def test_a_built_in_knob_takes_only_counts(knobs):
 
 
 def test_a_reshape_that_may_be_a_view_of_an_input_keeps_its_writes():
-    problem = problem_of("y = x.T.reshape(-1)\ny[:2] = 0\nreturn x + 1", "torch.rand(3, 6)")
+    problem = problem_of("y = x.T.reshape(-1)\ny[:2] = 0\nreturn y, x + 1", "torch.rand(3, 6)")
     export = Export(problem, "cpu")
     export.agrees(export.inputs[0].T.contiguous().T)
 
