@@ -49,7 +49,8 @@ def variant_names(stage: Stage, target: Target) -> Sequence[str]:
     if family.variant_names:
         return family.variant_names(stage, target)
     variants = family.space(stage, target).variants
-    can_run = any(variant.defaults() for variant in variants)
+    # Showing that a variant allows nothing takes all its points, so the smallest goes first.
+    can_run = any(variant.defaults() for variant in sorted(variants, key=lambda variant: variant.points))
     return [str(variant.knobs[0].default) for variant in variants if can_run]
 
 
