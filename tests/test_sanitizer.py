@@ -57,6 +57,7 @@ def sanitized(problem, text):
         (LAYERS, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
         (TAILS, {"NORM": "store"}),
         (PRODUCT, {"VARIANT": "mma", "COPIES": "threads", "STAGES": 2, "SPLIT": 2}),
+        (PRODUCT, {"VARIANT": "wgmma", "STAGES": 2}),
     ],
     ids=[
         "mma",
@@ -71,6 +72,7 @@ def sanitized(problem, text):
         "conv-series",
         "tails",
         "product",
+        "product-wgmma",
     ],
 )
 def test_every_template_is_clean(problem, knobs):

@@ -117,6 +117,13 @@ def test_a_damaged_row_counts_as_not_run(tmp_path, old, new):
         read(tmp_path)
 
 
+def test_a_row_without_peak_memory_still_counts(tmp_path):
+    stored(tmp_path, {"a.py": tuned(1.0, 4.0)})
+    [file] = tmp_path.glob("suite/gpu/*.json")
+    file.write_text("\n".join(line for line in file.read_text().splitlines() if "peak_bytes" not in line))
+    assert read(tmp_path)["rows"][0]["speedup"] == 4.0
+
+
 def test_names_and_reasons_stay_text(tmp_path):
     name = "=1|[red]<b>_x_.py"
     stored(tmp_path, {name: Row(status="failed", reason="@SUM(1)\n# \x1b[2J![x](http://y)", device="H100")})

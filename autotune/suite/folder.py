@@ -16,6 +16,7 @@ from autotune.study.lock import only_writer
 from autotune.suite.row import Row, Status
 
 FORMAT_VERSION = 1
+_MAY_BE_MISSING = dict.fromkeys(("peak_bytes", "eager_peak_bytes"))  # from a row of this format
 
 
 class Shelf:
@@ -46,7 +47,7 @@ class Shelf:
                 raise InputError(
                     f"{path} has format {version}, and this autotune reads up to {FORMAT_VERSION}. Upgrade autotune."
                 )
-            return _sound(_typed(stored["row"], Row))
+            return _sound(_typed({**_MAY_BE_MISSING, **stored["row"]}, Row))
         except FileNotFoundError:
             return None
         except OSError as error:
