@@ -7,6 +7,7 @@ from harness import PROBLEMS, nearest, plan_of, problem_of
 from operations import every_operation
 
 from autotune.build.result import first_error
+from autotune.build.toolchain import output_of
 from autotune.candidate.cuda import Candidate
 from autotune.plan.families import families
 from autotune.problem.source import Problem
@@ -66,11 +67,11 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
     problem, knobs = VARIANTS[variant]
     [(name, stage)] = plan_of(problem).stages.items()
     (tmp_path / "kernel.cu").write_text(Candidate(name, stage, nearest(stage, knobs)).source("cuda"))
-    targets = [
-        f"-gencode=arch=compute_{arch},code=sm_{arch}"
-        for arch in ("90a" if "wgmma" in str(knobs) else "80 90a").split()
-    ]
-    command = ["nvcc", "-std=c++17", *CUDA_FLAGS, *targets, "-c", "kernel.cu"]
+    has_wgmma = "wgmma" in str(knobs)
+    targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in ("90a" if has_wgmma else "80 90a").split()]
+    # Optimising takes most of the time, and decides nothing here but whether wgmmas overlap.
+    quick = ["--Ofast-compile=max"] * (not has_wgmma and "--Ofast-compile" in output_of("nvcc", "--help"))
+    command = ["nvcc", "-std=c++17", *CUDA_FLAGS, *quick, *targets, "-c", "kernel.cu"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, first_error(done.stdout + done.stderr)
     assert "instructions are serialized" not in done.stdout + done.stderr

@@ -134,7 +134,8 @@ def test_a_users_template_compiles_with_nvcc(tmp_path, swish_plan):
 def test_knob_options_narrow_and_widen_the_built_in_ones():
     spaces = {name: space_of(stage, Target()) for name, stage in plan_of(STARTED["87"]).stages.items()}
     [space] = with_knobs(spaces, {"OC_TILE": [8, 48]}).values()
-    assert [(config["VARIANT"], config["OC_TILE"]) for config in space.defaults()] == [("mma", 48), ("fma", 8)]
+    assert [(config["VARIANT"], config["OC_TILE"]) for config in space.defaults()[:2]] == [("mma", 48), ("fma", 8)]
+    assert {config["OC_TILE"] for config in space.defaults()} == {8, 48}
     [space] = with_knobs(spaces, {"VARIANT": ["fma"]}).values()
     assert [config["VARIANT"] for config in space.defaults()] == ["fma"]
     for knobs, message in [

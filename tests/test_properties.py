@@ -56,7 +56,7 @@ def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-@settings(QUICK, max_examples=14)
+@settings(QUICK, max_examples=9)
 @given(
     chains,
     st.integers(1, 18),

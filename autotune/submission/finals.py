@@ -126,15 +126,20 @@ class Finals:
         passed.sort(key=lambda trial: trial.verdict.ms or 0.0)
         if not passed:
             return _Ranking([], {}, None, None)
-        finalists = [t for t in passed[:FINALISTS] if not is_hopeless(t.verdict.ms or 0.0, passed[0].verdict.ms or 0.0)]
-        candidates = [session.candidate(name, trial.config) for trial in finalists]
-        times = session.rig.referee.race(session.plan, list(zip(candidates, session.build(candidates), strict=True)))
         ms = {trial.number: trial.verdict.ms or 0.0 for trial in passed}
-        ms |= dict(zip((trial.number for trial in finalists), times or [], strict=False))
+        finalists: list[Trial] = []
+        # The hopeless stay out, unless the race shows that the best time was a lucky one.
+        while joining := [
+            trial for trial in passed[len(finalists) : FINALISTS] if not is_hopeless(ms[trial.number], min(ms.values()))
+        ]:
+            finalists += joining
+            candidates = [session.candidate(name, trial.config) for trial in finalists]
+            entrants = list(zip(candidates, session.build(candidates), strict=True))
+            times = session.rig.referee.race(session.plan, entrants)
+            ms |= dict(zip((trial.number for trial in finalists), times or [], strict=False))
         eager_ms = times[-1] if times and session.rig.device.is_gpu else None
-        contenders = sorted(finalists, key=lambda trial: ms[trial.number]) + _reserves(
-            passed[len(finalists) :], FINALISTS + RESERVES - len(finalists)
-        )
+        reserves = _reserves(passed[len(finalists) :], FINALISTS + RESERVES - len(finalists))
+        contenders = sorted(finalists, key=lambda trial: ms[trial.number]) + reserves
         fastest = contenders[0]
         # Whoever brings a template wants that template, however it fares.
         if eager_ms is not None and session.rig.options.library and not session.rig.options.template:

@@ -16,7 +16,12 @@ MUTANTS = (
     ),
     Mutant("One element is written past the end", "pointwise", "i < count; i += THREADS)", "i <= count; i += THREADS)"),
     Mutant("ELU is wrong below zero", "pointwise", "expm1f(", "expf("),
-    Mutant("Softplus has no threshold", "pointwise", "> 20.0f ?", "> INFINITY ?"),
+    Mutant(
+        "Softplus is wrong below zero",
+        "pointwise",
+        "e = exp_approx(-fabsf(v));\n  const float high",
+        "e = exp_approx(-v);\n  const float high",
+    ),
     Mutant("A parameter is broadcast along the wrong dimension", "pointwise", ") / 401 % 7", ") % 7"),
     Mutant(
         "The result is written over the input",
