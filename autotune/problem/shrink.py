@@ -15,6 +15,7 @@ from autotune.problem.source import Problem
 
 MAX_ELEMENTS, MAX_PRODUCTS = 1 << 18, 1 << 25  # of one operation
 SMALLEST_BATCH, SMALLEST_SIZE = 2, 16
+SMALLEST_SIDE = 7  # of a volume, or of an image that still costs too many products
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class _Footprint:
     total: int
     batch: int
     constructor: str
+    has_volumes: bool
 
 
 def shrink(problem: Problem) -> Problem:
@@ -66,16 +68,16 @@ def _halve(
 ) -> tuple[tuple[int, ...], dict[str, Any], _Footprint] | None:
     """One step on the largest number in these constants, with a rank by which to choose among steps."""
     largest = max(max(_numbers(value)) for value in sizes.values())
+    smallest = SMALLEST_SIDE if before.has_volumes or before.largest <= MAX_ELEMENTS else SMALLEST_SIZE
     # Ragged and unlike its neighbours if the model allows it, so that tails get tested.
-    ragged = largest // 2 + 1 + position % 3 if largest > SMALLEST_SIZE else 0
+    ragged = largest // 2 + 1 + position % 3 if largest > smallest else 0
     for smaller in filter(None, (ragged, largest // 2)):
         halved = {name: _with_largest(value, smaller) for name, value in sizes.items()}
         after = _measure(problem.with_settings(halved)) if smaller >= SMALLEST_BATCH else None
         if after is None or after.total >= before.total:
             continue
-        is_batch = after.batch < before.batch
-        if is_batch or smaller >= SMALLEST_SIZE:
-            changes_model = after.constructor != before.constructor
+        is_batch, changes_model = after.batch < before.batch, after.constructor != before.constructor
+        if is_batch or smaller >= (SMALLEST_SIZE if changes_model else smallest):
             return (changes_model, not is_batch, -largest), halved, after
     return None
 
@@ -131,4 +133,5 @@ def _measure(problem: Problem) -> _Footprint | None:
         return None
     constructor = repr((loaded.init_inputs(), shapes_of(model.state_dict())))
     batch = next((shape[0] for shape in shapes_of(inputs) if shape), 0)
-    return _Footprint(max(sizes.seen, default=0), sizes.products, sum(sizes.seen), batch, constructor)
+    has_volumes = any(len(shape) >= 5 for shape in shapes_of(inputs))
+    return _Footprint(max(sizes.seen, default=0), sizes.products, sum(sizes.seen), batch, constructor, has_volumes)
