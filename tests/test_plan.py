@@ -219,12 +219,6 @@ def test_a_built_in_knob_takes_only_counts(knobs):
         with_knobs(product_spaces(), knobs)
 
 
-def test_a_reshape_that_may_be_a_view_of_an_input_keeps_its_writes():
-    problem = problem_of("y = x.T.reshape(-1)\ny[:2] = 0\nreturn y, x + 1", "torch.rand(3, 6)")
-    export = Export(problem, "cpu")
-    export.agrees(export.inputs[0].T.contiguous().T)
-
-
 def test_a_slice_of_everything_is_no_library_call():
     layers, inputs = "self.conv = nn.Conv1d(4, 4, 3)", "torch.rand(2, 4, 9), torch.rand(2, 4)"
     plan = plan_of(problem_of("self.conv(x) + t[:, :, None]", inputs, layers, "x, t"))

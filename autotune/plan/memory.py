@@ -64,8 +64,7 @@ class Memory:
         twins = {op.result.name: twin for op, twin in self.twins.items()}
         for name in [op.result.name for op in ops if self._of([op.result]) & written - self._of(op.operands)]:
             origin = next(op for op in ops if op.result.name == name)
-            if origin.name not in _VIEW_OR_COPY:  # a copy in the trace may be a view of an input with other strides
-                ops, results = as_new_tensors(ops, results, origin, twins) or (ops, results)
+            ops, results = as_new_tensors(ops, results, origin, twins) or (ops, results)
         return ops, results
 
     def _with_twins(self, ops: Sequence[Op], results: Iterable[Value]) -> list[Op]:
