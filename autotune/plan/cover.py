@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from autotune.plan.families import Family, families, space_of, variant_names
+from autotune.plan.families import Family, families, variant_names
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Graph, Op, values_in
 from autotune.plan.space import Target
@@ -47,7 +47,8 @@ class Plan:
 
     def on(self, target: Target) -> "Plan":
         """An older GPU may have no kernel for a stage. Other families then get its operations, or PyTorch does."""
-        if target == HOPPER or all(space_of(stage, target).defaults() for stage in self.stages.values()):
+        choices = (stage.by_template.values() for stage in self.stages.values())
+        if target == HOPPER or all(any(variant_names(each, target) for each in choice) for choice in choices):
             return self
         tuned, other = (cover(each.graph, target=target) for each in (self.tuned, self.other))
         return replace(self, tuned=tuned, other=other)

@@ -10,6 +10,8 @@ KnobValue = int | float | str
 Config = Mapping[str, KnobValue]
 
 MAX_LISTED = 1_000_000  # points; a larger space is only ever sampled
+REGISTERS_PER_SM, THREADS_PER_SM = 1 << 16, 2048
+SMS = 132  # of an H100. Only defaults and estimates may assume it.
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from autotune.plan.batch_norm import norm_facts
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Op, Value
 from autotune.plan.pointwise import float_literal
+from autotune.plan.region import SECTOR
 from autotune.plan.space import Knob, ceil_div
 from autotune.plan.stage import StageBuilder
 from autotune.plan.tail_links import SPATIAL, Link, Triple, links_after
@@ -17,7 +18,6 @@ Facts = Mapping[str, Any]
 
 BYTES_PER_MS, LAUNCH_MS = 2.8e9, 0.02
 ESTIMATE_MARGIN = 1.1
-SECTOR = 8  # floats
 PARTIAL_SECTOR_COST = 3  # in whole ones: it is read before it is written, and that by two boxes
 
 
@@ -114,8 +114,8 @@ def fuse_tail(
     convolution: Op,
     around: Neighbourhood,
     stage: StageBuilder,
-    fits: Callable[[Needs], bool] = lambda needs: True,
-    producer_ms: Callable[[Needs], float] = lambda needs: 0,
+    fits: Callable[[Needs], bool],
+    producer_ms: Callable[[Needs], float],
 ) -> tuple[list[Op], Tail]:
     """The tail adds the convolution's bias, and gives `stage` its tensors.
 

@@ -6,12 +6,12 @@ Its weights are fitted to some 500 timings of 60 layers on an H200. Within a lay
 import math
 from typing import NamedTuple
 
-from autotune.plan.space import ceil_div
+from autotune.plan.space import SMS, ceil_div
 from autotune.plan.tails import BYTES_PER_MS
 
 from .tiling import SLAB_ROW_BYTES, STEP_K, Tiling
 
-SMS, CLOCKS_PER_MS = 132, 1.7e6
+CLOCKS_PER_MS = 1.7e6
 SHORT_RUN = 18  # floats: memory moves runs of this length at half its speed
 
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from autotune.plan.space import ceil_div, round_up
+from autotune.plan.space import REGISTERS_PER_SM, THREADS_PER_SM, ceil_div, round_up
 from autotune.plan.tails import tile_bytes
 
 from .layer import Layer, Reach
 
 STEP_K, SLAB_K, SLAB_ROW_BYTES = 16, 32, 128
-REGISTERS_PER_SM, THREADS_PER_SM, RESERVED_BYTES = 65536, 2048, 1024
+RESERVED_BYTES = 1024
 FEWEST_STAGES, MOST_STAGES, SMALL_WEIGHTS = 3, 8, 32 << 10
 
 

@@ -9,14 +9,13 @@ from autotune.plan.families import Family
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Op
 from autotune.plan.pointwise import float_literal
-from autotune.plan.space import Knob, Space, Target, Variant, round_up
+from autotune.plan.space import REGISTERS_PER_SM, THREADS_PER_SM, Knob, Space, Target, Variant, round_up
 from autotune.plan.stage import Stage, StageBuilder
 
 MAX_IN_CHANNELS = 64
 COORDINATES = {"image": 1, "channel": 1, "pixel": 2}
 ARITHMETICS = ("float32", "split_bf16", "tf32_away", "tf32_even")
 SHIFTS = {"add": "+", "sub": "-"}
-REGISTERS_PER_SM, THREADS_PER_SM = 65536, 2048
 
 
 def match(op: Op, around: Neighbourhood) -> Stage | None:

@@ -15,7 +15,7 @@ from autotune.plan.loops.lazy import Point, canonical, in_memory
 from autotune.plan.loops.lowering import lower
 from autotune.plan.loops.scalars import Loop
 from autotune.plan.loops.sizes import is_negative, known_factor, times
-from autotune.plan.space import Config, Knob, Space, Target, Variant, at_most, ceil_div
+from autotune.plan.space import SMS, Config, Knob, Space, Target, Variant, at_most, ceil_div
 from autotune.plan.stage import PRODUCTS, Stage, StageBuilder
 
 SIDES = ("left", "right")
@@ -23,7 +23,7 @@ TF32 = ("tf32_even", "tf32_away")
 TILE_NS, STAGES = (16, 32, 64, 128, 192, 256), (2, 3, 4, 5, 6, 8)
 SPLITS, GROUPS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128), (1, 4, 8, 16, 128)
 SLAB_K, SLAB_ROW_BYTES, BARRIER_BYTES = 32, 128, 1024
-SMS, L2_BYTES = 132, 50 << 20  # only the defaults assume them
+L2_BYTES = 50 << 20  # only the defaults assume it
 LONGEST_RUN = 1024  # terms over which the tensor cores' drift stays well under the error of splitting
 OPERANDS: dict[str, tuple[Any, ...]] = {
     "matmul": ("self", "other", None),

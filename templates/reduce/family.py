@@ -13,7 +13,7 @@ from autotune.plan.loops.passes import WIDEST_PACK, Pass
 from autotune.plan.loops.scalars import ROW, STEP
 from autotune.plan.loops.sizes import known_factor, times
 from autotune.plan.region import grow
-from autotune.plan.space import Config, Knob, Space, Target, Variant, at_most, ceil_div, round_up
+from autotune.plan.space import REGISTERS_PER_SM, Config, Knob, Space, Target, Variant, at_most, ceil_div, round_up
 from autotune.plan.stage import Stage, StageBuilder
 
 KNOBS = {
@@ -25,7 +25,7 @@ KNOBS = {
     "VEC": (1, 2, 4),
     "UNROLL": (1, 2, 4, 8, 16),
 }
-THREADS_TO_FILL_A_GPU, REGISTERS_PER_SM = 1 << 18, 1 << 16
+THREADS_TO_FILL_A_GPU = 1 << 18
 WORDS = {"Sum<int64_t>": 2, "FirstLargest": 4, "Exponentials": 2, "Moments": 4, "int64_t": 2}  # all else has one
 LONGEST_WALK = 1 << 14  # packs a thread: more would cost accuracy, and take an age
 

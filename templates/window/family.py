@@ -13,7 +13,7 @@ from autotune.plan.families import Family
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Op, Size, Value, product
 from autotune.plan.padding import zero_padding
-from autotune.plan.space import Config, Knob, Space, Target, Variant, at_most, ceil_div, round_up
+from autotune.plan.space import REGISTERS_PER_SM, SMS, Config, Knob, Space, Target, Variant, at_most, ceil_div, round_up
 from autotune.plan.stage import Stage, StageBuilder
 
 FUNCTION = re.compile(r"aten\.(adaptive_)?(max_pool|avg_pool|conv)([123])d(?:_with_indices)?\.(?:default|padding)")
@@ -24,7 +24,7 @@ AXIS_BITS = 30  # places along an axis and within a window are 32-bit integers, 
 RUNS, ROWS, TILED_THREADS, WALKS = (1, 3, 5, 7, 9, 15), (1, 2, 4, 7, 8), (64, 128, 256), (1, 2, 4, 8, 16, 64)
 TEAMS, UNROLLS = (1, 2, 4, 8, 16, 32, 128, 256), (1, 2, 4, 8)
 MAX_HELD_TAPS, MAX_UNROLLED_TAPS, SHORTLIST = 128, 2048, 8
-SMS, REGISTERS_PER_QUARTER_SM = 132, 16384
+REGISTERS_PER_QUARTER_SM = REGISTERS_PER_SM // 4
 
 
 class Window(NamedTuple):
