@@ -32,7 +32,7 @@ def stored(folder, rows, on_gpu=True):
     """Problem files of those names, and a suite that holds the rows."""
     for number, name in enumerate(rows):
         (folder / name).write_text(problem_text("-x", f"torch.rand({number + 2})"))
-    entrants, _ = find_entrants([folder / name for name in rows], {}, "train", outside=folder / "suite")
+    entrants, _ = find_entrants([folder / name for name in rows], {}, autotune.Options(), outside=folder / "suite")
     standings = Standings(entrants, folder / "suite", GPU, None, on_gpu=on_gpu)
     for entrant, row in zip(entrants, rows.values(), strict=True):
         standings.keep(entrant, row, None)

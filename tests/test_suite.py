@@ -41,7 +41,7 @@ def write_all(folder, files):
 
 
 def entrants_of(*paths, **settings):
-    return find_entrants(paths, settings, "train", outside=Path("studies"))[0]
+    return find_entrants(paths, settings, autotune.Options(), outside=Path("studies"))[0]
 
 
 def test_a_suite_survives_its_problems_a_kill_and_a_move(tmp_path, device):

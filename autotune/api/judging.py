@@ -19,7 +19,7 @@ def evaluate(
 ) -> Report:
     """Gates and times any file that defines ModelNew, in a fresh process and with a fresh build."""
     return judge_text(
-        Problem.read(Path(problem), settings, options.mode, options.tf32),
+        options.problem(problem, settings),
         read_python(Path(submission)),
         Path(submission),
         options,

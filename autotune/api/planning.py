@@ -24,7 +24,7 @@ from autotune.verdict.referee import call_users_code
 
 def make_plan(problem: PathLike, *, settings: Settings = None, options: Options = DEFAULTS) -> Report:
     """At the problem's full size, unless the device is "cpu". Needs no GPU and allocates no input."""
-    source = Problem.read(Path(problem), settings, options.mode, options.tf32)
+    source = options.problem(problem, settings)
     template = Template.read(Path(options.template)) if options.template else None
     with Nursery() as nursery:
         plan = plan_in_child(nursery, source, for_host=options.device == "cpu")

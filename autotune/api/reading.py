@@ -16,7 +16,6 @@ from autotune.api.files import (
 )
 from autotune.api.judging import judge_text
 from autotune.errors import InputError
-from autotune.problem.source import Problem
 from autotune.reports import Report
 from autotune.rig import Options
 
@@ -34,7 +33,7 @@ def show(
     if problem is not None:
         from autotune.page.insights import knob_importance, limit
 
-        source = Problem.read(Path(problem), settings, options.mode, options.tf32)
+        source = options.problem(problem, settings)
         run = latest_run(source, path := study_path(source, study), options)
         found = reports.of_run(run, path)
         stages = dict.fromkeys(trial.stage for trial in run.trials)
@@ -59,7 +58,7 @@ def trials_csv(
     """The latest run, in the form that `replay` reads."""
     from autotune.study.space_csv import to_csv
 
-    source = Problem.read(Path(problem), settings, options.mode, options.tf32)
+    source = options.problem(problem, settings)
     return to_csv(latest_run(source, study_path(source, study), options))
 
 
@@ -75,7 +74,7 @@ def report(
     """Writes one page. With `measure`, and on the study's own GPU, the winner first races torch.compile."""
     from autotune.page.html import page
 
-    source, output = Problem.read(Path(problem), settings, options.mode, options.tf32), Path(output)
+    source, output = options.problem(problem, settings), Path(output)
     path = study_path(source, study)
     require_writable(output, [source.path, path])
     run = latest_run(source, path, options)

@@ -56,7 +56,7 @@ def suite(
     _require_usable(trials, options)
     folder = Path(study) if study else STUDIES / "suite"
     given = [Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths))
-    entrants, skipped = find_entrants(given, settings or {}, options.mode, outside=folder, tf32=options.tf32)
+    entrants, skipped = find_entrants(given, settings or {}, options, outside=folder)
     inputs = [*(entrant.path for entrant in entrants), *skipped, options.known]
     outputs = [Path(path) for path in (csv, markdown, record) if path]
     if len({path.resolve() for path in outputs}) < len(outputs):

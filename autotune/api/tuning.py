@@ -58,7 +58,7 @@ def search(
     `record` names a table of best known configurations, which the winner joins.
     """
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    source = Problem.read(Path(problem), settings, options.mode, options.tf32)
+    source = options.problem(problem, settings)
     path = study_path(source, study)
     table = [] if options.cold else known.read_table(options.known)
     if record and (options.template or options.submission):
@@ -101,7 +101,7 @@ def export(
     `verify` builds the written file anew, away from the package, and gates it again.
     `sanitize` also runs it under compute-sanitizer.
     """
-    source, output = Problem.read(Path(problem), settings, options.mode, options.tf32), Path(output)
+    source, output = options.problem(problem, settings), Path(output)
     path = study_path(source, study)
     require_writable(output, [source.path, path, options.template, options.submission])
     run = latest_run(source, path, options)

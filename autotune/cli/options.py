@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,6 +28,13 @@ Settings = Annotated[
 NoLibrary = Annotated[bool, Option("--no-library", help="Never leave a stage or an operation to PyTorch.")]
 NoSplit = Annotated[bool, Option("--no-split", help="Leave out split bfloat16 products.")]
 Tf32 = Annotated[bool, Option("--tf32", help="Let matrix products use TF32, in the reference and in kernels.")]
+Dtype = Annotated[str | None, Option(help="Casts weights and inputs to float16, bfloat16 or float32.")]
+Vary = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=LOW:HIGH", help="Makes a constant a run-time size. Repeatable."),
+]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Build and measure on this Ray cluster.")]
+Storage = Annotated[str | None, Option(metavar="URL", help="Keep studies in this database, and not in files.")]
 TrialTimeout = Annotated[float, Option(min=0.1, max=3600, help="Seconds after which a trial counts as hung.")]
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
 Template = Annotated[Path | None, Option(help="A template of your own, in place of the built-in ones.")]
@@ -49,6 +57,7 @@ def options_of(context: Context) -> Options:
     chosen |= {name: not given[f"no_{name}"] for name in ("library", "split") if f"no_{name}" in given}
     chosen |= {name: Path(chosen[name]) for name in ("template", "submission", "known") if name in chosen}
     chosen["knobs"] = _parse_knobs(given.get("knobs"))
+    chosen["vary"] = dict(map(_parse_range, given.get("vary") or []))
     return Options(**chosen)
 
 
@@ -64,6 +73,12 @@ def parse_settings(settings: list[str] | None) -> dict[str, Any]:
             )
             raise InputError(f"Cannot read --set {setting}. {advice}") from None
     return parsed
+
+
+def _parse_range(text: str) -> tuple[str, tuple[int, int]]:
+    if not (found := re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]{1,18})\s*:\s*([0-9]{1,18})\s*", text)):
+        raise InputError(f"Cannot read --vary {text}. Write NAME=LOW:HIGH, as in length=16:4096.")
+    return found[1], (int(found[2]), int(found[3]))
 
 
 def _parse_knobs(knobs: list[str] | None) -> dict[str, list[int | float | str]]:

@@ -15,6 +15,7 @@ from autotune.cli.options import (
     BuildTimeout,
     Cold,
     Device,
+    Dtype,
     Jobs,
     Knobs,
     Known,
@@ -23,16 +24,19 @@ from autotune.cli.options import (
     NoSplit,
     Output,
     ProblemFile,
+    Ray,
     Record,
     Sampler,
     Seed,
     Settings,
+    Storage,
     Study,
     Submission,
     Template,
     Tf32,
     Timeout,
     TrialTimeout,
+    Vary,
     options_of,
     parse_settings,
 )
@@ -56,10 +60,14 @@ def search(
     known: Known = None,
     record: Record = None,
     jobs: Jobs = None,
+    ray: Ray = None,
     trial_timeout: TrialTimeout = Options.trial_timeout,
     build_timeout: BuildTimeout = Options.build_timeout,
     mode: Mode = Options.mode,
     tf32: Tf32 = False,
+    dtype: Dtype = None,
+    vary: Vary = None,
+    storage: Storage = None,
     study: Study = None,
     device: Device = None,
     seed: Seed = 0,
@@ -82,6 +90,7 @@ def search(
             )
         given = [("--study", study), ("--device", device), ("--template", template), ("--submission", submission)]
         given += [("--mode", mode)] * (mode != Options.mode)
+        given += [("--dtype", dtype), *(("--vary", size) for size in vary or [])]
         given += [*(("--set", setting) for setting in settings or []), *(("--knob", knob) for knob in knobs or [])]
         same_run = [str(problem), *(word for flag, value in given if value for word in (flag, str(value)))]
         same_run += ["--tf32"] * tf32
@@ -108,6 +117,9 @@ def export(
     trial_timeout: TrialTimeout = Options.trial_timeout,
     mode: Mode = Options.mode,
     tf32: Tf32 = False,
+    dtype: Dtype = None,
+    vary: Vary = None,
+    storage: Storage = None,
     study: Study = None,
     device: Device = None,
     seed: Seed = 0,
@@ -146,10 +158,14 @@ def suite(
     known: Known = None,
     record: Record = None,
     jobs: Jobs = None,
+    ray: Ray = None,
     trial_timeout: TrialTimeout = Options.trial_timeout,
     build_timeout: BuildTimeout = Options.build_timeout,
     mode: Mode = Options.mode,
     tf32: Tf32 = False,
+    dtype: Dtype = None,
+    vary: Vary = None,
+    storage: Storage = None,
     study: Annotated[
         Path | None, Option(help="The folder for rows, studies and exports.", show_default="studies/suite")
     ] = None,

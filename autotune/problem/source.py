@@ -16,6 +16,8 @@ from autotune.errors import InputError
 MAX_FILE_BYTES = 8 << 20
 MODES = ("train", "eval")  # the first leaves a model as it was constructed, which is how KernelBench runs it
 
+DTYPES = ("float32", "float16", "bfloat16")
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -24,6 +26,8 @@ class Problem:
     settings: Mapping[str, Any] = field(default_factory=dict)
     mode: str = MODES[0]
     tf32: bool = False  # whether PyTorch may use TF32 for its matrix products
+    dtype: str | None = None  # what its floating-point weights and inputs are cast to
+    vary: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # constants that are run-time sizes
 
     @classmethod
     def read(
@@ -57,7 +61,9 @@ class Problem:
     @property
     def digest(self) -> str:
         """Unchanged by comments, layout and encoding."""
-        return digest(ast.unparse(self.tree()), *["tf32"] * self.tf32)
+        return digest(
+            ast.unparse(self.tree()), *filter(None, ["tf32" * self.tf32, self.dtype, sorted(self.vary.items())])
+        )
 
 
 def assigned_names(statement: ast.stmt) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any
 from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.problem.source import Problem, read_python, read_text
+from autotune.rig import Options
 
 _USUAL_IMPORTS = {"torch", "numpy", "kernelbench", *sys.stdlib_module_names} - {"os", "sys", "importlib"}
 _GLOBAL_SWITCHES = re.compile(r"backends|set_\w+|use_deterministic_algorithms|setattr|exec|__import__")
@@ -28,7 +29,7 @@ class Entrant:
 
 
 def find_entrants(
-    paths: Sequence[Path], settings: Mapping[str, Any], mode: str, *, outside: Path, tf32: bool = False
+    paths: Sequence[Path], settings: Mapping[str, Any], options: Options, *, outside: Path
 ) -> tuple[list[Entrant], list[Path]]:
     """In the order of `paths`, and within a folder in natural order. Also gives the files that are no problems."""
     files: dict[Path, Path] = {}
@@ -44,9 +45,7 @@ def find_entrants(
     if not files:
         raise InputError(f"There is no problem file in {', '.join(map(str, paths)) or 'an empty list of paths'}.")
     root = os.path.commonpath([absolute.parent for absolute in files])
-    entrants = [
-        _entrant(str(absolute.relative_to(root)), file, settings, mode, tf32) for absolute, file in files.items()
-    ]
+    entrants = [_entrant(str(absolute.relative_to(root)), file, settings, options) for absolute, file in files.items()]
     used = {name for entrant in entrants if entrant.problem for name in entrant.problem.settings}
     if unused := [name for name in settings if name not in used]:
         raise InputError(f"None of the problems has a constant {unused[0]} to set.")
@@ -81,14 +80,14 @@ def _may_be_a_problem(path: Path) -> bool:
         return True
 
 
-def _entrant(name: str, path: Path, settings: Mapping[str, Any], mode: str, tf32: bool) -> Entrant:
+def _entrant(name: str, path: Path, settings: Mapping[str, Any], options: Options) -> Entrant:
     try:
-        problem = Problem.read(path, mode=mode, tf32=tf32)
+        problem = options.problem(path)
         problem = problem.with_settings({name: settings[name] for name in settings if name in problem.constants()})
         tree = problem.tree()
         helpers: dict[str, str] = {}
         _add_helpers(tree, path.resolve().parent, helpers)
-        identity = digest(problem.digest, mode, sorted(helpers.items()))
+        identity = digest(problem.digest, options.mode, sorted(helpers.items()))
     except (InputError, RecursionError) as error:
         return Entrant(name, path, unreadable=str(error))
     return Entrant(name, path, problem, f"{path.stem[:48]}-{identity[:10]}", _is_tidy(tree))
