@@ -2,7 +2,7 @@
 
 import typer
 
-from autotune.cli import inspecting, tuning
+from autotune.cli import exporting, inspecting, tuning
 
 app = typer.Typer(
     help="Tunes CUDA templates for a PyTorch problem file, behind a correctness gate.",
@@ -11,7 +11,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(tuning.search)
-app.command()(tuning.export)
+app.command()(exporting.export)
 app.command()(tuning.suite)
 app.command("eval")(inspecting.evaluate)
 app.command()(inspecting.plan)

@@ -1,4 +1,4 @@
-"""The commands that tune: search, export and suite."""
+"""The commands that tune: search and suite."""
 
 import shlex
 from pathlib import Path
@@ -22,7 +22,6 @@ from autotune.cli.options import (
     Mode,
     NoLibrary,
     NoSplit,
-    Output,
     ProblemFile,
     Ray,
     Record,
@@ -100,46 +99,6 @@ def search(
         elif failed := [*report["rejected"], *(trial["number"] for trial in report["first_failures"].values())]:
             report["reproduce"] = f"{export_command} --trial {failed[0]}"
         finish(report, display.search_result, as_json, succeeded=report["best"] is not None)
-
-
-def export(
-    context: typer.Context,
-    problem: ProblemFile,
-    output: Output,
-    trial: Annotated[int | None, Option(min=0, help="Gate and write this trial, not the best.")] = None,
-    verify: Annotated[bool, Option("--verify", help="Build the file in a fresh process, and gate it again.")] = False,
-    sanitize: Annotated[bool, Option("--sanitize", help="Also run it under memcheck and racecheck.")] = False,
-    template: Template = None,
-    submission: Submission = None,
-    knobs: Knobs = None,
-    no_library: NoLibrary = False,
-    no_split: NoSplit = False,
-    trial_timeout: TrialTimeout = Options.trial_timeout,
-    mode: Mode = Options.mode,
-    tf32: Tf32 = False,
-    dtype: Dtype = None,
-    vary: Vary = None,
-    storage: Storage = None,
-    study: Study = None,
-    device: Device = None,
-    seed: Seed = 0,
-    settings: Settings = None,
-    as_json: AsJson = False,
-) -> None:
-    """Write the best verified kernel as a ModelNew submission."""
-    with exit_status(as_json):
-        options = options_of(context)
-        report = autotune.export(
-            problem,
-            output,
-            trial=trial,
-            verify=verify,
-            sanitize=sanitize,
-            study=study,
-            settings=parse_settings(settings),
-            options=options,
-        )
-        finish(report, display.exported, as_json)
 
 
 def suite(
