@@ -1,13 +1,46 @@
 """An autotuner for CUDA templates: a PyTorch problem file in, a verified kernel out."""
 
-from autotune.api.exporting import export
-from autotune.api.judging import doctor, evaluate
-from autotune.api.planning import make_plan, new
-from autotune.api.reading import replay, report, show, trials_csv
-from autotune.api.scoring import suite  # which has imported the folder of that name, and now hides it
-from autotune.api.tuning import search
+import importlib
+from typing import TYPE_CHECKING
+
 from autotune.errors import InputError, NoKernelError
-from autotune.rig import Options
+from autotune.options import Options
+
+_MODULES = {
+    "doctor": "judging",
+    "evaluate": "judging",
+    "export": "exporting",
+    "make_plan": "planning",
+    "new": "planning",
+    "replay": "reading",
+    "report": "reading",
+    "search": "tuning",
+    "show": "reading",
+    "suite": "scoring",
+    "trials_csv": "reading",
+}
+
+if TYPE_CHECKING:
+    from autotune.api.exporting import export
+    from autotune.api.judging import doctor, evaluate
+    from autotune.api.planning import make_plan, new
+    from autotune.api.reading import replay, report, show, trials_csv
+    from autotune.api.scoring import suite
+    from autotune.api.tuning import search
+else:
+    # The first import of the folder `suite` binds that name, which belongs to the function.
+    importlib.import_module("autotune.suite")
+    del globals()["suite"]
+
+    def __getattr__(name: str) -> object:
+        """A function is imported when it is first used, so that `--help` answers at once."""
+        if name not in _MODULES:
+            raise AttributeError(f"module 'autotune' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"autotune.api.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_MODULES]
+
 
 __all__ = [
     "InputError",

@@ -6,8 +6,9 @@ import itertools
 import pytest
 
 from autotune.errors import InputError
+from autotune.options import SAMPLERS
 from autotune.study import sheet
-from autotune.study.records import SAMPLERS, Run, Trial
+from autotune.study.records import Run, Trial
 from autotune.study.replay import replay
 from autotune.study.space_csv import read_space, to_csv
 from autotune.verdict.results import Verdict

@@ -5,11 +5,11 @@ import optuna
 import pytest
 
 from autotune.errors import InputError
+from autotune.options import SAMPLERS
 from autotune.plan.space import Knob, Space, Variant
 from autotune.study.encoding import Encoding
 from autotune.study.file import open_study
 from autotune.study.ledger import Ledger
-from autotune.study.records import SAMPLERS
 from autotune.study.samplers import sampler_named
 from autotune.study.surrogate import CAPACITY, Kernel, Pool, Process
 from autotune.verdict.results import Verdict

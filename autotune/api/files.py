@@ -8,8 +8,8 @@ from typing import Any
 
 from autotune import reports
 from autotune.errors import InputError
+from autotune.options import Options
 from autotune.problem.source import Problem
-from autotune.rig import Options
 from autotune.study import known
 from autotune.study.records import Run
 

@@ -16,8 +16,8 @@ from autotune.api.files import (
 )
 from autotune.api.judging import judge_text
 from autotune.errors import InputError
+from autotune.options import Options
 from autotune.reports import Report
-from autotune.rig import Options
 
 # Optuna, scipy and scikit-learn are slow to import, so the modules that need them are imported where they are used.
 

@@ -18,8 +18,8 @@ from autotune.api.files import (
     require_writable,
 )
 from autotune.errors import InputError
+from autotune.options import SUITE_TRIALS, Options
 from autotune.reports import Report
-from autotune.rig import Options
 from autotune.study import known
 from autotune.study.records import require_sampler
 from autotune.suite.entrants import Entrant, find_entrants
@@ -28,8 +28,6 @@ from autotune.suite.row import Demand, Row
 from autotune.suite.runner import Runner
 from autotune.suite.score import scoreboard
 from autotune.suite.standings import Standings
-
-SUITE_TRIALS = 16
 
 
 def suite(

@@ -3,61 +3,75 @@
 import ast
 import math
 import re
-from dataclasses import fields
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from autotune.errors import InputError
-from autotune.rig import Options
-from autotune.study.records import SAMPLERS
+from autotune.options import SAMPLERS, Options
 
 ProblemFile = Annotated[
     Path, Argument(metavar="PROBLEM", help="A file with Model, get_inputs() and get_init_inputs().")
 ]
-Study = Annotated[Path | None, Option(help="The study file.", show_default="studies/<problem>.db")]
-Device = Annotated[
-    str | None, Option(help="cuda, cuda:N, or cpu to run the kernels on the host.", show_default="a GPU if any")
+Study = Annotated[
+    Path | None, Option(help="The study's file, or its name in --storage.", show_default="studies/<problem>.db")
 ]
-Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the sampler, the weights and the inputs.")]
-AsJson = Annotated[bool, Option("--json", help="One JSON object on stdout, and all else on stderr.")]
 Settings = Annotated[
     list[str] | None, Option("--set", metavar="NAME=VALUE", help="Replaces a constant of the problem. Repeatable.")
 ]
-NoLibrary = Annotated[bool, Option("--no-library", help="Never leave a stage or an operation to PyTorch.")]
-NoSplit = Annotated[bool, Option("--no-split", help="Leave out split bfloat16 products.")]
-Tf32 = Annotated[bool, Option("--tf32", help="Let matrix products use TF32, in the reference and in kernels.")]
-Dtype = Annotated[str | None, Option(help="Casts weights and inputs to float16, bfloat16 or float32.")]
-Vary = Annotated[
-    list[str] | None,
-    Option(metavar="NAME=LOW:HIGH", help="Makes a constant a run-time size. Repeatable."),
-]
-Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Build and measure on this Ray cluster.")]
-Storage = Annotated[str | None, Option(metavar="URL", help="Keep studies in this database, and not in files.")]
-TrialTimeout = Annotated[float, Option(min=0.1, max=3600, help="Seconds after which a trial counts as hung.")]
+AsJson = Annotated[bool, Option("--json", help="One JSON object on stdout, and all else on stderr.")]
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
-Template = Annotated[Path | None, Option(help="A template of your own, in place of the built-in ones.")]
-Submission = Annotated[Path | None, Option(help="A ModelNew file whose constants --knob names.")]
-Knobs = Annotated[list[str] | None, Option("--knob", metavar="NAME=A,B", help="The values of a knob. Repeatable.")]
-Sampler = Annotated[str, Option(help=f"One of {', '.join(SAMPLERS)}.")]
-Mode = Annotated[str, Option(help="train, as KernelBench runs a model, or eval for inference.")]
-Jobs = Annotated[int | None, Option(min=1, max=256, help="Builds at a time.", show_default="one a core")]
-BuildTimeout = Annotated[float, Option(min=0.1, max=86400, help="Seconds after which a build counts as hung.")]
 Timeout = Annotated[float | None, Option(min=0, max=1e9, help="Seconds after which no more trials start.")]
-Cold = Annotated[bool, Option("--cold", help="Ignore the table of best known configurations.")]
-Known = Annotated[Path | None, Option(help="A table of best known configurations, in place of the built-in one.")]
 Record = Annotated[Path | None, Option(help="Add a GPU's winners to this table of best known configurations.")]
 
+# The flags that make up `Options`. Each is named after its field, or after the field's negation.
+FLAGS: dict[str, Any] = {
+    "template": Annotated[Path | None, Option(help="A template of your own, in place of the built-in ones.")],
+    "submission": Annotated[Path | None, Option(help="A ModelNew file whose constants --knob names.")],
+    "knobs": Annotated[
+        list[str] | None, Option("--knob", metavar="NAME=A,B", help="The values of a knob. Repeatable.")
+    ],
+    "no_library": Annotated[bool, Option("--no-library", help="Never leave a stage or an operation to PyTorch.")],
+    "no_split": Annotated[bool, Option("--no-split", help="Leave out split bfloat16 products.")],
+    "sampler": Annotated[str, Option(help=f"One of {', '.join(SAMPLERS)}.")],
+    "cold": Annotated[bool, Option("--cold", help="Ignore the table of best known configurations.")],
+    "known": Annotated[Path | None, Option(help="A table of best known configurations, in place of the built-in one.")],
+    "jobs": Annotated[int | None, Option(min=1, max=256, help="Builds at a time.", show_default="one a core")],
+    "ray": Annotated[str | None, Option(metavar="ADDRESS", help="Build and measure on this Ray cluster.")],
+    "build_timeout": Annotated[float, Option(min=0.1, max=86400, help="Seconds after which a build counts as hung.")],
+    "trial_timeout": Annotated[float, Option(min=0.1, max=3600, help="Seconds after which a trial counts as hung.")],
+    "mode": Annotated[str, Option(help="train, as KernelBench runs a model, or eval for inference.")],
+    "tf32": Annotated[bool, Option("--tf32", help="Let matrix products use TF32, in the reference and in kernels.")],
+    "dtype": Annotated[str | None, Option(help="Casts weights and inputs to float16, bfloat16 or float32.")],
+    "vary": Annotated[
+        list[str] | None, Option(metavar="NAME=LOW:HIGH", help="Makes a constant a run-time size. Repeatable.")
+    ],
+    "device": Annotated[
+        str | None,
+        Option(
+            help="cuda, cuda:N, several as cuda:0,cuda:1 or all, or cpu to run the kernels on the host.",
+            show_default="a GPU if any",
+        ),
+    ],
+    "seed": Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the sampler, the weights and the inputs.")],
+    "storage": Annotated[str | None, Option(metavar="URL", help="Keep studies in this database, and not in files.")],
+}
+OWN_CODE = ("template", "submission", "knobs")
+RULES = ("no_library", "no_split")
+SEARCHING = ("sampler", "cold", "known", "jobs", "ray", "build_timeout", "trial_timeout")
+CONDITIONS = ("mode", "tf32", "dtype", "vary", "device", "seed")
 
-def options_of(context: Context) -> Options:
-    """From those of a command's parameters that are named after a field, or after its negation."""
-    given = context.params
-    chosen = {field.name: given[field.name] for field in fields(Options) if given.get(field.name) is not None}
-    chosen |= {name: not given[f"no_{name}"] for name in ("library", "split") if f"no_{name}" in given}
-    chosen |= {name: Path(chosen[name]) for name in ("template", "submission", "known") if name in chosen}
-    chosen["knobs"] = _parse_knobs(given.get("knobs"))
-    chosen["vary"] = dict(map(_parse_range, given.get("vary") or []))
+
+def default_of(flag: str) -> object:
+    return False if flag.startswith("no_") else getattr(Options, flag, None)
+
+
+def options_of(flags: Mapping[str, Any]) -> Options:
+    chosen = {flag.removeprefix("no_"): not given if flag in RULES else given for flag, given in flags.items()}
+    chosen["knobs"] = _parse_knobs(flags.get("knobs"))
+    chosen["vary"] = dict(map(_parse_range, flags.get("vary") or []))
     return Options(**chosen)
 
 

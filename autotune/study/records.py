@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.errors import InputError
+from autotune.options import SAMPLERS
 from autotune.plan.space import Config
 from autotune.problem.source import MODES
 from autotune.verdict.results import Judgement, Verdict
-
-SAMPLERS = ("gp", "tpe", "random", "grid")  # the first is the default
 
 
 def require_sampler(name: str) -> None:

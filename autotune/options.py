@@ -1,0 +1,53 @@
+"""What a command is asked to do. `--help` imports this, so it imports little."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import InputError
+from autotune.problem.source import DTYPES, MODES, Problem
+
+SAMPLERS = ("gp", "tpe", "random", "grid")  # the first is the default
+SUITE_TRIALS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    device: str | None = None  # "cpu", "cuda" or "cuda:N"; by default a GPU where there is one
+    seed: int = 0
+    mode: str = MODES[0]  # "eval" calls model.eval() on the reference and the submission
+    tf32: bool = False  # whether matrix products may use TF32, in the reference and in kernels
+    dtype: str | None = None  # what floating-point weights and inputs are cast to; by default nothing is
+    vary: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # constants that are run-time sizes, low to high
+    library: bool = True  # whether PyTorch may keep a stage at which it is faster
+    split: bool = True  # whether split bfloat16 products are candidates
+    template: Path | None = None  # tune this file and not the built-in templates
+    submission: Path | None = None  # or the constants of this ModelNew file
+    knobs: Mapping[str, Sequence[int | float | str]] = field(default_factory=dict)  # in place of their own values
+    sampler: str = SAMPLERS[0]
+    known: Path | None = None  # a table of best known configurations, in place of the one that ships
+    cold: bool = False  # whether to start from no table at all
+    jobs: int | None = None  # builds at a time; by default one a core
+    ray: str | None = None  # the address of a Ray cluster to build and measure on
+    storage: str | None = field(default=None, repr=False)  # a database's URL, in place of study files
+    trial_timeout: float = 60.0
+    build_timeout: float = 300.0
+
+    def __post_init__(self) -> None:
+        if self.mode not in MODES:
+            raise InputError(f"--mode takes {' or '.join(MODES)}, not {self.mode!r}.")
+        if self.dtype not in (None, *DTYPES):
+            raise InputError(f"--dtype takes {', '.join(DTYPES)}, not {self.dtype!r}.")
+        if self.cold and self.known:
+            raise InputError("Give --cold or --known, not both.")
+
+    def problem(self, path: str | os.PathLike[str], settings: Mapping[str, Any] | None = None) -> Problem:
+        """The file, to be run as these options say."""
+        return replace(Problem.read(Path(path), settings, self.mode, self.tf32), dtype=self.dtype, vary=self.vary)
+
+    @property
+    def rules(self) -> dict[str, Any]:
+        """The options that decide which trial wins."""
+        return {"library": self.library, "split": self.split, "knobs": {k: list(v) for k, v in self.knobs.items()}}
