@@ -5,5 +5,9 @@ class InputError(Exception):
     """Bad usage, a bad file, or a machine that lacks something. Exit status 2."""
 
 
+class StorageError(InputError):
+    """The database of --storage cannot be used, which is no fault of one problem."""
+
+
 class NoKernelError(Exception):
     """There is no correct kernel to give. Exit status 1."""

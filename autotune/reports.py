@@ -4,11 +4,11 @@ import math
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from autotune.plan.cover import Plan
 from autotune.plan.space import Space
+from autotune.study.place import InDatabase, Place, name_of
 from autotune.study.records import Run, Trial, Winner
 from autotune.verdict.results import Judgement
 
@@ -51,12 +51,13 @@ def of_judgement(judgement: Judgement) -> Report:
     return report | {"notes": _notes(judgement)} | _baselines(judgement)
 
 
-def of_run(run: Run, study: Path) -> Report:
+def of_run(run: Run, study: Place) -> Report:
     winner = run.winner
     rejected = winner.rejected if winner else {}
     report: Report = {
         "problem": run.problem,
-        "study": str(study),
+        "study": name_of(study),
+        **({"storage": study.url.public} if isinstance(study, InDatabase) else {}),
         "device": run.conditions["device"],
         "on_gpu": run.conditions["device_type"] == "cuda",
         "mode": run.mode,

@@ -10,7 +10,7 @@ from autotune.api.files import (
     Settings,
     latest_run,
     require_writable,
-    study_path,
+    study_place,
     write,
 )
 from autotune.api.judging import judge_text
@@ -42,7 +42,7 @@ def export(
     `sanitize` also runs it under compute-sanitizer.
     """
     source, output = options.problem(problem, settings), Path(output)
-    path = study_path(source, study)
+    path = study_place(source, study, options)
     require_writable(output, [source.path, path, options.template, options.submission])
     run = latest_run(source, path, options)
     options = replace(options, device=options.device or run.conditions["device_type"])

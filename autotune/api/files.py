@@ -11,7 +11,9 @@ from autotune.errors import InputError
 from autotune.options import Options
 from autotune.problem.source import Problem
 from autotune.study import known
+from autotune.study.place import InDatabase, Place, file_of, open_study, require_no_url
 from autotune.study.records import Run
+from autotune.study.url import Url
 
 STUDIES = Path("studies")
 DEFAULTS = Options()
@@ -19,19 +21,21 @@ PathLike = str | os.PathLike[str]
 Settings = Mapping[str, Any] | None
 
 
-def study_path(problem: Problem, study: PathLike | None) -> Path:
-    return Path(study) if study else STUDIES / f"{problem.path.stem}.db"
+def study_place(problem: Problem, study: PathLike | None, options: Options) -> Place:
+    given = require_no_url(Path(study)) if study else None
+    if options.storage is None:
+        return given or STUDIES / f"{problem.path.stem}.db"
+    return InDatabase(Url.parse(options.storage), str(given or problem.path.stem))
 
 
-def runs_in(path: Path) -> list[Run]:
-    from autotune.study.file import open_study  # Optuna is slow to import
-    from autotune.study.ledger import read_runs
+def runs_in(path: Place) -> list[Run]:
+    from autotune.study.ledger import read_runs  # Optuna is slow to import
 
     with open_study(path, writing=False) as storage:
         return read_runs(storage)
 
 
-def latest_run(problem: Problem, path: Path, options: Options) -> Run:
+def latest_run(problem: Problem, path: Place, options: Options) -> Run:
     """One on a GPU comes before one on the host."""
     runs, device_type = runs_in(path), (options.device or "").partition(":")[0]
     own_code = "--template" if options.template else "--submission" if options.submission else None
@@ -51,10 +55,11 @@ def latest_run(problem: Problem, path: Path, options: Options) -> Run:
     return max(matching, key=lambda run: (bool(run.trials), run.conditions["device_type"] == "cuda", run.last_used))
 
 
-def require_writable(output: Path, precious: Iterable[Path | None]) -> None:
+def require_writable(output: Path, precious: Iterable[Place | None]) -> None:
     if output.is_dir():
         raise InputError(f"{output} is a folder. Name the file to write.")
-    if output.exists() and any(path and path.exists() and output.samefile(path) for path in precious):
+    files = map(file_of, filter(None, precious))
+    if output.exists() and any(file and file.exists() and output.samefile(file) for file in files):
         raise InputError(f"Writing to {output} would overwrite a file that this command reads.")
 
 

@@ -11,13 +11,15 @@ from autotune.api.files import (
     latest_run,
     require_writable,
     runs_in,
-    study_path,
+    study_place,
     write,
 )
 from autotune.api.judging import judge_text
-from autotune.errors import InputError
+from autotune.errors import InputError, StorageError
 from autotune.options import Options
 from autotune.reports import Report
+from autotune.study.place import InDatabase, Place, name_of, require_no_url
+from autotune.study.url import Url
 
 # Optuna, scipy and scikit-learn are slow to import, so the modules that need them are imported where they are used.
 
@@ -34,7 +36,7 @@ def show(
         from autotune.page.insights import knob_importance, limit
 
         source = options.problem(problem, settings)
-        run = latest_run(source, path := study_path(source, study), options)
+        run = latest_run(source, path := study_place(source, study, options), options)
         found = reports.of_run(run, path)
         stages = dict.fromkeys(trial.stage for trial in run.trials)
         return found | {
@@ -42,14 +44,24 @@ def show(
             "importance": {stage: knob_importance(run, stage) for stage in stages},
         }
     listed, unreadable = [], []
-    for path in [Path(study)] if study else sorted(STUDIES.glob("*.db")):
+    for path in _places(study, options):
         try:
             listed += [reports.of_run(run, path) for run in runs_in(path)]
         except InputError as error:
-            if study:
+            if study or isinstance(error, StorageError):
                 raise
             unreadable.append(str(error))
     return {"studies": listed, "warnings": unreadable}
+
+
+def _places(study: PathLike | None, options: Options) -> list[Place]:
+    given = [require_no_url(Path(study))] if study else []
+    if options.storage is None:
+        return [*(given or sorted(STUDIES.glob("*.db")))]
+    from autotune.study.database import study_names
+
+    url = Url.parse(options.storage)
+    return [InDatabase(url, str(name)) for name in given or study_names(url)]
 
 
 def trials_csv(
@@ -59,7 +71,7 @@ def trials_csv(
     from autotune.study.space_csv import to_csv
 
     source = options.problem(problem, settings)
-    return to_csv(latest_run(source, study_path(source, study), options))
+    return to_csv(latest_run(source, study_place(source, study, options), options))
 
 
 def report(
@@ -75,14 +87,14 @@ def report(
     from autotune.page.html import page
 
     source, output = options.problem(problem, settings), Path(output)
-    path = study_path(source, study)
+    path = study_place(source, study, options)
     require_writable(output, [source.path, path])
     run = latest_run(source, path, options)
     found, warnings = reports.of_run(run, path), []
     if measure and found["on_gpu"] and run.winner and run.winner.submission:
         try:
             on_gpu = Options(device=options.device or "cuda", seed=options.seed, mode=options.mode)
-            fresh = judge_text(source, run.winner.submission, path, on_gpu, against_compile=True)
+            fresh = judge_text(source, run.winner.submission, Path(name_of(path)), on_gpu, against_compile=True)
             if fresh["device"] != found["device"] or not fresh["correct"]:
                 raise InputError(fresh["detail"] or f"This GPU is {fresh['device']}, not {found['device']}.")
             figures = ("eager_ms", "speedup", "slower_than_eager", "floor_ms", "floor_by", "compile_ms")

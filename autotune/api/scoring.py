@@ -21,6 +21,7 @@ from autotune.errors import InputError
 from autotune.options import SUITE_TRIALS, Options
 from autotune.reports import Report
 from autotune.study import known
+from autotune.study.place import require_no_url, require_reachable
 from autotune.study.records import require_sampler
 from autotune.suite.entrants import Entrant, find_entrants
 from autotune.suite.folder import only_suite_in
@@ -52,7 +53,7 @@ def suite(
     """
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     _require_usable(trials, options)
-    folder = Path(study) if study else STUDIES / "suite"
+    folder = require_no_url(Path(study)) if study else STUDIES / "suite"
     given = [Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths))
     entrants, skipped = find_entrants(given, settings or {}, options, outside=folder)
     inputs = [*(entrant.path for entrant in entrants), *skipped, options.known]
@@ -69,6 +70,10 @@ def suite(
         on_gpu = named[1] == "cuda" if named else runner.device.is_gpu
         require_recordable(record, on_gpu=on_gpu)
         standings = Standings(entrants, folder, options, settings, on_gpu=on_gpu)
+        if options.storage is not None:
+            require_reachable(place := standings.shelf.study(""))
+            for output in outputs:
+                require_writable(output, [place])
         if skipped:
             standings.warnings.append(f"Left out, having neither Model nor get_inputs: {', '.join(map(str, skipped))}")
         if compile and not on_gpu:

@@ -14,7 +14,7 @@ from autotune.api.files import (
     Settings,
     record_entries,
     require_recordable,
-    study_path,
+    study_place,
 )
 from autotune.build.cache import private_folder
 from autotune.errors import InputError
@@ -26,6 +26,7 @@ from autotune.reports import Report
 from autotune.rig import Options, open_rig
 from autotune.session import Session
 from autotune.study import known
+from autotune.study.place import Place, open_study, require_reachable
 from autotune.study.records import Run, Winner
 from autotune.submission.finals import Finals
 
@@ -54,7 +55,7 @@ def search(
     """
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     source = options.problem(problem, settings)
-    path = study_path(source, study)
+    path = study_place(source, study, options)
     table = [] if options.cold else known.read_table(options.known)
     if record and (options.template or options.submission):
         raise InputError("--record is for the built-in templates, so it goes with neither --template nor --submission.")
@@ -82,16 +83,16 @@ def search(
 
 @contextlib.contextmanager
 def open_tuning(
-    source: Problem, path: Path, options: Options, resuming: Run | None = None
+    source: Problem, path: Place, options: Options, resuming: Run | None = None
 ) -> Iterator[tuple[Tuning, "Ledger"]]:
     if options.template and options.submission:
         raise InputError("Give --template or --submission, not both.")
     template = Template.read(Path(options.template)) if options.template else None
     with contextlib.ExitStack() as stack:
         nursery = stack.enter_context(Nursery())
-        from autotune.study.file import open_study
         from autotune.study.ledger import Ledger
 
+        require_reachable(path)
         rig, planner = stack.enter_context(open_rig(nursery, source, options))
         tuning: Tuning
         if options.submission:

@@ -79,6 +79,7 @@ def search_result(out: Console, report: Report) -> None:
     _say(out, _STOPS.get(report["stopped"]))
     for key, label in (("export", "To export it"), ("reproduce", "To reproduce it")):
         _say(out, key in report and f"{label}: {report[key]}")
+    _say(out, report.get("hint"))
     _recorded(out, report)
 
 
@@ -110,7 +111,8 @@ def _recorded(out: Console, report: Report) -> None:
 
 def run(out: Console, report: Report, top: int | None = None) -> None:
     new = f", {report['new_trials']} new" if "stopped" in report else ""
-    _say(out, f"{report['problem']} on {report['device']}: {report['trials']} trials{new}, in {report['study']}")
+    where = f"{report['study']} in {report['storage']}" if "storage" in report else report["study"]
+    _say(out, f"{report['problem']} on {report['device']}: {report['trials']} trials{new}, in {where}")
     _say(out, _settings(report["conditions"]["settings"]), report["mode"] == "eval" and "In eval() mode")
     _say(out, report["conditions"].get("tf32") and "With TF32 for matrix products, in the reference too")
     rows = [

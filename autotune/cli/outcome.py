@@ -12,6 +12,7 @@ import typer
 
 from autotune.cli.options import FLAGS, AsJson, default_of, options_of
 from autotune.errors import InputError, NoKernelError
+from autotune.study.url import hide_in_command_line
 
 Command = Callable[..., None]
 
@@ -25,6 +26,8 @@ def command(*flags: str, interrupted: str = "") -> Callable[[Command], Command]:
         @functools.wraps(function)
         def run(**given: Any) -> None:
             with exit_status(given["as_json"], interrupted):
+                if given.get("storage") is not None:
+                    hide_in_command_line(given["storage"])
                 options = options_of({flag: given.pop(flag) for flag in flags})
                 function(**given, **({"options": options} if "options" in own else {}))
 

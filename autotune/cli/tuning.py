@@ -21,6 +21,7 @@ from autotune.cli.options import (
 )
 from autotune.cli.outcome import command, finish
 from autotune.options import SUITE_TRIALS, Options
+from autotune.study.url import Url
 
 
 @command(
@@ -61,6 +62,8 @@ def search(
         report["export"] = export_command
     elif failed := [*report["rejected"], *(trial["number"] for trial in report["first_failures"].values())]:
         report["reproduce"] = f"{export_command} --trial {failed[0]}"
+    if options.storage and Url.parse(options.storage).secrets and report.keys() & {"export", "reproduce"}:
+        report["hint"] = "That URL leaves the password out: put it back, or use PGPASSWORD or ~/.pgpass."
     finish(report, display.search_result, as_json, succeeded=report["best"] is not None)
 
 
@@ -113,6 +116,7 @@ def suite(
 def _export_command(problem: Path, study: Path | None, settings: list[str], options: Options) -> str:
     """With the flags that find this search's run again."""
     given: list[tuple[str, object]] = [("--study", study), ("--device", options.device)]
+    given += [("--storage", options.storage and Url.parse(options.storage).public)]
     given += [("--template", options.template), ("--submission", options.submission)]
     given += [("--mode", options.mode != Options.mode and options.mode), ("--dtype", options.dtype)]
     given += [("--vary", f"{name}={low}:{high}") for name, (low, high) in options.vary.items()]

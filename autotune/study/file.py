@@ -1,29 +1,22 @@
 """The study file: an Optuna database in SQLite, marked as ours, with one writer at a time."""
 
 import contextlib
-import logging
 import os
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-import optuna
-import sqlalchemy
-
 from autotune.errors import InputError
 from autotune.study.lock import only_writer
+from autotune.study.rows import ERRORS, Storage, root_cause
 
 APPLICATION_ID = 0x41545545
 FORMAT_VERSION = 1
 
-_STORAGE_ERRORS = (sqlite3.Error, sqlalchemy.exc.SQLAlchemyError, optuna.exceptions.StorageInternalError)
-
 
 @contextlib.contextmanager
-def open_study(path: Path, *, writing: bool) -> Iterator[optuna.storages.RDBStorage]:
+def open_study(path: Path, *, writing: bool) -> Iterator[Storage]:
     """Readers take no lock, and work during a search."""
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)  # it would log a Ctrl-C, and raises it anyway
     with contextlib.ExitStack() as stack:
         if writing:
             stack.enter_context(_only_writer(path))
@@ -32,11 +25,11 @@ def open_study(path: Path, *, writing: bool) -> Iterator[optuna.storages.RDBStor
                 _create(path)
             _require_ours(path)
             storage = _connect(path)
-            stack.callback(_disconnect, storage)
+            stack.callback(storage.close)
             yield storage
-        except _STORAGE_ERRORS as error:
+        except ERRORS as error:
             raise InputError(
-                f"Cannot use the study {path}: {_root_cause(error)}. What it held is left as it was."
+                f"Cannot use the study {path}: {root_cause(error)}. What it held is left as it was."
             ) from None
 
 
@@ -55,7 +48,7 @@ def _create(path: Path) -> None:
     draft = Path(f"{path.resolve()}.new")
     for suffix in ("", "-journal", "-wal", "-shm"):
         Path(f"{draft}{suffix}").unlink(missing_ok=True)
-    _disconnect(_connect(draft))
+    _connect(draft).close()
     with contextlib.closing(sqlite3.connect(draft)) as database:
         database.executescript(
             f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}; "
@@ -82,23 +75,11 @@ def _require_ours(path: Path) -> None:
         raise InputError(f"The study {path} is damaged, and is left as it was. Restore it, or give another --study.")
 
 
-def _connect(path: Path) -> optuna.storages.RDBStorage:
+def _connect(path: Path) -> Storage:
     def connect() -> sqlite3.Connection:
-        database = sqlite3.connect(path, timeout=30)
+        database = sqlite3.connect(path, timeout=30, check_same_thread=False)
         # With a write-ahead log this survives any kill; a power cut may cost the last trials.
         database.execute("PRAGMA synchronous = NORMAL")
         return database
 
-    # The URL only picks the dialect: a path in it would need quoting.
-    return optuna.storages.RDBStorage("sqlite:///study", engine_kwargs={"creator": connect})
-
-
-def _disconnect(storage: optuna.storages.RDBStorage) -> None:
-    storage.remove_session()
-    storage.engine.dispose()
-
-
-def _root_cause(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
-    return str(error).partition("\n")[0]
+    return Storage("sqlite", {"creator": connect})

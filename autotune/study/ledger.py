@@ -12,12 +12,11 @@ from optuna.trial import FrozenTrial, TrialState
 from autotune.digest import digest
 from autotune.plan.space import Config, Space
 from autotune.study.records import Run, Trial, Winner, verdict_from_json, winner_from_json
-from autotune.study.rows import append_trial
+from autotune.study.rows import Storage
 from autotune.study.sampler import SpaceSampler, config_of
 from autotune.study.samplers import sampler_named
 from autotune.verdict.results import Verdict
 
-Storage = optuna.storages.RDBStorage
 TRIALS_PER_DRAFT = 100  # the samplers keep their own history, so memory need not hold it twice
 
 
@@ -32,17 +31,18 @@ class Pending:
 def read_runs(storage: Storage) -> list[Run]:
     """The most recently used first."""
     runs: dict[str, Run] = {}
-    for study in storage.get_all_studies():
-        if "run" not in study.user_attrs:
+    for study in storage.stages():
+        attributes = storage.attributes(study)
+        if "run" not in attributes:
             continue
-        about = study.user_attrs["run"]
+        about = attributes["run"]
         run = runs.setdefault(
             about["key"], Run(about["key"], about["problem"], about["conditions"], about["last_used"])
         )
-        trials = storage.get_all_trials(storage.get_study_id_from_name(study.study_name), deepcopy=False)
+        trials = storage.get_all_trials(study, deepcopy=False)
         run.trials += [_finished(trial, about["stage"]) for trial in trials if _is_finished(trial)]
-        if "winner" in study.user_attrs:
-            run.winner = winner_from_json(study.user_attrs["winner"])
+        if "winner" in attributes:
+            run.winner = winner_from_json(attributes["winner"])
     for run in runs.values():
         run.trials.sort(key=lambda trial: trial.number)
     return sorted(runs.values(), key=lambda run: -run.last_used)
@@ -51,7 +51,7 @@ def read_runs(storage: Storage) -> list[Run]:
 class Ledger:
     """The run for the present conditions, open for more trials. The caller is the only writer.
 
-    Trials are asked for and told in memory, and each goes to the file in one transaction when it has
+    Trials are asked for and told in memory, and each is stored in one transaction when it has
     finished. So a kill leaves none running or half written.
     """
 
@@ -70,20 +70,19 @@ class Ledger:
         self.run = next((run for run in runs if run.key == key), Run(key, problem, conditions))
         self.other_runs = [run for run in runs if run.key != key]
         self._storage = storage
-        self._studies: dict[str, optuna.Study] = {}
+        self._studies: dict[str, int] = {}
         self._samplers: dict[str, SpaceSampler] = {}
         self._drafts: dict[str, optuna.Study] = {}
         taken = {trial.number for trial in self.run.trials}
         self._numbers = (number for number in itertools.count() if number not in taken)
         for stage, space in spaces.items():
-            study = optuna.create_study(storage=storage, study_name=f"{stage}-{key}", load_if_exists=True)
-            past = study.get_trials(deepcopy=False)
+            study = self._studies[stage] = storage.stage_named(f"{stage}-{key}")
+            past = storage.get_all_trials(study, deepcopy=False)
             stored = {knob: distribution for trial in past for knob, distribution in trial.distributions.items()}
             # A resumed search with the same seed would begin by drawing what it has already tried.
             self._samplers[stage] = kind(space, seed + 1_000_003 * len(past), stored)
             about = {"key": key, "stage": stage, "problem": problem, "conditions": conditions, "last_used": time.time()}
-            study.set_user_attr("run", about)
-            self._studies[stage] = study
+            storage.set_attribute(study, "run", about)
         for trial in self.run.trials:
             self._samplers[trial.stage].note(trial.config, trial.verdict.ms)
 
@@ -108,13 +107,13 @@ class Ledger:
         handle.set_user_attr("number", pending.number)
         handle.set_user_attr("verdict", asdict(verdict))
         finished = handle.study.tell(handle, verdict.ms, state)
-        append_trial(self._storage, self._studies[pending.stage].study_name, finished)
+        self._storage.append_trial(self._studies[pending.stage], finished)
         self._samplers[pending.stage].note(pending.config, verdict.ms)
         self.run.trials.append(trial := Trial(pending.number, pending.stage, pending.config, verdict))
         return trial
 
     def crown(self, winner: Winner) -> None:
-        next(iter(self._studies.values())).set_user_attr("winner", asdict(winner))
+        self._storage.set_attribute(next(iter(self._studies.values())), "winner", asdict(winner))
         self.run.winner = winner
 
 
