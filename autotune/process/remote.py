@@ -1,6 +1,7 @@
 """The coordinator's side of child processes."""
 
 import contextlib
+import os
 import signal
 import socket
 import struct
@@ -12,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Self
 
 from autotune.errors import InputError
+from autotune.study.url import without_passwords
 
 
 class LostError(Exception):
@@ -45,6 +47,7 @@ class Nursery:
         # Standard output is kept for results, and Ctrl-C for the coordinator.
         return subprocess.Popen(
             [sys.executable, "-c", start],
+            env=without_passwords(os.environ),
             stdin=subprocess.DEVNULL,
             stdout=2,
             pass_fds=[control],

@@ -13,6 +13,8 @@ from autotune.errors import InputError
 from autotune.rig import Options
 from autotune.study.known import Entry
 from autotune.study.lock import only_writer
+from autotune.study.place import InDatabase, Place
+from autotune.study.url import Url
 from autotune.suite.row import Row, Status
 
 FORMAT_VERSION = 1
@@ -28,9 +30,13 @@ class Shelf:
     def __init__(self, folder: Path, options: Options, *, on_gpu: bool) -> None:
         self._rules = "-no-library" * (not options.library) + "-no-split" * (not options.split)
         self.path = folder / ("gpu" if on_gpu else "host")
+        self.url = None if options.storage is None else Url.parse(options.storage)
         self.warnings: list[str] = []
 
-    def study(self, key: str) -> Path:
+    def study(self, key: str) -> Place:
+        """In a database it is named after the folder alone, which may lie elsewhere on another machine."""
+        if self.url:
+            return InDatabase(self.url, f"{self.path.parent.resolve().name}/{self.path.name}/{key}")
         return self.path / f"{key}.db"
 
     def export(self, key: str) -> Path:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autotune.build.pool import BUILDS_PER_PROCESS, BuildPool
-from autotune.errors import InputError, NoKernelError
+from autotune.errors import InputError, NoKernelError, StorageError
 from autotune.problem.source import Problem
 from autotune.process.remote import LostError, Nursery, Remote
 from autotune.rig import Options, Rig
@@ -120,6 +120,8 @@ class Runner:
         try:
             with turn.step():
                 yield
+        except StorageError:
+            raise
         except NoKernelError as error:
             row.status, row.reason = Status.NOT_COVERED.value, str(error)
         except Exception as error:

@@ -8,6 +8,7 @@ from autotune.api.files import PathLike, Settings, write
 from autotune.reports import Report
 from autotune.rig import Options
 from autotune.study.known import Entry
+from autotune.study.place import name_of
 from autotune.suite import board
 from autotune.suite.entrants import Entrant
 from autotune.suite.folder import Shelf
@@ -24,6 +25,7 @@ class Standings:
         self._entrants, self._on_gpu = entrants, on_gpu
         self._about: Report = {
             "study": str(folder),
+            **({"storage": self.shelf.url.public} if self.shelf.url else {}),
             "mode": options.mode,
             "tf32": options.tf32,
             "settings": {name: repr(value) for name, value in (settings or {}).items()},
@@ -65,7 +67,7 @@ class Standings:
         report: Report = scoreboard(rows, on_gpu=self._on_gpu) | self._about | files | {"warnings": self.warnings}
         for line, entrant in zip(report["rows"], self._entrants, strict=True):
             study, export = self.shelf.study(entrant.key), self.shelf.export(entrant.key)
-            line["study"] = str(study) if study.exists() else None
+            line["study"] = name_of(study) if (study.exists() if isinstance(study, Path) else line["trials"]) else None
             line["export"] = str(export) if line["status"] == Status.TUNED and export.exists() else None
         for form, given, text in (
             ("csv", csv, board.to_csv(report)),

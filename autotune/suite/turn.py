@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from autotune import reports
 from autotune.build.result import Build
@@ -11,9 +10,9 @@ from autotune.candidate.cuda import Candidate
 from autotune.plan.cover import Plan
 from autotune.rig import Rig
 from autotune.session import Session, target_of
-from autotune.study.file import open_study
 from autotune.study.known import Entry
 from autotune.study.ledger import Ledger
+from autotune.study.place import Place, open_study
 from autotune.study.search import Search, Stop
 from autotune.submission.finals import Finals
 from autotune.submission.text import assemble
@@ -35,7 +34,7 @@ class _SharingSession(Session):
 class Turn:
     """Each step adds to `row`, so that what a failed step leaves is still of use."""
 
-    def __init__(self, row: Row, share: Share, study: Path) -> None:
+    def __init__(self, row: Row, share: Share, study: Place) -> None:
         self.row, self._share, self._study = row, share, study
         self.submission: str | None = None
         self.is_searching = False
