@@ -97,9 +97,19 @@ def test_doctor_says_how_to_mend_what_is_missing(tmp_path):
     assert report["ready"] == {"cpu": True, "cuda": False}
 
 
-def test_the_command_line_starts_without_torch_or_optuna():
-    script = "import sys, autotune.cli.commands; print({'torch', 'optuna'} & sys.modules.keys())"
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
+def test_help_imports_next_to_nothing():
+    """That is what keeps it under half a second."""
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "autotune", "--help"], capture_output=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
+    assert b"search" in done.stdout and "autotune.cli.commands" in imported
+    heavy = {"torch", "optuna", "numpy", "sqlalchemy", "ray", "jinja2", "rich", "pydantic", "multiprocessing"}
+    assert not imported & {*heavy, "autotune.api", "autotune.plan", "autotune.verdict"}
+
+
+def test_the_api_is_whole_and_imports_neither_torch_nor_optuna():
+    script = """import sys, autotune.suite.row
+print(all(callable(getattr(autotune, name)) for name in autotune.__all__), {"torch", "optuna"} & sys.modules.keys())"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "True set()\n"
 
 
 def test_the_compilers_log_is_cut_to_what_matters():

@@ -37,11 +37,12 @@ class Url:
             "Cannot read the URL of --storage. Write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE or "
             "sqlite:///FILE, and percent-encode a password's ? and &."
         )
-        head, *query = re.split(r"\?(?=\w+=)", text.strip(), maxsplit=1)
+        head, *query = re.split(r"\?(?=[\w%]+=)", text.strip(), maxsplit=1)
         pairs = query[0].split("&") if query else []
         parts = _BEFORE_QUERY.fullmatch(head)
         if not parts or not all("=" in pair and (parts["path"] or "@" not in pair) for pair in pairs):
             raise malformed
+        pairs = [pair.replace("@", "%40") for pair in pairs]  # or SQLAlchemy takes what follows for the host
         hidden = [pair for pair in pairs if _SECRET.search(unquote(pair.partition("=")[0]) + "=")]
 
         def spelled(password: str, pairs: list[str]) -> str:
