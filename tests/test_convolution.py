@@ -27,6 +27,28 @@ def test_any_geometry(device, knobs, layer, shape):
 
 
 @VARIANTS
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        ("Conv1d(3, 10, 4, stride=2, padding=3)", "3, 3, 601"),
+        ("Conv3d(3, 10, (3, 2, 3), (2, 1, 1), (3, 0, 1), (2, 1, 1))", "2, 3, 6, 8, 9"),
+    ],
+)
+def test_one_and_three_dimensions_with_a_norm(device, knobs, layer, shape):
+    layers = f"self.conv, self.norm = nn.{layer}, nn.BatchNorm{layer[4:6]}(10)"
+    problem = problem_of(
+        "self.norm(self.conv(x)) + skip",
+        f"x := torch.randn({shape}), torch.randn(nn.{layer}(x).shape)",
+        layers,
+        "x, skip",
+    )
+    export = Export(problem, device, **knobs)
+    assert "Direct convolution" in export.text
+    with Declared({tuple(export.model.conv.weight.shape): "float32"}):
+        export.agrees()
+
+
+@VARIANTS
 def test_sizes_that_vary_and_operands_in_the_tail(device, knobs):
     inputs = (
         "x := torch.randn(2, 4, *torch.randint(12, 24, (2,), device='cpu').tolist()), torch.randn(2, 6, *x.shape[2:])"

@@ -1,38 +1,56 @@
-"""Direct 2-D convolution for few input channels, with pointwise work and BatchNorm fused in."""
+"""Direct convolution in 1 to 3 dimensions for few input channels, with pointwise work and BatchNorm fused in."""
 
 import math
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from autotune.plan.batch_norm import fuse_batch_norm
 from autotune.plan.families import Family
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Op
 from autotune.plan.pointwise import float_literal
-from autotune.plan.space import REGISTERS_PER_SM, THREADS_PER_SM, Knob, Space, Target, Variant, round_up
+from autotune.plan.space import REGISTERS_PER_SM, THREADS_PER_SM, Config, Knob, Space, Target, Variant, round_up
 from autotune.plan.stage import Stage, StageBuilder
 
-MAX_IN_CHANNELS = 64
-COORDINATES = {"image": 1, "channel": 1, "pixel": 2}
+FUNCTION = re.compile(r"aten\.conv([123])d\.(?:default|padding)")
+MAX_IN_CHANNELS = 64  # times the kernel's depth
 ARITHMETICS = ("float32", "split_bf16", "tf32_away", "tf32_even")
 SHIFTS = {"add": "+", "sub": "-"}
 
 
+class Depth(NamedTuple):
+    """The third dimension. The defaults are those of a layer that has none."""
+
+    inputs: str = "1"
+    outputs: str = "1"
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    padding: int = 0  # of both ends together
+
+
 def match(op: Op, around: Neighbourhood) -> Stage | None:
-    if op.function not in ("aten.conv2d.default", "aten.conv2d.padding") or op.arguments["groups"] != 1:
+    if not (found := FUNCTION.fullmatch(op.function)) or op.arguments["groups"] != 1:
         return None
+    rank = int(found[1])
     x, weight, bias = (op.arguments[name] for name in ("input", "weight", "bias"))
-    if any(value.dtype != "float32" for value in op.operands) or len(x.shape) != 4:
+    if any(value.dtype != "float32" for value in op.operands) or len(x.shape) != rank + 2:
         return None
-    if not all(isinstance(size, int) for size in weight.shape) or not 0 < weight.shape[1] <= MAX_IN_CHANNELS:
+    kernel, stride, dilation = (
+        _three(given, rank, 1) for given in (weight.shape[2:], op.arguments["stride"], op.arguments["dilation"])
+    )
+    padding = [0] * 3 if isinstance(op.arguments["padding"], str) else _three(op.arguments["padding"], rank, 0)
+    if not all(isinstance(size, int) for size in (*weight.shape, *stride, *dilation, *padding)):
         return None
-    out_channels, in_channels, *kernel = weight.shape
-    stride, dilation = _pair(op.arguments["stride"]), _pair(op.arguments["dilation"])
+    out_channels, in_channels = weight.shape[0], weight.shape[1] * kernel[0]
+    if not 0 < in_channels <= MAX_IN_CHANNELS:
+        return None
+    total = [2 * pad for pad in padding]
     if op.arguments["padding"] == "same":
         total = [step * (size - 1) for step, size in zip(dilation, kernel, strict=True)]
-    else:
-        total = [0, 0] if op.arguments["padding"] == "valid" else [2 * pad for pad in _pair(op.arguments["padding"])]
 
+    coordinates = {"image": 1, "channel": 1, "pixel": rank}
     stage = StageBuilder("conv2d", around.graph)
     stage.tensor("x", x)
     stage.tensor("weight", weight)
@@ -40,31 +58,31 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         stage.tensor("bias", bias)
     tail = around.tail(op)
     shifts = _leading_shifts(op, tail, around)
-    epilogue = stage.chain([each for each in tail if each not in shifts], [op, *shifts][-1].result, COORDINATES)
-    norm_ops, norm = fuse_batch_norm(tail[-1] if tail else op, around, stage, COORDINATES)
-    sizes = {
-        "batch": x.shape[0],
-        "height": x.shape[2],
-        "width": x.shape[3],
-        "out_height": op.result.shape[2],
-        "out_width": op.result.shape[3],
-    }
+    epilogue = stage.chain([each for each in tail if each not in shifts], [op, *shifts][-1].result, coordinates)
+    norm_ops, norm = fuse_batch_norm(tail[-1] if tail else op, around, stage, coordinates)
+    depth, height, width = _three(x.shape[2:], rank, 1)
+    out_depth, out_height, out_width = _three(op.result.shape[2:], rank, 1)
+    sizes = {"batch": x.shape[0], "height": height, "width": width, "out_height": out_height, "out_width": out_width}
     facts = {
         **{name: stage.size(size) for name, size in sizes.items()},
         "largest": {name: around.graph.largest(size) for name, size in sizes.items()},
         "in_channels": in_channels,
         "out_channels": out_channels,
-        "kernel": kernel,
-        "stride": stride,
-        "dilation": dilation,
-        "padding": [pad // 2 for pad in total],
-        "pad_right": total[1] - total[1] // 2,
-        "padded": any(total),
+        "kernel": kernel[1:],
+        "stride": stride[1:],
+        "dilation": dilation[1:],
+        "padding": [pad // 2 for pad in total[1:]],
+        "pad_right": total[2] - total[2] // 2,
+        "padded": any(total[1:]),
         "has_bias": bias is not None,
         "shifts": "".join(f" {SHIFTS[each.name]} {float_literal(each.arguments['other'])}" for each in shifts),
         "epilogue": epilogue,
         "norm": norm,
     }
+    if rank == 3:
+        facts["depth"] = Depth(
+            stage.size(depth), stage.size(out_depth), kernel[0], stride[0], dilation[0], total[0]
+        )._asdict()
     launches = 3 if norm and stage.flags.get("training", True) else 1
     return stage.finish(around.in_order([op, *tail, *norm_ops]), facts, launches=launches, layer=weight.shape)
 
@@ -148,6 +166,10 @@ def space(stage: Stage, target: Target) -> Space:
     return Space((Variant(mma, mma_allows), Variant(fma, fma_allows)))
 
 
+def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
+    return {**config} if "depth" in stage.facts else {**config, "depth": Depth()._asdict()}
+
+
 def _leading_shifts(convolution: Op, tail: list[Op], around: Neighbourhood) -> list[Op]:
     """Additions of a constant that can go into the bias, where they cost nothing an output."""
     shifts = [convolution]
@@ -169,8 +191,9 @@ def _strip_words(facts: Mapping[str, Any], tile: int, vec: int) -> int:
     return round_up(pixels * facts["stride"][1] + (pixels // out_width + 1) * row_jump + reach + 2 * vec, 32) + 32
 
 
-def _pair(value: int | list[int]) -> list[int]:
-    return [value] * 2 if isinstance(value, int) else (list(value) * 2)[:2]
+def _three(given: Any, rank: int, missing: int) -> list[Any]:
+    """For depth, height and width."""
+    return [missing] * (3 - rank) + (list(given) * rank if isinstance(given, list | tuple) else [given] * rank)[:rank]
 
 
-FAMILY = Family(match, space, rank=10)
+FAMILY = Family(match, space, rank=10, variables=variables)

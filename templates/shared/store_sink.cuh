@@ -9,10 +9,11 @@
 struct Run {
   int64_t image;
   int channel, pixel, plane;
+  int first, volume;  // where the plane starts in its channel, and the pixels of all planes of that
   bool whole;  // every pixel lies inside the plane, and the first is aligned for a vector store
 
   DEVICE bool holds(int e) const { return unsigned(pixel + e) < unsigned(plane); }
-  DEVICE int clamped(int e) const { return min(max(pixel + e, 0), plane - 1); }
+  DEVICE int clamped(int e) const { return first + min(max(pixel + e, 0), plane - 1); }
 };
 
 // Writes the output, each value through `Finish` first.
@@ -28,7 +29,7 @@ struct Store {
     Pack<Element, N> results;
 #pragma unroll
     for (int e = 0; e < N; ++e) results[e] = finish(args, state, values[e], run.image, run.channel, run.clamped(e));
-    Element* to = args.out + (run.image * CHANNELS + run.channel) * run.plane + run.pixel;
+    Element* to = args.out + (run.image * CHANNELS + run.channel) * run.volume + (run.first + run.pixel);
     if (run.whole) return store_global(to, results.values);
 #pragma unroll
     for (int e = 0; e < N; ++e)
