@@ -30,7 +30,7 @@ def starter(plan: Plan) -> str:
     by_shape = {size: f"{v.name}.shape[{dim}]" for v in values_in(graph.inputs) for dim, size in enumerate(v.shape)}
     sizes = [re.sub(r"\w+", lambda word: by_shape.get(word[0], word[0]), size) for size in stage.sizes.values()]
     given = [*(spelled(value.name) for value in stage.inputs.values()), "out", *sizes, *stage.flags, "workspace"]
-    fields = [field.replace("Element", "float").replace("void*", "float*") for field in argument_fields(stage)]
+    fields = [field.replace("void*", "float*") for field in argument_fields(stage)]
     if not stage.facts.get("norm"):
         given, fields = given[:-1], fields[:-1]
     rows = stage.facts.get("rows", "out.numel")

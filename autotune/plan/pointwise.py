@@ -1,6 +1,7 @@
 """Pointwise operations, each as a C++ expression that treats NaN and infinity as PyTorch does."""
 
 import math
+import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -9,7 +10,9 @@ from typing import Any
 from autotune.plan.graph import Code, Op, Value
 
 STORAGE_TYPES = {
-    "float32": "Element",
+    "float32": "float",
+    "float16": "Float16",
+    "bfloat16": "BFloat16",
     "bool": "uint8_t",
     "uint8": "uint8_t",
     "int8": "int8_t",
@@ -17,7 +20,9 @@ STORAGE_TYPES = {
     "int32": "int32_t",
     "int64": "int64_t",
 }
-RESULT_TYPES = STORAGE_TYPES | {"float32": "float", "bool": "bool"}
+HALVES = frozenset({"float16", "bfloat16"})
+FLOATS = HALVES | {"float32"}
+RESULT_TYPES = STORAGE_TYPES | dict.fromkeys(FLOATS, "float") | {"bool": "bool"}
 _RANGES = {"uint8": range(256), **{f"int{bits}": range(-(2 ** (bits - 1)), 2 ** (bits - 1)) for bits in (8, 16, 32)}}
 
 _Rule = str | Callable[[Mapping[str, Any]], str | None]  # a format over the schema's argument names
@@ -59,7 +64,8 @@ def _divide(arguments: Mapping[str, Any]) -> str | None:
 
 
 def _without_specials(arguments: Mapping[str, Any]) -> str:
-    defaults = {"nan": "0.f", "posinf": "3.4028235e38f", "neginf": "-3.4028235e38f"}
+    largest = {"float16": "65504.f", "bfloat16": "0x1.FEp127f"}.get(arguments["self"].dtype, "3.4028235e38f")
+    defaults = {"nan": "0.f", "posinf": largest, "neginf": f"-{largest}"}
     nan, high, low = (text if arguments[name] is None else f"{{{name}}}" for name, text in defaults.items())
     return f"{{self}} != {{self}} ? {nan} : {{self}} == INFINITY ? {high} : {{self}} == -INFINITY ? {low} : {{self}}"
 
@@ -174,8 +180,17 @@ def expression(op: Op) -> str | None:
         return None
     # max(x) and where(mask) share their names with pointwise overloads, and lack their arguments.
     operands = [op.arguments.get(name) for name in argument_names(text)]
-    usable = all(map(_is_operand, operands)) and (op.result.dtype == "float32" or not _wraps_a_number(operands))
+    usable = all(map(_is_operand, operands)) and (op.result.dtype in FLOATS or not _wraps_a_number(operands))
     return text if usable else None
+
+
+def computed_type(dtype: str | None) -> str:
+    """Whatever floats are stored in, they are computed in float32."""
+    return "float32" if dtype in FLOATS else dtype or ""
+
+
+def element_bytes(dtype: str | None) -> int:
+    return int(re.sub(r"\D", "", dtype or "") or 8) // 8
 
 
 def argument_names(text: str) -> list[str]:

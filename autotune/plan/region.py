@@ -12,7 +12,7 @@ from autotune.plan.loops.index import Bound, Index, Place, flattened, unflattene
 from autotune.plan.loops.lazy import Indices, Lazy, Point, Rows
 from autotune.plan.loops.lowering import deep_recursion, lower
 from autotune.plan.loops.passes import Store
-from autotune.plan.loops.scalars import ROW, STEP, Loop, UnfusableError, needed_for
+from autotune.plan.loops.scalars import ROW, STEP, Loop, UnfusableError, needed_for, stored_as
 from autotune.plan.loops.sizes import times
 
 FLAT = "i"  # the variable of a loop without statistics
@@ -149,7 +149,8 @@ class _Grower:
         found: list[Store] = []
         for indices in self._coverings(lazy.shape, loop):
             with contextlib.suppress(UnfusableError):
-                found.append((Place(value, flattened(indices, lazy.shape)), lazy(Point(loop, indices))))
+                scalar = stored_as(lazy(Point(loop, indices)), value.dtype)
+                found.append((Place(value, flattened(indices, lazy.shape)), scalar))
                 if not Region(frozenset(), [], [], found[-1:], self.rows).scattered:
                     return found[-1]
         if not found:

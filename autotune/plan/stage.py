@@ -12,9 +12,9 @@ from autotune.plan.loops.index import Index, unflattened
 from autotune.plan.loops.lazy import Lazy, Point, canonical, in_memory
 from autotune.plan.loops.lowering import deep_recursion, lower
 from autotune.plan.loops.passes import Writer
-from autotune.plan.loops.scalars import Loop, Scalar, needed_for
+from autotune.plan.loops.scalars import Loop, Scalar, needed_for, stored_as
 from autotune.plan.loops.sizes import times
-from autotune.plan.pointwise import STORAGE_TYPES
+from autotune.plan.pointwise import FLOATS, HALVES, STORAGE_TYPES, computed_type
 
 PRODUCTS = (0,)  # the layer of every matrix product: one switch of PyTorch's decides how they all round
 
@@ -47,6 +47,12 @@ class Stage:
     @property
     def output(self) -> Value:
         return self.outputs["out"]
+
+    @property
+    def dtype(self) -> str:
+        """Of its main tensor: the first of its inputs, or else of its outputs, that holds floats."""
+        tensors = (*self.inputs.values(), *self.outputs.values())
+        return next((value.dtype for value in tensors if value.dtype in FLOATS), "float32")
 
     @property
     def op_names(self) -> list[str]:
@@ -93,20 +99,34 @@ class StageBuilder:
         name = size if size.isidentifier() and size.isascii() else f"size{len(self._sizes)}"
         return f"args.{self._sizes.setdefault(size, name)}"
 
-    def chain(self, ops: Sequence[Op], source: Value, coordinates: Mapping[str, int], **others: Value) -> Chain:
+    def chain(
+        self,
+        ops: Sequence[Op],
+        source: Value,
+        coordinates: Mapping[str, int],
+        *,
+        loaded: bool = False,
+        stored: bool = False,
+        **others: Value,
+    ) -> Chain:
         """The operations that follow `source`, which the function gets as `value`, and `others` by their names.
 
         `coordinates` names the function's indices, each with the number of dimensions that it runs over.
+        Floats come and go as `float`, and are rounded wherever PyTorch holds them in half precision. That is spared
+        for `value` if it was `loaded` from its tensor, and for the result if it will only be `stored` in its own.
         """
         loop, writer = Loop(), self.writer()
 
         def parameter(name: str, value: Value) -> Lazy:
-            scalar = loop.scalar(name, value.dtype)
-            return Lazy(canonical(value.shape), value.dtype or "", lambda point: scalar)
+            scalar = loop.scalar(name, computed_type(value.dtype))
+            if loaded and name == "value":
+                scalar.fits = HALVES & {value.dtype}
+            return Lazy(canonical(value.shape), scalar.dtype or "", lambda point: scalar).rounded(value.dtype)
 
         given = {value.name: parameter(name, value) for name, value in {"value": source, **others}.items()}
         result = ops[-1].result if ops else source
-        return _chain(_element(lower(ops, given)[result.name], coordinates, loop), writer, {})
+        last = _element(lower(ops, given)[result.name], coordinates, loop)
+        return _chain(stored_as(last, result.dtype) if stored else last, writer, {})
 
     def streaming_chain(self, ops: Sequence[Op], result: Value) -> Chain:
         """The operations that make `result` from memory, at the flat index `i`."""
@@ -115,9 +135,9 @@ class StageBuilder:
         loads = {each: each.place.tensor for each in needed_for([last]) if each.place and each.place.offset == flat}
         return _chain(last, self.writer(), loads)
 
-    def writer(self, lane: str | None = None, outputs: Sequence[Value] = ()) -> Writer:
+    def writer(self, lane: str | None = None, outputs: Sequence[Value] = (), widest_pack: int = 4) -> Writer:
         fields = {value.name: name for name, value in _output_fields(outputs).items()}
-        return Writer(lambda value: fields.get(value.name) or self._operand_field(value), self.size, lane)
+        return Writer(lambda value: fields.get(value.name) or self._operand_field(value), self.size, lane, widest_pack)
 
     def finish(
         self,
@@ -173,6 +193,6 @@ def _element(lazy: Lazy, coordinates: Mapping[str, int], loop: Loop) -> Scalar:
 def _chain(last: Scalar, writer: Writer, loads: Mapping[Scalar, Value]) -> Chain:
     for scalar, tensor in loads.items():
         writer.call(scalar, writer.field(tensor))
-    streamed = {writer.field(tensor): STORAGE_TYPES[tensor.dtype or ""] for tensor in loads.values()}
+    streamed = {writer.field(tensor): STORAGE_TYPES[computed_type(tensor.dtype)] for tensor in loads.values()}
     lines = writer.lines(scalar for scalar in needed_for([last]) if scalar not in loads)
-    return Chain(tuple(lines), writer.name(last), STORAGE_TYPES[last.dtype or ""].replace("Element", "float"), streamed)
+    return Chain(tuple(lines), writer.name(last), STORAGE_TYPES[last.dtype or ""], streamed)

@@ -23,6 +23,7 @@ class LoadedProblem:
     def __init__(self, problem: Problem, device: torch.device, *, weights_on_device: bool = False) -> None:
         self.path, self.device, self._mode = problem.path, device, problem.mode
         self._weights_on_device = weights_on_device
+        self.dtype: torch.dtype | None = getattr(torch, problem.dtype) if problem.dtype else None
         # torch.compile remembers a module by its name, so each problem needs its own.
         for name in [name for name in sys.modules if name.startswith(_MODULE_PREFIX)]:
             del sys.modules[name]
@@ -50,7 +51,7 @@ class LoadedProblem:
     def init_inputs(self, seed: int = 0) -> list[Any]:
         seed_everything(seed)
         with blaming(self.path):
-            return self._listed("get_init_inputs")
+            return self._cast(self._listed("get_init_inputs"))
 
     def construct(self, model_class: Callable[..., Any], seed: int) -> Any:
         """By default built on the CPU and then moved, so that a seed gives the evaluator's weights."""
@@ -61,6 +62,8 @@ class LoadedProblem:
             return model_class(*arguments)
 
         model = (self._without_allocating(build) if self._weights_on_device else build()).to(self.device)
+        if self.dtype:
+            model = model.to(self.dtype)
         if self._mode == "eval":
             model.eval()
         return model
@@ -77,12 +80,20 @@ class LoadedProblem:
     def inputs(self, seed: int = 0) -> list[Any]:
         def draw() -> list[Any]:
             seed_everything(seed)
-            return self._listed("get_inputs")
+            return self._cast(self._listed("get_inputs"))
 
         with blaming(self.path), _CudaMeans(self.device):
             return list(
                 tree_map_only(torch.Tensor, lambda t: t.detach().to(self.device), self._without_allocating(draw))
             )
+
+    def _cast(self, values: list[Any]) -> list[Any]:
+        """As the evaluator does under its `precision`, except that labels, indices and masks keep their types."""
+
+        def cast(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+        return list(tree_map_only(torch.Tensor, cast, values)) if self.dtype else values
 
     def _without_allocating(self, make: Callable[[], Any]) -> Any:
         """Straight on our device, or on the CPU for code that needs real values there."""

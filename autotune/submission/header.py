@@ -12,6 +12,8 @@ def header(session: Session, choice: Mapping[str, Trial], judgement: Judgement) 
     lines = [f"Problem: {session.rig.problem.path.name}", *_settings("With", session.rig.problem.settings)]
     if session.rig.problem.mode == "eval":
         lines.append("Mode: tuned and timed after eval(). It is right in train() too.")
+    if dtype := session.rig.problem.dtype:
+        lines.append(f"Type: {dtype}. It takes inputs of that type, after model.to(torch.{dtype}).")
     if session.rig.problem.tf32:
         lines.append("TF32: checked and timed against PyTorch with torch.backends.cuda.matmul.allow_tf32 = True.")
     if session.rig.device.is_gpu:

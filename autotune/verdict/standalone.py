@@ -22,10 +22,10 @@ _DRIVER = """
 import sys
 sys.modules["autotune"] = None
 import torch
-arguments, inputs, device = torch.load("case.pt", weights_only=False)
+arguments, inputs, device, dtype = torch.load("case.pt", weights_only=False)
 namespace = {}
 exec(open("submission.py", encoding="utf-8").read(), namespace)
-model = namespace["ModelNew"](*arguments).to(device)
+model = namespace["ModelNew"](*arguments).to(device, dtype)
 with torch.no_grad():
     for _ in range(2):
         model(*(value.to(device) if torch.is_tensor(value) else value for value in inputs))
@@ -73,9 +73,8 @@ def _save_small_case(setup: Setup, path: Path) -> None:
                 inputs = small
             except RuntimeError:
                 pass  # the model ties its batch to another size
-        torch.save(
-            (problem.init_inputs(setup.seed), tree_map_only(torch.Tensor, torch.Tensor.cpu, inputs), setup.device), path
-        )
+        on_host = tree_map_only(torch.Tensor, torch.Tensor.cpu, inputs)
+        torch.save((problem.init_inputs(setup.seed), on_host, setup.device, problem.dtype), path)
 
 
 def _drive(folder: Path, *launcher: str) -> subprocess.CompletedProcess[str]:

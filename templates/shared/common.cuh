@@ -35,6 +35,81 @@ DEVICE Pack<T, N> spread(T value) {
 template <int N, class T>
 DEVICE void store(T* address, const Pack<T, N>& pack) { *reinterpret_cast<Pack<T, N>*>(address) = pack; }
 
+// The two half-precision types only hold a number: it is read as a float, and rounded to nearest even when written.
+template <bool BRAIN>
+struct Half {
+  uint16_t bits;
+
+  Half() = default;
+  DEVICE Half(float v) : bits(pair(v, 0.f)) {}
+  DEVICE operator float() const { return BRAIN ? __uint_as_float(uint32_t(bits) << 16) : unpack_f16(bits); }
+
+  // Two in a word, which takes one instruction.
+  static DEVICE uint32_t pair(float low, float high) { return BRAIN ? pack_bf16(low, high) : pack_f16(low, high); }
+  static DEVICE float low(uint32_t pair) { return of_bits(pair); }
+  static DEVICE float high(uint32_t pair) { return BRAIN ? __uint_as_float(pair & 0xFFFF0000u) : unpack_f16(pair >> 16); }
+  static DEVICE Half of_bits(uint16_t bits) {
+    Half half;
+    half.bits = bits;
+    return half;
+  }
+};
+using Float16 = Half<false>;
+using BFloat16 = Half<true>;
+
+// The nearest value that T can hold.
+template <class T> DEVICE float round_to(float v) { return T(v); }
+template <> DEVICE float round_to<BFloat16>(float v) { return __uint_as_float(pack_bf16(0.f, v)); }
+
+template <bool BRAIN>
+DEVICE Half<BRAIN> __ldg(const Half<BRAIN>* address) { return Half<BRAIN>::of_bits(__ldg(&address->bits)); }
+
+// Floats to halves go two at a time, and halves to floats come straight out of their words.
+template <class To, class From, int N>
+DEVICE Pack<To, N> convert(const From (&from)[N]) {
+  Pack<To, N> to;
+  [[maybe_unused]] uint32_t words[(N + 1) / 2];
+  if constexpr (N % 2 == 0 && sizeof(To) == 2 && sizeof(From) == 4) {
+#pragma unroll
+    for (int w = 0; w < N / 2; ++w) words[w] = To::pair(from[2 * w], from[2 * w + 1]);
+    memcpy(&to, words, sizeof to);
+  } else if constexpr (N % 2 == 0 && sizeof(To) == 4 && sizeof(From) == 2) {
+    memcpy(words, from, sizeof from);
+#pragma unroll
+    for (int w = 0; w < N / 2; ++w) to[2 * w] = From::low(words[w]), to[2 * w + 1] = From::high(words[w]);
+  } else {
+#pragma unroll
+    for (int e = 0; e < N; ++e) to[e] = float(from[e]);
+  }
+  return to;
+}
+
+template <int N, class T>
+DEVICE Pack<float, N> load_floats(const T* address) { return convert<float>(load<N>(address).values); }
+
+template <int N, bool EVICTED = false, bool BRAIN>
+DEVICE void store_global(Half<BRAIN>* address, const float (&v)[N]) {
+  if constexpr (N == 1) *address = v[0];
+  else {
+    float words[N / 2];
+#pragma unroll
+    for (int w = 0; w < N / 2; ++w) words[w] = __uint_as_float(Half<BRAIN>::pair(v[2 * w], v[2 * w + 1]));
+    store_global<N / 2, EVICTED>(reinterpret_cast<float*>(address), words);
+  }
+}
+
+template <int N, bool BRAIN>
+DEVICE void store_global_if(bool wanted, Half<BRAIN>* address, const float (&v)[N]) {
+  if constexpr (N == 1) {
+    if (wanted) *address = v[0];
+  } else {
+    float words[N / 2];
+#pragma unroll
+    for (int w = 0; w < N / 2; ++w) words[w] = __uint_as_float(Half<BRAIN>::pair(v[2 * w], v[2 * w + 1]));
+    store_global_if(wanted, reinterpret_cast<float*>(address), words);
+  }
+}
+
 // The sum over each aligned group of LANES lanes, in all of them.
 template <int LANES, class T>
 DEVICE T lane_sum(T value) {

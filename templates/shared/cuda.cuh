@@ -82,7 +82,9 @@ __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all
 // What is EVICTED is the first to leave the caches.
 template <int N, bool EVICTED = false>
 __device__ __forceinline__ void store_global(float* address, const float (&v)[N]) {
-  if constexpr (EVICTED && N == 4)
+  if constexpr (N == 8)
+    store_global<4, EVICTED>(address, {v[0], v[1], v[2], v[3]}), store_global<4, EVICTED>(address + 4, {v[4], v[5], v[6], v[7]});
+  else if constexpr (EVICTED && N == 4)
     asm volatile("st.global.cs.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(address), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
   else if constexpr (EVICTED && N == 2)
     asm volatile("st.global.cs.v2.f32 [%0], {%1,%2};" ::"l"(address), "f"(v[0]), "f"(v[1]));
@@ -97,7 +99,9 @@ __device__ __forceinline__ void store_global(float* address, const float (&v)[N]
 // Under a predicate and not a branch, so that the values for several stores are computed side by side.
 template <int N>
 __device__ __forceinline__ void store_global_if(bool wanted, float* address, const float (&v)[N]) {
-  if constexpr (N == 4)
+  if constexpr (N == 8)
+    store_global_if<4>(wanted, address, {v[0], v[1], v[2], v[3]}), store_global_if<4>(wanted, address + 4, {v[4], v[5], v[6], v[7]});
+  else if constexpr (N == 4)
     asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.f32 [%1], {%2,%3,%4,%5};}" ::"r"(int(wanted)), "l"(address),
                  "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
   else if constexpr (N == 2)
@@ -129,6 +133,22 @@ __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   uint32_t packed;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
   return packed;
+}
+
+__device__ __forceinline__ uint32_t pack_f16(float low, float high) {
+  uint32_t packed;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+#else
+  asm("{.reg .b16 l, h; cvt.rn.f16.f32 l, %2; cvt.rn.f16.f32 h, %1; mov.b32 %0, {l, h};}" : "=r"(packed) : "f"(high), "f"(low));
+#endif
+  return packed;
+}
+
+__device__ __forceinline__ float unpack_f16(uint16_t bits) {
+  float v;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(v) : "h"(bits));
+  return v;
 }
 
 // c (16 x 8) += a (16 x K) * b (K x 8), in the fragment layouts of the PTX manual.

@@ -243,7 +243,7 @@ inline void await_copies() {
 
 template <int N, bool EVICTED = false>
 void store_global(float* address, const float (&v)[N]) {
-  if (uintptr_t(address) % sizeof v) __builtin_trap();
+  if (uintptr_t(address) % min(sizeof v, 16u)) __builtin_trap();
   memcpy(address, v, sizeof v);
 }
 
@@ -261,6 +261,21 @@ inline uint32_t pack_bf16(float low, float high) {
     return v != v ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   };
   return rounded(low) | rounded(high) << 16;
+}
+
+inline uint32_t pack_f16(float low, float high) {
+  const auto rounded = [](float v) -> uint32_t {
+    const uint32_t sign = __float_as_uint(v) >> 16 & 0x8000, bits = __float_as_uint(fabsf(v)) - (112 << 23);
+    if (!(fabsf(v) < 65520.f)) return v != v ? 0x7FFF : sign | 0x7C00;
+    return sign | (fabsf(v) < 0x1p-14f ? uint32_t(rintf(fabsf(v) * 0x1p24f)) : (bits + 0xFFF + (bits >> 13 & 1)) >> 13);
+  };
+  return rounded(low) | rounded(high) << 16;
+}
+
+inline float unpack_f16(uint16_t bits) {
+  const uint32_t size = bits & 0x7FFF;
+  const float v = size < 0x400 ? size * 0x1p-24f : __uint_as_float((size << 13) + ((size < 0x7C00 ? 112 : 224) << 23));
+  return bits >> 15 ? -v : v;
 }
 
 inline uint32_t pack_finite_bf16(float low, float high) {

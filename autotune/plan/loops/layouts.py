@@ -12,7 +12,7 @@ from autotune.plan.loops.sizes import is_negative, minus, plus, quotient, times
 
 @rule("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze ravel contiguous alias detach")
 def _reshape(call: Call) -> Lazy:
-    if call.self.dtype != call.result_dtype:
+    if call.get("dtype"):  # the same bits as another type
         raise UnfusableError
     return call.self.reshaped(call.result_shape)
 

@@ -7,6 +7,7 @@ from typing import Any
 from autotune.plan.graph import Code, Size, Value
 from autotune.plan.loops.index import Bound, Index, Place, flattened, unflattened
 from autotune.plan.loops.scalars import (
+    CHOICE,
     DIFFERENCE,
     EXPONENTIAL,
     LARGEST,
@@ -20,12 +21,11 @@ from autotune.plan.loops.scalars import (
     UnfusableError,
 )
 from autotune.plan.loops.sizes import plus, times
-from autotune.plan.pointwise import STORAGE_TYPES, float_literal
+from autotune.plan.pointwise import HALVES, STORAGE_TYPES, computed_type, float_literal
 
 Shape = tuple[Size, ...]
 Indices = tuple[Index, ...]
 
-CHOICE = "{0} ? {1} : {2}"
 UNKNOWN = "unknown"  # a size of which nothing can be proved
 
 
@@ -67,7 +67,7 @@ class Rows:
 @dataclass(frozen=True, eq=False)
 class Lazy:
     shape: Shape
-    dtype: str
+    dtype: str  # float32 for every type of float: half precision is a matter of `rounded`
     element: Callable[[Point], Scalar]
     rows: Rows | None = None  # of a statistic that went into it
     stored: Value | None = None  # the tensor in memory that it is
@@ -78,6 +78,12 @@ class Lazy:
         if point not in self._known:
             self._known[point] = self.element(point)
         return self._known[point]
+
+    def rounded(self, dtype: str | None) -> "Lazy":
+        """As a tensor of that type would hold it."""
+        if dtype not in HALVES:
+            return self
+        return replace(self, element=lambda point: point.loop.rounded(self(point), dtype), stored=None)
 
     def viewed(self, shape: Sequence[Size], source: Callable[[Point], Point]) -> "Lazy":
         return Lazy(tuple(shape), self.dtype, lambda point: self(source(point)), self.rows)
@@ -159,16 +165,16 @@ class Lazy:
 
 
 def in_memory(value: Value) -> Lazy:
-    shape = canonical(value.shape)
+    shape, dtype = canonical(value.shape), computed_type(value.dtype)
     if value.constant is not None:
-        return constant(value.constant, value.dtype if value.dtype in STORAGE_TYPES else "float32")
+        return constant(value.constant, dtype if dtype in STORAGE_TYPES else "float32").rounded(value.dtype)
 
     def element(point: Point) -> Scalar:
         if value.dtype not in STORAGE_TYPES:
             raise UnfusableError
-        return point.loop.scalar("{0}", value.dtype, Place(value, flattened(point.indices, shape), point.bounds))
+        return point.loop.scalar("{0}", dtype, Place(value, flattened(point.indices, shape), point.bounds))
 
-    return Lazy(shape, value.dtype or "", element, stored=value)
+    return Lazy(shape, dtype, element, stored=value)
 
 
 def constant(number: float | Code, dtype: str | None = "float32") -> Lazy:

@@ -11,7 +11,7 @@ from autotune.plan.loops import layouts, losses, products, statistics  # noqa: F
 from autotune.plan.loops.lazy import Lazy, Point, apply, canonical, cast, constant, in_memory
 from autotune.plan.loops.rules import RULES, Call
 from autotune.plan.loops.scalars import Scalar, UnfusableError
-from autotune.plan.pointwise import RESULT_TYPES, STORAGE_TYPES, argument_names, expression
+from autotune.plan.pointwise import RESULT_TYPES, STORAGE_TYPES, argument_names, computed_type, expression
 
 Lowered = dict[str, Any]  # a Lazy, or a list of them, by the name of its value
 
@@ -28,7 +28,8 @@ def lower(ops: Iterable[Op], given: Mapping[str, Lazy] | None = None) -> Lowered
         return list(map(lazy, argument)) if isinstance(argument, list) else argument
 
     for op in ops:
-        known[op.result.name] = _lowered(op, {name: lazy(argument) for name, argument in op.arguments.items()})
+        result = _lowered(op, {name: lazy(argument) for name, argument in op.arguments.items()})
+        known[op.result.name] = result if isinstance(result, list) else result.rounded(op.result.dtype)
     return known
 
 
@@ -64,7 +65,7 @@ def _lowered(op: Op, arguments: Mapping[str, Any]) -> Lazy | list[Lazy]:
     result = RULES[op.name](Call(op, arguments))
     if isinstance(result, list):
         return [_noted(each, op.name) for each in result]
-    if op.result.dtype not in RESULT_TYPES or result.dtype != op.result.dtype:
+    if op.result.dtype not in RESULT_TYPES or result.dtype != computed_type(op.result.dtype):
         raise UnfusableError
     return _named(result, op)
 
@@ -74,7 +75,7 @@ def _pointwise(op: Op, code: str, arguments: Mapping[str, Any]) -> Lazy:
     if op.name == "prelu":
         given["weight"] = statistics.along_channels(given["weight"], given["self"])
     has_floats = any(isinstance(each, float) or getattr(each, "dtype", "") == "float32" for each in given.values())
-    dtype = op.result.dtype or ""
+    dtype = computed_type(op.result.dtype)
     # Integers stay exact beside a fill value of 1.0.
     numbers = "float32" if dtype == "float32" or (has_floats and "int" not in dtype) else "int64"
 
@@ -85,7 +86,16 @@ def _pointwise(op: Op, code: str, arguments: Mapping[str, Any]) -> Lazy:
 
     positional = code.format_map({name: f"{{{position}}}" for position, name in enumerate(given)})
     operands = [operand(name, argument) for name, argument in given.items()] or [constant(0)]
+    if dtype == "bool":  # PyTorch compares in the tensors' type: 0.1 in bfloat16 equals 0.1
+        operands = [each.rounded(_common_float(op)) for each in operands]
     return apply(positional, *operands, dtype=dtype).broadcast(canonical(op.result.shape))
+
+
+def _common_float(op: Op) -> str | None:
+    """The one type of float among the operands, where a 0-d tensor gives way to the others."""
+    floats = [value for value in op.operands if "float" in (value.dtype or "")]
+    dtypes = {value.dtype for value in floats if value.shape} or {value.dtype for value in floats}
+    return dtypes.pop() if len(dtypes) == 1 else None
 
 
 def _named(result: Lazy, op: Op) -> Lazy:

@@ -8,7 +8,7 @@ from autotune.plan.graph import Size, Value
 from autotune.plan.loops.index import Place
 from autotune.plan.loops.scalars import DIFFERENCE, QUOTIENT, STEP, Scalar, needed_for
 from autotune.plan.loops.sizes import known_factor
-from autotune.plan.pointwise import RESULT_TYPES, STORAGE_TYPES
+from autotune.plan.pointwise import FLOATS, RESULT_TYPES, STORAGE_TYPES
 
 WIDEST_PACK = 4
 # The first is never fused with a product before it, so that a value less its own maximum is 0.
@@ -28,6 +28,10 @@ class Access:
     guard: str
     step: int | None  # between neighbours of a pack: 0, 1, or None for anything else
     pack: int  # the widest for which `step` holds
+
+    @property
+    def is_float(self) -> bool:
+        return self.type in map(STORAGE_TYPES.get, FLOATS)
 
 
 @dataclass(frozen=True)
@@ -51,9 +55,11 @@ class Settlement:
 class Writer:
     """Names are given in the order of writing, so that like layers get the same text."""
 
-    def __init__(self, field: Callable[[Value], str], size: Callable[[Size], str], lane: str | None = None) -> None:
+    def __init__(
+        self, field: Callable[[Value], str], size: Callable[[Size], str], lane: str | None = None, widest_pack: int = 4
+    ) -> None:
         """`lane` is the variable along which a pack lies."""
-        self.field, self.size, self.lane = field, size, lane
+        self.field, self.size, self.lane, self.widest_pack = field, size, lane, widest_pack
         self.multiples: dict[str, None] = {}  # run-time sizes that a pack's width must divide
         self.row: dict[str, str] = {}  # the type of each scalar that belongs to the row
         self._names: dict[Scalar, str] = {}
@@ -117,7 +123,8 @@ class Writer:
 
     def _access(self, place: Place, scalar: Scalar, *, packed: bool = True) -> Access:
         step, multiples = place.along(self.lane) if packed and self.lane else (None, [1])
-        pack = math.gcd(WIDEST_PACK, *(size for size in multiples if isinstance(size, int))) if step in (0, 1) else 1
+        fixed = [size for size in multiples if isinstance(size, int)]
+        pack = math.gcd(self.widest_pack, *fixed) if step in (0, 1) else 1
         unsure = sorted({str(size) for size in multiples if known_factor(size) % pack})
         self.multiples.update(dict.fromkeys(map(self.size, unsure)))
         return Access(

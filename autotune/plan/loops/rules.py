@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from autotune.plan.graph import Op
 from autotune.plan.loops.lazy import Lazy, canonical
 from autotune.plan.loops.scalars import UnfusableError
+from autotune.plan.pointwise import computed_type
 
 
 class Call:
@@ -14,7 +15,8 @@ class Call:
     self: Lazy
 
     def __init__(self, op: Op, arguments: Mapping[str, Any]) -> None:
-        self.name, self.result_shape, self.result_dtype = op.name, canonical(op.result.shape), op.result.dtype or ""
+        self.name, self.result_shape = op.name, canonical(op.result.shape)
+        self.result_dtype = computed_type(op.result.dtype)
         self.arguments, self.get = list(arguments.values()), arguments.get
         self._by_name = arguments
 

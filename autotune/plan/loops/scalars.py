@@ -1,16 +1,22 @@
 """The values that one turn of a loop computes. Each is made once, however often it is asked for."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from autotune.plan.graph import Size
 from autotune.plan.loops.index import Bound, Index, Place
+from autotune.plan.pointwise import HALVES, STORAGE_TYPES
 
 ROW, STEP = "row", "k"  # the variables of a loop with statistics: which row, and where in it
 MAX_SCALARS = 8000
 DIFFERENCE, QUOTIENT, SQUARE, EXPONENTIAL = "{0} - {1}", "{0} / {1}", "{0} * {0}", "expf({0})"
 MEAN, TOTAL, LARGEST = "{0}.mean({1})", "{0}.total()", "{0}.largest()"
+CHOICE = "{0} ? {1} : {2}"
+ROUNDINGS = {f"round_to<{STORAGE_TYPES[half]}>({{0}})": half for half in sorted(HALVES)}
+# What hands one of its operands on, but for the sign, and so needs no rounding.
+_SELECTION = re.compile(r"(-?((maximum|minimum|fabsf)\()*(\{\d\}|[06]\.f)\)*(, |$))+|Largest|Exponentials")
 
 
 class UnfusableError(Exception):
@@ -26,6 +32,7 @@ class Scalar:
     number: int
     varies: bool  # along the row
     phase: int  # how many passes along the row must end before it is known
+    fits: frozenset[str] = frozenset()  # the half-precision types that hold it exactly
 
     @property
     def place(self) -> Place | None:
@@ -51,8 +58,14 @@ class Loop:
             sources = [operand for operand in operands if isinstance(operand, Scalar)]
             varies = any(each.varies if isinstance(each, Scalar) else STEP in each.variables for each in operands)
             phase = max((source.phase + (source.dtype is None) for source in sources), default=0)
-            self._made[key] = Scalar(code, operands, dtype, self.note, len(self._made), varies and bool(dtype), phase)
+            made = Scalar(code, operands, dtype, self.note, len(self._made), varies and bool(dtype), phase)
+            self._made[key], made.fits = made, _fitting_halves(made)
         return self._made[key]
+
+    def rounded(self, scalar: Scalar, dtype: str | None) -> Scalar:
+        """As a tensor of that type would hold it."""
+        code = next((code for code, half in ROUNDINGS.items() if half == dtype and half not in scalar.fits), None)
+        return self.scalar(code, "float32", scalar) if code else scalar
 
     def statistic(self, reducer: str, result: str, dtype: str, term: Scalar) -> Scalar:
         """Of a term over the row. A softmax's sum and a variance share the pass of the statistic before them."""
@@ -70,6 +83,22 @@ class Loop:
                 if total:
                     return total if result == TOTAL else self.scalar(QUOTIENT, dtype, total, count)
         return self.scalar(result, dtype, self.scalar(reducer, None, term), *[count] * (result == MEAN))
+
+
+def _fitting_halves(scalar: Scalar) -> frozenset[str]:
+    if scalar.dtype == "bool" or scalar.code in ("NAN", "INFINITY", "(-INFINITY)"):
+        return HALVES
+    if scalar.place or scalar.code in ROUNDINGS:
+        return HALVES & {scalar.place.tensor.dtype if scalar.place else ROUNDINGS[scalar.code]}
+    if not scalar.operands:
+        return HALVES if re.fullmatch(r"\(?-?\d\d?\.[05]f\)?", scalar.code) else frozenset()
+    selects = scalar.code in (CHOICE, LARGEST) or _SELECTION.fullmatch(scalar.code)
+    return HALVES.intersection(*(each.fits for each in scalar.sources)) if selects and scalar.sources else frozenset()
+
+
+def stored_as(scalar: Scalar, dtype: str | None) -> Scalar:
+    """Without the rounding that the store does anyway."""
+    return scalar.sources[0] if ROUNDINGS.get(scalar.code, "") == dtype else scalar
 
 
 def needed_for(results: Iterable[Scalar], known: Iterable[Scalar] = ()) -> Iterator[Scalar]:
