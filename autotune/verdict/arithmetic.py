@@ -92,8 +92,7 @@ class _Convolutions(TorchFunctionMode):
         if func in _PARAMETERS:
             options = dict(zip(_PARAMETERS[func], args, strict=False)) | kwargs
             call = _Convolution(func, options.pop("input"), options.pop("weight"), options)
-            if call.weight.dtype == torch.float32:
-                return self.on_convolution(call)
+            return self.on_convolution(call)
         return func(*args, **kwargs)
 
     def on_convolution(self, call: _Convolution) -> torch.Tensor:
@@ -125,7 +124,8 @@ class Declared(_Convolutions):
 
     def on_convolution(self, call: _Convolution) -> torch.Tensor:
         declared = self.arithmetic.get(call.layer)
-        return call.in_arithmetic(declared) if declared else call.as_pytorch_does()
+        is_float32 = call.weight.dtype == torch.float32
+        return call.in_arithmetic(declared) if declared and is_float32 else call.as_pytorch_does()
 
 
 class Probe(_Convolutions):
@@ -150,14 +150,16 @@ class Probe(_Convolutions):
 
     def on_convolution(self, call: _Convolution) -> torch.Tensor:
         result = call.as_pytorch_does()
-        if not result.numel():
+        products = (call.x if call.is_transposed else result).numel() * math.prod(call.layer[1:])
+        if not result.numel() or result.dtype != torch.float32:
+            self._count(products, tf32=False, half=result.element_size() < 4)
             return result
         if (key := (call.function, call.layer, call.x.shape, result.shape)) not in self._probed:
             self._probed[key] = call.nearest_arithmetic(result)
         found = self._probed[key]
         if call.layer not in self.arithmetic or found not in TF32:
             self.arithmetic[call.layer] = found
-        self._count((call.x if call.is_transposed else result).numel() * math.prod(call.layer[1:]), tf32=found in TF32)
+        self._count(products, tf32=found in TF32)
         return result
 
     def _count(self, products: int, *, tf32: bool, half: bool = False) -> None:

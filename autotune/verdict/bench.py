@@ -34,7 +34,8 @@ class Bench:
         model, inputs = problem.model(seed), problem.inputs(input_seed)
         seed_everything(seed)
         self._arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, functions["arguments"](model, *inputs))
-        self._reference = Reference(self._eager(*self._scratch_arguments()), self._in_float64)
+        wanted = self._eager(*self._scratch_arguments())
+        self._reference = Reference(wanted, self._in_float64, tensors_in(self._arguments))
         self._checksum = self._present_checksum()
 
     def measure(self, name: str, code: str, library: str, timer: Timer, best_ms: float | None) -> Verdict:
@@ -84,4 +85,5 @@ class Bench:
     def _present_checksum(self) -> int:
         tensors = tensors_in((self._arguments, self._reference.outputs))
         parts = (part.contiguous() for tensor in tensors for (part,) in chunks(tensor))
-        return sum(int(part.view(torch.int32 if part.itemsize % 4 == 0 else torch.uint8).sum()) for part in parts)
+        words = {1: torch.uint8, 2: torch.int16}
+        return sum(int(part.view(words.get(part.itemsize, torch.int32)).sum()) for part in parts)

@@ -1,7 +1,7 @@
 """Comparing outputs with the reference, on the device and in chunks."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +12,9 @@ from autotune.verdict.results import Cause, RejectedError
 CHUNK = 1 << 24
 RELATIVE = 1e-3
 HALF_TOLERANCE, FLOAT_TOLERANCE = 1e-2, 1e-4  # the evaluator's, as both atol and rtol
+HALVES = (torch.float16, torch.bfloat16)
+FLOAT16_STEP = 2.0**-24  # between its smallest numbers, where one rounding is no longer small beside the value
+OVERFLOW_FRINGE = 0.01
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,18 @@ class Errors:
 
 
 class Reference:
-    """The reference's outputs. `in_float64` computes them again, and is only called to explain a miss."""
+    """The reference's outputs. `in_float64` computes them again, and is only called to explain a miss.
 
-    def __init__(self, outputs: Sequence[torch.Tensor], in_float64: Callable[[], Sequence[torch.Tensor]]) -> None:
-        self.outputs, self._in_float64 = outputs, in_float64
+    What is computed from `sources` in half precision has that precision's bounds, whatever type it is returned in.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[torch.Tensor],
+        in_float64: Callable[[], Sequence[torch.Tensor]],
+        sources: Sequence[torch.Tensor] = (),
+    ) -> None:
+        self.outputs, self._in_float64, self._half = outputs, in_float64, any_is_half(sources)
         self._scales = [root_mean_square(output) for output in outputs]
 
     def check(self, outputs: Sequence[torch.Tensor], *, like_evaluator: bool) -> Errors:
@@ -37,7 +48,7 @@ class Reference:
         self.check_layout(outputs)
         worst = Errors()
         for position, (got, wanted) in enumerate(zip(outputs, self.outputs, strict=True)):
-            errors = measure_errors(got, wanted, self._scales[position])
+            errors = measure_errors(got, wanted, self._scales[position], half=self._half)
             if errors.largest and not (wanted.is_floating_point() or wanted.is_complex()):
                 raise self._miss(position, got, errors, "integers and masks must be equal")
             if like_evaluator and errors.evaluator > 1:
@@ -55,7 +66,12 @@ class Reference:
     def check_no_overflow(self, outputs: Sequence[torch.Tensor]) -> None:
         self.check_layout(outputs)
         for got, wanted in zip(outputs, self.outputs, strict=True):
-            if any(((theirs.abs() < 1e30) & ~ours.isfinite()).any() for ours, theirs in chunks(got, wanted)):
+            ours = theirs = 0
+            for got_part, wanted_part in chunks(got, wanted):
+                is_finite = wanted_part.isfinite() if wanted.dtype == torch.float16 else wanted_part.abs() < 1e30
+                ours, theirs = ours + int((is_finite & ~got_part.isfinite()).sum()), theirs + int((~is_finite).sum())
+            # Sums reach the end of float16 with ease, and one rounding decides which of them go over it.
+            if ours > OVERFLOW_FRINGE * theirs * (wanted.dtype == torch.float16):
                 raise RejectedError(Cause.WRONG, "it gives NaN or infinity where the reference is finite")
 
     @cached_property
@@ -71,9 +87,8 @@ class Reference:
     def _within_noise(self, position: int, got: torch.Tensor) -> bool:
         wanted = self.outputs[position]
         noise = self._distance_from_exact(position, wanted)
-        return (
-            0 < noise < math.inf and measure_errors(got, wanted, self._scales[position], slack=2 * noise).relative <= 1
-        )
+        scale = self._scales[position]
+        return 0 < noise < math.inf and measure_errors(got, wanted, scale, 2 * noise, half=self._half).relative <= 1
 
     def _is_exact_instead(self, position: int, got: torch.Tensor) -> bool:
         """Whether a long product overflows on the way, never to come back, depends on the order of its factors.
@@ -88,7 +103,8 @@ class Reference:
             agree = (ours == theirs) | (ours.isnan() & theirs.isnan())
             wanted = torch.where(theirs.isfinite() | agree, theirs, exact.to(theirs.dtype))
             # The largest number and infinity are one rounding apart.
-            return measure_errors(ours.clamp(-largest, largest), wanted.clamp(-largest, largest), scale).relative <= 1
+            ours, wanted = ours.clamp(-largest, largest), wanted.clamp(-largest, largest)
+            return measure_errors(ours, wanted, scale, half=self._half).relative <= 1
 
         return all(fits(*parts) for parts in chunks(got, self.outputs[position], self._exact[position]))
 
@@ -106,16 +122,22 @@ class Reference:
         return RejectedError(Cause.WRONG, detail, **errors.figures())
 
 
-def measure_errors(got: torch.Tensor, wanted: torch.Tensor, scale: float, slack: float = 0.0) -> Errors:
+def any_is_half(tensors: Iterable[torch.Tensor]) -> bool:
+    return any(tensor.dtype in HALVES for tensor in tensors)
+
+
+def measure_errors(
+    got: torch.Tensor, wanted: torch.Tensor, scale: float, slack: float = 0.0, *, half: bool = False
+) -> Errors:
     """NaN must meet NaN, and an infinity the same infinity. Integers must be equal."""
     if not wanted.numel():
         return Errors()
-    half = wanted.dtype in (torch.float16, torch.bfloat16)
+    half, slack = half or wanted.dtype in HALVES, max(slack, FLOAT16_STEP * (wanted.dtype == torch.float16))
     tolerance, relative = (HALF_TOLERANCE, 10 * RELATIVE) if half else (FLOAT_TOLERANCE, RELATIVE)
     parts = []
     for ours, theirs in chunks(got, wanted):
         if theirs.is_floating_point() or theirs.is_complex():
-            ours, theirs = (ours.float(), theirs.float()) if half else (ours, theirs)
+            ours, theirs = (ours.float(), theirs.float()) if theirs.dtype in HALVES else (ours, theirs)
             difference, size = (ours - theirs).abs(), theirs.abs()
             if not math.isfinite(difference.sum()):
                 same = (ours == theirs) | (ours.isnan() & theirs.isnan())
@@ -141,6 +163,7 @@ def root_mean_square(tensor: torch.Tensor) -> float:
 
 def _sum_of_squares(part: torch.Tensor) -> float:
     """In one pass over memory, where float32 has the range for it."""
+    part = part.float() if part.dtype in HALVES else part
     quick = float(part @ part) if part.dtype == torch.float32 else 0.0
     return quick if 1e-25 < quick < math.inf else float(part.double().nan_to_num(0, 0, 0).square().sum())
 

@@ -18,6 +18,7 @@ from autotune.verdict.compare import (
     RELATIVE,
     Errors,
     Reference,
+    any_is_half,
     identical,
     measure_errors,
     root_mean_square,
@@ -147,18 +148,19 @@ class Gate:
         before = self._snapshot(buffers_only=True)
         wanted, changed = self._run_model(inputs)
         outputs, copies = self._run_submission(inputs, changed)
+        sources = tensors_in((inputs, self.model.state_dict()))
 
         def check(wanted: list[torch.Tensor]) -> Errors:
-            reference = Reference(wanted, lambda: self._run_spare(inputs, before, torch.float64))
+            reference = Reference(wanted, lambda: self._run_spare(inputs, before, torch.float64), sources)
             settled = (
                 outputs if like_evaluator else settle_ties(outputs, wanted, lambda: self._run_spare(inputs, before))
             )
             errors = reference.check(settled, like_evaluator=like_evaluator)
-            self._check_buffers(buffer_bound)
+            self._check_buffers(buffer_bound, half=any_is_half(sources))
             return errors
 
         for position, result in changed.items():
-            Reference([result], list).check([copies[position]], like_evaluator=False)
+            Reference([result], list, sources).check([copies[position]], like_evaluator=False)
         try:
             return check(wanted)
         except RejectedError as miss:
@@ -178,11 +180,13 @@ class Gate:
         wanted, changed = self._run_model(inputs)
         Reference(wanted, list).check_no_overflow(self._run_submission(inputs, changed)[0])
 
-    def _check_buffers(self, bound: float) -> None:
+    def _check_buffers(self, bound: float, *, half: bool) -> None:
+        """In half precision one rounding comes near the relative bound, so that is never tightened."""
+        most, least_error = (1.0, 1e-5) if half else (bound / RELATIVE, 1e-7)
         for name, (theirs, ours) in (self._state or {}).items():
-            errors = measure_errors(ours, theirs, root_mean_square(theirs))
+            errors = measure_errors(ours, theirs, root_mean_square(theirs), half=half)
             # The reference's own mean is only as exact as the spread of its data allows.
-            if errors.relative > bound / RELATIVE and (errors.largest > 1e-7 or "mean" not in name):
+            if errors.relative > most and (errors.largest > least_error or "mean" not in name):
                 raise RejectedError(Cause.WRONG, f"afterwards {name} is off by up to {errors.largest:.4g}")
 
     def _run_model(self, inputs: Sequence[Any]) -> tuple[list[torch.Tensor], dict[int, torch.Tensor]]:

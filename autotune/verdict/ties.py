@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from autotune.verdict.compare import FLOAT_TOLERANCE
+from autotune.verdict.compare import FLOAT_TOLERANCE, HALVES
 
 _CHOOSERS = ("argmax", "argmin", "max", "min")
 
@@ -43,7 +43,8 @@ def settle_ties(
                 shape = list(values.shape)
                 shape[dim] = 1
                 at_ours, at_theirs = (values.gather(dim, index.reshape(shape)) for index in (ours, theirs))
-                ties = (at_ours - at_theirs).abs() <= FLOAT_TOLERANCE * (
+                tolerance = torch.finfo(values.dtype).eps if values.dtype in HALVES else FLOAT_TOLERANCE
+                ties = (at_ours - at_theirs).abs() <= tolerance * (
                     at_theirs.abs() + values.abs().amax(dim, keepdim=True)
                 )
                 settled[position] = torch.where(ties.reshape(ours.shape), theirs, ours)
