@@ -1,10 +1,39 @@
 // How the operands of a product are rounded.
-enum class Arithmetic { float32, split_bf16, tf32_away, tf32_even };
+enum class Arithmetic { float32, split_bf16, tf32_away, tf32_even, bfloat16, float16 };
 
-// To the 10 mantissa bits of TF32, with ties broken as cuDNN broke them for this layer.
+// Operands that are of a 16-bit type already: one product on the tensor cores is exact.
+HOST_DEVICE constexpr bool is_half(Arithmetic arithmetic) { return arithmetic == Arithmetic::bfloat16 || arithmetic == Arithmetic::float16; }
+
+#ifdef __CUDACC__
+DEVICE uint32_t f16_pair(float low, float high) {
+  uint32_t packed;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+}
+
+DEVICE void mma_f16_k16(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 { %0,%1,%2,%3 }, { %4,%5,%6,%7 }, { %8,%9 }, { %0,%1,%2,%3 };"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+DEVICE void mma_f16_k8(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b0) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 { %0,%1,%2,%3 }, { %4,%5 }, { %6 }, { %0,%1,%2,%3 };"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(b0));
+}
+#endif
+
+// On pairs of float16 where that is the arithmetic, and else on pairs of bfloat16.
+template <Arithmetic ARITHMETIC>
+DEVICE void mma_k16(float (&c)[4], const Pack<uint32_t, 4>& a, uint32_t b0, uint32_t b1) {
+  if constexpr (ARITHMETIC == Arithmetic::float16) mma_f16_k16(c, a[0], a[1], a[2], a[3], b0, b1);
+  else mma_bf16_k16(c, a[0], a[1], a[2], a[3], b0, b1);
+}
+
+// To the 10 mantissa bits of TF32, with ties broken as cuDNN broke them for this layer. What was read from a 16-bit
+// type needs no rounding.
 template <Arithmetic ARITHMETIC>
 DEVICE float rounded(float v) {
-  if (ARITHMETIC == Arithmetic::float32 || v != v) return v;
+  if (ARITHMETIC == Arithmetic::float32 || is_half(ARITHMETIC) || v != v) return v;
   const uint32_t bits = __float_as_uint(v);
   const uint32_t half = ARITHMETIC == Arithmetic::tf32_away ? 0x1000 : 0xFFF + (bits >> 13 & 1);
   return __uint_as_float((bits + half) & 0xFFFFE000u);
@@ -13,6 +42,7 @@ DEVICE float rounded(float v) {
 // Two neighbours along K, as the tensor cores take them.
 //   split_bf16: each value is high + low; `first` holds both high parts and `second` both low parts.
 //   tf32:       one value a word.
+//   16 bits:    `first` holds both values, and `second` nothing.
 struct Encoded {
   uint32_t first, second;
 };
@@ -25,6 +55,8 @@ DEVICE Encoded encode(float u, float v) {
     const auto finite = [](float value) { return fabsf(value) < 3.38e38f ? value : 0.f; };
     const uint32_t high = pack_bf16(finite(u), finite(v));
     return {high, pack_bf16(u - __uint_as_float(high << 16), v - __uint_as_float(high & 0xFFFF0000u))};
+  } else if constexpr (is_half(ARITHMETIC)) {
+    return {ARITHMETIC == Arithmetic::float16 ? f16_pair(u, v) : pack_bf16(u, v), 0};
   } else {
     return {__float_as_uint(rounded<ARITHMETIC>(u)), __float_as_uint(rounded<ARITHMETIC>(v))};
   }
@@ -38,7 +70,11 @@ struct Fragment {
 // c += a * b over STEPS (1 or 2) steps. Split products drop only low * low.
 template <Arithmetic ARITHMETIC, int STEPS>
 DEVICE void multiply(float (&c)[4], const Fragment& a, const Encoded (&b)[STEPS]) {
-  if constexpr (ARITHMETIC != Arithmetic::split_bf16) {
+  if constexpr (is_half(ARITHMETIC)) {
+    if constexpr (STEPS == 2) mma_k16<ARITHMETIC>(c, a.first, b[0].first, b[1].first);
+    else if constexpr (ARITHMETIC == Arithmetic::float16) mma_f16_k8(c, a.first[0], a.first[1], b[0].first);
+    else mma_bf16_k8(c, a.first[0], a.first[1], b[0].first);
+  } else if constexpr (ARITHMETIC != Arithmetic::split_bf16) {
 #pragma unroll
     for (int s = 0; s < STEPS; ++s)
       mma_tf32_k8(c, a.first[2 * s], a.first[2 * s + 1], a.second[2 * s], a.second[2 * s + 1], b[s].first, b[s].second);

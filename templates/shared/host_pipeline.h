@@ -1,4 +1,4 @@
-// The host's side of pipeline.cuh and product.cu.j2.
+// The host's side of arithmetic.cuh, pipeline.cuh and product.cu.j2.
 //
 // Whatever is asynchronous happens as late as it may: a copy lands when its barrier is awaited, with NaN in its
 // place until then, and a wgmma reads shared memory and changes its sums when it is awaited.
@@ -11,7 +11,33 @@ template <int REGISTERS> void keep_registers() {}
 template <int REGISTERS> void claim_registers() {}
 
 namespace host {
-template <class T> T* swizzled(T* address) { return reinterpret_cast<T*>(uintptr_t(address) ^ (uintptr_t(address) >> 3 & 0x70)); }
+template <class T> T* swizzled(T* address, int row_bytes = 128) {
+  return reinterpret_cast<T*>(uintptr_t(address) ^ (uintptr_t(address) >> 3 & (row_bytes - 16)));
+}
+
+inline float low_f16(uint32_t word) {
+  const int exponent = word >> 10 & 31, fraction = word & 1023;
+  const float size = exponent == 31 ? fraction ? NAN : INFINITY : exponent ? ldexpf(1024 + fraction, exponent - 25) : fraction * 0x1p-24f;
+  return word & 0x8000 ? -size : size;
+}
+}  // namespace host
+
+inline uint32_t f16_pair(float low, float high) {
+  const auto rounded = [](float v) -> uint32_t {
+    if (v != v) return 0x7FFF;
+    const float size = fminf(fabsf(v), 65536.f);
+    const int exponent = ilogbf(fmaxf(size, 0x1p-14f));
+    return bool(signbit(v)) << 15 | (((exponent + 14) << 10) + int(nearbyintf(ldexpf(size, 10 - exponent))));
+  };
+  return rounded(low) | rounded(high) << 16;
+}
+
+#define F16_TERMS(word) host::low_f16(word), host::low_f16(word >> 16)
+inline void mma_f16_k16(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1) {
+  host::mma<4>(c, {F16_TERMS(a0), F16_TERMS(a2), F16_TERMS(a1), F16_TERMS(a3), F16_TERMS(b0), F16_TERMS(b1)});
+}
+inline void mma_f16_k8(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b0) {
+  host::mma<2>(c, {F16_TERMS(a0), F16_TERMS(a1), F16_TERMS(b0)});
 }
 
 struct alignas(8) Barrier {
@@ -131,19 +157,20 @@ struct Wgmma {
   float (*sums)[4];
   const uint32_t* b;
   uint32_t a[2][8];
-  int n_tiles, batch;
-  bool bf16;
+  int n_tiles, batch, row_bytes;
+  enum { TF32, BF16, F16 } type;
 
   void run() const {
     const auto decode = [&](uint32_t word, int half) {
-      return __uint_as_float(!bf16 ? word & 0xFFFFE000u : half ? word & 0xFFFF0000u : word << 16);
+      if (type == F16) return low_f16(word >> 16 * half);
+      return __uint_as_float(type == TF32 ? word & 0xFFFFE000u : half ? word & 0xFFFF0000u : word << 16);
     };
     for (int n = 0; n < 2 * n_tiles; ++n) {
-      const uint32_t* row = b + 32 * (n / 2 * 8 + current % 4 * 2 + n % 2);
+      const uint32_t* row = b + row_bytes / 4 * (n / 2 * 8 + current % 4 * 2 + n % 2);
       double upper = 0, lower = 0;
       for (int word = 0; word < 8; ++word)
-        for (int half = 0; half <= bf16; ++half) {
-          const double value = decode(*swizzled(row + word), half);
+        for (int half = 0; half <= (type != TF32); ++half) {
+          const double value = decode(*swizzled(row + word, row_bytes), half);
           upper += decode(a[0][word], half) * value, lower += decode(a[1][word], half) * value;
         }
       add_truncating(sums[n / 2][n % 2], upper), add_truncating(sums[n / 2][2 + n % 2], lower);
@@ -169,12 +196,15 @@ inline Wgmmas& wgmmas() {
 }
 }  // namespace host
 
-template <bool BF16, int N_TILES, class Words>
-void wgmma(float (&sums)[N_TILES][4], const Words& a, const void* b) {
+template <auto ARITHMETIC, int N_TILES, class Words, class Row>
+void wgmma(float (&sums)[N_TILES][4], const Words& a, const Row* b, int chunk) {
+  using Kind = decltype(ARITHMETIC);
+  constexpr bool IS_TF32 = ARITHMETIC == Kind::tf32_away || ARITHMETIC == Kind::tf32_even;
+  constexpr auto TYPE = IS_TF32 ? host::Wgmma::TF32 : ARITHMETIC == Kind::float16 ? host::Wgmma::F16 : host::Wgmma::BF16;
   host::Wgmmas& queue = host::wgmmas();
-  if (uintptr_t(b) % 1024 >= 128 || uintptr_t(b) % 32 || queue.count == 64) __builtin_trap();
+  if (uintptr_t(b) % (8 * sizeof(Row)) || chunk % 2 || queue.count == 64) __builtin_trap();
   const Words* quad = host::exchange(a) + host::current % 32 / 4 * 4;
-  host::Wgmma& started = queue.started[queue.count++] = {sums, static_cast<const uint32_t*>(b), {}, N_TILES, queue.batches, BF16};
+  host::Wgmma& started = queue.started[queue.count++] = {sums, b->chunks[chunk].values, {}, N_TILES, queue.batches, sizeof(Row), TYPE};
   for (int i = 0; i < 16; ++i) started.a[i / 8][i % 8] = quad[i % 4][i % 8 / 4 * 2 + i / 8];
 }
 
