@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.problem.source import DTYPES, MODES, Problem
+from autotune.problem.source import DTYPES, MODES, Problem, require_range
 
 SAMPLERS = ("gp", "tpe", "random", "grid")  # the first is the default
 SUITE_TRIALS = 16
@@ -40,12 +40,15 @@ class Options:
             raise InputError(f"--mode takes {' or '.join(MODES)}, not {self.mode!r}.")
         if self.dtype not in (None, *DTYPES):
             raise InputError(f"--dtype takes {', '.join(DTYPES)}, not {self.dtype!r}.")
+        for name, (low, high) in self.vary.items():
+            require_range(name, low, high)
         if self.cold and self.known:
             raise InputError("Give --cold or --known, not both.")
 
     def problem(self, path: str | os.PathLike[str], settings: Mapping[str, Any] | None = None) -> Problem:
         """The file, to be run as these options say."""
-        return replace(Problem.read(Path(path), settings, self.mode, self.tf32), dtype=self.dtype, vary=self.vary)
+        vary = {name: (low, high) for name, (low, high) in sorted(self.vary.items())}
+        return replace(Problem.read(Path(path), settings, self.mode, self.tf32), dtype=self.dtype, vary=vary)
 
     @property
     def rules(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,10 +11,11 @@ import torch
 
 from autotune.errors import InputError
 from autotune.plan.cover import Plan, cover
-from autotune.plan.graph import Graph, Op
+from autotune.plan.graph import Graph, Op, values_in
 from autotune.plan.pointwise import expression
 from autotune.plan.trace import trace
 from autotune.problem.loaded import META, LoadedProblem, shapes_of, tensors_in, with_batch
+from autotune.problem.ranges import described, gated_sizes, model_signature, require_run_time_sizes
 from autotune.problem.shrink import shrink
 from autotune.problem.source import Problem, blaming
 from autotune.runtime import comparable
@@ -33,27 +35,45 @@ class Planner:
         return list(map(list, shapes_of(LoadedProblem(problem, META).inputs())))
 
     def plan(self, problem: Problem, for_host: bool) -> Plan:
+        require_run_time_sizes(problem)
         small = shrink(problem) if for_host else problem
         full = LoadedProblem(problem, META)
-        draws = [full.inputs(seed) for seed in range(SHAPE_DRAWS)]
-        full_model, shapes_vary = _signature(full), any(shapes_of(draw) != shapes_of(draws[0]) for draw in draws)
+        draws = _draws(full)
+        full_model, shapes_vary = model_signature(full), any(shapes_of(draw) != shapes_of(draws[0]) for draw in draws)
 
         loaded = LoadedProblem(small, META)
         inputs = loaded.inputs()
         # Where only the inputs shrank, their sizes count as seen to vary: the export then fits the full problem too.
-        draws = [inputs, *(draws if _signature(loaded) == full_model else map(loaded.inputs, range(SHAPE_DRAWS)))]
+        served = full if model_signature(loaded) == full_model else loaded
+        draws = [inputs, *(draws if served is full else _draws(loaded))]
         varying = _varying_dimensions(problem, draws)
 
         model = loaded.model()
         with blaming(problem.path, " (while tracing forward)"):
             graph = _traced(model, inputs, varying, shapes_vary)
             other = _traced(model.train(not model.training), inputs, varying, shapes_vary)
+        for each in dict.fromkeys((served, loaded)):
+            _require_whole_range(each, graph)
         shrunk = {name: value for name, value in small.settings.items() if name not in problem.settings}
         return Plan(small, shrunk, cover(graph), cover(other), _constructor_arguments(loaded), shapes_vary)
 
 
-def _signature(loaded: LoadedProblem) -> object:
-    return comparable(loaded.init_inputs()), shapes_of(loaded.model().state_dict())
+def _draws(loaded: LoadedProblem) -> list[list[Any]]:
+    return [*map(loaded.inputs, range(SHAPE_DRAWS)), *(loaded.at(sizes).inputs() for sizes in gated_sizes(loaded))]
+
+
+def _require_whole_range(loaded: LoadedProblem, graph: Graph) -> None:
+    """Better refused now than by the gate, after the search."""
+    for sizes in gated_sizes(loaded):
+        shapes = zip(values_in(graph.inputs), shapes_of(loaded.at(sizes).inputs()), strict=True)
+        pairs = [(value.name, *pair) for value, shape in shapes for pair in zip(value.shape, shape, strict=True)]
+        there = replace(graph, sizes={traced: size for _, traced, size in pairs if isinstance(traced, str)})
+        unmet = [f"a size of {traced} in {name}" for name, traced, size in pairs if there.largest(traced) != size]
+        if need := next(itertools.chain(unmet, itertools.filterfalse(there.largest, graph.conditions)), None):
+            raise InputError(
+                f"{loaded.path}: at {described([sizes])} forward does something else than at the high end of --vary, "
+                f"where it counts on {need}. One kernel cannot serve both: narrow the range."
+            )
 
 
 def _constructor_arguments(loaded: LoadedProblem) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """A problem file that has been run: its model and inputs, made as KernelBench makes them."""
 
+import copy
 import random
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -29,14 +30,27 @@ class LoadedProblem:
             del sys.modules[name]
         module = types.ModuleType(_MODULE_PREFIX + digest(problem))
         sys.modules[module.__name__] = module
-        self.namespace = vars(module)
-        self.namespace["__file__"] = str(problem.path)
-        _provide_evaluator_globals(self.namespace, device)
         if (folder := str(problem.path.resolve().parent)) not in sys.path:
             sys.path.append(folder)
         torch.backends.cuda.matmul.allow_tf32 = problem.tf32
+        self._execute(problem, vars(module))
+
+    def at(self, sizes: Mapping[str, int], device: torch.device | None = None) -> "LoadedProblem":
+        """The file run again with those values for the constants that vary, so that all derived from them follows."""
+        if not sizes and device is None:
+            return self
+        other = copy.copy(self)
+        other.device = device or self.device
+        other._execute(self.source.at(sizes), {"__name__": self.namespace["__name__"]})
+        _provide_evaluator_globals({}, self.device)  # the module among them is shared
+        return other
+
+    def _execute(self, problem: Problem, namespace: dict[str, Any]) -> None:
+        self.source, self.namespace = problem, namespace
+        namespace["__file__"] = str(problem.path)
+        _provide_evaluator_globals(namespace, self.device)
         seed_everything(0)
-        with blaming(self.path), _CudaMeans(torch.device("cpu") if device == META else device):
+        with blaming(self.path), _CudaMeans(torch.device("cpu") if self.device == META else self.device):
             exec(compile(problem.tree(), str(problem.path), "exec"), self.namespace)
         for name in ("Model", "get_inputs", "get_init_inputs"):
             if not callable(self.namespace.get(name)):

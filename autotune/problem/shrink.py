@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from autotune.errors import InputError
 from autotune.problem.loaded import META, LoadedProblem, shapes_of, tensors_in
+from autotune.problem.ranges import require_run_time_sizes
 from autotune.problem.recurrences import WholeRecurrences
 from autotune.problem.source import Problem
 
@@ -29,10 +30,11 @@ class _Footprint:
 
 
 def shrink(problem: Problem) -> Problem:
-    """Halves the batch, then other sizes of the input, and the model's own features last.
+    """Halves the batch, then other sizes of the input, then the ranges of --vary, and the model's own features last.
 
     Constants that the user set are left alone.
     """
+    require_run_time_sizes(problem)
     namespace = LoadedProblem(problem, META).namespace
     sizes = {
         name: namespace[name]
@@ -59,8 +61,16 @@ def shrink(problem: Problem) -> Problem:
             break  # slow is better than an export that refuses the full size
         footprint = smaller
         sizes |= halved
-        problem = problem.with_settings(halved)
+        problem = _resized(problem, halved)
     return problem
+
+
+def _resized(problem: Problem, sizes: dict[str, Any]) -> Problem:
+    """A constant that varies gets a lower high end, and keeps its low end while that leaves a range."""
+    vary = dict(problem.vary)
+    for name in vary.keys() & sizes.keys():
+        vary[name] = min(vary[name][0], max(1, sizes[name] // 2)), sizes[name]
+    return replace(problem, vary=vary).with_settings({name: sizes[name] for name in sizes if name not in vary})
 
 
 def _halve(
@@ -73,12 +83,12 @@ def _halve(
     ragged = largest // 2 + 1 + position % 3 if largest > smallest else 0
     for smaller in filter(None, (ragged, largest // 2)):
         halved = {name: _with_largest(value, smaller) for name, value in sizes.items()}
-        after = _measure(problem.with_settings(halved)) if smaller >= SMALLEST_BATCH else None
+        after = _measure(_resized(problem, halved)) if smaller >= SMALLEST_BATCH else None
         if after is None or after.total >= before.total:
             continue
         is_batch, changes_model = after.batch < before.batch, after.constructor != before.constructor
         if is_batch or smaller >= (SMALLEST_SIZE if changes_model else smallest):
-            return (changes_model, not is_batch, -largest), halved, after
+            return (changes_model, not problem.vary.keys().isdisjoint(sizes), not is_batch, -largest), halved, after
     return None
 
 

@@ -4,7 +4,7 @@ import ast
 import codecs
 import importlib.util
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -29,6 +29,13 @@ class Problem:
     dtype: str | None = None  # what its floating-point weights and inputs are cast to
     vary: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # constants that are run-time sizes
 
+    def __post_init__(self) -> None:
+        for name in self.vary:
+            if name not in (known := self.constants()):
+                raise InputError(f"{self.path} has no constant {name} to vary. It has: {', '.join(known) or 'none'}.")
+            if name in self.settings:
+                raise InputError(f"Give {name} to --set or to --vary, not to both.")
+
     @classmethod
     def read(
         cls, path: Path, settings: Mapping[str, Any] | None = None, mode: str = MODES[0], tf32: bool = False
@@ -42,18 +49,23 @@ class Problem:
                 raise InputError(f"{self.path} has no constant {name} to set. It has: {', '.join(known) or 'none'}.")
         return replace(self, settings={**self.settings, **settings})
 
+    def at(self, sizes: Mapping[str, int]) -> "Problem":
+        """With nothing varying: those constants at these sizes, and the others at their high ends."""
+        highs = {name: high for name, (_, high) in self.vary.items()}
+        return replace(self, settings={**self.settings, **highs, **sizes}, vary={})
+
     def constants(self) -> list[str]:
         statements = ast.parse(self.text).body
         return list(dict.fromkeys(name for statement in statements for name in assigned_names(statement)))
 
     def tree(self) -> ast.Module:
         """The module with each setting assigned right after the statement that it overrides."""
-        body = []
+        body, settings = [], self.at({}).settings
         for statement in ast.parse(self.text).body:
             body.append(statement)
             for name in assigned_names(statement):
-                if name in self.settings:
-                    value = ast.parse(repr(self.settings[name]), mode="eval").body
+                if name in settings:
+                    value = ast.parse(repr(settings[name]), mode="eval").body
                     override = ast.Assign([ast.Name(name, ast.Store())], value)
                     body.append(ast.copy_location(override, statement))
         return ast.fix_missing_locations(ast.Module(body, []))
@@ -64,6 +76,16 @@ class Problem:
         return digest(
             ast.unparse(self.tree()), *filter(None, ["tf32" * self.tf32, self.dtype, sorted(self.vary.items())])
         )
+
+
+def require_range(name: str, low: int, high: int) -> None:
+    if not 1 <= low < high:
+        advice = f"For one size, use --set {name}={low}." if low == high else "It needs 1 <= LOW < HIGH."
+        raise InputError(f"--vary {name}={low}:{high} is no range of sizes. {advice}")
+
+
+def vary_flags(ranges: Mapping[str, Sequence[int]]) -> list[str]:
+    return [f"--vary {name}={low}:{high}" for name, (low, high) in ranges.items()]
 
 
 def assigned_names(statement: ast.stmt) -> list[str]:

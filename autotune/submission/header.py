@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from autotune.problem.source import vary_flags
 from autotune.session import Session
 from autotune.study.records import Trial
 from autotune.verdict.results import Judgement
@@ -10,6 +11,7 @@ from autotune.verdict.results import Judgement
 def header(session: Session, choice: Mapping[str, Trial], judgement: Judgement) -> list[str]:
     plan, verdict = session.plan, judgement.verdict
     lines = [f"Problem: {session.rig.problem.path.name}", *_settings("With", session.rig.problem.settings)]
+    lines += [f"Range: {' '.join(vary_flags(session.rig.problem.vary))}"] * bool(session.rig.problem.vary)
     if session.rig.problem.mode == "eval":
         lines.append("Mode: tuned and timed after eval(). It is right in train() too.")
     if dtype := session.rig.problem.dtype:
