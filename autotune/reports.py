@@ -8,6 +8,7 @@ from typing import Any
 
 from autotune.plan.cover import Plan
 from autotune.plan.space import Space
+from autotune.problem.source import vary_flags
 from autotune.study.place import InDatabase, Place, name_of
 from autotune.study.records import Run, Trial, Winner
 from autotune.verdict.results import Judgement
@@ -137,7 +138,13 @@ def one_line(run: Run) -> str:
     settings = "".join(f" {name}={shlex.quote(value)}" for name, value in run.conditions["settings"].items())
     mode = " with --mode eval" if run.mode == "eval" else ""
     tf32 = " with --tf32" * ("tf32" in run.conditions)
-    return f"{len(run.trials)} trials of {run.problem}{settings}{mode}{tf32} on {run.conditions['device']}"
+    flags = f" with {given}" if (given := size_and_type_flags(run.conditions)) else ""
+    return f"{len(run.trials)} trials of {run.problem}{settings}{mode}{tf32}{flags} on {run.conditions['device']}"
+
+
+def size_and_type_flags(conditions: Mapping[str, Any]) -> str:
+    dtype = conditions.get("dtype")
+    return " ".join([f"--dtype {dtype}"] * bool(dtype) + vary_flags(conditions.get("vary", {})))
 
 
 def _of_winner(run: Run, winner: Winner) -> Report:

@@ -46,6 +46,8 @@ class Rig:
             "torch": self.device.torch,
             # A run without these keys has their defaults, whenever it was made.
             **({"tf32": True} if self.problem.tf32 else {}),
+            **({"dtype": self.problem.dtype} if self.problem.dtype else {}),
+            **({"vary": {name: list(ends) for name, ends in self.problem.vary.items()}} if self.problem.vary else {}),
             **({"mode": self.problem.mode} if self.problem.mode != MODES[0] else {}),
         }
 

@@ -49,8 +49,8 @@ def latest_run(problem: Problem, path: Place, options: Options) -> Run:
     ]
     if not matching:
         raise InputError(
-            f"{path} has no trials of this version of {problem.path}, with these --set values, this --mode and "
-            f"--tf32, and this device. It holds: {'; '.join(map(reports.one_line, runs)) or 'nothing'}."
+            f"{path} has no trials of this version of {problem.path}, with these --set values, this --mode, --tf32, "
+            f"--dtype and --vary, and this device. It holds: {'; '.join(map(reports.one_line, runs)) or 'nothing'}."
         )
     return max(matching, key=lambda run: (bool(run.trials), run.conditions["device_type"] == "cuda", run.last_used))
 
@@ -63,8 +63,10 @@ def require_writable(output: Path, precious: Iterable[Place | None]) -> None:
         raise InputError(f"Writing to {output} would overwrite a file that this command reads.")
 
 
-def require_recordable(table: PathLike | None, *, on_gpu: bool) -> None:
+def require_recordable(table: PathLike | None, options: Options, *, on_gpu: bool) -> None:
     """Before the work whose result would have nowhere to go."""
+    if table and options.vary:
+        raise InputError("--record keeps the time of one shape, so it does not go with --vary.")
     if table and not on_gpu:
         raise InputError("--record needs a GPU's results: times on the host say nothing about one.")
     if table:

@@ -68,7 +68,7 @@ def suite(
         # A named device need not be here: its finished rows can be read anywhere.
         named = re.fullmatch(r"(cpu|cuda)(?:(?<=cuda):\d+)?", options.device or "")
         on_gpu = named[1] == "cuda" if named else runner.device.is_gpu
-        require_recordable(record, on_gpu=on_gpu)
+        require_recordable(record, options, on_gpu=on_gpu)
         standings = Standings(entrants, folder, options, settings, on_gpu=on_gpu)
         if options.storage is not None:
             require_reachable(place := standings.shelf.study(""))

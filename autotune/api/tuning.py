@@ -62,7 +62,7 @@ def search(
     with open_tuning(source, path, options) as (tuning, ledger):
         from autotune.study.search import Search
 
-        require_recordable(record, on_gpu=tuning.rig.device.is_gpu)
+        require_recordable(record, options, on_gpu=tuning.rig.device.is_gpu)
         if isinstance(tuning, Session):
             ledger.start_with(tuning.starts(table))
         run, before = ledger.run, len(ledger.run.trials)

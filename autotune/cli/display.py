@@ -12,7 +12,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
-from autotune.reports import HOST_NOTICE, Report
+from autotune.reports import HOST_NOTICE, Report, size_and_type_flags
 from autotune.submission.text import escaped
 from autotune.suite import board
 
@@ -114,6 +114,7 @@ def run(out: Console, report: Report, top: int | None = None) -> None:
     where = f"{report['study']} in {report['storage']}" if "storage" in report else report["study"]
     _say(out, f"{report['problem']} on {report['device']}: {report['trials']} trials{new}, in {where}")
     _say(out, _settings(report["conditions"]["settings"]), report["mode"] == "eval" and "In eval() mode")
+    _say(out, (flags := size_and_type_flags(report["conditions"])) and f"With {flags}")
     _say(out, report["conditions"].get("tf32") and "With TF32 for matrix products, in the reference too")
     rows = [
         [
@@ -194,7 +195,7 @@ def plan(out: Console, report: Report) -> None:
 
 def studies(out: Console, report: Report) -> None:
     rows = [
-        [each["study"], each["problem"], _config(each["conditions"]["settings"]), each["mode"], each["device"]]
+        [each["study"], each["problem"], _asked(each["conditions"]), each["mode"], each["device"]]
         + [
             each["trials"],
             each["best"] and _ms(each["best"]["ms"]),
@@ -258,6 +259,10 @@ def _ms(ms: float) -> str:
 
 def _config(config: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={value}" for name, value in config.items())
+
+
+def _asked(conditions: Mapping[str, Any]) -> str:
+    return f"{_config(conditions['settings'])} {size_and_type_flags(conditions)}".strip()
 
 
 def _settings(settings: Mapping[str, Any]) -> str | None:

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,8 @@ def find_entrants(
     paths: Sequence[Path], settings: Mapping[str, Any], options: Options, *, outside: Path
 ) -> tuple[list[Entrant], list[Path]]:
     """In the order of `paths`, and within a folder in natural order. Also gives the files that are no problems."""
+    if both := [name for name in settings if name in options.vary]:
+        raise InputError(f"Give {both[0]} to --set or to --vary, not to both.")
     files: dict[Path, Path] = {}
     skipped = []
     for path in paths:
@@ -49,6 +51,9 @@ def find_entrants(
     used = {name for entrant in entrants if entrant.problem for name in entrant.problem.settings}
     if unused := [name for name in settings if name not in used]:
         raise InputError(f"None of the problems has a constant {unused[0]} to set.")
+    varied = {name for entrant in entrants if entrant.problem for name in entrant.problem.vary}
+    if unused := [name for name in options.vary if name not in varied]:
+        raise InputError(f"None of the problems has a constant {unused[0]} to vary.")
     return entrants, skipped
 
 
@@ -82,8 +87,9 @@ def _may_be_a_problem(path: Path) -> bool:
 
 def _entrant(name: str, path: Path, settings: Mapping[str, Any], options: Options) -> Entrant:
     try:
-        problem = options.problem(path)
-        problem = problem.with_settings({name: settings[name] for name in settings if name in problem.constants()})
+        constants = Problem.read(path).constants()
+        problem = replace(options, vary={k: ends for k, ends in options.vary.items() if k in constants}).problem(path)
+        problem = problem.with_settings({name: settings[name] for name in settings if name in constants})
         tree = problem.tree()
         helpers: dict[str, str] = {}
         _add_helpers(tree, path.resolve().parent, helpers)

@@ -16,11 +16,17 @@ Layer = tuple[int, ...]  # a weight's shape
 TF32 = ("tf32_away", "tf32_even")
 SAMPLE_ELEMENTS = 1 << 20  # of a layer's input: one value in 8192 is a tie, and only ties tell the roundings apart
 
+_ATEN = torch.ops.aten
 _PLAIN = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
 _PARAMETERS: dict[Any, tuple[str, ...]] = {
     **dict.fromkeys((torch.conv1d, torch.conv2d, torch.conv3d), _PLAIN),
     **dict.fromkeys((torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d), _TRANSPOSED),
+    # As a stage's reference spells them.
+    **{getattr(getattr(_ATEN, f"conv{n}d"), form): _PLAIN for n in (1, 2, 3) for form in ("default", "padding")},
+    **dict.fromkeys(
+        (_ATEN.conv_transpose1d.default, _ATEN.conv_transpose2d.input, _ATEN.conv_transpose3d.input), _TRANSPOSED
+    ),
 }
 # By name, since each is a function and a method: the position and the keyword of the left factor.
 _LEFT_FACTORS = {
@@ -107,7 +113,7 @@ class Declared(_Convolutions):
         self.arithmetic = arithmetic
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, declared = getattr(func, "__name__", ""), self.arithmetic.get(PRODUCTS)
+        name, declared = getattr(func, "__name__", "").partition(".")[0], self.arithmetic.get(PRODUCTS)
         if not declared or not _terms_of_product(name, args, kwargs or {}):
             return super().__torch_function__(func, types, args, kwargs)
 

@@ -3,7 +3,9 @@
 import ctypes
 import math
 import operator
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,10 +14,12 @@ from torch.utils._pytree import tree_map_only
 from autotune import runtime
 from autotune.candidate.python import StageReference
 from autotune.problem.loaded import LoadedProblem, seed_everything, tensors_in
+from autotune.problem.ranges import described, timed_sizes
+from autotune.verdict.arithmetic import Declared, Layer
 from autotune.verdict.compare import Reference, chunks
 from autotune.verdict.failures import blaming_candidate
 from autotune.verdict.guards import run_guarded
-from autotune.verdict.results import Verdict
+from autotune.verdict.results import RejectedError, Verdict
 from autotune.verdict.timing import Timer
 
 
@@ -87,3 +91,44 @@ class Bench:
         parts = (part.contiguous() for tensor in tensors for (part,) in chunks(tensor))
         words = {1: torch.uint8, 2: torch.int16}
         return sum(int(part.view(words.get(part.itemsize, torch.int32)).sum()) for part in parts)
+
+
+class RangeBench:
+    """A bench at each size at which --vary is timed. A candidate must pass on all of them."""
+
+    def __init__(
+        self, problem: LoadedProblem, stage: StageReference, seed: int, input_seed: int, arithmetic: Mapping[Layer, str]
+    ) -> None:
+        """`arithmetic` is the reference's at the high end. cuDNN's changes with the shape, and a kernel's does not."""
+        highest, *others = timed_sizes(problem)
+        self._benches = {described([highest]): Bench(problem, stage, seed, input_seed)}
+        with Declared(arithmetic):
+            self._benches |= {described([each]): Bench(problem.at(each), stage, seed, input_seed) for each in others}
+
+    def measure(self, name: str, code: str, library: str, timer: Timer, best_ms: float | None) -> Verdict:
+        """No one size shows that a candidate is hopeless, so `best_ms` is of no use."""
+        verdicts = []
+        for sizes, bench in self._benches.items():
+            try:
+                verdicts.append(bench.measure(name, code, library, timer, None))
+            except RejectedError as miss:
+                miss.detail = f"At {sizes}, {miss.detail}"
+                raise
+        worst = max(verdicts, key=lambda verdict: verdict.error or 0.0)
+        figures: dict[str, Any] = {name: getattr(worst, name) for name in ("error", "max_error", "mean_error")}
+        return replace(verdicts[0], ms=over_range([verdict.ms or 0.0 for verdict in verdicts]), **figures)
+
+    def race(self, name: str, entrants: Sequence[tuple[str, str]], timer: Timer) -> list[float]:
+        return each_over_range(bench.race(name, entrants, timer) for bench in self._benches.values())
+
+    def is_intact(self) -> bool:
+        return all(bench.is_intact() for bench in self._benches.values())
+
+
+def over_range(times: Sequence[float]) -> float:
+    """One time for several sizes. In a geometric mean a tenth gained counts the same at each of them."""
+    return statistics.geometric_mean(times) if len(times) > 1 and all(times) else max(times)
+
+
+def each_over_range(times_by_size: Iterable[Sequence[float]]) -> list[float]:
+    return list(map(over_range, zip(*times_by_size, strict=True)))

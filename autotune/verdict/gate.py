@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from autotune.errors import InputError
 from autotune.problem.loaded import LoadedProblem, seed_everything, shapes_of, tensors_in, with_batch
+from autotune.problem.ranges import Sizes, described, gated_sizes, timed_sizes
 from autotune.problem.source import blaming
 from autotune.process.nursery import announce
 from autotune.verdict.arithmetic import Declared, Layer
@@ -53,6 +54,7 @@ class Gate:
         """Raises RejectedError at the first miss. Returns the errors on the problem's own inputs."""
         initial = self._snapshot()
         errors = self._own_inputs()
+        self._across_ranges(gated_sizes(self.problem), both_modes=True)
         inputs = self.problem.inputs(self.seed)
         for scale in (3.0, 0.01):
             with self._check(f"signed inputs times {scale:g}"):
@@ -75,7 +77,9 @@ class Gate:
 
     def run_first_check(self) -> Errors:
         """What every trial gets: one draw of the problem's own inputs."""
-        return self._compare(self.problem.inputs(self.seed), like_evaluator=True)
+        errors = self._compare(self.problem.inputs(self.seed), like_evaluator=True)
+        self._across_ranges(timed_sizes(self.problem)[1:], both_modes=False)
+        return errors
 
     def _own_inputs(self) -> Errors:
         worst, shapes = Errors(), set[object]()
@@ -91,6 +95,18 @@ class Gate:
                 f"The error is {worst.evaluator:.2f} of the evaluator's tolerance: another seed may fail."
             )
         return worst
+
+    def _across_ranges(self, points: Sequence[Sizes], *, both_modes: bool) -> None:
+        for sizes in points:
+            inputs, case = self.problem.at(sizes).inputs(self.seed), f" at {described([sizes])}"
+            with self._check(OWN_INPUTS, case):
+                self._compare(inputs, like_evaluator=True, at_tuned_shape=False)
+            if both_modes:
+                with self._check("signed inputs in the other mode", case), self._in_other_mode():
+                    self._compare(_signed(inputs, 3.0))
+        if points:
+            timed = described(timed_sizes(self.problem))
+            self.notes.append(f"Gated at {described(points)}. Each time is the geometric mean over {timed}.")
 
     def _other_mode(self, suffix: str, inputs: Sequence[Any]) -> None:
         with self._check(f"{'eval' if self.model.training else 'train'}() mode{suffix}"), self._in_other_mode():
@@ -143,7 +159,12 @@ class Gate:
                 self._restore(before)
 
     def _compare(
-        self, inputs: Sequence[Any], *, like_evaluator: bool = False, buffer_bound: float = RELATIVE
+        self,
+        inputs: Sequence[Any],
+        *,
+        like_evaluator: bool = False,
+        at_tuned_shape: bool = True,
+        buffer_bound: float = RELATIVE,
     ) -> Errors:
         before = self._snapshot(buffers_only=True)
         wanted, changed = self._run_model(inputs)
@@ -165,7 +186,7 @@ class Gate:
             return check(wanted)
         except RejectedError as miss:
             # cuDNN's arithmetic changes with the shape and the host has no TF32, while the submission's stays.
-            if not self.arithmetic or (like_evaluator and self.problem.device.type == "cuda"):
+            if not self.arithmetic or (like_evaluator and at_tuned_shape and self.problem.device.type == "cuda"):
                 raise
             for name, (theirs, _) in before.items():
                 self.model.get_buffer(name).copy_(theirs)

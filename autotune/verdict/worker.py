@@ -19,11 +19,12 @@ from autotune.candidate.python import StageReference
 from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.problem.loaded import LoadedProblem, tensors_in
+from autotune.problem.ranges import Sizes, require_run_time_sizes, timed_sizes
 from autotune.problem.source import blaming, describe_error
 from autotune.process.nursery import announce
 from autotune.verdict import machine
 from autotune.verdict.arithmetic import Layer, Probe
-from autotune.verdict.bench import Bench
+from autotune.verdict.bench import Bench, RangeBench, each_over_range, over_range
 from autotune.verdict.failures import blaming_candidate, is_out_of_memory
 from autotune.verdict.gate import Gate, has_constant_output
 from autotune.verdict.results import Baseline, Cause, Device, Hearing, Judgement, RejectedError, Setup, Verdict
@@ -44,7 +45,7 @@ class Worker:
     def __init__(self) -> None:
         torch.set_grad_enabled(False)
         self._setup: Setup | None = None
-        self._benches: dict[str, Bench] = {}
+        self._benches: dict[str, Bench | RangeBench] = {}
         self._surveys: dict[str, _Survey] = {}  # by the digest of a setup
 
     def describe(self, spec: str | None) -> Device:
@@ -66,7 +67,7 @@ class Worker:
         with self._problems_fault():
             model = self._problem.model(setup.seed)
             is_constant = has_constant_output(self._problem, model, setup.seed)
-            [eager_ms] = self._time([model], self._problem.inputs(setup.seed), budget_ms=BASELINE_BUDGET_MS)
+            [eager_ms] = self._time([model], self._problem.inputs(setup.seed), setup.seed, budget_ms=BASELINE_BUDGET_MS)
         if self._problem.device.type != "cuda":
             return Baseline(eager_ms, is_constant)
         return Baseline(eager_ms, is_constant, self._survey(setup, model).arithmetic, *self._floor(setup))
@@ -76,7 +77,7 @@ class Worker:
         self._use(setup)
         with self._problems_fault():
             model, inputs = self._problem.model(setup.seed), self._problem.inputs(setup.seed)
-            return self._time([model, self._compiled(setup, inputs)], inputs)
+            return self._time([model, self._compiled(setup, inputs)], inputs, setup.seed)
 
     def release(self) -> None:
         """Gives back all memory of the present problem, and keeps the context for the next."""
@@ -95,7 +96,11 @@ class Worker:
         if self._problem.device.type == "cuda" and torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[1] // 4:
             self._benches.clear()
         with self._problems_fault():
-            self._benches[name] = Bench(self._problem, stage, setup.seed, input_seed)
+            if setup.problem.vary:
+                arithmetic = self._survey(setup).arithmetic if self._problem.device.type == "cuda" else {}
+                self._benches[name] = RangeBench(self._problem, stage, setup.seed, input_seed, arithmetic)
+            else:
+                self._benches[name] = Bench(self._problem, stage, setup.seed, input_seed)
 
     def measure(self, name: str, code: str, library: str, best_ms: float | None) -> Verdict | None:
         """None where an earlier candidate turns out to have spoiled the bench: prepare and ask again."""
@@ -136,7 +141,7 @@ class Worker:
             if hearing.against_compile:
                 models.append(self._compiled(setup, inputs))
             with blaming_candidate():
-                times = self._time(models, inputs)
+                times = self._time(models, inputs, setup.seed)
                 peaks = [_peak_bytes(model, inputs) for model in models[:2] if on_gpu]
         except RejectedError as miss:
             return Judgement(miss.verdict())
@@ -176,15 +181,19 @@ class Worker:
             raise InputError(f"torch.compile fails on {describe_error(error, self._problem.path)}") from None
         return compiled
 
-    def _time(self, models: Sequence[Any], inputs: Sequence[Any], **budget: float) -> list[float]:
+    def _time(self, models: Sequence[Any], inputs: Sequence[Any], seed: int, **budget: float) -> list[float]:
+        """On `inputs`, and under --vary at the other sizes of the range too."""
         announce("racing")
-        return self._timer.interleaved([functools.partial(model, *inputs) for model in models], **budget)
+        cases = [inputs, *(self._problem.at(sizes).inputs(seed) for sizes in timed_sizes(self._problem)[1:])]
+        return each_over_range(
+            self._timer.interleaved([functools.partial(model, *case) for model in models], **budget) for case in cases
+        )
 
-    def _survey(self, setup: Setup, model: torch.nn.Module | None = None) -> _Survey:
-        if (key := digest(setup)) not in self._surveys:
+    def _survey(self, setup: Setup, model: torch.nn.Module | None = None, sizes: Sizes | None = None) -> _Survey:
+        if (key := digest(setup, sizes)) not in self._surveys:
             with self._problems_fault():
                 model = self._problem.model(setup.seed) if model is None else model
-                inputs = self._problem.inputs(setup.seed)
+                inputs = self._problem.at(sizes or {}).inputs(setup.seed)
                 with Probe() as probe:
                     outputs = model(*inputs)
             moved = sum(tensor.nbytes for tensor in tensors_in((inputs, model.state_dict(), outputs)))
@@ -192,7 +201,10 @@ class Worker:
         return self._surveys[key]
 
     def _floor(self, setup: Setup) -> tuple[float, str]:
-        survey = self._survey(setup)
+        floors = [self._floor_of(self._survey(setup, sizes=sizes)) for sizes in (None, *timed_sizes(self._problem)[1:])]
+        return over_range([ms for ms, _ in floors]), floors[0][1]
+
+    def _floor_of(self, survey: _Survey) -> tuple[float, str]:
         operations = survey.bfloat16_operations
         computing = operations / self._timer.bfloat16_operations_per_ms if operations else 0.0
         return max((survey.least_bytes / self._timer.bytes_per_ms, "memory"), (computing, "arithmetic"))
@@ -203,6 +215,7 @@ class Worker:
         device = torch.device(setup.device)
         if device.type == "cuda":
             torch.cuda.set_device(device)
+            require_run_time_sizes(setup.problem)  # for the host, shrinking has seen to it
         else:
             torch.set_num_threads(1)  # the other cores are compiling
         self._problem = LoadedProblem(setup.problem, device, weights_on_device=setup.weights_on_device)
