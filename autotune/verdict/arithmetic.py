@@ -16,11 +16,17 @@ Layer = tuple[int, ...]  # a weight's shape
 TF32 = ("tf32_away", "tf32_even")
 SAMPLE_ELEMENTS = 1 << 20  # of a layer's input: one value in 8192 is a tie, and only ties tell the roundings apart
 
+_ATEN = torch.ops.aten
 _PLAIN = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
 _PARAMETERS: dict[Any, tuple[str, ...]] = {
     **dict.fromkeys((torch.conv1d, torch.conv2d, torch.conv3d), _PLAIN),
     **dict.fromkeys((torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d), _TRANSPOSED),
+    # As a stage's reference spells them.
+    **{getattr(getattr(_ATEN, f"conv{n}d"), form): _PLAIN for n in (1, 2, 3) for form in ("default", "padding")},
+    **dict.fromkeys(
+        (_ATEN.conv_transpose1d.default, _ATEN.conv_transpose2d.input, _ATEN.conv_transpose3d.input), _TRANSPOSED
+    ),
 }
 # By name, since each is a function and a method: the position and the keyword of the left factor.
 _LEFT_FACTORS = {
@@ -92,8 +98,7 @@ class _Convolutions(TorchFunctionMode):
         if func in _PARAMETERS:
             options = dict(zip(_PARAMETERS[func], args, strict=False)) | kwargs
             call = _Convolution(func, options.pop("input"), options.pop("weight"), options)
-            if call.weight.dtype == torch.float32:
-                return self.on_convolution(call)
+            return self.on_convolution(call)
         return func(*args, **kwargs)
 
     def on_convolution(self, call: _Convolution) -> torch.Tensor:
@@ -108,7 +113,7 @@ class Declared(_Convolutions):
         self.arithmetic = arithmetic
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, declared = getattr(func, "__name__", ""), self.arithmetic.get(PRODUCTS)
+        name, declared = getattr(func, "__name__", "").partition(".")[0], self.arithmetic.get(PRODUCTS)
         if not declared or not _terms_of_product(name, args, kwargs or {}):
             return super().__torch_function__(func, types, args, kwargs)
 
@@ -125,7 +130,8 @@ class Declared(_Convolutions):
 
     def on_convolution(self, call: _Convolution) -> torch.Tensor:
         declared = self.arithmetic.get(call.layer)
-        return call.in_arithmetic(declared) if declared else call.as_pytorch_does()
+        is_float32 = call.weight.dtype == torch.float32
+        return call.in_arithmetic(declared) if declared and is_float32 else call.as_pytorch_does()
 
 
 class Probe(_Convolutions):
@@ -150,14 +156,16 @@ class Probe(_Convolutions):
 
     def on_convolution(self, call: _Convolution) -> torch.Tensor:
         result = call.as_pytorch_does()
-        if not result.numel():
+        products = (call.x if call.is_transposed else result).numel() * math.prod(call.layer[1:])
+        if not result.numel() or result.dtype != torch.float32:
+            self._count(products, tf32=False, half=result.element_size() < 4)
             return result
         if (key := (call.function, call.layer, call.x.shape, result.shape)) not in self._probed:
             self._probed[key] = call.nearest_arithmetic(result)
         found = self._probed[key]
         if call.layer not in self.arithmetic or found not in TF32:
             self.arithmetic[call.layer] = found
-        self._count((call.x if call.is_transposed else result).numel() * math.prod(call.layer[1:]), tf32=found in TF32)
+        self._count(products, tf32=found in TF32)
         return result
 
     def _count(self, products: int, *, tf32: bool, half: bool = False) -> None:
