@@ -1,11 +1,14 @@
 """export."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from autotune import reports
 from autotune.api.files import (
     DEFAULTS,
+    STUDIES,
     PathLike,
     Settings,
     latest_run,
@@ -16,6 +19,7 @@ from autotune.api.files import (
 from autotune.api.judging import judge_text
 from autotune.api.tuning import Tuning, current_winner, open_tuning
 from autotune.errors import InputError, NoKernelError
+from autotune.plan.cover import Plan
 from autotune.problem.source import Problem
 from autotune.process.remote import Nursery
 from autotune.reports import Report
@@ -23,12 +27,20 @@ from autotune.rig import Options
 from autotune.session import Session, plan_digest, plan_in_child
 from autotune.study.records import Run, Winner
 from autotune.submission.finals import Finals
+from autotune.submission.kernelbench_run import run_file_name
+from autotune.submission.module_text import module_text
+from autotune.suite.exports import suite_exports
+
+FORMATS = ("submission", "module", "kernelbench-run")
 
 
 def export(
     problem: PathLike,
     output: PathLike,
     *,
+    format: str = FORMATS[0],
+    level: int | None = None,
+    problem_id: int | None = None,
     trial: int | None = None,
     verify: bool = False,
     sanitize: bool = False,
@@ -38,15 +50,39 @@ def export(
 ) -> Report:
     """Writes the verified winner, or gates the given trial and writes that.
 
+    The format "module" makes it an operator for use in a real model. For "kernelbench-run", `output` is a folder,
+    `level` and `problem_id` stand in for what the problem's path does not say, and a folder as `problem` or as `study`
+    means the results of a suite.
     `verify` builds the written file anew, away from the package, and gates it again.
     `sanitize` also runs it under compute-sanitizer.
     """
-    source, output = options.problem(problem, settings), Path(output)
+    if format not in FORMATS:
+        raise InputError(f"--format takes {', '.join(FORMATS)}, not {format!r}.")
+    problem, output, as_module = Path(problem), Path(output), format == "module"
+    if format == "kernelbench-run":
+        if output.exists() and not output.is_dir():
+            raise InputError(f"{output} is a file. For kernelbench-run, name the run's folder.")
+        if problem.is_dir() or (study and Path(study).is_dir()):
+            if trial is not None or (problem_id is not None and problem.is_dir()):
+                raise InputError("--trial and --problem-id belong to one problem's study, and not to a suite.")
+            name = functools.partial(run_file_name, level=level, problem_id=problem_id)
+            return _export_suite(
+                problem, output, name, Path(study or STUDIES / "suite"), settings, options, verify, sanitize
+            )
+    elif (level, problem_id) != (None, None):
+        raise InputError("--level and --problem-id go with --format kernelbench-run.")
+
+    source = options.problem(problem, settings)
+    if format == "kernelbench-run":
+        output /= run_file_name(problem, level, problem_id)
     path = study_place(source, study, options)
     require_writable(output, [source.path, path, options.template, options.submission])
     run = latest_run(source, path, options)
+    if as_module and run.conditions["own_code"] == "--submission":
+        raise InputError("--format module is for templates: a --submission launches its kernels in a way of its own.")
     options = replace(options, device=options.device or run.conditions["device_type"])
-    winner = run.winner if trial is None and _still_stands(source, run, options) else None
+    plan = functools.cache(functools.partial(_plan, source, for_host=run.conditions["device_type"] == "cpu"))
+    winner = run.winner if trial is None and _still_stands(run, options, plan) else None
     if winner is None:
         if (flag := run.conditions["own_code"]) and not (options.template or options.submission):
             raise InputError(f"This has to be built again, so it needs the search's {flag} and --knob options.")
@@ -55,14 +91,52 @@ def export(
             winner = current_winner(tuning, ledger) if trial is None else _single_trial(tuning, run, trial)
     if winner.submission is None:
         raise NoKernelError(reports.why_no_submission(run, winner))
-    write(output, winner.submission)
-    report = reports.of_run(replace(run, winner=winner), path) | {"output": str(output)}
+    text = module_text(plan(), winner.submission) if as_module else winner.submission
+    write(output, text)
+    report = reports.of_run(replace(run, winner=winner), path) | {"output": str(output), "format": format}
     if verify or sanitize:
-        judged = judge_text(source, winner.submission, output, options, alone=True, sanitize=sanitize)
-        if not judged["correct"]:
-            raise NoKernelError(f"{output} was written, but fails verification: {judged['detail']}")
-        report["verification"] = judged
+        report["verification"] = _verified(source, text, output, options, sanitize=sanitize, as_module=as_module)
     return report
+
+
+def _export_suite(
+    problems: Path,
+    output: Path,
+    name: Callable[[Path], str],
+    folder: Path,
+    settings: Settings,
+    options: Options,
+    verify: bool,
+    sanitize: bool,
+) -> Report:
+    found = suite_exports(problems, folder, settings or {}, options)
+    files: dict[Path, tuple[Problem, str]] = {}
+    for source, text in found.texts:
+        if (file := output / name(source.path)) in files:
+            raise InputError(f"{files[file][0].path} and {source.path} would both be {file.name}.")
+        require_writable(file, [source.path])
+        files[file] = source, text
+    for file, (_, text) in files.items():
+        write(file, text)
+    options = replace(options, device=options.device or ("cuda" if found.on_gpu else "cpu"))
+    for file, (source, text) in files.items() if verify or sanitize else ():
+        _verified(source, text, file, options, sanitize=sanitize)
+    return {
+        "output": str(output),
+        "format": "kernelbench-run",
+        "files": {str(source.path): str(file) for file, (source, _) in files.items()},
+        "missing": found.missing,
+        "on_gpu": found.on_gpu,
+        "verified": verify or sanitize,
+        "warnings": found.warnings,
+    }
+
+
+def _verified(source: Problem, text: str, output: Path, options: Options, **how: bool) -> Report:
+    judged = judge_text(source, text, output, options, alone=True, **how)
+    if not judged["correct"]:
+        raise NoKernelError(f"{output} was written, but fails verification: {judged['detail']}")
+    return judged
 
 
 def _single_trial(tuning: Tuning, run: Run, number: int) -> Winner:
@@ -76,7 +150,7 @@ def _single_trial(tuning: Tuning, run: Run, number: int) -> Winner:
     return winner
 
 
-def _still_stands(source: Problem, run: Run, options: Options) -> bool:
+def _still_stands(run: Run, options: Options, plan: Callable[[], Plan]) -> bool:
     """Then the text that was gated is written as it is, and no GPU is needed."""
     winner = run.winner
     if winner is None or winner.trials != len(run.trials):
@@ -85,6 +159,9 @@ def _still_stands(source: Problem, run: Run, options: Options) -> bool:
         return False
     if run.conditions["own_code"]:  # where its file is named, that is checked against the study
         return not (options.template or options.submission)
-    with Nursery() as nursery:  # the problem may import a file that has changed
-        present = plan_in_child(nursery, source, for_host=run.conditions["device_type"] == "cpu")
-    return bool(plan_digest(present) == run.conditions["plan"])
+    return bool(plan_digest(plan()) == run.conditions["plan"])  # the problem may import a file that has changed
+
+
+def _plan(source: Problem, *, for_host: bool) -> Plan:
+    with Nursery() as nursery:
+        return plan_in_child(nursery, source, for_host=for_host)

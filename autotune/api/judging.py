@@ -13,6 +13,8 @@ from autotune.rig import Options, open_rig
 from autotune.verdict.referee import STANDALONE, WORKER, call_once
 from autotune.verdict.results import Cause, Judgement, Solo, Verdict
 
+MODULE_GATE = "autotune.verdict.module_gate:ModuleGate"
+
 
 def evaluate(
     problem: PathLike, submission: PathLike, *, settings: Settings = None, options: Options = DEFAULTS
@@ -34,6 +36,7 @@ def judge_text(
     *,
     alone: bool = False,
     sanitize: bool = False,
+    as_module: bool = False,
     against_compile: bool = False,
 ) -> Report:
     with Nursery() as nursery, open_rig(nursery, source, options, compiles="load_inline" in text) as (rig, _):
@@ -42,6 +45,9 @@ def judge_text(
             judgement = Judgement(Verdict(Cause.WRONG.value, solo.failure))
         else:
             judgement = rig.referee.judge(text, path, against_compile=against_compile)
+        if as_module and judgement.verdict.passed:
+            rig.referee.start_afresh()  # which frees the device's memory
+            judgement = call_once(nursery, MODULE_GATE, path, "run", rig.setup, text, judgement)
     device = rig.device
     if judgement.verdict.cause == Cause.MEMORY:
         raise InputError(f"{path} ran out of memory on {device.name}, so it has no verdict: {judgement.verdict.detail}")

@@ -155,10 +155,18 @@ def replayed(out: Console, report: Report) -> None:
 
 
 def exported(out: Console, report: Report) -> None:
+    if "files" in report:
+        missing = report["missing"]
+        _table(out, ["without a file", "why"], [[name, why] for name, why in missing.items()])
+        _say(out, *report["warnings"], f"Wrote {len(report['files'])} files to {report['output']}.")
+        _say(out, report["verified"] and "Each builds and runs without autotune, and passed the whole gate again.")
+        return
     _winner(out, report)
     _say(out, f"Wrote {report['output']}{'' if report['on_gpu'] else ', marked as not tuned on a GPU'}.")
     if verified := report.get("verification"):
         _say(out, "It builds and runs without autotune, and passed the whole gate again.")
+        if report["format"] == "module":
+            _say(out, f"Checked with: {'; '.join(verified['checks'])}.", *verified["notes"])
         _say(out, verified.get("sanitized") and f"compute-sanitizer finds nothing: {', '.join(verified['sanitized'])}.")
         _say(out, verified.get("not_sanitized") and f"Not sanitized: {verified['not_sanitized']}.")
 

@@ -65,6 +65,8 @@ class Graph:
     conditions: tuple[str, ...]  # on the run-time sizes: what the trace assumed
     attributes: Mapping[str, Any]  # Python attributes of the model that are compiled in
     strided: frozenset[str]  # values that no kernel may make, since the model would notice that they are contiguous
+    written: tuple[str, ...] = ()  # the inputs and the tensors of the model that a call changes
+    is_random: bool = False  # whether a call draws random numbers
 
     def largest(self, size: Size) -> int:
         return size if isinstance(size, int) else int(eval(size, {"math": math}, dict(self.sizes)))

@@ -45,6 +45,11 @@ class Memory:
     def lies_in(self, fake: torch.Tensor, sources: Iterable[Value]) -> bool:
         return self._merged.get(_storage(fake), _storage(fake)) in self._of(sources)
 
+    def written_externals(self, ops: Sequence[Op]) -> tuple[str, ...]:
+        written = self._of(value for op in ops for value in (*_running_statistics(op), *[op.result] * op.mutates))
+        written |= self._written
+        return tuple(name for name, storage in self._storages.items() if name in self.external and storage in written)
+
     def settled(self, ops: Sequence[Op], results: Any) -> tuple[tuple[Op, ...], Any, frozenset[str]]:
         """The operations, the model's results, and the values whose strides count.
 

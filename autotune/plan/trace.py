@@ -60,9 +60,11 @@ def trace(model: torch.nn.Module, inputs: Sequence[Any], varying: Mapping[tuple[
     ops, results, strided = reader.memory.settled(reader.ops, results)
     outputs = tree_unflatten(results, program.call_spec.out_spec)
     state = frozenset(map(attribute_path, model.state_dict()))
-    return with_small_sizes_refused(
-        Graph(model.training, graph_inputs, state, ops, outputs, reader.sizes, reader.conditions(), attributes, strided)
+    graph = Graph(
+        model.training, graph_inputs, state, ops, outputs, reader.sizes, reader.conditions(), attributes, strided
     )
+    written = reader.memory.written_externals(reader.ops)
+    return with_small_sizes_refused(replace(graph, written=written, is_random=reader.is_random))
 
 
 class _Reader:
@@ -73,6 +75,7 @@ class _Reader:
         self.ops: list[Op] = []
         self.known: dict[torch.fx.Node, Any] = {}
         self.sizes: dict[str, int] = {}
+        self.is_random = False
         self._symbols: dict[Any, Any] = {}
         self._derived: dict[str, Any] = {}
         self._shape_env: Any = None
@@ -170,6 +173,7 @@ class _Reader:
             arguments = {parameter.name: parameter.default_value for parameter in schema}
             arguments |= dict(zip(arguments, given, strict=False)) | self._argument(dict(node.kwargs))
             positional = sum(not parameter.kwarg_only for parameter in schema)
+            self.is_random |= _draws(function, target, arguments)
         else:
             function = f"{target.__module__.lstrip('_')}.{target.__name__}"
             arguments, positional = {str(i): value for i, value in enumerate(given)}, len(given)
@@ -239,6 +243,13 @@ class _Reader:
         name = next(option for option in itertools.chain([name], numbered) if option not in self._taken)
         self._taken.add(name)
         return name
+
+
+def _draws(function: str, target: Any, arguments: Mapping[str, Any]) -> bool:
+    """Dropout, attention and recurrent layers can draw random numbers, unless an argument switches that off."""
+    can_draw = torch.Tag.nondeterministic_seeded in target.tags or function != str(target)
+    switches = ("train", "training", "dropout", "dropout_p", *["p"] * ("dropout" in function))
+    return can_draw and all(arguments.get(name) not in (0, False) for name in switches)
 
 
 def _asker(guard: Any) -> FrameSummary:

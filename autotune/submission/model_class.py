@@ -7,7 +7,7 @@ from typing import Any
 
 from autotune.candidate.python import values_check
 from autotune.errors import InputError
-from autotune.problem.source import Problem
+from autotune.problem.source import Problem, assigned_names
 
 _FORWARDING_CONSTRUCTOR = "def __init__(self, *args, **kwargs):\n    super().__init__(*args, **kwargs)"
 
@@ -26,14 +26,32 @@ def model_class(problem: Problem, arguments: Mapping[str, Any]) -> str:
         assert constructor is not None
         model.body.insert(0, constructor)
     needed = _needed_by(model, [statement for statement in statements if statement is not original])
-    module = _ForExport().visit(ast.Module([*needed, model], []))
+    module = _ForExport({"Model": "ModelNew"}).visit(ast.Module([*needed, model], []))
     if arguments:
         constructor.body.insert(0, ast.parse("\n".join(values_check(arguments))).body[0])
-    return "\n".join(_spaced(ast.unparse(statement), statement) for statement in module.body).strip() + "\n"
+    return _source(module)
 
 
-def _spaced(text: str, statement: ast.stmt) -> str:
-    return f"\n\n{text}" if isinstance(statement, ast.ClassDef | ast.FunctionDef) else text
+def original_model(problem: Problem, beside: ast.Module) -> str:
+    """Model and get_init_inputs, with what they need. A name that `beside` also defines is changed."""
+    needed = _needed_by(ast.parse("Model, get_init_inputs").body[0], problem.tree().body)
+    taken = set[str]().union(*map(_bound_names, beside.body))
+    renamed = {name: f"{name}_of_model" for each in needed for name in _defined_names(each) if name in taken}
+    return _source(_ForExport(renamed).visit(ast.Module(needed, [])))
+
+
+def _defined_names(statement: ast.stmt) -> list[str]:
+    return [statement.name] if isinstance(statement, ast.FunctionDef | ast.ClassDef) else assigned_names(statement)
+
+
+def _source(module: ast.Module) -> str:
+    """With two blank lines around each class and function."""
+    text, follows_block = "", False
+    for statement in module.body:
+        is_block = isinstance(statement, ast.ClassDef | ast.FunctionDef)
+        text += "\n\n" * (is_block or follows_block) + ast.unparse(statement) + "\n"
+        follows_block = is_block
+    return text.lstrip()
 
 
 def _without_forward(members: list[ast.stmt]) -> list[ast.stmt]:
@@ -90,14 +108,23 @@ def _bound_names(node: ast.AST) -> set[str]:
 
 
 class _ForExport(ast.NodeTransformer):
-    """Renames Model, and drops what the static checker or a bare `exec` would stumble over."""
+    """Renames globals, and drops what the static checker or a bare `exec` would stumble over."""
+
+    def __init__(self, renamed: Mapping[str, str]) -> None:
+        self._renamed = renamed
+
+    def visit_Module(self, node: ast.Module) -> ast.AST:
+        for statement in node.body:
+            if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+                statement.name = self._renamed.get(statement.name, statement.name)
+        return self.generic_visit(node)
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
-        return ast.Name("ModelNew", node.ctx) if node.id == "Model" else node
+        return ast.Name(self._renamed.get(node.id, node.id), node.ctx)
 
-    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
-        node.name = "ModelNew" if node.name == "Model" else node.name
-        return self.generic_visit(node)
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        hidden = {argument.arg for argument in ast.walk(node.args) if isinstance(argument, ast.arg)}
+        return _ForExport({old: new for old, new in self._renamed.items() if old not in hidden}).generic_visit(node)
 
     def visit_Pass(self, node: ast.Pass) -> ast.AST:
         return ast.Expr(ast.Constant(...))

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -60,10 +61,9 @@ class Standalone:
             return Solo(sanitized=SANITIZER_TOOLS)
 
 
-def _save_small_case(setup: Setup, path: Path) -> None:
+def small_inputs(problem: LoadedProblem, seed: int) -> list[Any]:
     """Only the batch can shrink: the other sizes are compiled in."""
-    problem = LoadedProblem(setup.problem, torch.device(setup.device))
-    inputs = problem.inputs(setup.seed)
+    inputs = problem.inputs(seed)
     size, batch = sum(tensor.nbytes for tensor in tensors_in(inputs)), (shapes_of(inputs)[0] or (1,))[0]
     with blaming(problem.path), torch.no_grad():
         if size > SMALL_BYTES:
@@ -73,7 +73,13 @@ def _save_small_case(setup: Setup, path: Path) -> None:
                 inputs = small
             except RuntimeError:
                 pass  # the model ties its batch to another size
-        on_host = tree_map_only(torch.Tensor, torch.Tensor.cpu, inputs)
+    return inputs
+
+
+def _save_small_case(setup: Setup, path: Path) -> None:
+    problem = LoadedProblem(setup.problem, torch.device(setup.device))
+    on_host = tree_map_only(torch.Tensor, torch.Tensor.cpu, small_inputs(problem, setup.seed))
+    with blaming(problem.path):
         torch.save((problem.init_inputs(setup.seed), on_host, setup.device, problem.dtype), path)
 
 

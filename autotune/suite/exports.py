@@ -1,0 +1,46 @@
+"""Reading a suite's submissions back from its folder."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import InputError, NoKernelError
+from autotune.options import Options
+from autotune.problem.source import Problem, read_text
+from autotune.suite.entrants import find_entrants
+from autotune.suite.folder import Shelf
+from autotune.suite.row import Status
+
+
+@dataclass
+class Exports:
+    on_gpu: bool
+    warnings: list[str]
+    texts: list[tuple[Problem, str]] = field(default_factory=list)
+    missing: dict[str, str] = field(default_factory=dict)  # why each other problem has none
+
+
+def suite_exports(problems: Path, folder: Path, settings: Mapping[str, Any], options: Options) -> Exports:
+    """Those of a GPU, if it has any and the device is not the host. The two are never mixed."""
+    entrants, _ = find_entrants([problems], settings, options, outside=folder)
+    for on_gpu in (True, False) if options.device is None else (not options.device.startswith("cpu"),):
+        shelf = Shelf(folder, options, on_gpu=on_gpu)
+        if rows := {each.name: row for each in entrants if each.problem and (row := shelf.read(each.key))}:
+            break
+    else:
+        raise InputError(
+            f"{folder} has no suite's results for {problems} with these options. "
+            "Give the --study, --set, --mode, --dtype, --vary and other options that `autotune suite` had."
+        )
+    found = Exports(on_gpu, shelf.warnings)
+    found.warnings += ["These were not tuned on a GPU, and each file says so."] * (not on_gpu)
+    for entrant in entrants:
+        row = rows.get(entrant.name)
+        if entrant.problem and row and row.status == Status.TUNED:
+            found.texts.append((entrant.problem, read_text(shelf.export(entrant.key))))
+        else:
+            found.missing[entrant.name] = (row.reason or row.status) if row else entrant.unreadable or "not run"
+    if not found.texts:
+        raise NoKernelError(f"No problem of {problems} has a submission in {folder}.")
+    return found
