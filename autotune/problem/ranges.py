@@ -71,11 +71,17 @@ def require_run_time_sizes(source: Problem) -> None:
         for size in (high, low):
             if failure := _failure(problem.at({name: size})):
                 raise InputError(f"{flag}: the model itself fails at {name}={size}. {failure}")
-        numbers = (key for key, value in problem.namespace.items() if _is_numbers(value))
-        if failure := _failure(lowest, hidden=[k for k in numbers if problem.namespace[k] != lowest.namespace.get(k)]):
+        if failure := _failure(lowest, hidden=[name, *derived_constants(problem, [name])]):
             raise InputError(
                 f"{flag}: the model reads a constant that follows {name}. Take it from an input's shape. {failure}"
             )
+
+
+def derived_constants(problem: LoadedProblem, names: Iterable[str]) -> list[str]:
+    """The other numbers of the file that change with those that vary."""
+    lowest = problem.at({name: problem.source.vary[name][0] for name in names}).namespace
+    numbers = (name for name, value in problem.namespace.items() if _is_numbers(value))
+    return [name for name in numbers if name not in problem.source.vary and problem.namespace[name] != lowest.get(name)]
 
 
 def model_signature(problem: LoadedProblem) -> object:
@@ -117,7 +123,7 @@ def _failure(problem: LoadedProblem, hidden: Sequence[str] = ()) -> str | None:
     try:
         model, inputs = problem.model(), problem.inputs()
         for name in hidden:
-            del problem.namespace[name]
+            problem.namespace.pop(name, None)
         with blaming(problem.path), torch.no_grad(), WholeRecurrences():
             model(*inputs)
     except InputError as error:

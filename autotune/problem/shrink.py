@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from autotune.errors import InputError
 from autotune.problem.loaded import META, LoadedProblem, shapes_of, tensors_in
-from autotune.problem.ranges import require_run_time_sizes
+from autotune.problem.ranges import derived_constants, require_run_time_sizes
 from autotune.problem.recurrences import WholeRecurrences
 from autotune.problem.source import Problem
 
@@ -32,14 +32,13 @@ class _Footprint:
 def shrink(problem: Problem) -> Problem:
     """Halves the batch, then other sizes of the input, then the ranges of --vary, and the model's own features last.
 
-    Constants that the user set are left alone.
+    Constants that the user set are left alone, and so are those that must follow a range.
     """
     require_run_time_sizes(problem)
-    namespace = LoadedProblem(problem, META).namespace
+    loaded = LoadedProblem(problem, META)
+    namespace, fixed = loaded.namespace, {*problem.settings, *derived_constants(loaded, problem.vary)}
     sizes = {
-        name: namespace[name]
-        for name in problem.constants()
-        if name not in problem.settings and _is_size(namespace.get(name))
+        name: namespace[name] for name in problem.constants() if name not in fixed and _is_size(namespace.get(name))
     }
     footprint = _measure(problem)
     while footprint and (footprint.largest > MAX_ELEMENTS or footprint.products > MAX_PRODUCTS):

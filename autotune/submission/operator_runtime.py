@@ -7,7 +7,7 @@ runtime, and all that `Operator.call` reaches must be traceable by torch.compile
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -157,12 +157,14 @@ class Operator:
     ) -> None:
         self.skeleton = Skeleton(model_class, get_init_inputs)
         self._run_kernels, self._run_pytorch = run_kernels, model_class.forward
-        self._devices, self._weights, self._modes = devices, weights, (evaluating, training)
+        self._devices, self._weights, self._modes = devices, weights, {True: training, False: evaluating}
         parameters = list(inspect.signature(model_class.forward).parameters.values())[1:]
         self._defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
         by_position = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
         self._names = list(dict.fromkeys([*training.inputs, *by_position]))
-        self._written = [[self._position(path, mode) for path in mode.written] for mode in self._modes]
+        self._written = {
+            key: [self._position(path, mode) for path in mode.written] for key, mode in self._modes.items()
+        }
 
         # Each import of this file has an operator of its own, and so leaves the models of an earlier one alone.
         numbered = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
@@ -203,7 +205,7 @@ class Operator:
         for place, position in enumerate(written):
             with torch.set_grad_enabled(torch.is_grad_enabled() and position < len(inputs)):
                 [*inputs, *state][position].copy_(results[place - 2 * len(written)])
-        return _nested(mode.outputs(**mode.sizes(inputs)), results[::-1])
+        return _nested(mode.outputs(**mode.sizes(inputs)), iter(results))
 
     def _input_need(self, given: Mapping[str, Any], mode: Mode) -> str:
         wanted = {**self._defaults, **mode.inputs}
@@ -317,10 +319,10 @@ class Operator:
         return every[:count], every[count:], None
 
 
-def _nested(outputs: Any, results: list[torch.Tensor]) -> Any:
-    """With each Like replaced by the next result, from the end of the list."""
+def _nested(outputs: Any, results: Iterator[torch.Tensor]) -> Any:
+    """With each Like replaced by the next result."""
     if isinstance(outputs, dict):
         return {key: _nested(item, results) for key, item in outputs.items()}
     if isinstance(outputs, (list, tuple)):
         return type(outputs)([_nested(item, results) for item in outputs])
-    return results.pop() if isinstance(outputs, Like) else outputs
+    return next(results) if isinstance(outputs, Like) else outputs
