@@ -48,9 +48,9 @@ def get_init_inputs():
     return [channels]
 """
 LOOKUP = problem_of(
-    "y = self.table(ids) * x.mul_(2)\nreturn y, {'sign': y > 0, 'flat': y.flatten(1), 'rows': ids.shape[0]}, x.detach()",
+    "y = self.look_up(ids) * x.mul_(2)\nreturn y, {'sign': y > 0, 'flat': y.flatten(1), 'rows': ids.shape[0]}, x.detach()",
     "torch.randint(7, (3, 5)), torch.randn(3, 5, 4)",
-    "self.table = nn.Embedding(7, 4); self.unused = nn.Linear(1, 1); self.drop = nn.Dropout()",
+    "self.table = nn.Embedding(7, 4); self.unused = nn.Linear(1, 1); self.look_up = lambda ids: self.table(ids)",
     "ids, x",
 )
 
@@ -63,11 +63,12 @@ class Module:
         self.text = module_text(self.export.plan, self.export.text)
         self.path = folder / "tuned.py"
         self.path.write_text(self.text)
-        self.imported = self.import_again()
+        self.imported = self.import_again(registered=True)
 
-    def import_again(self):
+    def import_again(self, *, registered=False):
         spec = importlib.util.spec_from_file_location(f"tuned_{uuid.uuid4().hex}", self.path)
-        sys.modules[spec.name] = imported = importlib.util.module_from_spec(spec)
+        imported = importlib.util.module_from_spec(spec)
+        sys.modules.update({spec.name: imported} if registered else {})
         spec.loader.exec_module(imported)
         return imported
 

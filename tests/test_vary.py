@@ -1,6 +1,7 @@
 """--vary: a constant becomes a run-time size, and trials and the gate cover its range."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -96,7 +97,9 @@ def test_bad_ranges_and_a_clash_with_set():
 
 
 def test_the_host_shrinks_a_range_last_and_the_plan_still_serves_all_of_it():
-    assert shrink(sequence(settings={"width": 40}, length=(1, 3000))).vary == {"length": (1, 3000)}
+    large = sequence(length=(1, 3000))
+    small = shrink(replace(large, text=large.text.replace("= 3, 32", "= 512, 32")))
+    assert small.vary == large.vary and small.settings["batch_size"] < 12
     plan = Planner().plan(sequence(length=(500_000, 1_000_000)), for_host=True)
     low, high = plan.problem.vary["length"]
     assert low < high < 20_000 and plan.tuned.graph.sizes["x_dim1"] == 1_000_002

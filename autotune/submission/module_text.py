@@ -33,6 +33,9 @@ class ModelNew(Model):
 
     def forward(self, *args, **kwargs):
         return OPERATOR.call(self, args, kwargs)
+
+
+make_importable(globals(), OPERATOR.name)
 '''
 
 

@@ -4,8 +4,12 @@ Everything below this docstring is copied into the export. It may import only to
 runtime, and all that `Operator.call` reaches must be traceable by torch.compile.
 """
 
+import contextlib
 import inspect
 import itertools
+import sys
+import threading
+import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -84,12 +88,17 @@ class Skeleton:
         self.arguments = self.named_arguments(*arguments)
         self.layers = {path: _outline(layer) for path, layer in self._model.named_modules() if path}
         self.state: list[str] = []  # every parameter, buffer and other tensor, once
-        self._slots: dict[int, int] = {}
+        self._slots: dict[int, int] = {}  # from a tensor's id to its place among those
+        self._places: list[tuple[dict[str, Any], str, torch.Tensor]] = []
+        self._modes = [(layer, f"{path}.training".lstrip(".")) for path, layer in self._model.named_modules()]
+        self._lock = threading.RLock()
         for path, layer in self._model.named_modules():
-            for name, tensor in (layer._parameters | layer._buffers | vars(layer)).items():
-                if isinstance(tensor, torch.Tensor) and tensor.grad_fn is None and id(tensor) not in self._slots:
-                    self._slots[id(tensor)] = len(self.state)
-                    self.state.append(f"{path}.{name}".lstrip("."))
+            for members in (layer._parameters, layer._buffers, vars(layer)):
+                for name, tensor in members.items():
+                    if isinstance(tensor, torch.Tensor) and tensor.grad_fn is None:
+                        self._places.append((members, name, tensor))
+                        if self._slots.setdefault(id(tensor), len(self.state)) == len(self.state):
+                            self.state.append(f"{path}.{name}".lstrip("."))
 
     def named_arguments(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         bound = self._constructor.bind(None, *args, **kwargs)
@@ -99,28 +108,19 @@ class Skeleton:
     def slot(self, path: str) -> int:
         return self._slots[id(at_path(self._model, path))]
 
-    def holding(self, state: Sequence[torch.Tensor], training: bool, attributes: Mapping[str, Any]) -> Any:
-        """A new model each time, so that threads and nested calls share nothing."""
-
-        def filled(members: Mapping[str, Any]) -> dict[str, Any]:
-            return {name: state[slots[id(each)]] if id(each) in slots else each for name, each in members.items()}
-
-        def copied(layer: Any, prefix: str) -> Any:
-            twin = object.__new__(type(layer))
-            vars(twin).update(
-                filled(vars(layer)),
-                training=attributes.get(f"{prefix}training", training),
-                _parameters=filled(layer._parameters),
-                _buffers=filled(layer._buffers),
-                _modules={
-                    name: None if child is None else copied(child, f"{prefix}{name}.")
-                    for name, child in layer._modules.items()
-                },
-            )
-            return twin
-
-        slots = self._slots
-        return copied(self._model, "")
+    @contextlib.contextmanager
+    def holding(self, state: Sequence[torch.Tensor], training: bool, attributes: Mapping[str, Any]) -> Iterator[Any]:
+        """As torch.func.functional_call does it, which takes longer than a small kernel runs."""
+        with self._lock:
+            for layer, path in self._modes:
+                vars(layer)["training"] = attributes.get(path, training)
+            try:
+                for members, name, own in self._places:
+                    members[name] = state[self._slots[id(own)]]
+                yield self._model
+            finally:
+                for members, name, own in self._places:
+                    members[name] = own
 
 
 def at_path(model: Any, path: str) -> Any:
@@ -168,9 +168,9 @@ class Operator:
 
         # Each import of this file has an operator of its own, and so leaves the models of an earlier one alone.
         numbered = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-        name = next(each for each in numbered if not hasattr(torch.ops.autotune, each))
+        self.name = next(each for each in numbered if not hasattr(torch.ops.autotune, each))
         self._definition = torch.library.custom_op(
-            f"autotune::{name}",
+            f"autotune::{self.name}",
             self._forward,
             mutates_args=(),
             schema="(Tensor[] inputs, Tensor[] state, bool training) -> Tensor[]",
@@ -178,7 +178,7 @@ class Operator:
         )
         self._definition.register_fake(self._fake)
         self._definition.register_autograd(self._backward, setup_context=self._save)
-        self.op = getattr(torch.ops.autotune, name).default
+        self.op = getattr(torch.ops.autotune, self.name).default
 
     def adopt(self, model: Any, *args: Any, **kwargs: Any) -> None:
         """Notes whether a new model was constructed as the tuned one was. It may then warn once more."""
@@ -256,8 +256,8 @@ class Operator:
         """The outputs, and then what `forward` made of a copy of each tensor that it writes to."""
         mode, written = self._modes[training], self._written[training]
         tensors = [each.clone() if position in written else each for position, each in enumerate(tensors)]
-        model = self.skeleton.holding(tensors[len(mode.tensors) :], training, mode.attributes)
-        outputs = forward(model, *{**mode.inputs, **dict(zip(mode.tensors, tensors, strict=False))}.values())
+        with self.skeleton.holding(tensors[len(mode.tensors) :], training, mode.attributes) as model:
+            outputs = forward(model, *{**mode.inputs, **dict(zip(mode.tensors, tensors, strict=False))}.values())
         return [*(leaf for leaf in tree_leaves(outputs) if torch.is_tensor(leaf)), *(tensors[at] for at in written)]
 
     def _forward(self, inputs: list[torch.Tensor], state: list[torch.Tensor], training: bool) -> list[torch.Tensor]:
@@ -326,3 +326,10 @@ def _nested(outputs: Any, results: Iterator[torch.Tensor]) -> Any:
     if isinstance(outputs, (list, tuple)):
         return type(outputs)([_nested(item, results) for item in outputs])
     return next(results) if isinstance(outputs, Like) else outputs
+
+
+def make_importable(namespace: dict[str, Any], name: str) -> None:
+    """torch.compile finds a file's globals by importing it, which fails for one that was only executed."""
+    if vars(sys.modules.get(namespace.get("__name__", ""), sys)) is not namespace:
+        namespace["__name__"], sys.modules[name] = name, types.ModuleType(name)
+        vars(sys.modules[name]).update(namespace)
