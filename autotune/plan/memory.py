@@ -46,8 +46,10 @@ class Memory:
         return self._merged.get(_storage(fake), _storage(fake)) in self._of(sources)
 
     def written_externals(self, ops: Sequence[Op]) -> tuple[str, ...]:
+        # The copy_ that stands for an assignment to a buffer is added after the trace, and has no storage of its own.
+        assigned = (op.operands[0] for op in ops if op.mutates and op.name == "copy")
         written = self._of(value for op in ops for value in (*_running_statistics(op), *[op.result] * op.mutates))
-        written |= self._written
+        written |= self._written | self._of(assigned)
         return tuple(name for name, storage in self._storages.items() if name in self.external and storage in written)
 
     def settled(self, ops: Sequence[Op], results: Any) -> tuple[tuple[Op, ...], Any, frozenset[str]]:
