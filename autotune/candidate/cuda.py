@@ -10,7 +10,7 @@ import jinja2
 from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.plan.families import TEMPLATES, families
-from autotune.plan.pointwise import STORAGE_TYPES
+from autotune.plan.pointwise import HALF_TYPES, STORAGE_TYPES
 from autotune.plan.space import Config
 from autotune.plan.stage import Stage
 from autotune.problem.source import describe_error
@@ -88,10 +88,12 @@ def argument_fields(stage: Stage) -> list[str]:
 
 @cache
 def environment() -> jinja2.Environment:
-    return jinja2.Environment(
+    found = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES, encoding="utf-8-sig"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
     )
+    found.tests["half"] = HALF_TYPES.__contains__  # of a C++ type
+    return found

@@ -9,8 +9,14 @@ from typing import Any
 
 from autotune.plan.graph import Code, Op, Value
 
+
+class _Float(str):
+    def __repr__(self) -> str:
+        return "'Element'"  # stages are keyed by their reprs, and stored studies know float32 by this name
+
+
 STORAGE_TYPES = {
-    "float32": "float",
+    "float32": _Float("float"),
     "float16": "Float16",
     "bfloat16": "BFloat16",
     "bool": "uint8_t",
@@ -22,6 +28,7 @@ STORAGE_TYPES = {
 }
 HALVES = frozenset({"float16", "bfloat16"})
 FLOATS = HALVES | {"float32"}
+HALF_TYPES = frozenset(STORAGE_TYPES[half] for half in HALVES)
 RESULT_TYPES = STORAGE_TYPES | dict.fromkeys(FLOATS, "float") | {"bool": "bool"}
 _RANGES = {"uint8": range(256), **{f"int{bits}": range(-(2 ** (bits - 1)), 2 ** (bits - 1)) for bits in (8, 16, 32)}}
 
@@ -29,15 +36,17 @@ _Rule = str | Callable[[Mapping[str, Any]], str | None]  # a format over the sch
 
 
 def _power(arguments: Mapping[str, Any]) -> str:
+    dtype = getattr(arguments["self"], "dtype", None)
+    square = f"round_to<{STORAGE_TYPES[dtype]}>({{self}} * {{self}})" if dtype in HALVES else "{self} * {self}"
     exact = {
         0: "1.f",
         1: "{self}",
         2: "{self} * {self}",
-        3: "{self} * {self} * {self}",
+        3: f"{square} * {{self}}",
         0.5: "sqrtf({self})",
         -0.5: "rsqrtf({self})",
         -1: "1.f / {self}",
-        -2: "1.f / ({self} * {self})",
+        -2: f"1.f / ({square})",
     }
     return exact.get(arguments["exponent"], "powf({self}, {exponent})")
 

@@ -14,6 +14,7 @@ from autotune.plan.loops.lowering import deep_recursion, lower
 from autotune.plan.loops.passes import Store
 from autotune.plan.loops.scalars import ROW, STEP, Loop, UnfusableError, needed_for, stored_as
 from autotune.plan.loops.sizes import times
+from autotune.plan.pointwise import HALVES
 
 FLAT = "i"  # the variable of a loop without statistics
 MAX_OPERATIONS, MAX_ACCESSES = 1000, 64
@@ -34,6 +35,10 @@ class Region:
         loads = [scalar.place for scalar in needed_for(scalar for _, scalar in self.stores) if scalar.place]
         places = [*loads, *(place for place, _ in self.stores)]
         return [place for place in places if self.rows is None or STEP in place.variables]
+
+    @property
+    def has_halves(self) -> bool:
+        return any(place.tensor.dtype in HALVES for place in self.places)
 
     @cached_property
     def lane(self) -> str:

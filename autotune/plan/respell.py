@@ -43,11 +43,18 @@ class LossesByRow(TorchFunctionMode):
             return losses.mean()
         scores, labels, weight, ignored = (given[name] for name in ("input", "target", "weight", "ignore_index"))
         if weight is None:
-            return losses.sum() / (labels != ignored).sum()
+            return _quotient_of_sums(losses, labels != ignored)
         weights = functional.nll_loss(
             torch.full_like(scores, -1), labels, weight, ignore_index=ignored, reduction="none"
         )
+        return _quotient_of_sums(losses, weights)
+
+
+def _quotient_of_sums(losses: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Inside PyTorch's loss the sums are float32: in float16 a few thousand rows would overflow."""
+    if losses.element_size() > 2:
         return losses.sum() / weights.sum()
+    return (losses.sum(dtype=torch.float32) / weights.sum(dtype=torch.float32)).to(losses.dtype)
 
 
 def _divergence_by_row(given: dict[str, Any]) -> torch.Tensor:
@@ -57,7 +64,8 @@ def _divergence_by_row(given: dict[str, Any]) -> torch.Tensor:
     if not (is_usual and has_rows and given["reduction"] in ("sum", "batchmean")):
         return functional.kl_div(**given)
     terms = functional.kl_div(given["input"], given["target"], reduction="none", log_target=given["log_target"])
-    total = terms.sum(-1).sum()
+    is_half = terms.element_size() == 2
+    total = terms.sum(-1, dtype=torch.float32).sum().to(terms.dtype) if is_half else terms.sum(-1).sum()
     return total if given["reduction"] == "sum" else total / shape[0]
 
 

@@ -135,9 +135,9 @@ class StageBuilder:
         loads = {each: each.place.tensor for each in needed_for([last]) if each.place and each.place.offset == flat}
         return _chain(last, self.writer(), loads)
 
-    def writer(self, lane: str | None = None, outputs: Sequence[Value] = (), widest_pack: int = 4) -> Writer:
+    def writer(self, lane: str | None = None, outputs: Sequence[Value] = (), *, half: bool = False) -> Writer:
         fields = {value.name: name for name, value in _output_fields(outputs).items()}
-        return Writer(lambda value: fields.get(value.name) or self._operand_field(value), self.size, lane, widest_pack)
+        return Writer(lambda value: fields.get(value.name) or self._operand_field(value), self.size, lane, half)
 
     def finish(
         self,
@@ -193,6 +193,6 @@ def _element(lazy: Lazy, coordinates: Mapping[str, int], loop: Loop) -> Scalar:
 def _chain(last: Scalar, writer: Writer, loads: Mapping[Scalar, Value]) -> Chain:
     for scalar, tensor in loads.items():
         writer.call(scalar, writer.field(tensor))
-    streamed = {writer.field(tensor): STORAGE_TYPES[computed_type(tensor.dtype)] for tensor in loads.values()}
+    streamed = {writer.field(tensor): STORAGE_TYPES[tensor.dtype or ""] for tensor in loads.values()}
     lines = writer.lines(scalar for scalar in needed_for([last]) if scalar not in loads)
-    return Chain(tuple(lines), writer.name(last), STORAGE_TYPES[last.dtype or ""], streamed)
+    return Chain(tuple(lines), writer.name(last), str(STORAGE_TYPES[last.dtype or ""]), streamed)

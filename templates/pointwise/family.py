@@ -17,7 +17,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     if region is None:
         return None
     stage = StageBuilder("pointwise", around.graph)
-    writer = stage.writer(region.lane, region.outputs)
+    writer = stage.writer(region.lane, region.outputs, half=region.has_halves)
     sweep = writer.elementwise(region.stores)
     count = stage.size(product(region.outputs[0].shape))
     facts = {"sweep": sweep, "count": count, "multiples": list(writer.multiples)}
@@ -27,21 +27,23 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
 
 
 def space(stage: Stage, target: Target) -> Space:
-    streams = sum(load.step != 0 for load in stage.facts["sweep"].loads)
+    sweep = stage.facts["sweep"]
+    streams, widths = sum(load.step != 0 for load in sweep.loads), (1, 2, 4, 8) if sweep.has_halves else (1, 2, 4)
+    vec = 8 if sweep.suits_packs_of_eight else 4
+
+    def allows(config: Mapping[str, Any]) -> bool:
+        across = config.get("ACROSS", 1)
+        return bool(config["VEC"] in widths and across > 0 and config["THREADS"] % across == 0)
+
     knobs = (
         Knob("THREADS", (64, 128, 256, 512, 1024), 256),
-        Knob("VEC", (1, 2, 4), 4),
+        Knob("VEC", widths, vec),
         Knob("UNROLL", (1, 2, 4, 8), 2 if streams <= 2 else 1),
     )
     if "row_length" not in stage.facts:
-        return Space((Variant(knobs, _allows),))
-    tiles = (Knob("VARIANT", ("tiles",), "tiles"), *knobs, Knob("ACROSS", (2, 4, 8, 16), 4))
-    return Space((Variant(tiles, _allows), Variant((Knob("VARIANT", ("flat",), "flat"), *knobs), _allows)))
-
-
-def _allows(config: Mapping[str, Any]) -> bool:
-    across = config.get("ACROSS", 1)
-    return bool(config["VEC"] in (1, 2, 4) and across > 0 and config["THREADS"] % across == 0)
+        return Space((Variant(knobs, allows),))
+    tiles = (Knob("VARIANT", ("tiles",), "tiles"), *knobs, Knob("ACROSS", (2, 4, 8, 16), 16 // vec))
+    return Space((Variant(tiles, allows), Variant((Knob("VARIANT", ("flat",), "flat"), *knobs), allows)))
 
 
 def _transposed_row(region: Region, graph: Graph) -> Size | None:

@@ -9,9 +9,10 @@ from typing import Any
 from autotune.plan.families import Family
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Op
-from autotune.plan.loops.passes import WIDEST_PACK, Pass
+from autotune.plan.loops.passes import Pass
 from autotune.plan.loops.scalars import ROW, STEP
 from autotune.plan.loops.sizes import known_factor, times
+from autotune.plan.pointwise import HALF_TYPES
 from autotune.plan.region import grow
 from autotune.plan.space import REGISTERS_PER_SM, Config, Knob, Space, Target, Variant, at_most, ceil_div, round_up
 from autotune.plan.stage import Stage, StageBuilder
@@ -39,10 +40,10 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         stage.tensor(f"buffer{number}", place.tensor, updated=True)
     extents = {"rows": times(*region.rows.across), "length": times(*region.rows.along)}
     packed = extents["length" if region.lane == STEP else "rows"]
-    writer = stage.writer(region.lane, region.outputs)
+    writer = stage.writer(region.lane, region.outputs, half=region.has_halves)
     settlements = writer.settlements(region.stores)
     streaming, keeping = (writer.passes(region.stores, keeping=keeps) for keeps in (False, True))
-    unsure = isinstance(packed, str) and known_factor(packed) % WIDEST_PACK
+    unsure = isinstance(packed, str) and known_factor(packed) % writer.widest_pack
     facts = {
         "settlements": settlements,
         "streaming": streaming,
@@ -52,7 +53,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         **{name: stage.size(size) for name, size in extents.items()},
         "largest": {name: max(1, around.graph.largest(size)) for name, size in extents.items()},
         "length_varies": isinstance(extents["length"], str),
-        "widest_pack": math.gcd(WIDEST_PACK, packed if isinstance(packed, int) else 0),
+        "widest_pack": math.gcd(writer.widest_pack, packed if isinstance(packed, int) else 0),
         "multiples": [*writer.multiples, *([stage.size(packed)] if unsure else [])],
         "rows_share_an_operand": any(ROW not in place.variables for place in region.places),
         "may_skew": region.lane == STEP and known_factor(extents["length"]) % 8 != 0,
@@ -65,16 +66,17 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
 def space(stage: Stage, target: Target) -> Space:
     work = _Work(stage.facts, target)
     default = work.default()
-    knobs = tuple(Knob(name, values, default[name]) for name, values in KNOBS.items())
+    knobs = tuple(Knob(name, values, default[name]) for name, values in (KNOBS | {"VEC": work.widths}).items())
     return Space((Variant(knobs, work.allows),))
 
 
 def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     knobs: Mapping[str, Any] = config
-    needed = round_up(_Work(stage.facts, Target()).registers(knobs), 8)
+    work = _Work(stage.facts, Target())
+    needed = round_up(work.registers(knobs), 8)
     # Left to itself, the compiler spends registers on a kept row until one block fills the SM.
     blocks = min(REGISTERS_PER_SM // (needed * knobs["THREADS"]), 1024 // knobs["THREADS"])
-    return {**config, "min_blocks": max(1, blocks)}
+    return {**config, "min_blocks": max(1, blocks), "kept_types": work.kept_types}
 
 
 @dataclass(frozen=True)
@@ -97,21 +99,35 @@ class _Work:
         return bool(self.facts["lane"] == STEP)
 
     @cached_property
-    def kept_words(self) -> int:
-        return _words(dict(recall[::-1] for each in self.facts["keeping"] for recall in each.recalls).values())
+    def per_word(self) -> int:
+        """Elements in four bytes."""
+        return 2 if any(each.has_halves for each in self.facts["streaming"]) else 1
+
+    @cached_property
+    def widths(self) -> tuple[int, ...]:
+        return (1, 2, 4, 8) if self.per_word == 2 else (1, 2, 4)
+
+    @cached_property
+    def kept_types(self) -> dict[str, str]:
+        return {name: kind for each in self.facts["keeping"] for kind, name in each.recalls}
 
     @cached_property
     def sums_words(self) -> int:
         return max(_words(reducer[0] for reducer in each.reducers) for each in self.facts["streaming"])
 
     @cached_property
-    def streams(self) -> dict[int, int]:
-        """The most loads that a pass makes of each element and does not keep, by KEEP."""
+    def streams(self) -> dict[int, list[str]]:
+        """The types of the most loads that a pass makes of each element and does not keep, by KEEP."""
 
-        def most(passes: Sequence[Pass]) -> int:
-            return max(sum(load.name not in each.keeps for load in each.loads) for each in passes)
+        def most(passes: Sequence[Pass]) -> list[str]:
+            kinds = ([load for load in each.loads if load.name not in each.keeps] for each in passes)
+            return max(([load.type if load.is_half else "float" for load in loads] for loads in kinds), key=_words)
 
         return {0: most(self.facts["streaming"]), 1: most(self.facts["keeping"])}
+
+    def in_flight(self, vec: int) -> int:
+        """The packs that make 64 bytes."""
+        return 16 * min(vec, self.per_word) // vec
 
     def layout(self, knobs: Mapping[str, Any]) -> tuple[int, int, int]:
         """Rows a thread, packs a thread, and threads in all."""
@@ -121,8 +137,10 @@ class _Work:
 
     def registers(self, knobs: Mapping[str, Any]) -> int:
         across, packs, _ = self.layout(knobs)
-        held = self.kept_words * packs * knobs["KEEP"] + self.streams[knobs["KEEP"]] * knobs["UNROLL"]
-        return int(held * knobs["VEC"] + across * (2 * self.sums_words + 2) + 20)
+        kept, loaded = (_words(each, knobs["VEC"]) for each in (self.kept_types.values(), self.streams[knobs["KEEP"]]))
+        unpacked = knobs["VEC"] * (self.per_word - 1)
+        held = kept * packs * knobs["KEEP"] + loaded * knobs["UNROLL"] + unpacked
+        return int(held + across * (2 * self.sums_words + 2) + 20)
 
     def allows(self, knobs: Mapping[str, Any]) -> bool:
         threads, team, cluster, split = (knobs[name] for name in ("THREADS", "TEAM", "CLUSTER", "SPLIT"))
@@ -130,15 +148,16 @@ class _Work:
             return False
         if cluster > 1 and (split > 1 or self.target.capability < 90 or (self.along_rows and team < threads)):
             return False
-        if knobs["VEC"] not in (1, 2, 4) or self.facts["widest_pack"] % knobs["VEC"] or knobs["UNROLL"] < 1:
+        if knobs["VEC"] not in self.widths or self.facts["widest_pack"] % knobs["VEC"] or knobs["UNROLL"] < 1:
             return False
-        if knobs["KEEP"] and (knobs["KEEP"] != 1 or split > 1 or not self.kept_words):
+        if knobs["KEEP"] and (knobs["KEEP"] != 1 or split > 1 or not self.kept_types):
             return False
         _, packs, _ = self.layout(knobs)
         half_is_idle = team > 1 and self.layout({**knobs, "TEAM": team // 2})[1] == 1
         if half_is_idle or knobs["UNROLL"] >= 2 * packs or (cluster * split > 1 and packs < 4):
             return False
-        if knobs["KEEP"] and not self.streams[1] and knobs["UNROLL"] != min(16 // knobs["VEC"], _power_under(packs)):
+        usual_unroll = min(self.in_flight(knobs["VEC"]), _power_under(packs))
+        if knobs["KEEP"] and not self.streams[1] and knobs["UNROLL"] != usual_unroll:
             return False  # all its loads are in flight whatever UNROLL is
         most = min(255, REGISTERS_PER_SM // threads)
         is_leanest = (knobs["KEEP"], knobs["VEC"], knobs["UNROLL"]) == (0, 1, 1) and most == 255
@@ -151,10 +170,11 @@ class _Work:
             return True
         side_by_side = (knobs["TEAM"] if self.along_rows else knobs["THREADS"] // knobs["TEAM"]) * knobs["VEC"]
         shares_rows = knobs["CLUSTER"] * knobs["SPLIT"] > 1
+        fewest_side_by_side = (32 if shares_rows else 16) * min(knobs["VEC"], self.per_word)
         return bool(
             in_all >= THREADS_TO_FILL_A_GPU // 8
             and knobs["UNROLL"] * knobs["VEC"] >= min(4, packs)
-            and side_by_side >= min(32 if shares_rows else 16, self.length // 4 if self.along_rows else self.rows)
+            and side_by_side >= min(fewest_side_by_side, self.length // 4 if self.along_rows else self.rows)
             and (not shares_rows or knobs["KEEP"] or in_all <= 32 * THREADS_TO_FILL_A_GPU or packs >= 256)
             and (packs <= LONGEST_WALK or knobs["SPLIT"] == KNOBS["SPLIT"][-1])
         )
@@ -164,15 +184,17 @@ class _Work:
         vec = max((load.pack for load in self.facts["streaming"][0].loads if load.step == 1), default=1)
         if not self.along_rows:  # even loaded one by one, two neighbours make a warp's misaligned span waste less
             vec = max(vec, 2)
-        vec = min(vec, self.facts["widest_pack"], 4 if self.along_rows or self.sums_words <= 2 else 2)
+        widest = 8 if all(each.suits_packs_of_eight for each in self.facts["streaming"]) else 4
+        fewer = 2 * self.per_word if self.sums_words > 2 and not self.along_rows else widest
+        vec = min(vec, self.facts["widest_pack"], widest, fewer)
         return self._unrolled(self._kept(vec) or self._streamed(vec))
 
     def _unrolled(self, knobs: dict[str, int]) -> dict[str, int]:
-        unroll = 16 // knobs["VEC"] // (2 if self.streams[knobs["KEEP"]] > 2 else 1)
+        unroll = self.in_flight(knobs["VEC"]) // (2 if _words(self.streams[knobs["KEEP"]], self.per_word) > 2 else 1)
         return knobs | {"UNROLL": min(unroll, _power_under(self.layout(knobs)[1]))}
 
     def _kept(self, vec: int) -> dict[str, int] | None:
-        if not self.kept_words:
+        if not self.kept_types:
             return None
         if self.along_rows:
             fewest = _power_under(min(self.length // vec, max(8, THREADS_TO_FILL_A_GPU // self.rows), 256))
@@ -180,10 +202,12 @@ class _Work:
             shapes += [(64, 256, 256, cluster) for cluster in KNOBS["CLUSTER"]]
             shapes += [(96, 256, 256, 16), (96, 512, 512, 16)]
         else:
-            shapes = [(32, 256, team, 1) for team in KNOBS["TEAM"] if team <= 32 * vec] + [(64, 512, 64, 1)]
+            shapes = [(32, 256, team, 1) for team in KNOBS["TEAM"] if team * self.per_word <= 32 * vec] + [
+                (64, 512, 64, 1)
+            ]
         for words, threads, team, cluster in shapes:
             knobs = {"THREADS": threads, "TEAM": team, "CLUSTER": cluster, "SPLIT": 1, "KEEP": 1, "VEC": vec}
-            fits = self.kept_words * self.layout(knobs)[1] * vec <= words
+            fits = _words(self.kept_types.values(), vec) * self.layout(knobs)[1] <= words
             if fits and self.allows(self._unrolled(knobs)):
                 return knobs
         return None
@@ -200,7 +224,7 @@ class _Work:
         else:
             team = min(packs // 4, wanted, 256 // min(32, _power_under(2 * threads - 1)))
         knobs["TEAM"] = _power_under(team)
-        spare = min(packs * vec // 64, wanted) // knobs["TEAM"]
+        spare = min(packs * vec // (64 * self.per_word), wanted) // knobs["TEAM"]
         if self.rows * self.length < THREADS_TO_FILL_A_GPU:  # a second launch would cost more than it gains
             return knobs
         return knobs | {"SPLIT": at_most(spare, KNOBS["SPLIT"])}
@@ -210,8 +234,9 @@ def _power_under(size: int) -> int:
     return 1 << max(1, size).bit_length() - 1
 
 
-def _words(types: Iterable[str]) -> int:
-    return sum(WORDS.get(name, 1) for name in types)
+def _words(types: Iterable[str], vec: int = 1) -> int:
+    """Of a pack of each."""
+    return sum(ceil_div(vec, 2) if name in HALF_TYPES else WORDS.get(name, 1) * vec for name in types)
 
 
 FAMILY = Family(match, space, rank=50, variables=variables)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from autotune.plan.families import Family
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Graph, Op, Size, Value, product
-from autotune.plan.pointwise import STORAGE_TYPES, expression
+from autotune.plan.pointwise import FLOATS, HALVES, STORAGE_TYPES, expression
 from autotune.plan.space import Knob, Space, Target, Variant, at_most
 from autotune.plan.stage import Stage, StageBuilder
 
@@ -56,7 +56,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     # Pointwise work that only lends the filler its shape is replaced, and never computed.
     head = needed_for(form.source, with_head)
     inside, scanned = pointwise_on(form.source, form.before)
-    value = replace(last.result, name=op.result.name, dtype="float32")
+    value = replace(last.result, name=op.result.name, dtype=op.result.dtype or op.arguments["self"].dtype)
     outside, finished = pointwise_on(value, form.after)
     if outside:
         outside[-1] = replace(outside[-1], result=replace(finished, name=last.result.name))
@@ -67,7 +67,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     stage = StageBuilder("scan", around.graph)
     facts = {
         "prologue": stage.streaming_chain([*head, *inside], scanned),
-        "epilogue": stage.chain([*outside, *tail], value if outside else last.result, {"i": len(shape)}),
+        "epilogue": stage.chain([*outside, *tail], value if outside else last.result, {"i": len(shape)}, stored=True),
         **{name: stage.size(size) for name, size in extents.items()},
         "largest": {name: max(1, around.graph.largest(size)) for name, size in extents.items()},
         "rows": rows,
@@ -93,7 +93,7 @@ class FormReader:
         if self.scan.result.dtype is None:  # values and indices, of which only the values may be used
             items = [user for user in self.users_of(self.scan.result) if user.name == "getitem"]
             core += sorted(items, key=lambda item: item.arguments["1"] == 0)
-        if core[-1].result.dtype != "float32":
+        if core[-1].result.dtype not in FLOATS:
             return
         for before in self.ways_in(self.scan.arguments["self"], MAX_STEPS):
             source = before[0].source if before else self.scan.arguments["self"]
@@ -200,7 +200,7 @@ class FormReader:
         return (op,) if self.is_identity(fills.get(op.name.removeprefix("new_").removesuffix("_like")), value) else ()
 
     def is_identity(self, number: object, held_in: Value) -> bool:
-        return number == IDENTITIES[self.scan.name] and (held_in.dtype == "float32" or number in (0, 1))
+        return number == IDENTITIES[self.scan.name] and (held_in.dtype in FLOATS or number in (0, 1))
 
 
 def direction_and_shift(before: Sequence[Step], after: Sequence[Step]) -> tuple[bool, bool] | None:
@@ -254,7 +254,7 @@ def pointwise_on(value: Value, steps: Sequence[Step]) -> tuple[list[Op], Value]:
     return ops, value
 
 
-def rows_variant(rows: int, length: int) -> Variant:
+def rows_variant(rows: int, length: int, per_word: int) -> Variant:
     count = rows * length
 
     def allows(knobs: Mapping[str, Any]) -> bool:
@@ -268,9 +268,9 @@ def rows_variant(rows: int, length: int) -> Variant:
     # A few dozen blocks that read once move as much as a full GPU that reads twice.
     split = at_most(count / 4096, SPLITS) if rows < 32 and length >= 1 << 16 else 1
     share = count / split if split > 1 else max(length, count / (2 * BLOCKS_TO_FILL_A_GPU))
-    largest_tile = 16384 if split == 1 and rows < 2 * BLOCKS_TO_FILL_A_GPU else 4096
+    largest_tile = 16384 if split == 1 and rows < 2 * BLOCKS_TO_FILL_A_GPU else 4096 * per_word
     tile = at_most(min(2 * share - 1, largest_tile), [128 << shift for shift in range(8)])
-    threads = at_most(tile / 16, THREADS)
+    threads = at_most(tile / (16 * per_word), THREADS)
     tiles = at_most(count / (4 * BLOCKS_TO_FILL_A_GPU * tile), (1, 2, 4))
     knobs = (
         Knob("THREADS", THREADS, threads),
@@ -281,7 +281,7 @@ def rows_variant(rows: int, length: int) -> Variant:
     return Variant(knobs, allows)
 
 
-def columns_variant(outer: int, length: int, inner: int, grain: int) -> Variant:
+def columns_variant(outer: int, length: int, inner: int, grain: int, per_word: int) -> Variant:
     """`grain` divides `inner` at every size."""
     widths = tuple(vec for vec in (1, 2, 4) if grain % vec == 0 or inner % vec == 0)
     all_lanes = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -305,8 +305,8 @@ def columns_variant(outer: int, length: int, inner: int, grain: int) -> Variant:
     unroll = at_most(min(2 * length - 1, 32 // vec), (2, 4, 8, 16))
     packs = outer * inner // vec
     # As many lanes as leave enough blocks, and a whole line of 128 bytes where there is one.
-    lanes = at_most(max(packs / (2 * BLOCKS_TO_FILL_A_GPU), min(32 // vec, 2 * packs - 1)), all_lanes[:-1])
-    team = at_most(min(length / unroll, LOADS_TO_FILL_A_GPU / unroll / packs), all_lanes)
+    lanes = at_most(max(packs / (2 * BLOCKS_TO_FILL_A_GPU), min(32 * per_word // vec, 2 * packs - 1)), all_lanes[:-1])
+    team = at_most(min(length / unroll, LOADS_TO_FILL_A_GPU * per_word / unroll / packs), all_lanes)
     threads = at_most(min(256, lanes * team), THREADS)
     lanes = max(lanes, threads // team)
     blocks, tiles = math.ceil(packs / lanes), length * lanes / (threads * unroll)
@@ -324,9 +324,10 @@ def columns_variant(outer: int, length: int, inner: int, grain: int) -> Variant:
 
 def space(stage: Stage, target: Target) -> Space:
     outer, length, inner = (stage.facts["largest"][name] for name in ("outer", "length", "inner"))
+    per_word = 2 if stage.dtype in HALVES else 1  # elements in four bytes
     if stage.facts["rows"]:
-        return Space((rows_variant(outer, length),))
-    return Space((columns_variant(outer, length, inner, stage.facts["grain"]),))
+        return Space((rows_variant(outer, length, per_word),))
+    return Space((columns_variant(outer, length, inner, stage.facts["grain"], per_word),))
 
 
 FAMILY = Family(match, space, rank=30)

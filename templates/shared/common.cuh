@@ -79,10 +79,25 @@ DEVICE Pack<To, N> convert(const From (&from)[N]) {
     for (int w = 0; w < N / 2; ++w) to[2 * w] = From::low(words[w]), to[2 * w + 1] = From::high(words[w]);
   } else {
 #pragma unroll
-    for (int e = 0; e < N; ++e) to[e] = float(from[e]);
+    for (int e = 0; e < N; ++e) to[e] = To(from[e]);
   }
   return to;
 }
+
+// A pack that is read later than it is made. Halves stay two to a register: one by one they would take
+// twice as many, and be taken apart, and so waited for, where they are loaded.
+template <class T, int N>
+struct Pairs {
+  Pack<uint32_t, N / 2> words;
+
+  Pairs() = default;
+  DEVICE Pairs(const Pack<T, N>& pack) { memcpy(&words, &pack, sizeof words); }
+  DEVICE float operator[](int e) const { return e % 2 ? T::high(words[e / 2]) : T::low(words[e / 2]); }
+};
+template <class T, int N> struct HeldAs { using Type = Pack<T, N>; };
+template <bool BRAIN, int N> struct HeldAs<Half<BRAIN>, N> { using Type = Pairs<Half<BRAIN>, N>; };
+template <bool BRAIN> struct HeldAs<Half<BRAIN>, 1> { using Type = Pack<Half<BRAIN>, 1>; };
+template <class T, int N> using Held = typename HeldAs<T, N>::Type;
 
 template <int N, class T>
 DEVICE Pack<float, N> load_floats(const T* address) { return convert<float>(load<N>(address).values); }

@@ -13,6 +13,7 @@ from autotune.plan.families import Family
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Op, Size, Value, product
 from autotune.plan.padding import zero_padding
+from autotune.plan.pointwise import FLOATS, HALVES
 from autotune.plan.space import REGISTERS_PER_SM, SMS, Config, Knob, Space, Target, Variant, at_most, ceil_div, round_up
 from autotune.plan.stage import Stage, StageBuilder
 
@@ -44,7 +45,7 @@ class Window(NamedTuple):
 
 def match(op: Op, around: Neighbourhood) -> Stage | None:
     found = FUNCTION.fullmatch(op.function)
-    if not found or any(value.dtype != "float32" for value in op.operands):
+    if not found or any(value.dtype not in FLOATS for value in op.operands):
         return None
     kind, rank, given = KINDS[found[2]], int(found[3]), op.arguments
     ops = _with_values(op, around)
@@ -88,6 +89,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         }
         for name, window, size, out in extents
     }
+    coordinates = {"image": len(shape) - rank - 1, "channel": 1, "pixel": rank}
     facts = {
         "kind": kind,
         "axes": axes,
@@ -103,7 +105,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "divisor": given.get("divisor_override") or 0,
         "has_prologue": bool(head),
         "prologue": stage.streaming_chain(head, x),
-        "epilogue": stage.chain(tail, ops[-1].result, {"image": len(shape) - rank - 1, "channel": 1, "pixel": rank}),
+        "epilogue": stage.chain(tail, ops[-1].result, coordinates, stored=True),
     }
     return stage.finish([*head, *ops, *tail], facts)
 
@@ -199,8 +201,10 @@ class Tile(NamedTuple):
 class Layer:
     """A stage's facts, and what follows from them for each variant's knobs."""
 
-    def __init__(self, facts: Mapping[str, Any]) -> None:
-        axes = list(facts["axes"].values())
+    def __init__(self, stage: Stage) -> None:
+        facts, axes = stage.facts, list(stage.facts["axes"].values())
+        self.half = stage.dtype in HALVES
+        self.widens = self.half and not facts["has_prologue"]
         self.windows = [Window(*(axis[field] for field in Window._fields)) for axis in axes]
         self.depth, self.height, self.width = self.windows
         self.out_depth, self.out_height, self.out_width = (int(axis["largest_out"]) for axis in axes)
@@ -215,7 +219,9 @@ class Layer:
 
         width = self.width
         dense = self.fixed_width and width.dilation == 1 and not width.adaptive
-        self.pack = math.gcd(self.fixed_width, width.kernel, width.stride, width.pad, 4) if dense else 1
+        self.pack = (
+            math.gcd(self.fixed_width, width.kernel, width.stride, width.pad, 8 if self.half else 4) if dense else 1
+        )
         self.packs = self.taps // self.pack
 
     def batch(self, team: int) -> int:
@@ -241,11 +247,12 @@ class Layer:
             height, pack = self.height.reach(down * rows), math.gcd(self.width.stride, 4)
             copy_width, copy_height = min(width, self.fixed_width or width), min(height, self.fixed_height or height)
             strides = rows * self.height.stride, run * self.width.stride
-            pitches = _pitches((planes, down, across), strides, (height, width), vec, pack)
+            pitches = _pitches((planes, down, across), strides, (height, width), min(vec, 4), pack)
             return Tile(across, down, planes, runs, vec, width, height, copy_width, copy_height, *pitches)
 
         # Narrower copies allow more pitches, which pays where the arithmetic outweighs the copying.
-        vecs = [vec for vec in (4, 2, 1) if self.fixed_width % vec == 0]
+        widths = (8, 4, 2) if self.widens and self.fixed_width else (4, 2, 1)
+        vecs = [vec for vec in widths if self.fixed_width % vec == 0] or [1]
         tiles = map(with_copies_of, vecs if self.convolves and self.taps >= 25 else vecs[:1])
         return min(tiles, key=lambda tile: tile.passes + 1 / tile.vec)
 
@@ -256,7 +263,8 @@ class Layer:
 
     def resident_blocks(self, tile: Tile, patch: int, stages: int, shared_bytes: int) -> int:
         registers = 56 + (self.open + 1) * patch + (self.taps if self.convolves and not self.rolled else 0)
-        words = tile.planes * (stages * tile.plane_pitch + tile.across * tile.down * patch)
+        landing = self.widens * tile.copy_height * tile.copy_width * 5 // 8  # some of the threads' places stay empty
+        words = tile.planes * (stages * tile.plane_pitch + landing + tile.across * tile.down * patch)
         warps = 4 * (REGISTERS_PER_QUARTER_SM // (32 * round_up(registers, 8))) if registers < 256 else 0
         return min(shared_bytes // (4 * words + 1024), 32 * warps // tile.threads, 32)
 
@@ -309,7 +317,7 @@ def _pitches(
 
 
 def space(stage: Stage, target: Target) -> Space:
-    layer = Layer(stage.facts)
+    layer = Layer(stage)
     if target.capability < 80 or any(window.adaptive for window in layer.windows):
         return Space((_direct(layer),))
     direct, tiled = _direct(layer), _tiled(layer, target.shared_bytes)
@@ -331,7 +339,7 @@ def _direct(layer: Layer) -> Variant:
     # By default a thread has about 64 bytes in flight, and a warp shares a window before a block does.
     few_outputs = layer.outputs < 16 * SMS
     team = max(size for size in TEAMS if size == 1 or 8 * size <= layer.packs > 32 and (size <= 32 or few_outputs))
-    wanted = min(16 // (layer.batch(team) * layer.pack), layer.outputs * team // (2048 * SMS))
+    wanted = min(16 * (1 + layer.half) // (layer.batch(team) * layer.pack), layer.outputs * team // (2048 * SMS))
     knobs = (
         Knob("VARIANT", ("direct",), "direct"),
         Knob("TEAM", TEAMS, team),
@@ -361,7 +369,7 @@ def _tiled(layer: Layer, shared_bytes: int) -> Variant:
             return False
         has_a_next_slice = knobs["WALK"] > 1 or layer.depth.kernel > 1
         fits = layer.cost(run, rows, threads, knobs["STAGES"], shared_bytes) < math.inf
-        return fits and (knobs["STAGES"] == 1 or has_a_next_slice)
+        return fits and (knobs["STAGES"] == 1 or has_a_next_slice and not layer.widens)
 
     # The longest walk that leaves enough blocks to even out. Along the batch, a long one gains little.
     run, rows, threads = shortlist[0]
@@ -379,13 +387,13 @@ def _tiled(layer: Layer, shared_bytes: int) -> Variant:
 
 
 def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
-    layer = Layer(stage.facts)
+    layer = Layer(stage)
     if config["VARIANT"] == "direct":
         return {**config, "PACK": layer.pack, "BATCH": layer.batch(int(config["TEAM"]))}
     run, rows, threads, stages = (int(config[name]) for name in ("RUN", "ROWS", "THREADS", "STAGES"))
     tile = layer.tile(run, rows, threads)
     min_blocks = max(1, layer.resident_blocks(tile, run * rows, stages, Target().shared_bytes))
-    return {**config, "tile": tile, "min_blocks": min_blocks, "rolled": layer.rolled}
+    return {**config, "tile": tile, "min_blocks": min_blocks, "rolled": layer.rolled, "widens": layer.widens}
 
 
 def _evened(count: int, most: int) -> int:

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 
 from autotune.plan.graph import Size, Value
 from autotune.plan.loops.index import Place
-from autotune.plan.loops.scalars import DIFFERENCE, QUOTIENT, STEP, Scalar, needed_for
+from autotune.plan.loops.scalars import DIFFERENCE, EXPONENTIAL, QUOTIENT, STEP, Scalar, needed_for
 from autotune.plan.loops.sizes import known_factor
-from autotune.plan.pointwise import FLOATS, RESULT_TYPES, STORAGE_TYPES
+from autotune.plan.pointwise import HALF_TYPES, RESULT_TYPES, STORAGE_TYPES
 
-WIDEST_PACK = 4
 # The first is never fused with a product before it, so that a value less its own maximum is 0.
 _BY_A_STATISTIC = {DIFFERENCE: "__fsub_rn({0}, {1})", QUOTIENT: "divide_by_shared({0}, {1})"}
 
@@ -31,7 +30,11 @@ class Access:
 
     @property
     def is_float(self) -> bool:
-        return self.type in map(STORAGE_TYPES.get, FLOATS)
+        return self.type == "float" or self.is_half
+
+    @property
+    def is_half(self) -> bool:
+        return self.type in HALF_TYPES
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,16 @@ class Pass:
     reducers: tuple[tuple[str, str, str], ...] = ()  # type, name and term
     recalls: tuple[tuple[str, str], ...] = ()  # type and name of what an earlier pass kept in registers
     keeps: tuple[str, ...] = ()
+
+    @property
+    def has_halves(self) -> bool:
+        return any(access.is_half for access in (*self.loads, *self.stores))
+
+    @property
+    def suits_packs_of_eight(self) -> bool:
+        """Not where an access has only packs of four, nor where a wider type's would be stored in two pieces."""
+        is_wide = any(store.type in ("float", "int32_t", "int64_t") for store in self.stores)
+        return self.has_halves and not is_wide and all(each.pack != 4 for each in (*self.loads, *self.stores))
 
 
 @dataclass(frozen=True)
@@ -56,10 +69,11 @@ class Writer:
     """Names are given in the order of writing, so that like layers get the same text."""
 
     def __init__(
-        self, field: Callable[[Value], str], size: Callable[[Size], str], lane: str | None = None, widest_pack: int = 4
+        self, field: Callable[[Value], str], size: Callable[[Size], str], lane: str | None = None, half: bool = False
     ) -> None:
-        """`lane` is the variable along which a pack lies."""
-        self.field, self.size, self.lane, self.widest_pack = field, size, lane, widest_pack
+        """`lane` is the variable along which a pack lies. `half` says that the loop moves tensors in half precision."""
+        self.field, self.size, self.lane, self.half = field, size, lane, half
+        self.widest_pack = 8 if half else 4
         self.multiples: dict[str, None] = {}  # run-time sizes that a pack's width must divide
         self.row: dict[str, str] = {}  # the type of each scalar that belongs to the row
         self._names: dict[Scalar, str] = {}
@@ -104,7 +118,7 @@ class Writer:
             results = [*(reducer.sources[0] for reducer in reducers), *(scalar for _, scalar in due)]
             needed = [scalar for scalar in needed_for(results, of_row | earlier) if scalar.varies]
             if results:
-                recalls = tuple((_type(scalar), self.name(scalar)) for scalar in needed if scalar in earlier)
+                recalls = tuple((_kept_type(scalar), self.name(scalar)) for scalar in needed if scalar in earlier)
                 found.append(
                     replace(self._pass([s for s in needed if s not in earlier], due, reducers), recalls=recalls)
                 )
@@ -141,6 +155,8 @@ class Writer:
         operands = [self.name(each) if isinstance(each, Scalar) else each.text(self._spell) for each in scalar.operands]
         by_statistic = scalar.code in _BY_A_STATISTIC and scalar.sources[1].phase and not scalar.sources[1].varies
         code = _BY_A_STATISTIC[scalar.code] if by_statistic and scalar.dtype == "float32" else scalar.code
+        # With twice the elements a byte, there is less time for digits that will be rounded away.
+        code = "exp_approx({0})" if self.half and code == EXPONENTIAL else code
         return f"{target} = {code.format(*operands)};" + f"  // {scalar.note}" * bool(scalar.note and not scalar.place)
 
     def _spell(self, what: Size | Value) -> str:
@@ -149,6 +165,11 @@ class Writer:
 
 def _along_row(place: Place) -> bool:
     return STEP in place.variables
+
+
+def _kept_type(scalar: Scalar) -> str:
+    """What came out of a half-precision tensor, or was rounded for one, takes half a register."""
+    return STORAGE_TYPES[min(scalar.fits)] if len(scalar.fits) == 1 else _type(scalar)
 
 
 def _type(scalar: Scalar) -> str:
