@@ -94,6 +94,24 @@ def test_weights_that_do_not_fit_go_round_a_ring(device, knobs, layer):
     agrees_exactly(export)
 
 
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        ("Conv1d(16, 8, 1)", "9, 16, 3001"),
+        ("ConvTranspose3d(4, 6, (2, 2, 7), (2, 1, 2), 1, groups=2)", "20, 4, 6, 9, 17"),
+    ],
+)
+def test_a_bare_layer_keeps_its_packed_weights_in_its_output(device, layer, shape, monkeypatch):
+    problem = problem_of("self.conv(x)", f"torch.randn({shape})", f"self.conv = nn.{layer}")
+    export = Export(problem, device, lambda stage: nearest(stage, {"VARIANT": "single", "PHASE_AXES": 3}))
+    [x] = export.inputs
+    agrees_exactly(export, x[:1])
+    workspaces, empty = [], torch.empty
+    monkeypatch.setattr(torch, "empty", lambda size, **how: workspaces.append(size) or empty(size, **how))
+    agrees_exactly(export)
+    assert workspaces == [0]
+
+
 def test_a_causal_padding_and_sizes_that_vary(device):
     inputs = "torch.randn(2, 5, int(torch.randint(40, 200, (), device='cpu')))"
     problem = problem_of("self.conv(F.pad(x, (6, 0))).relu()", inputs, "self.conv = nn.Conv1d(5, 7, 3, dilation=3)")
@@ -157,5 +175,5 @@ def test_an_output_of_2_to_the_31_elements_is_one_stage():
 
 @pytest.mark.parametrize("target", [Target(), Target(99 << 10, 86), Target(64 << 10, 75)])
 def test_the_variants_are_known_without_ranking_the_tilings(target):
-    [stage] = plan_of(layer_problem("3d")).stages.values()
+    [stage] = plan_of(layer_problem("transposed-3d")).stages.values()
     assert {*variant_names(stage, target)} == {config["VARIANT"] for config in space_of(stage, target).defaults()}

@@ -40,6 +40,9 @@ def test_the_guides_example_is_tuned_and_exported(tmp_path, device):
 STARTED = {
     "87": Problem.read(PROBLEMS / "87.py", SMALL),
     "73": Problem.read(PROBLEMS / "73.py", SMALL),
+    "3-D": problem_of(
+        "self.conv(x)", "torch.randn(2, 2, 5, 4, 6)", "self.conv = nn.Conv3d(2, 3, 3, stride=(2, 1, 1), padding=1)"
+    ),
     "23": Problem.read(PROBLEMS / "23.py"),
     "after a library call": problem_of(
         "self.net(x) * x", "torch.randn(3, 9)", "self.net = nn.Sequential(nn.Linear(9, 9), nn.PReLU(9))"

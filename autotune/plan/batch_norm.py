@@ -5,7 +5,7 @@ from typing import Any
 
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Code, Op, Value
-from autotune.plan.pointwise import float_literal
+from autotune.plan.pointwise import FLOATS, float_literal
 from autotune.plan.stage import StageBuilder
 
 
@@ -17,11 +17,13 @@ def fuse_batch_norm(
     if norm is None or not is_fusable_batch_norm(norm, around) or norm.arguments["input"] != after.result:
         return [], None
     facts, tail = norm_facts(norm, around, stage), around.tail(norm)
-    return [*counting_ops(norm, around), norm, *tail], facts | {"tail": stage.chain(tail, norm.result, coordinates)}
+    return [*counting_ops(norm, around), norm, *tail], facts | {
+        "tail": stage.chain(tail, norm.result, coordinates, stored=True)
+    }
 
 
 def is_fusable_batch_norm(norm: Op, around: Neighbourhood) -> bool:
-    if norm.function != "aten.batch_norm.default" or any(value.dtype != "float32" for value in norm.operands):
+    if norm.function != "aten.batch_norm.default" or any(value.dtype not in FLOATS for value in norm.operands):
         return False
     is_cumulative = isinstance(norm.arguments["momentum"], Code) and norm.arguments["running_mean"] is not None
     return not is_cumulative or _counter(norm, around) is not None

@@ -193,6 +193,11 @@ def element_bytes(dtype: str | None) -> int:
     return int(re.sub(r"\D", "", dtype or "") or 8) // 8
 
 
+def has_one_float_type(op: Op) -> bool:
+    """Under autocast, an operation's operands and its result may differ."""
+    return op.result.dtype in FLOATS and all(value.dtype == op.result.dtype for value in op.operands)
+
+
 def argument_names(text: str) -> list[str]:
     return list(dict.fromkeys(part.partition("}")[0] for part in text.split("{")[1:]))
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from autotune.plan.batch_norm import counting_ops, is_fusable_batch_norm
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Op
+from autotune.plan.pointwise import FLOATS
 
 Triple = tuple[int, int, int]
 Axes = tuple[str, ...]  # a name for each dimension of a tensor
@@ -59,12 +60,12 @@ def _next(before: Link, around: Neighbourhood, *, may_norm: bool) -> Link | None
     source, axes = before.last.result, before.axes
     users = around.users(source)
     for op in around.in_order(filter(None, users)):
-        is_plain = all(value.dtype == "float32" for value in op.operands) and op.operands.count(source) == 1
+        is_plain = all(value.dtype in FLOATS for value in op.operands) and op.operands.count(source) == 1
         if not is_plain or op.operands[0] != source or not around.is_free_beside(op, before.last):
             continue
         link = _pool(op, axes) or _rows(op, axes) or _reduction(op, axes, around)
         link = link or (_norm(op, axes, around) if may_norm else None)
-        if link and link.value.result.dtype == "float32":
+        if link and link.value.result.dtype == source.dtype:
             link = replace(link, pointwise=around.tail(link.value))
             # The work after a norm still has the norm's input at hand.
             if users <= {op, *(link.pointwise if link.kind == "norm" else ())}:

@@ -8,7 +8,7 @@ from typing import Any
 from autotune.plan.batch_norm import norm_facts
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Op, Value
-from autotune.plan.pointwise import float_literal
+from autotune.plan.pointwise import HALVES, float_literal
 from autotune.plan.region import SECTOR
 from autotune.plan.space import Knob, ceil_div
 from autotune.plan.stage import StageBuilder
@@ -187,7 +187,7 @@ def _as_int(size: str) -> str:
 
 
 def _steps(link: Link, before: Shape, after: Shape, stage: StageBuilder) -> list[Facts]:
-    given, affine = link.op.arguments, []
+    given, affine, is_half = link.op.arguments, [], link.value.result.dtype in HALVES
 
     def parameter(name: str, index: str) -> str:
         return f"__ldg(args.{stage.writer().field(given[name])} + {index})"
@@ -195,7 +195,8 @@ def _steps(link: Link, before: Shape, after: Shape, stage: StageBuilder) -> list
     steps: list[Facts] = []
     if link.kind == "convolution" and given["bias"] is not None:
         stage.tensor("bias", given["bias"])
-        affine = ["value += __ldg(args.bias + channel);"]
+        bias = "__ldg(args.bias + channel)"
+        affine = [f"value = with_bias(value, {bias});" if is_half else f"value += {bias};"]
     elif link.kind == "pool":
         scale = float_literal(1 / math.prod(link.window) if link.averages else 1)
         steps = [{"kind": "pool", "reducer": link.reducer, "window": link.window, "scale": scale, "shape": after}]
@@ -206,7 +207,7 @@ def _steps(link: Link, before: Shape, after: Shape, stage: StageBuilder) -> list
         steps = [{"kind": "rows", "width": link.op.result.shape[-1], "eps": float_literal(given["eps"])}]
         signs = {"weight": "*", "bias": "+"}
         affine = [f"value {sign}= {parameter(name, 'w')};" for name, sign in signs.items() if given[name] is not None]
-    if affine or link.pointwise:
+    if affine or link.pointwise or is_half:  # a chain rounds, even an empty one
         chain = stage.chain(link.pointwise, link.value.result, dict.fromkeys(link.axes, 1))
         steps.append({"kind": "pointwise", "affine": affine, "chain": chain})
     return steps

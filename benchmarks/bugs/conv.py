@@ -8,6 +8,9 @@ SUBJECTS = {
         "2, 20, 70",
         {"VARIANT": "single", "CHUNK": 16} | SMALL,
     ),
+    "conv-borrowing": Subject(
+        "self.conv = nn.Conv1d(16, 8, 1)", "self.conv(x)", "2, 16, 1100", {"VARIANT": "single"} | SMALL
+    ),
     "conv-transposed": Subject(
         "self.conv = nn.ConvTranspose1d(4, 16, 3, stride=2, padding=1, groups=2)",
         "self.conv(x)",
@@ -24,6 +27,7 @@ MUTANTS = (
         "w < unsigned(geometry.width);",
         "w <= unsigned(geometry.width);",
     ),
+    Mutant("A box overwrites the packed weights", "conv-borrowing", "view.holds(at) && index < end", "view.holds(at)"),
     Mutant(
         "A transposed kernel is not mirrored",
         "conv-transposed",

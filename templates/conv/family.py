@@ -1,5 +1,6 @@
 """Dense, grouped and transposed convolution in 1 to 3 dimensions, as an implicit GEMM with its tail fused in."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -9,6 +10,7 @@ from autotune.plan.families import Family
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Op
 from autotune.plan.padding import zero_padding
+from autotune.plan.pointwise import has_one_float_type
 from autotune.plan.space import Config, Space, Target
 from autotune.plan.stage import Stage, StageBuilder
 from autotune.plan.tails import Needs, fuse_tail
@@ -18,11 +20,13 @@ from .layer import Axis, Layer
 
 FUNCTION = re.compile(r"aten\.conv(_transpose)?([123])d\.(?:default|padding|input)")
 MOST_STRIDE_PHASES = 4096
+# Where the packed weights borrow the end of the output: the most terms a sum, and the least outputs a borrowed one.
+BORROWING_TERMS, BORROWING_RATIO = 512, 64
 
 
 def match(op: Op, around: Neighbourhood) -> Stage | None:
     found = FUNCTION.fullmatch(op.function)
-    if not found or any(value.dtype != "float32" for value in op.operands):
+    if not found or not has_one_float_type(op):
         return None
     transposed, rank, given = bool(found[1]), int(found[2]), op.arguments
     x, weight, groups = given["input"], given["weight"], given["groups"]
@@ -66,11 +70,12 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "tail": tail,
     }
     ops = around.in_order([*filter(None, [padding]), op, *tail_ops])
-    return stage.finish(ops, facts, outputs=[tail.output], launches=1 + tail.launches, layer=weight.shape)
+    made = stage.finish(ops, facts, outputs=[tail.output], launches=1 + tail.launches, layer=weight.shape)
+    return replace(made, launches=made.launches + _borrows(made))
 
 
 def space(stage: Stage, target: Target) -> Space:
-    return space_for(Layer.of(stage.facts), stage.facts["tail"], target)
+    return space_for(Layer.of(stage.facts), stage.facts["tail"], target, stage.dtype)
 
 
 def variant_names(stage: Stage, target: Target) -> Sequence[str]:
@@ -80,13 +85,22 @@ def variant_names(stage: Stage, target: Target) -> Sequence[str]:
 def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     tiling = tilings_of(Layer.of(stage.facts), stage.facts["tail"].needs).of(config)
     assert tiling
-    return {**config, **tiling.variables(int(config["MIN_BLOCKS"]), int(config["SHARED_KB"]) << 10)}
+    of_tiling = tiling.variables(int(config["MIN_BLOCKS"]), int(config["SHARED_KB"]) << 10)
+    return {**config, **of_tiling, "least_ratio": BORROWING_RATIO * _borrows(stage)}
 
 
 def merit(stage: Stage) -> int:
-    """Against the direct kernel, which is the better one while a filter is small."""
+    """Against the direct kernel, which is the better one while a 2-D filter is small."""
     layer = Layer.of(stage.facts)
-    return 1 if layer.inputs >= 16 or max(layer.taps) > 25 else -1
+    return 1 if layer.inputs >= 16 or max(layer.taps) > 25 or len(stage.inputs["x"].shape) != 4 else -1
+
+
+def _borrows(stage: Stage) -> bool:
+    """Where PyTorch may need no memory but the output: with few channels, cuDNN often has no workspace."""
+    layer, tail = Layer.of(stage.facts), stage.facts["tail"]
+    weights = layer.groups * layer.inputs * layer.outputs * sum(layer.taps)
+    is_large = math.prod(tail.source.largest) >= 2 * BORROWING_RATIO * weights
+    return len(stage.ops) == 1 and is_large and layer.inputs * max(layer.taps) <= BORROWING_TERMS
 
 
 def _axes(op: Op, transposed: bool, pads: Sequence[int], around: Neighbourhood) -> tuple[Axis, ...] | None:

@@ -113,12 +113,13 @@ def variant_names_for(layer: Layer, tail: Tail, target: Target) -> tuple[str, ..
     return ("single", "series", "plain") if can_run else ()
 
 
-def space_for(layer: Layer, tail: Tail, target: Target) -> Space:
+def space_for(layer: Layer, tail: Tail, target: Target, dtype: str) -> Space:
     tilings, shared_kb = tilings_of(layer, tail.needs), target.shared_bytes >> 10
-    tf32 = [target.reference_arithmetic] * (target.reference_arithmetic != "float32")
+    is_half = dtype != "float32"
+    unsplit = [dtype] if is_half else [target.reference_arithmetic] * (target.reference_arithmetic != "float32")
     store_ms = cache(tail.store_ms)
     rated = (
-        (option.load.ms(split=not tf32, store_ms=store_ms(option.tiling.box, option.tiling.gaps)), option)
+        (option.load.ms(split=not unsplit, store_ms=store_ms(option.tiling.box, option.tiling.gaps)), option)
         for option in tilings.options(shared_kb << 10)
     )
     ranked = sorted(rated, key=lambda entry: entry[0])
@@ -148,17 +149,17 @@ def space_for(layer: Layer, tail: Tail, target: Target) -> Space:
             Knob("ARITHMETIC", tuple(arithmetics), arithmetics[0]),
             *(Knob(knob, options, own[0].knobs[knob]) for knob, options in values.items()),
             Knob("SHARED_KB", (shared_kb,), shared_kb),
-            *tail.knobs(own[0].load.ms(split=not tf32, store_ms=0)),
+            *tail.knobs(own[0].load.ms(split=not unsplit, store_ms=0)),
         )
         runners_up = [option.knobs for option in favourites if option.knobs["BOXES"] in boxes and name != "plain"]
         return Variant(knobs, allows, runners_up=tuple(runners_up[1:]))
 
     engines = ["wgmma", "mma"] if target.capability == 90 else ["mma"]
-    arithmetics = tf32 + ["split_bf16"] * target.split
+    arithmetics = unsplit + ["split_bf16"] * (target.split and not is_half)
     fast = [variant("single", engines, arithmetics, (1,)), variant("series", engines, arithmetics, (4, 16))]
     if favourites and favourites[0].knobs["BOXES"] > 1:
         fast.reverse()
-    return Space((*fast, variant("plain", ["fma"], [*tf32, "float32"], (1,))))
+    return Space((*fast, variant("plain", ["fma"], ["float32"] if is_half else [*unsplit, "float32"], (1,))))
 
 
 def _favourites(ranked: list[tuple[float, Option]]) -> list[Option]:

@@ -9,7 +9,7 @@ from autotune.plan.batch_norm import fuse_batch_norm
 from autotune.plan.families import Family
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Op
-from autotune.plan.pointwise import float_literal
+from autotune.plan.pointwise import element_bytes, float_literal, has_one_float_type
 from autotune.plan.space import REGISTERS_PER_SM, THREADS_PER_SM, Config, Knob, Space, Target, Variant, round_up
 from autotune.plan.stage import Stage, StageBuilder
 
@@ -35,7 +35,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         return None
     rank = int(found[1])
     x, weight, bias = (op.arguments[name] for name in ("input", "weight", "bias"))
-    if any(value.dtype != "float32" for value in op.operands) or len(x.shape) != rank + 2:
+    if not has_one_float_type(op) or len(x.shape) != rank + 2:
         return None
     kernel, stride, dilation = (
         _three(given, rank, 1) for given in (weight.shape[2:], op.arguments["stride"], op.arguments["dilation"])
@@ -57,7 +57,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     if bias is not None:
         stage.tensor("bias", bias)
     tail = around.tail(op)
-    shifts = _leading_shifts(op, tail, around)
+    shifts = _leading_shifts(op, tail, around) if x.dtype == "float32" else []  # PyTorch rounds halves after each
     epilogue = stage.chain([each for each in tail if each not in shifts], [op, *shifts][-1].result, coordinates)
     norm_ops, norm = fuse_batch_norm(tail[-1] if tail else op, around, stage, coordinates)
     depth, height, width = _three(x.shape[2:], rank, 1)
@@ -89,7 +89,9 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
 
 def space(stage: Stage, target: Target) -> Space:
     facts = stage.facts
-    tf32 = target.reference_arithmetic if target.reference_arithmetic != "float32" else None
+    is_half = stage.dtype != "float32"
+    tf32 = None if is_half or target.reference_arithmetic == "float32" else target.reference_arithmetic
+    for_tensor_cores = (stage.dtype,) if is_half else (tf32, "split_bf16" if target.split else None)
     taps, plane = math.prod(facts["kernel"]), facts["largest"]["out_height"] * facts["largest"]["out_width"]
     steps = math.ceil(facts["in_channels"] / 8) * taps
 
@@ -105,19 +107,21 @@ def space(stage: Stage, target: Target) -> Space:
         )
 
     def mma_allows(knobs: Mapping[str, Any]) -> bool:
-        if target.capability < 80 or knobs["ARITHMETIC"] not in (tf32, "split_bf16" if target.split else None):
+        if target.capability < 80 or knobs["ARITHMETIC"] not in for_tensor_cores:
             return False
         if knobs["OC_TILE"] % 16 or knobs["TILE"] % (16 * knobs["UNROLL"]) or knobs["VEC"] > 2:
             return False
         m_tiles, warps = knobs["OC_TILE"] // 16, knobs["THREADS"] // 32
         block_groups = math.gcd(warps, math.ceil(facts["out_channels"] / knobs["OC_TILE"]))
         in_registers = knobs["WEIGHTS"] == "registers"
-        registers = m_tiles * (4 * steps if in_registers else 8) + m_tiles * 8 * knobs["UNROLL"] + 24
+        registers = (
+            m_tiles * ((2 if is_half else 4) * steps if in_registers else 8) + m_tiles * 8 * knobs["UNROLL"] + 24
+        )
         words = 0 if in_registers else block_groups * math.ceil(steps / 2) * m_tiles * 256
         words += (
             math.ceil(facts["in_channels"] / 8)
             * 8
-            * (1 + knobs["STAGES"] * _strip_words(facts, knobs["TILE"], knobs["VEC"]))
+            * (1 + knobs["STAGES"] * _strip_words(stage, knobs["TILE"], knobs["VEC"]))
         )
         every_warp_works = warps // block_groups * 16 * knobs["UNROLL"] <= knobs["TILE"]
         tile_is_needed = knobs["TILE"] < 2 * plane or knobs["TILE"] <= 256
@@ -141,7 +145,7 @@ def space(stage: Stage, target: Target) -> Space:
     waves = Knob("WAVES", (1, 2, 4, 8, 16), 2)
     mma = (
         Knob("VARIANT", ("mma",), "mma"),
-        Knob("ARITHMETIC", ARITHMETICS, tf32 or "split_bf16"),
+        Knob("ARITHMETIC", (stage.dtype,) if is_half else ARITHMETICS, tf32 or "split_bf16"),
         Knob("WEIGHTS", ("registers", "shared"), "registers"),
         Knob("OC_TILE", (16, 32, 64), 32),
         Knob("TILE", (256, 512, 768, 1024, 1536, 2048), 1024),
@@ -180,9 +184,10 @@ def _leading_shifts(convolution: Op, tail: list[Op], around: Neighbourhood) -> l
     return shifts[1:]
 
 
-def _strip_words(facts: Mapping[str, Any], tile: int, vec: int) -> int:
+def _strip_words(stage: Stage, tile: int, vec: int) -> int:
     """`Strip::words` of mma.cu.j2."""
-    out_width, pixels = max(1, facts["largest"]["out_width"]), tile + 8
+    facts = stage.facts
+    out_width, pixels = max(1, facts["largest"]["out_width"]), tile + 32 // element_bytes(stage.dtype)
     pitch = round_up(round_up(facts["padding"][1], vec) + facts["largest"]["width"] + facts["pad_right"], vec)
     reach = (
         (facts["kernel"][0] - 1) * facts["dilation"][0] * pitch + (facts["kernel"][1] - 1) * facts["dilation"][1] + 1

@@ -26,7 +26,7 @@ struct Store {
 
   template <int N>
   DEVICE void take(const Arguments& args, State& state, const Run& run, const Pack<float, N>& values) const {
-    Pack<Element, N> results;
+    Pack<float, N> results;
 #pragma unroll
     for (int e = 0; e < N; ++e) results[e] = finish(args, state, values[e], run.image, run.channel, run.clamped(e));
     Element* to = args.out + (run.image * CHANNELS + run.channel) * run.volume + (run.first + run.pixel);

@@ -13,7 +13,7 @@ map_in_place(const Arguments args, const Function function, const int64_t planes
   const int64_t item = planes * chunks_of(plane) - 1 - (int64_t(blockIdx.x) * (IN_PLACE_THREADS / 32) + threadIdx.x / 32);
   if (item < 0) return;
   const uint64_t which = uint64_t(item) / chunks_of(plane);
-  float* values = args.out + which * plane;
+  Element* values = args.out + which * plane;
   const int first = uint64_t(item) % chunks_of(plane) * IN_PLACE_CHUNK + threadIdx.x % 32 * 4 - which * plane % SECTOR;
   const auto result = [&](float value, unsigned i) {
     return function(args, value, which / CHANNELS, which % CHANNELS, i / extent.w / extent.h, i / extent.w % extent.h, i % extent.w);
@@ -23,7 +23,7 @@ map_in_place(const Arguments args, const Function function, const int64_t planes
   Pack<float, 4> packs[IN_PLACE_PACKS];
 #pragma unroll
   for (int p = 0; p < IN_PLACE_PACKS; ++p)
-    if (whole(first + p * 128)) packs[p] = load<4>(values + first + p * 128);
+    if (whole(first + p * 128)) packs[p] = load_floats<4>(values + first + p * 128);
 #pragma unroll
   for (int p = 0; p < IN_PLACE_PACKS; ++p) {
     const int i = first + p * 128;

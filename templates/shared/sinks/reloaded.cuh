@@ -1,23 +1,26 @@
 // The second half of a tail, where the norm's input was stored and more than pointwise work follows.
 // A block copies one box back into shared memory, and the steps go on as they would behind the producer.
 template <int N>
-DEVICE void copy_box(const Normed& view, const float* tensor) {
+DEVICE void copy_box(const Normed& view, const Element* tensor) {
   constexpr int PACKS = Normed::PIXELS / N, LANES = PACKS < THREADS ? PACKS : THREADS, STEP = THREADS / LANES;
   if (threadIdx.x >= LANES * STEP) return;
   for (int pack = threadIdx.x % LANES; pack < PACKS; pack += LANES) {
     const Spot at = Normed::spot(pack * N);
     if (!view.holds(at)) continue;
-    const float* from = tensor + view.start_of(0) + view.offset_of(at.d, at.h, at.w);
+    const Element* from = tensor + view.start_of(0) + view.offset_of(at.d, at.h, at.w);
 #pragma unroll 4
-    for (int c = threadIdx.x / LANES; c < view.part.channels; c += STEP)
-      copy_async<4 * N>(view.values + c * Normed::PITCH + at.index, from + int64_t(c) * view.extent.volume(), true);
+    for (int c = threadIdx.x / LANES; c < view.part.channels; c += STEP) {
+      const Element* source = from + int64_t(c) * view.extent.volume();
+      if constexpr (sizeof(Element) == sizeof(float)) copy_async<4 * N>(view.values + c * Normed::PITCH + at.index, source, true);
+      else view.write(c, at, load_floats<N>(source));
+    }
   }
 }
 
 constexpr int CHANNEL_TILES = ceil_div(CHANNELS, Normed::C);
 
 template <class Rest>
-__global__ void __launch_bounds__(THREADS) reload(const Arguments args, const float* tensor, const Rest rest) {
+__global__ void __launch_bounds__(THREADS) reload(const Arguments args, const Element* tensor, const Rest rest) {
   const Int3 extent = normed_extent(args), boxes = Normed::boxes(extent);
   // Backwards, since what was stored last may still be in the L2.
   const unsigned tile = gridDim.x - 1 - blockIdx.x, box = tile % boxes.volume(), slab = tile / boxes.volume();
@@ -33,7 +36,7 @@ __global__ void __launch_bounds__(THREADS) reload(const Arguments args, const fl
 }
 
 template <class Rest>
-Error run_reloaded(const Arguments& args, const float* tensor, const Rest& rest, Stream stream) {
+Error run_reloaded(const Arguments& args, const Element* tensor, const Rest& rest, Stream stream) {
   const dim3 grid(images(args) * CHANNEL_TILES * Normed::boxes(normed_extent(args)).volume());
   return launch(reload<Rest>, grid, THREADS, sizeof(float) * Normed::C * Normed::PITCH, stream, args, tensor, rest);
 }

@@ -4,8 +4,8 @@
 // that are contiguous in the tensor: its rows, or its planes where it spans the whole width. Lanes are
 // laid along a run from the sector in which it starts, and those that fall before it take its end.
 // A thread works that out once, and then goes through channels whose planes start alike in a sector.
-template <int N, class View>
-DEVICE void store_in_packs(const View& view, float* tensor, unsigned thread) {
+template <int N, class View, class T>
+DEVICE void store_in_packs(const View& view, T* tensor, unsigned thread) {
   constexpr int PACKS = 4 / N, CHUNK = 32 * 4;  // four values a lane share what is loaded for a channel
   const int width = view.extent.w, plane = view.extent.volume();
   const bool whole_rows = STEP_H == 1 && width <= View::W;
@@ -14,7 +14,7 @@ DEVICE void store_in_packs(const View& view, float* tensor, unsigned thread) {
   const bool one_run_a_chunk = 8 * round_up(length, CHUNK) <= 9 * length;
   const unsigned run = round_up(length, one_run_a_chunk ? CHUNK : SECTOR);
   const unsigned chunks = ceil_div(runs * run, CHUNK);
-  const unsigned alike = plane % 8 == 0 ? 1 : plane % 4 == 0 ? 2 : plane % 2 == 0 ? 4 : 8;
+  const unsigned alike = SECTOR / min(plane & -plane, SECTOR);
   const unsigned to_share = chunks % WARPS == 0 ? 1 : chunks * 2 % WARPS == 0 ? 2 : chunks * 4 % WARPS == 0 ? 4 : 8;
   const int step = min(max(alike, to_share), unsigned(View::C));
 
@@ -23,7 +23,7 @@ DEVICE void store_in_packs(const View& view, float* tensor, unsigned thread) {
     const unsigned chunk = item / step;
     const int first = item - chunk * step;
     const int64_t channel_start = view.start_of(first);
-    float* to = tensor + channel_start;
+    T* to = tensor + channel_start;
     Spot spots[PACKS];
     unsigned offsets[PACKS];
     bool inside[PACKS];
@@ -50,8 +50,8 @@ DEVICE void store_in_packs(const View& view, float* tensor, unsigned thread) {
   }
 }
 
-template <class View>
-DEVICE void store_view(const View& view, float* tensor, unsigned thread) {
+template <class View, class T>
+DEVICE void store_view(const View& view, T* tensor, unsigned thread) {
   if (view.empty()) return;
   if (View::VEC == 4 && view.extent.w % 4 == 0) return store_in_packs<View::VEC>(view, tensor, thread);
   if (View::VEC >= 2 && view.extent.w % 2 == 0) return store_in_packs<gcd(View::VEC, 2)>(view, tensor, thread);
