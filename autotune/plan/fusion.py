@@ -8,7 +8,7 @@ from itertools import accumulate
 from autotune.plan.graph import Graph, Op, Value, counts_a_batch, values_in
 from autotune.plan.loops.lazy import Lazy
 from autotune.plan.loops.lowering import lowered_alone
-from autotune.plan.pointwise import expression
+from autotune.plan.pointwise import FLOATS, expression
 
 
 class Neighbourhood:
@@ -109,8 +109,12 @@ class Neighbourhood:
         user = users[0] if len(users) == 1 else None
         return user if user and self.is_free_beside(user, op) else None
 
-    def tail(self, anchor: Op) -> list[Op]:
-        """The most pointwise work after `anchor` that keeps its shape and leaves one result."""
+    def tail(self, anchor: Op, *, may_cast: bool = False) -> list[Op]:
+        """The most pointwise work after `anchor` that keeps its shape and leaves one result.
+
+        That has the anchor's type or, if it `may_cast`, any type of float.
+        """
+        dtypes = FLOATS if may_cast else {anchor.result.dtype}
         region, longest = [anchor], 1
         open_uses = set(self._users[anchor.result.name])
 
@@ -122,7 +126,7 @@ class Neighbourhood:
             op = self.in_order(joining)[0]
             region.append(op)
             open_uses.discard(op)
-            if not open_uses and op.result.dtype == anchor.result.dtype:
+            if not open_uses and op.result.dtype in dtypes:
                 longest = len(region)
             open_uses.update(self._users[op.result.name])
         return self.with_head(region[1:longest])

@@ -12,6 +12,7 @@ from pathlib import Path
 from autotune.errors import InputError
 from autotune.plan.families import TEMPLATES
 from autotune.plan.graph import Graph
+from autotune.plan.pointwise import FLOATS, element_bytes
 from autotune.plan.space import Config, Knob, KnobValue, Space
 from autotune.plan.stage import Stage
 from autotune.study.records import Run
@@ -19,7 +20,7 @@ from autotune.study.sheet import read_sheet
 from autotune.study.space_csv import decimal_mark, role_of, text_of, time_of, to_cell, value_of
 
 SHIPPED = TEMPLATES.parent / "studies" / "best_known.csv"
-COLUMNS = ("gpu", "template", "ops", "shapes", "config", "time_ms", "version")
+COLUMNS = ("gpu", "template", "ops", "shapes", "config", "time_ms", "version", "dtype")
 NEAREST = 3  # entries that a search tries
 MOST_RESET = 2  # knobs of an entry that may go back to their default, to make it allowed
 # Distances, in doublings of one size.
@@ -35,11 +36,16 @@ class Workload:
     template: str
     ops: tuple[str, ...]
     shapes: tuple[Shape, ...]  # of its inputs
+    dtype: str = "float32"  # of its main tensor
 
     @classmethod
     def of(cls, stage: Stage, graph: Graph) -> "Workload":
         shapes = tuple(tuple(map(graph.largest, value.shape)) or (1,) for value in stage.inputs.values())
-        return cls(stage.template, tuple(stage.op_names), shapes)
+        return cls(stage.template, tuple(stage.op_names), shapes, stage.dtype)
+
+    def is_akin(self, other: "Workload") -> bool:
+        """Tiles and packs go by bytes, so the two half-precision types learn from each other, and not from float32."""
+        return self.template == other.template and element_bytes(self.dtype) == element_bytes(other.dtype)
 
     def distance(self, other: "Workload") -> float:
         ours, theirs = set(self.ops), set(other.ops)
@@ -62,12 +68,17 @@ class Entry:
         shapes = " ".join("x".join(map(str, shape)) for shape in work.shapes)
         config = " ".join(f"{knob}={value}" for knob, value in self.config.items())
         texts = (self.gpu, work.template, " ".join(work.ops), shapes, config)
-        return dict(zip(COLUMNS, (*map(to_cell, texts), f"{self.ms:g}", to_cell(self.version)), strict=True))
+        return dict(
+            zip(COLUMNS, (*map(to_cell, texts), f"{self.ms:g}", to_cell(self.version), work.dtype), strict=True)
+        )
 
     @classmethod
     def of_cells(cls, cells: Mapping[str, str], mark: str = ".") -> "Entry":
         """Raises ValueError. `mark` is the time's decimal mark."""
-        gpu, template, ops, shapes, config, _, version = (text_of(cells[column]) for column in COLUMNS)
+        gpu, template, ops, shapes, config, _, version = (text_of(cells[column]) for column in COLUMNS[:-1])
+        dtype = text_of(cells.get("dtype", "")) or "float32"  # the column may be left out
+        if dtype not in FLOATS:
+            raise ValueError(f"the dtype is {dtype!r}, and should be one of {', '.join(sorted(FLOATS))}")
         if not re.fullmatch(r"(\d{1,19}(x\d{1,19})*(\s+|$))*", shapes, re.ASCII):
             raise ValueError(f"the shapes are {shapes!r}, and should read like 128x64 64")
         if not re.fullmatch(r"(\w+=[^\s=]+(\s+|$))+", config):
@@ -76,7 +87,7 @@ class Entry:
             raise ValueError("it needs a gpu, a template and a time")
         sizes = tuple(tuple(map(int, shape.split("x"))) for shape in shapes.split())
         knobs = {knob: value_of(value, ".") for knob, value in (word.split("=") for word in config.split())}
-        return cls(gpu, Workload(template, tuple(ops.split()), sizes), knobs, ms, version)
+        return cls(gpu, Workload(template, tuple(ops.split()), sizes, dtype), knobs, ms, version)
 
 
 def read_table(path: Path | None = None) -> list[Entry]:
@@ -88,7 +99,8 @@ def read_table(path: Path | None = None) -> list[Entry]:
     places = {role_of(cell): place for place, cell in enumerate(header) if cell.strip()}
     entries = []
     try:
-        if sorted(role_of(cell) for cell in header if cell.strip()) != sorted(COLUMNS):
+        roles = [role_of(cell) for cell in header if cell.strip()]
+        if sorted([*roles, *{"dtype"}.difference(roles)]) != sorted(COLUMNS):
             raise ValueError(f"a table of best known configurations has the columns {', '.join(COLUMNS)}")
         times = [cells[places["time_ms"]].strip() for _, cells in rows if len(cells) > places["time_ms"]]
         mark = decimal_mark(times, separator)
@@ -140,7 +152,7 @@ def starts(table: Sequence[Entry], gpu: str, workload: Workload, space: Space) -
 
     defaults = space.defaults()
     configs, found = list(defaults), 0
-    for entry in sorted((entry for entry in table if entry.workload.template == workload.template), key=distance):
+    for entry in sorted((entry for entry in table if workload.is_akin(entry.workload)), key=distance):
         config, is_exact = _mapped(entry.config, space, defaults), (entry.gpu, entry.workload) == (gpu, workload)
         if config and (is_exact or config not in configs):
             configs = [config, *(other for other in configs if other != config)] if is_exact else [*configs, config]

@@ -113,6 +113,7 @@ def legend(board: Report) -> list[str]:
     lines = [
         counting if board["on_gpu"] else HOST_NOTICE,
         board["mode"] == "eval" and "Every model ran in eval() mode.",
+        board.get("dtype") and f"Weights and inputs were cast to {board['dtype']}, in the baselines too.",
         board["tf32"] and "Matrix products could use TF32, in the baselines too.",
         board["settings"] and f"With {' '.join(f'{name}={value}' for name, value in board['settings'].items())}.",
         summary[Status.PENDING] and f"{summary[Status.PENDING]} problems are pending: the same command goes on.",

@@ -28,6 +28,7 @@ class Standings:
             **({"storage": self.shelf.url.public} if self.shelf.url else {}),
             "mode": options.mode,
             "tf32": options.tf32,
+            "dtype": options.dtype,
             "settings": {name: repr(value) for name, value in (settings or {}).items()},
         }
         # Copies of one problem in several folders are measured once.

@@ -9,7 +9,7 @@ from typing import Any
 from autotune.plan.families import Family
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Op
-from autotune.plan.loops.passes import Pass
+from autotune.plan.loops.passes import Access, Pass
 from autotune.plan.loops.scalars import ROW, STEP
 from autotune.plan.loops.sizes import known_factor, times
 from autotune.plan.pointwise import HALF_TYPES
@@ -119,9 +119,11 @@ class _Work:
     def streams(self) -> dict[int, list[str]]:
         """The types of the most loads that a pass makes of each element and does not keep, by KEEP."""
 
+        def kind(load: Access) -> str:
+            return load.type if load.is_half and load.pack > 1 else "float"  # a single half takes a whole register
+
         def most(passes: Sequence[Pass]) -> list[str]:
-            kinds = ([load for load in each.loads if load.name not in each.keeps] for each in passes)
-            return max(([load.type if load.is_half else "float" for load in loads] for loads in kinds), key=_words)
+            return max(([kind(load) for load in each.loads if load.name not in each.keeps] for each in passes), key=len)
 
         return {0: most(self.facts["streaming"]), 1: most(self.facts["keeping"])}
 

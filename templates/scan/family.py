@@ -52,7 +52,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         return None
 
     shape, dim, last = form.source.shape, reader.dim, form.ops[-1]
-    with_head, tail = around.with_head(form.ops), around.tail(last)
+    with_head, tail = around.with_head(form.ops), around.tail(last, may_cast=last.result.dtype in FLOATS)
     # Pointwise work that only lends the filler its shape is replaced, and never computed.
     head = needed_for(form.source, with_head)
     inside, scanned = pointwise_on(form.source, form.before)

@@ -61,6 +61,10 @@ using BFloat16 = Half<true>;
 template <class T> DEVICE float round_to(float v) { return T(v); }
 template <> DEVICE float round_to<BFloat16>(float v) { return __uint_as_float(pack_bf16(0.f, v)); }
 
+// For the constants that only one of PyTorch's backends rounds.
+template <class T> DEVICE float round_on_gpu(float v) { return ON_GPU ? round_to<T>(v) : v; }
+template <class T> DEVICE float round_on_cpu(float v) { return ON_GPU ? v : round_to<T>(v); }
+
 template <bool BRAIN>
 DEVICE Half<BRAIN> __ldg(const Half<BRAIN>* address) { return Half<BRAIN>::of_bits(__ldg(&address->bits)); }
 

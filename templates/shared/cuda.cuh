@@ -4,6 +4,7 @@
 
 using Stream = cudaStream_t;
 using Error = const char*;  // null where all went well
+[[maybe_unused]] constexpr bool ON_GPU = true;
 
 template <class T>
 __device__ __forceinline__ T* shared_memory() {

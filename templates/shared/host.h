@@ -21,6 +21,7 @@
 
 using Stream = void*;
 using Error = const char*;
+constexpr bool ON_GPU = false;
 
 struct dim3 {
   unsigned x, y, z;

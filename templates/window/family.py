@@ -69,7 +69,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         return None
 
     stage = StageBuilder("window", around.graph)
-    head, tail = _head(ops[0], x, around), around.tail(ops[-1])
+    head, tail = _head(ops[0], x, around), around.tail(ops[-1], may_cast=True)
     if not head:
         stage.tensor("x", x)
     for name in ("weight", "bias"):

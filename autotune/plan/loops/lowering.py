@@ -11,9 +11,15 @@ from autotune.plan.loops import layouts, losses, products, statistics  # noqa: F
 from autotune.plan.loops.lazy import Lazy, Point, apply, canonical, cast, constant, in_memory
 from autotune.plan.loops.rules import RULES, Call
 from autotune.plan.loops.scalars import Scalar, UnfusableError
-from autotune.plan.pointwise import RESULT_TYPES, STORAGE_TYPES, argument_names, computed_type, expression
+from autotune.plan.pointwise import HALVES, RESULT_TYPES, STORAGE_TYPES, argument_names, computed_type, expression
 
 Lowered = dict[str, Any]  # a Lazy, or a list of them, by the name of its value
+# Most operations take a Python number in float32. These first round it to the tensors' half-precision type.
+_ROUNDS_NUMBERS = {
+    **dict.fromkeys(["pow", "fmod", "remainder", "hardshrink"], "round_to"),
+    **dict.fromkeys(["add", "sub", "rsub", "subtract"], "round_on_cpu"),
+    **dict.fromkeys(["threshold", "softshrink"], "round_on_gpu"),
+}
 
 
 def lower(ops: Iterable[Op], given: Mapping[str, Lazy] | None = None) -> Lowered:
@@ -81,8 +87,14 @@ def _pointwise(op: Op, code: str, arguments: Mapping[str, Any]) -> Lazy:
 
     def operand(name: str, argument: Any) -> Lazy:
         if not isinstance(argument, Lazy):
-            return constant(argument, numbers)
-        return cast(argument, numbers) if numbers == "float32" and name not in ("condition", "mask") else argument
+            number, rounding = constant(argument, numbers), _ROUNDS_NUMBERS.get(op.name)
+            is_exact = isinstance(argument, int | float) and argument in range(-256, 257)
+            if rounding and op.result.dtype in HALVES and not is_exact:
+                return apply(f"{rounding}<{STORAGE_TYPES[op.result.dtype]}>({{0}})", number)
+            return number
+        if numbers != "float32" or argument.dtype == "float32" or name in ("condition", "mask"):
+            return argument
+        return cast(argument, numbers).rounded(op.result.dtype)
 
     positional = code.format_map({name: f"{{{position}}}" for position, name in enumerate(given)})
     operands = [operand(name, argument) for name, argument in given.items()] or [constant(0)]
