@@ -54,7 +54,7 @@ MUTANTS = [mutant for family in _FAMILIES for mutant in family.MUTANTS]
 
 
 class PlainCheck:
-    """KernelBench's check: five seeds, one model, allclose at 1e-4."""
+    """KernelBench's check: five seeds, one model, allclose at 1e-4, or at 1e-2 in half precision."""
 
     def passes(self, setup: Setup, text: str, arithmetic: Mapping[tuple[int, ...], str]) -> bool:
         import torch
@@ -67,8 +67,8 @@ class PlainCheck:
         exec(text, namespace)
         model, submission = problem.model(), problem.construct(namespace["ModelNew"], 0)
         with torch.no_grad(), Declared(arithmetic):
-            draws = map(problem.inputs, range(5))
-            return all(torch.allclose(model(*inputs), submission(*inputs), atol=1e-4, rtol=1e-4) for inputs in draws)
+            draws, bound = map(problem.inputs, range(5)), 1e-2 if problem.inputs()[0].itemsize == 2 else 1e-4
+            return all(torch.allclose(model(*inputs), submission(*inputs), atol=bound, rtol=bound) for inputs in draws)
 
 
 class Laboratory:

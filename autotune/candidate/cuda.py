@@ -39,8 +39,8 @@ class Candidate:
         name, variables = f"{stage.template}/kernel.cu.j2", families()[stage.template].variables(stage, self.config)
         try:
             template = environment().get_template(name)
-            element = STORAGE_TYPES[stage.dtype]
-            return template.render(**stage.facts, **variables, fields=argument_fields(stage), element=element)
+            usual = {"fields": argument_fields(stage), "element": STORAGE_TYPES[stage.dtype]}
+            return template.render(usual, **stage.facts, **variables)
         except jinja2.TemplateError as error:
             # Jinja rewrites the traceback so that its frames are lines of templates.
             files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]

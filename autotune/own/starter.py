@@ -23,7 +23,7 @@ def starter(plan: Plan) -> str:
         graph = with_copy(graph)
         stages = cover(replace(graph, ops=graph.ops[-1:])).stages
     if not stages:
-        raise NoKernelError(f"There is no starter for {plan.problem.path}: its output is not float32.")
+        raise NoKernelError(f"There is no starter for {plan.problem.path}: no template can make its output's type.")
     stage = min(stages, key=lambda stage: families()[stage.template].rank)
 
     # By the inputs' shapes, so that the file holds whichever sizes turn out to vary.

@@ -34,7 +34,7 @@ class Standings:
         # Copies of one problem in several folders are measured once.
         self._distinct = {entrant.key: entrant for entrant in reversed(entrants) if entrant.problem}
         self._rows = {key: row for key in self._distinct if (row := self.shelf.read(key))}
-        self._stem = folder / ("scoreboard" if on_gpu else "scoreboard-host")
+        self._stem = folder / "-".join(filter(None, ["scoreboard", options.dtype, "host" * (not on_gpu)]))
         gpus = Shelf(folder, options, on_gpu=True)
         if not on_gpu and (count := sum(gpus.row_file(key).exists() for key in self._distinct)):
             self.warnings.append(f"{count} rows from a GPU are kept apart: `--device cuda --timeout 0` shows them.")
