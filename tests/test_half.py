@@ -111,7 +111,7 @@ def test_only_the_fringe_of_what_overflows_float16_may_differ():
 
 
 def test_search_export_and_eval_under_the_flag(tmp_path, device):
-    same = [PROBLEMS / "layers" / "swiglu.py", "--device", device, "--dtype", "bfloat16"]
+    same = [PROBLEMS / "layers" / "masked_softmax.py", "--device", device, "--dtype", "bfloat16"]
     assert autotune("search", *same, "--trials", 1, "--no-library", cwd=tmp_path)["failures"] == {}
     autotune("export", *same, "--no-library", "-o", "best.py", cwd=tmp_path)
     assert "# Type: bfloat16." in (tmp_path / "best.py").read_text()
