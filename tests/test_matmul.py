@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import torch
@@ -57,6 +58,43 @@ def test_a_product_and_its_tail_are_one_stage_that_agrees(device, case):
         x, y = export.inputs
         for batch in (0, 1, 257):
             export.agrees(x[torch.arange(batch) % len(x)], y)
+
+
+# Each operand lies along k and across it for each engine, and is read where it lies or from an aligned copy.
+STAGED = WGMMA | {"STORES": "staged", "SPLIT": 1}
+HALF_CASES = {
+    "linear": (
+        "F.gelu(F.linear(x, y, y[:, 0]))",
+        "(133, 200), (264, 200)",
+        STAGED | {"TILE_N": 256, "WARPGROUPS": 2, "STAGES": 4, "CLUSTER": 2},
+    ),
+    "transposed": (
+        "(x.T @ y).triu(1) * 2",
+        "(150, 200), (150, 136)",
+        STAGED | {"TILE_N": 128, "M_TILES": 2, "WARPGROUPS": 1, "STAGES": 2, "CLUSTER": 2},
+    ),
+    "odd-batches": ("x @ y", "(3, 70, 131), (3, 131, 141)", WGMMA | {"TILE_N": 192, "WARPGROUPS": 1, "CLUSTER": 2}),
+    "split": ("torch.addmm(y[0], x[:, 8:-3], y).relu()", "(9, 216), (205, 40)", WGMMA | {"SPLIT": 3}),
+    "broadcast": ("x @ y.mT + x[..., :1]", "(2, 1, 50, 6), (3, 19, 6)", MMA | THREADS),
+    "mma-transposed": (
+        "x.T @ y[:, ::2]",
+        "(200, 136), (200, 140)",
+        MMA | THREADS | {"TILE_N": 128, "M_TILES": 2, "STAGES": 2},
+    ),
+}
+
+
+@pytest.mark.parametrize(("case", "dtype"), [*zip(HALF_CASES, cycle(("bfloat16", "float16")))])
+@torch.no_grad()
+def test_in_half_precision_exact_sums_are_rounded_as_pytorch_rounds_them(device, case, dtype):
+    forward, shapes, knobs = HALF_CASES[case]
+    export = export_of(replace(product(forward, shapes), dtype=dtype), device, knobs)
+    assert ([stage.template for stage in export.plan.stages.values()], export.plan.library_ops) == (["matmul"], [])
+    x, y = ((tensor * 64).round().clamp(-63, 63) / 64 for tensor in export.inputs)  # float32 holds each of their sums
+    batches = [x[torch.arange(batch) % len(x)] for batch in (0, 1, 300) if case == "linear"]
+    for left in (x, *batches):
+        found, wanted = export.ours(left, y), export.model.cpu()(left.cpu(), y.cpu()).to(device)
+        torch.testing.assert_close(found, wanted, **({} if "gelu" in forward else {"atol": 0, "rtol": 0}))
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ MUTANTS = (
     Mutant(
         "A split product drops high times low",
         "product-wgmma",
-        "if constexpr (SPLIT) wgmma<ARITHMETIC>(sums[m], a[m].first, b, chunk + 2);",
+        "if constexpr (SPLIT) wgmma<ARITHMETIC>(sums[m], a[m].first, second);",
         "",
     ),
     Mutant("A slab is read before it has landed", "product-wgmma", "ring.full[turn.stage].wait(turn.parity);", ""),

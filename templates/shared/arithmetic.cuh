@@ -5,12 +5,6 @@ enum class Arithmetic { float32, split_bf16, tf32_away, tf32_even, bfloat16, flo
 HOST_DEVICE constexpr bool is_half(Arithmetic arithmetic) { return arithmetic == Arithmetic::bfloat16 || arithmetic == Arithmetic::float16; }
 
 #ifdef __CUDACC__
-DEVICE uint32_t f16_pair(float low, float high) {
-  uint32_t packed;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
-  return packed;
-}
-
 DEVICE void mma_f16_k16(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 { %0,%1,%2,%3 }, { %4,%5,%6,%7 }, { %8,%9 }, { %0,%1,%2,%3 };"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
@@ -56,7 +50,7 @@ DEVICE Encoded encode(float u, float v) {
     const uint32_t high = pack_bf16(finite(u), finite(v));
     return {high, pack_bf16(u - __uint_as_float(high << 16), v - __uint_as_float(high & 0xFFFF0000u))};
   } else if constexpr (is_half(ARITHMETIC)) {
-    return {ARITHMETIC == Arithmetic::float16 ? f16_pair(u, v) : pack_bf16(u, v), 0};
+    return {ARITHMETIC == Arithmetic::float16 ? pack_f16(u, v) : pack_bf16(u, v), 0};
   } else {
     return {__float_as_uint(rounded<ARITHMETIC>(u)), __float_as_uint(rounded<ARITHMETIC>(v))};
   }

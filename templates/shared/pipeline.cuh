@@ -82,7 +82,8 @@ DEVICE void claim_registers() {
 // The value is computed by here, and not later: not inside a branch, nor among wgmmas, which would then run one at a time.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)); }
 DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
-DEVICE void pin(float*& global) {
+template <class T>
+DEVICE void pin(T*& global) {
   asm volatile("" : "+l"(global));
   __builtin_assume(__isGlobal(global));
 }
@@ -101,10 +102,10 @@ DEVICE void copy_bulk_to_cluster(void* to, const void* from, int bytes, Barrier&
 
 using TensorMap = CUtensorMap;
 
-// A tensor of floats, innermost dimension first, and the box in which it is copied. Strides count floats, and are
-// 1 and then multiples of 4. A swizzled box has rows of 128 bytes, with 16-byte chunk c of row r at c ^ r % 8.
-template <int RANK>
-Error describe_tensor(TensorMap& map, const float* base, const int64_t (&sizes)[RANK], const int64_t (&strides)[RANK],
+// A tensor, innermost dimension first, and the box in which it is copied. Strides count elements, and are 1 and then
+// multiples of 16 bytes. A swizzled box has rows of 128 bytes, with 16-byte chunk c of row r at c ^ r % 8.
+template <int RANK, class T>
+Error describe_tensor(TensorMap& map, const T* base, const int64_t (&sizes)[RANK], const int64_t (&strides)[RANK],
                       const int (&box)[RANK], bool swizzled) {
   static const auto encode = [] {
     void* function = nullptr;
@@ -117,8 +118,9 @@ Error describe_tensor(TensorMap& map, const float* base, const int64_t (&sizes)[
   }();
   cuuint64_t extents[RANK], stride_bytes[RANK + 1];
   cuuint32_t box_extents[RANK], steps[RANK];
-  for (int d = 0; d < RANK; ++d) extents[d] = sizes[d], stride_bytes[d] = 4 * strides[d], box_extents[d] = box[d], steps[d] = 1;
-  const bool failed = !encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, RANK, const_cast<float*>(base), extents, stride_bytes + 1,
+  for (int d = 0; d < RANK; ++d) extents[d] = sizes[d], stride_bytes[d] = sizeof(T) * strides[d], box_extents[d] = box[d], steps[d] = 1;
+  constexpr auto TYPE = sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const bool failed = !encode || encode(&map, TYPE, RANK, const_cast<T*>(base), extents, stride_bytes + 1,
                                         box_extents, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                                         swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
                                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
@@ -139,6 +141,22 @@ DEVICE void copy_box(void* to, const TensorMap& map, const int (&at)[RANK], Barr
   COPY_BOX(4, "%3, %4, %5, %6");
   COPY_BOX(5, "%3, %4, %5, %6, %7");
 }
+
+DEVICE void copy_box_to_cluster(void* to, const TensorMap& map, const int (&at)[3], Barrier& landed, int blocks) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, { %3, %4, %5 }], [%2], %6;"
+               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&landed)), "r"(at[0]), "r"(at[1]), "r"(at[2]),
+               "h"(uint16_t((1 << blocks) - 1)) : "memory");
+}
+
+// From shared memory into a tensor. What lies outside the tensor is dropped.
+DEVICE void store_box(const TensorMap& map, const int (&at)[3], const void* from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, { %2, %3, %4 }], [%1]; cp.async.bulk.commit_group;"
+               ::"l"(&map), "r"(shared_address(from)), "r"(at[0]), "r"(at[1]), "r"(at[2]) : "memory");
+}
+
+// Until all but the last of this thread's boxes have been read.
+template <int IN_FLIGHT>
+DEVICE void await_stored_boxes() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(IN_FLIGHT) : "memory"); }
 #endif
 
 // A place in a ring of buffers. Its reader waits for `full` with `parity`, and its writer for `empty` with `parity ^ 1`.
