@@ -91,9 +91,9 @@ def test_in_half_precision_exact_sums_are_rounded_as_pytorch_rounds_them(device,
     export = export_of(replace(product(forward, shapes), dtype=dtype), device, knobs)
     assert ([stage.template for stage in export.plan.stages.values()], export.plan.library_ops) == (["matmul"], [])
     x, y = ((tensor * 64).round().clamp(-63, 63) / 64 for tensor in export.inputs)  # float32 holds each of their sums
-    batches = [x[torch.arange(batch) % len(x)] for batch in (0, 1, 300) if case == "linear"]
-    for left in (x, *batches):
-        found, wanted = export.ours(left, y), export.model.cpu()(left.cpu(), y.cpu()).to(device)
+    others = [(x[:0], y), (x[:1], y), (x[:70], y[:13])] * (case == "linear")
+    for left, right in [(x, y), *others]:
+        found, wanted = export.ours(left, right), export.model(left.cpu(), right.cpu()).to(device)
         torch.testing.assert_close(found, wanted, **({} if "gelu" in forward else {"atol": 0, "rtol": 0}))
 
 

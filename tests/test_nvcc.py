@@ -1,6 +1,7 @@
 """Every variant of every template through nvcc, which needs no GPU."""
 
 import subprocess
+from dataclasses import replace
 
 import pytest
 from harness import PROBLEMS, nearest, plan_of, problem_of
@@ -47,6 +48,11 @@ VARIANTS = {
     ),
     "product-mma": (LINEAR, {"VARIANT": "mma", "COPIES": "threads", "TILE_N": 32}),
     "product-fma": (LINEAR, {"VARIANT": "fma", "COPIES": "threads", "TILE_N": 64}),
+    "product-half-wgmma": (replace(LINEAR, dtype="bfloat16"), {"VARIANT": "wgmma", "STORES": "staged", "CLUSTER": 2}),
+    "product-half-mma": (
+        replace(problem_of("x.T @ x", "torch.rand(640, 99)"), dtype="float16"),
+        {"VARIANT": "mma", "TILE_N": 64, "M_TILES": 1},
+    ),
     "columns": (Problem.read(PROBLEMS / "23.py"), {"TEAM": 2}),
     "rows-split": (problem_of("x.exp().sum()", "torch.rand(64, 4096)"), {"SPLIT": 4}),
     "softmax-cluster": (problem_of("x.softmax(1), x.max(1)", "torch.rand(64, 65535)"), {"CLUSTER": 4}),

@@ -1,5 +1,7 @@
 """Every built-in template under memcheck and racecheck, and proof that they would notice."""
 
+from dataclasses import replace
+
 import pytest
 from harness import Export, problem_of
 
@@ -33,6 +35,9 @@ LAYERS = problem_of(
     "self.down, self.up = nn.Conv2d(40, 24, 5, padding=2), nn.ConvTranspose2d(40, 24, 3, stride=2)",
 )
 PRODUCT = problem_of("self.f(x).relu()", "torch.rand(150, 300)", "self.f = nn.Linear(300, 270)")
+HALF_PRODUCT = replace(
+    problem_of("self.f(x)", "torch.rand(150, 300)", "self.f = nn.Linear(300, 264)"), dtype="bfloat16"
+)
 
 
 def sanitized(problem, text):
@@ -58,6 +63,7 @@ def sanitized(problem, text):
         (TAILS, {"NORM": "store"}),
         (PRODUCT, {"VARIANT": "mma", "COPIES": "threads", "STAGES": 2, "SPLIT": 2}),
         (PRODUCT, {"VARIANT": "wgmma", "STAGES": 2}),
+        (HALF_PRODUCT, {"VARIANT": "wgmma", "STAGES": 2, "STORES": "staged", "CLUSTER": 2}),
     ],
     ids=[
         "mma",
@@ -73,6 +79,7 @@ def sanitized(problem, text):
         "tails",
         "product",
         "product-wgmma",
+        "product-half",
     ],
 )
 def test_every_template_is_clean(problem, knobs):

@@ -6,7 +6,6 @@ from typing import Any
 from autotune.plan.families import Family
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Op
-from autotune.plan.loops.sizes import known_factor
 from autotune.plan.pointwise import FLOATS, HALVES
 from autotune.plan.space import Config, Space, Target
 from autotune.plan.stage import PRODUCTS, Stage, StageBuilder
@@ -50,7 +49,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "epilogue": epilogue,
     }
     if dtype in HALVES:
-        return stage.finish(ops, facts | {"has_aligned_output": known_factor(product.size(product.n)) % 8 == 0})
+        return stage.finish(ops, facts)
     return stage.finish(ops, facts, launches=2, layer=PRODUCTS)
 
 

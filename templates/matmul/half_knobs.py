@@ -53,6 +53,7 @@ class _Workload:
         self.rows: int = left["largest_rows"]
         self.columns: int = right["largest_rows"]
         self.slabs = ceil_div(int(largest["depth"]), SLAB_K)
+        self.may_stage = self.columns % 8 == 0 or not right["rows"].isdigit()
         self.outputs = self.batches * self.rows * self.columns
         lines = sum(side["largest_rows"] * (self.batches if side["is_batched"] else 1) for side in (left, right))
         self.bytes: int = 2 * (lines * largest["depth"] + self.outputs)
@@ -96,7 +97,7 @@ def space(stage: Stage, target: Target) -> Space:
 
     def variant(engine: str, tile_ns: tuple[int, ...]) -> Variant:
         is_wgmma = engine == "wgmma"
-        stores = (*["staged"] * (is_wgmma and stage.facts["has_aligned_output"]), "kept", "evicted")
+        stores = (*["staged"] * (is_wgmma and work.may_stage), "kept", "evicted")
 
         def suggested(tiling: Tiling) -> dict[str, Any]:
             is_staged = "staged" in stores and tiling.split == 1
