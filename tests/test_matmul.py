@@ -162,6 +162,20 @@ def test_the_defaults_stream_the_larger_operand_and_split_a_long_sum():
 
 
 @pytest.mark.parametrize(
+    ("shapes", "target", "expected"),
+    [
+        ("(4096, 4096), (4096, 4096)", Target(), {"VARIANT": "wgmma", "TILE_N": 256, "STORES": "staged", "CLUSTER": 2}),
+        ("(4096, 4096), (4096, 4096)", Target(shared_bytes=99 << 10, capability=86), {"VARIANT": "mma", "STAGES": 2}),
+        ("(16, 4096), (4096, 14337)", Target(), {"WARPGROUPS": 1, "STORES": "kept", "CLUSTER": 1}),
+        ("(256, 524288), (524288, 256)", Target(), {"SPLIT": 32}),
+    ],
+)
+def test_the_defaults_in_half_precision_follow_the_shape_and_the_machine(shapes, target, expected):
+    [stage] = plan_of(replace(product("x @ y", shapes), dtype="bfloat16")).stages.values()
+    assert space_of(stage, target).defaults()[0].items() >= (expected | {"ARITHMETIC": "bfloat16"}).items()
+
+
+@pytest.mark.parametrize(
     ("forward", "templates", "library_ops"),
     [
         ("x @ y[:, 0]", ["reduce"], []),

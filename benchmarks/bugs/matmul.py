@@ -4,6 +4,12 @@ _LINEAR = "self.f = nn.Linear(172, 140)", "self.f(x)", "21, 172"
 SUBJECTS = {
     "product-wgmma": Subject(*_LINEAR, {"VARIANT": "wgmma", "STAGES": 2, "CARRY": 128, "TILE_N": 32}),
     "product-fma": Subject(*_LINEAR, {"VARIANT": "fma", "COPIES": "threads", "SPLIT": 2}),
+    "product-half": Subject(
+        "self.f = nn.Linear(72, 192, dtype=torch.bfloat16)",
+        "self.f(x)",
+        "21, 72, dtype=torch.bfloat16",
+        {"VARIANT": "wgmma", "TILE_N": 192, "WARPGROUPS": 2, "STAGES": 5, "STORES": "staged"},
+    ),
 }
 MUTANTS = (
     Mutant(
@@ -23,4 +29,7 @@ MUTANTS = (
         "The last, partial slab is left out", "product-fma", "return ceil_div(depth, SLAB);", "return depth / SLAB;"
     ),
     Mutant("Each part of a split sum gets the bias", "product-fma", "SPLIT > 1 ? sum : epilogue(", "epilogue("),
+    Mutant(
+        "Staged results are overwritten before they are stored", "product-half", "boxes<BOXES - 1>()", "boxes<BOXES>()"
+    ),
 )

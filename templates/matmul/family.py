@@ -6,7 +6,7 @@ from typing import Any
 from autotune.plan.families import Family
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Op
-from autotune.plan.pointwise import FLOATS, HALVES
+from autotune.plan.pointwise import HALVES, has_one_float_type
 from autotune.plan.space import Config, Space, Target
 from autotune.plan.stage import PRODUCTS, Stage, StageBuilder
 
@@ -17,11 +17,8 @@ from .operand import SIDES, is_strided, operand_of
 
 def match(op: Op, around: Neighbourhood) -> Stage | None:
     spelled = as_einsum(op)
-    dtype = op.result.dtype
-    if not spelled or dtype not in FLOATS or any(value.dtype != dtype for value in op.operands):
-        return None
     # What a loop can compute, such as a matrix times a vector, is bound by memory and left to the loops.
-    if around.lowered(op) is not None:
+    if not spelled or not has_one_float_type(op) or around.lowered(op) is not None:
         return None
     first, second, kept, bias = spelled
     views = around.in_order(around.views_behind([op]))
@@ -48,7 +45,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "largest": {"batches": around.graph.largest(batches), "depth": around.graph.largest(depth)},
         "epilogue": epilogue,
     }
-    if dtype in HALVES:
+    if op.result.dtype in HALVES:
         return stage.finish(ops, facts)
     return stage.finish(ops, facts, launches=2, layer=PRODUCTS)
 
