@@ -39,7 +39,14 @@ VARIANTS = {
     "varying-fma-tf32": (VARYING_CONVOLUTION, {"VARIANT": "fma", "ARITHMETIC": "tf32_away"}),
     "conv-single": (TRANSPOSED, {"VARIANT": "single", "ENGINE": "wgmma", "ARITHMETIC": "tf32_away", "CHUNK": 16}),
     "conv-series": (TRANSPOSED, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
+    "conv-half": (replace(TRANSPOSED, dtype="bfloat16"), {"VARIANT": "single", "ENGINE": "wgmma"}),
+    "conv-borrowing": (
+        problem_of("self.f(x)", "torch.rand(9, 16, 3001)", "self.f = nn.Conv1d(16, 8, 1)"),
+        {"ENGINE": "mma"},
+    ),
+    "73-half": (replace(Problem.read(PROBLEMS / "73.py"), dtype="float16"), {"VARIANT": "mma"}),
     "tail-reloaded": (LONG_TAIL, {"VARIANT": "plain", "NORM": "store"}),
+    "tail-half": (replace(LONG_TAIL, dtype="float16"), {"VARIANT": "single", "ENGINE": "mma", "NORM": "store"}),
     "tail-in-place": (NORMED_TAIL, {"VARIANT": "plain", "NORM": "store"}),
     "product-wgmma": (LINEAR, {"VARIANT": "wgmma", "STORES": "evicted"}),
     "product-in-place": (

@@ -34,6 +34,7 @@ LAYERS = problem_of(
     "torch.rand(9, 40, 13, 20)",
     "self.down, self.up = nn.Conv2d(40, 24, 5, padding=2), nn.ConvTranspose2d(40, 24, 3, stride=2)",
 )
+BORROWING = problem_of("self.f(x)", "torch.rand(9, 16, 3001)", "self.f = nn.Conv1d(16, 8, 1)")
 PRODUCT = problem_of("self.f(x).relu()", "torch.rand(150, 300)", "self.f = nn.Linear(300, 270)")
 HALF_PRODUCT = replace(
     problem_of("self.f(x)", "torch.rand(150, 300)", "self.f = nn.Linear(300, 264)"), dtype="bfloat16"
@@ -60,6 +61,9 @@ def sanitized(problem, text):
         (WINDOWS, {}),
         (LAYERS, {"VARIANT": "single", "CHUNK": 16}),
         (LAYERS, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
+        (BORROWING, {"VARIANT": "single"}),
+        (replace(NORMED, dtype="bfloat16"), {"VARIANT": "mma", "WAVES": 1}),
+        (replace(TAILS, dtype="float16"), {"NORM": "store"}),
         (TAILS, {"NORM": "store"}),
         (PRODUCT, {"VARIANT": "mma", "COPIES": "threads", "STAGES": 2, "SPLIT": 2}),
         (PRODUCT, {"VARIANT": "wgmma", "STAGES": 2}),
@@ -76,6 +80,9 @@ def sanitized(problem, text):
         "window",
         "conv",
         "conv-series",
+        "conv-borrowing",
+        "mma-half",
+        "tails-half",
         "tails",
         "product",
         "product-wgmma",

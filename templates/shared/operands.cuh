@@ -8,9 +8,4 @@ DEVICE void copy_elements(Element* to, const Element* from, bool present) {
 }
 
 // cuDNN leaves the bias to a second kernel, so on a GPU the reference rounds the sum before it too.
-DEVICE float with_bias(float sum, float bias) {
-#ifdef __CUDACC__
-  sum = round_to<Element>(sum);
-#endif
-  return sum + bias;
-}
+DEVICE float with_bias(float sum, float bias) { return round_on_gpu<Element>(sum) + bias; }
