@@ -52,9 +52,9 @@ class _Workload:
         self.batches: int = largest["batches"]
         self.rows: int = left["largest_rows"]
         self.columns: int = right["largest_rows"]
-        self.slabs = ceil_div(int(largest["depth"]), SLAB_K)
+        self.slabs: int = ceil_div(largest["depth"], SLAB_K)
         self.may_stage = self.columns % 8 == 0 or not right["rows"].isdigit()
-        self.outputs = self.batches * self.rows * self.columns
+        self.outputs: int = self.batches * self.rows * self.columns
         lines = sum(side["largest_rows"] * (self.batches if side["is_batched"] else 1) for side in (left, right))
         self.bytes: int = 2 * (lines * largest["depth"] + self.outputs)
 
