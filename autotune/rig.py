@@ -1,25 +1,29 @@
-"""One problem on one device: the options, the processes, and the conditions of any measurement."""
+"""One problem on one kind of device: the options, the processes, and the conditions of any measurement."""
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from autotune.build.pool import BUILDS_PER_PROCESS, BuildPool
+from autotune.devices import device_specs
 from autotune.errors import InputError
+from autotune.fleet import Fleet, Station, cluster_fleet, local_fleet
+from autotune.problem.helpers import helpers_of
 from autotune.problem.source import DTYPES, MODES, Problem
-from autotune.process.remote import Nursery, Remote
-from autotune.verdict.referee import WORKER, Referee, call_users_code
+from autotune.process.remote import NodeLostError, Nursery, Remote
+from autotune.verdict.referee import Referee, call_users_code
 from autotune.verdict.results import Device, Setup
 
 PLANNER = "autotune.plan.planner:Planner"
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    device: str | None = None  # "cpu", "cuda" or "cuda:N"; by default a GPU where there is one
+    device: str | None = None  # "cpu", "cuda", "cuda:N", a list with commas, or "all"; by default a GPU if any
     seed: int = 0
     mode: str = MODES[0]  # "eval" calls model.eval() on the reference and the submission
     tf32: bool = False  # whether matrix products may use TF32, in the reference and in kernels
@@ -40,6 +44,8 @@ class Options:
     build_timeout: float = 300.0
 
     def __post_init__(self) -> None:
+        if self.device:
+            device_specs(self.device)
         if self.mode not in MODES:
             raise InputError(f"--mode takes {' or '.join(MODES)}, not {self.mode!r}.")
         if self.dtype not in (None, *DTYPES):
@@ -52,6 +58,11 @@ class Options:
         return replace(Problem.read(Path(path), settings, self.mode, self.tf32), dtype=self.dtype, vary=self.vary)
 
     @property
+    def device_type(self) -> str | None:
+        """Of the devices that were named, if any were."""
+        return ("cpu" if "cpu" in self.device else "cuda") if self.device else None
+
+    @property
     def rules(self) -> dict[str, Any]:
         """The options that decide which trial wins."""
         return {"library": self.library, "split": self.split, "knobs": {k: list(v) for k, v in self.knobs.items()}}
@@ -61,18 +72,36 @@ class Options:
 class Rig:
     problem: Problem  # as it was given; `setup` holds it as it is run
     options: Options
-    device: Device
-    compiler: str
+    fleet: Fleet
+    stations: Sequence[Station]  # those of the fleet that work on this problem
     setup: Setup
     shapes: list[list[int]]
-    nursery: Nursery
-    worker: Remote
+
+    @property
+    def device(self) -> Device:
+        return self.stations[0].device
+
+    @property
+    def compiler(self) -> str:
+        return self.fleet.compiler
 
     @property
     def referee(self) -> Referee:
-        return Referee(
-            self.worker, self.setup, timeout=self.options.trial_timeout, build_timeout=self.options.build_timeout
-        )
+        """For all but trials: the same one, until its node is lost."""
+        return self.referee_at(next((each for each in self.stations if not each.is_lost), self.stations[0]))
+
+    def referee_at(self, station: Station) -> Referee:
+        setup, options = replace(self.setup, device=station.device.spec), self.options
+        return Referee(station.worker, setup, timeout=options.trial_timeout, build_timeout=options.build_timeout)
+
+    def on_one_device(self, work: Callable[[Referee], Result]) -> Result:
+        """Where its node is lost, the work starts again on the next, so that all its timings are of one device."""
+        while True:
+            try:
+                return work(self.referee)
+            except NodeLostError:
+                if all(station.is_lost for station in self.stations):
+                    raise
 
     @property
     def conditions(self) -> dict[str, Any]:
@@ -92,8 +121,20 @@ class Rig:
         }
 
     def pool(self, builds_per_process: int = BUILDS_PER_PROCESS) -> BuildPool[Any]:
-        jobs, timeout = self.options.jobs, self.options.build_timeout
-        return BuildPool(self.nursery, jobs=jobs, timeout=timeout, builds_per_process=builds_per_process)
+        timeout = self.options.build_timeout
+        return BuildPool(self.fleet.builders, timeout=timeout, builds_per_process=builds_per_process)
+
+
+def open_fleet(
+    stack: contextlib.ExitStack, nursery: Nursery, options: Options, *, spare: bool = False, compiles: bool = True
+) -> Fleet:
+    if options.ray is not None:
+        return cluster_fleet(stack, options.ray, options.device, jobs=options.jobs)
+    return local_fleet(stack, nursery, options.device, jobs=options.jobs, spare=spare, compiles=compiles)
+
+
+def setup_of(problem: Problem, device: Device, options: Options, *, weights_on_device: bool = False) -> Setup:
+    return Setup(problem, device.spec, options.seed, weights_on_device, helpers_of(problem) if options.ray else {})
 
 
 @contextlib.contextmanager
@@ -101,12 +142,9 @@ def open_rig(
     nursery: Nursery, problem: Problem, options: Options, *, compiles: bool = True
 ) -> Iterator[tuple[Rig, Remote]]:
     """Also gives the planner, which on the host has just shrunk the problem."""
-    with contextlib.closing(Remote(nursery, WORKER)) as worker, contextlib.closing(Remote(nursery, PLANNER)) as planner:
-        device = call_users_code(worker, problem.path, "describe", options.device)
-        compiler = call_users_code(worker, problem.path, "compiler", device.type) if compiles else ""
+    with contextlib.ExitStack() as stack:
+        fleet = open_fleet(stack, nursery, options, compiles=compiles)
+        device, planner = fleet.stations[0].device, stack.enter_context(contextlib.closing(Remote(nursery, PLANNER)))
         small = problem if device.is_gpu else call_users_code(planner, problem.path, "shrink", problem)
         shapes = call_users_code(planner, problem.path, "shapes", small)
-        yield (
-            Rig(problem, options, device, compiler, Setup(small, device.spec, options.seed), shapes, nursery, worker),
-            planner,
-        )
+        yield Rig(problem, options, fleet, fleet.stations, setup_of(small, device, options), shapes), planner

@@ -19,12 +19,12 @@ from autotune.plan.knobs import with_knobs
 from autotune.plan.space import Config, Space, Target
 from autotune.plan.stage import Stage
 from autotune.problem.source import Problem
-from autotune.process.remote import LostError, Nursery, Remote
+from autotune.process.remote import Nursery, Remote
 from autotune.rig import PLANNER, Rig
 from autotune.study.known import Entry, Workload, entries_of, starts
 from autotune.study.records import Run
 from autotune.submission.model_class import model_class
-from autotune.verdict.referee import call_once, call_users_code
+from autotune.verdict.referee import Referee, call_once, call_users_code
 from autotune.verdict.results import Verdict
 
 
@@ -36,14 +36,14 @@ class Session:
 
     @classmethod
     def open(cls, rig: Rig, planner: Remote, template: Template | None) -> "Session":
-        path, arithmetic = rig.problem.path, {}
-        if rig.device.is_gpu:  # the worker wakes the GPU up while the planner traces
-            rig.worker.begin("survey", rig.setup)
-        plan = call_users_code(planner, path, "plan", rig.problem, not rig.device.is_gpu)
-        if rig.device.is_gpu:
-            with contextlib.suppress(LostError):
-                rig.worker.result()
-            arithmetic = call_users_code(rig.worker, path, "survey", rig.setup)
+        on_gpu = rig.device.is_gpu
+
+        def plan_and_survey(referee: Referee) -> tuple[Plan, Mapping[tuple[int, ...], str]]:
+            with referee.surveying() if on_gpu else contextlib.nullcontext():
+                plan = call_users_code(planner, rig.problem.path, "plan", rig.problem, not on_gpu)
+            return plan, referee.survey() if on_gpu else {}
+
+        plan, arithmetic = rig.on_one_device(plan_and_survey)
         return cls(rig, with_template(plan, template) if template else plan.on(target_of(rig)), arithmetic)
 
     def require_something_to_tune(self) -> None:
@@ -100,8 +100,8 @@ class Session:
     def job(self, stage: str, config: Config) -> Job:
         return self.job_of(self.candidate(stage, config))
 
-    def measure(self, stage: str, config: Config, build: Build, best_ms: float | None) -> Verdict:
-        return self.rig.referee.measure(self.plan, self.candidate(stage, config), build, best_ms)
+    def measure(self, referee: Referee, stage: str, config: Config, build: Build, best_ms: float | None) -> Verdict:
+        return referee.measure(self.plan, self.candidate(stage, config), build, best_ms)
 
     def build(self, candidates: Sequence[Candidate]) -> list[Build]:
         with self.pool() as pool:

@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,13 @@ class Builder:
             if "Error building extension" in str(error):
                 return Build(None, first_error(str(error)))
         return Build(extensions)
+
+    def packed(self, method: str, *arguments: str) -> Build:
+        """With the library itself, for a worker on another machine."""
+        if method == "import_submission":  # ninja's folders do not survive a move, so that worker builds for itself
+            return Build("")
+        build = self.build(*arguments)
+        return replace(build, content=Path(build.library).read_bytes()) if build.library else build
 
 
 def _cached(entry: Path) -> Build | None:

@@ -1,13 +1,15 @@
 """Where builds are made and kept."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from autotune.digest import digest
 from autotune.errors import InputError
 
 _ABANDONED_AFTER_SECONDS = 24 * 3600
@@ -32,3 +34,19 @@ def private_folder() -> Iterator[Path]:
                 shutil.rmtree(old)
     with tempfile.TemporaryDirectory(dir=attempts, ignore_cleanup_errors=True) as folder:
         yield Path(folder)
+
+
+def keep_files(files: Mapping[str, bytes]) -> Path:
+    """The folder, named by its content, that now holds these files from another machine."""
+    checksums = sorted((name, hashlib.sha256(content).hexdigest()) for name, content in files.items())
+    folder = cache_folder() / "received" / digest(checksums)
+    try:
+        for name, content in files.items():
+            if not (folder / name).is_file() or (folder / name).read_bytes() != content:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with private_folder() as draft:
+                    (draft / "file").write_bytes(content)
+                    (draft / "file").replace(folder / name)
+    except OSError as error:
+        raise InputError(f"Cannot write to the build cache {cache_folder()}: {error.strerror}.") from None
+    return folder

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Generic, Self, TypeVar
 
 from autotune.build.result import Build
-from autotune.process.remote import LostError, Nursery, Remote
+from autotune.errors import InputError
+from autotune.process.remote import Host, LostError, NodeLostError, Remote
 
 BUILDS_PER_PROCESS = 100  # load_inline also loads each library into its caller
 
@@ -16,18 +17,19 @@ Ticket = TypeVar("Ticket")
 class BuildPool(Generic[Ticket]):
     """Each of joblib's threads tends one builder process. Results come in the order they finish."""
 
-    def __init__(self, nursery: Nursery, *, jobs: int | None, timeout: float, builds_per_process: int) -> None:
+    def __init__(self, hosts: Sequence[Host], *, timeout: float, builds_per_process: int) -> None:
+        """`hosts` has an entry for each build at a time."""
         import joblib  # slow to import, and neither the nursery nor a command that only reads needs it
 
-        self.jobs: int = jobs or joblib.cpu_count()
-        self._nursery, self._timeout, self._builds_per_process = nursery, timeout, builds_per_process
+        self.jobs = len(hosts)
+        self._timeout, self._builds_per_process = timeout, builds_per_process
+        self._builders = [Remote(host, "autotune.build.builder:Builder") for host in hosts]
+        self._closed = False
         self._waiting: queue.SimpleQueue[tuple[Ticket, Job] | None] = queue.SimpleQueue()
         self._done: queue.SimpleQueue[tuple[Ticket, Build] | Exception] = queue.SimpleQueue()
         # With one job joblib would run the lane in our own thread.
         parallel = joblib.Parallel(max(2, self.jobs), backend="threading", return_as="generator")
-        self._lanes = parallel(joblib.delayed(self._lane)() for _ in range(self.jobs))
-        self._builders: list[Remote] = []
-        self._closed = False
+        self._lanes = parallel(joblib.delayed(self._lane)(builder) for builder in self._builders)
 
     def __enter__(self) -> Self:
         return self
@@ -37,7 +39,7 @@ class BuildPool(Generic[Ticket]):
         for _lane in range(self.jobs):
             self._waiting.put(None)
         for builder in self._builders:
-            builder.interrupt()
+            builder.dismiss()
         list(self._lanes)
 
     def submit(self, ticket: Ticket, job: Job) -> None:
@@ -52,12 +54,16 @@ class BuildPool(Generic[Ticket]):
             raise outcome
         return outcome
 
-    def _lane(self) -> None:
-        builder = Remote(self._nursery, "autotune.build.builder:Builder")
-        self._builders.append(builder)
+    def _lane(self, builder: Remote) -> None:
         try:
             while (job := self._waiting.get()) and not self._closed:
-                self._done.put((job[0], self._build(builder, job[1])))
+                try:
+                    self._done.put((job[0], self._build(builder, job[1])))
+                except NodeLostError as lost:
+                    self._waiting.put(job)
+                    if all(each.host.is_lost for each in self._builders):
+                        raise InputError(str(lost)) from None  # and not the loss of the node that measures
+                    return
                 if builder.calls >= self._builds_per_process:
                     builder.close()
         except Exception as error:
@@ -67,16 +73,18 @@ class BuildPool(Generic[Ticket]):
 
     def _build(self, builder: Remote, job: Job) -> Build:
         """A builder that was killed from outside is no fault of the candidate, so it gets a second try."""
+        method, *arguments = ("packed", *job) if builder.host.is_remote else job
         for _attempt in range(2):
             try:
-                builder.begin(*job)
-                if self._closed:
-                    builder.interrupt()
-                return builder.result(self._timeout)  # type: ignore[no-any-return]
+                build: Build = builder.call(method, *arguments, timeout=self._timeout)
             except LostError as lost:
                 failure = Build(None, f"while compiling: {lost}", timed_out=lost.timed_out)
-                if lost.timed_out or self._closed:
+                if lost.timed_out:
                     break
+                continue
+            if build.library is None:
+                builder.host.require_alive()  # its compiler may have been the first to go
+            return build
         return failure
 
 

@@ -1,7 +1,7 @@
 """What came of compiling, read from the compiler's own words."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,7 @@ class Build:
     spill_bytes: int | None = None
     binary: str | None = None  # equal for builds of the same program
     timed_out: bool = False
+    content: bytes | None = field(default=None, repr=False)  # of a library that was built on another machine
 
 
 def first_error(log: str) -> str:

@@ -13,6 +13,7 @@ from autotune.plan.space import Config, Knob, Space, Variant
 from autotune.problem.source import read_python
 from autotune.rig import Rig
 from autotune.study.records import Run, StageResult, Trial, Winner
+from autotune.verdict.referee import Referee
 from autotune.verdict.results import Judgement, Verdict
 
 STAGE = "submission"
@@ -63,8 +64,8 @@ class ConstantTuning:
     def job(self, stage: str, config: Config) -> Job:
         return "import_submission", with_constants(self._text, config), self._folder(config)
 
-    def measure(self, stage: str, config: Config, build: Build, best_ms: float | None) -> Verdict:
-        return self._judge(config, build, whole_gate=False).verdict
+    def measure(self, referee: Referee, stage: str, config: Config, build: Build, best_ms: float | None) -> Verdict:
+        return self._judge(referee, config, build, whole_gate=False).verdict
 
     def winner(self, run: Run) -> Winner:
         passed = [trial for trial in run.passed() if trial.config in self.spaces[STAGE]]
@@ -93,14 +94,17 @@ class ConstantTuning:
     def _judge_all(self, trials: Sequence[Trial]) -> list[tuple[Trial, Judgement]]:
         with self.pool() as pool:
             builds = build_all(pool, [self.job(STAGE, trial.config) for trial in trials])
-        return [(t, self._judge(t.config, build, whole_gate=True)) for t, build in zip(trials, builds, strict=True)]
+        built = list(zip(trials, builds, strict=True))
+        return self.rig.on_one_device(
+            lambda referee: [(t, self._judge(referee, t.config, build, whole_gate=True)) for t, build in built]
+        )
 
-    def _judge(self, config: Config, build: Build, *, whole_gate: bool) -> Judgement:
+    def _judge(self, referee: Referee, config: Config, build: Build, *, whole_gate: bool) -> Judgement:
         if build.library is None:
             return Judgement(Verdict.of_failed(build))
-        self.rig.referee.start_afresh()
+        referee.start_afresh()
         text = with_constants(self._text, config)
-        return self.rig.referee.judge(text, self._path, extensions=build.library, whole_gate=whole_gate)
+        return referee.judge(text, self._path, extensions=build.library, whole_gate=whole_gate)
 
     def _folder(self, config: Config) -> str:
         return str(self._builds / digest(sorted(config.items())))

@@ -8,8 +8,9 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping
+from concurrent.futures import CancelledError
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from autotune.errors import InputError
 
@@ -23,8 +24,47 @@ class LostError(Exception):
         self.killed = killed  # by somebody else: a fault of its own gives another signal
 
 
+class NodeLostError(InputError):
+    """The child's whole machine is gone, through no fault of its work. This ends a command only if none is left."""
+
+
+class Host(Protocol):
+    """Where children run: this machine's nursery, or a node of a cluster."""
+
+    is_remote: bool  # then it shares no files with the others
+    is_lost: bool
+
+    def spawn(self) -> tuple[Connection, socket.socket]:
+        """A child's connection, and its lifeline."""
+
+    def require_alive(self) -> None:
+        """Before a failure is blamed on what ran there. Raises NodeLostError."""
+
+
+def launch(module: str, control: int, prelude: str = "") -> subprocess.Popen[bytes]:
+    """Runs the module's `main`, which gets one end of a socket."""
+    start = f"{prelude}import sys; sys.path[:] = {sys.path!r}; from {module} import main; main({control})"
+    # Standard output is kept for results, and Ctrl-C for the coordinator.
+    return subprocess.Popen(
+        [sys.executable, "-c", start], stdin=subprocess.DEVNULL, stdout=2, pass_fds=[control], start_new_session=True
+    )
+
+
+def request_child(control: socket.socket, request: bytes) -> tuple[Connection, socket.socket]:
+    (work, their_work), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
+    with work, their_work, their_lifeline:
+        try:
+            socket.send_fds(control, [request], [their_work.fileno(), their_lifeline.fileno()])
+        except OSError:
+            lifeline.close()
+            raise BrokenPipeError from None
+        return Connection(work.detach()), lifeline
+
+
 class Nursery:
     """Starts the fork server of nursery.py. Leaving the block ends it and all its children."""
+
+    is_remote = is_lost = False
 
     def __init__(self) -> None:
         if sys.platform != "linux":
@@ -38,18 +78,7 @@ class Nursery:
     @staticmethod
     def _launch(control: int) -> subprocess.Popen[bytes]:
         # A quarter of the imports' time is otherwise spent collecting garbage.
-        start = (
-            f"import gc, sys; gc.disable(); sys.path[:] = {sys.path!r}; "
-            f"from autotune.process.nursery import main; main({control})"
-        )
-        # Standard output is kept for results, and Ctrl-C for the coordinator.
-        return subprocess.Popen(
-            [sys.executable, "-c", start],
-            stdin=subprocess.DEVNULL,
-            stdout=2,
-            pass_fds=[control],
-            start_new_session=True,
-        )
+        return launch("autotune.process.nursery", control, "import gc; gc.disable(); ")
 
     def __enter__(self) -> Self:
         return self
@@ -62,16 +91,16 @@ class Nursery:
         self._process.wait()
 
     def spawn(self) -> tuple[Connection, socket.socket]:
-        (work, their_work), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
-        with self._lock, their_work, their_lifeline:
+        with self._lock:
             try:
-                socket.send_fds(self._control, [b"+"], [their_work.fileno(), their_lifeline.fileno()])
-            except OSError:
-                work.close()
-                lifeline.close()
+                child = request_child(self._control, b"+")
+            except BrokenPipeError:
                 raise InputError("The process that starts workers has ended. Run the same command again.") from None
             self._has_children = True
-        return Connection(work.detach()), lifeline
+        return child
+
+    def require_alive(self) -> None:
+        """This machine is."""
 
 
 class Remote:
@@ -80,8 +109,9 @@ class Remote:
     The class is named as "module:Class", because importing it would import torch here too.
     """
 
-    def __init__(self, nursery: Nursery, served: str) -> None:
-        self._nursery, self._served = nursery, served
+    def __init__(self, host: Host, served: str) -> None:
+        self.host, self._served = host, served
+        self._is_dismissed = False
         self._child: tuple[Connection, socket.socket] | None = None
         self.calls = 0  # of the present child
 
@@ -92,10 +122,13 @@ class Remote:
     def begin(self, method: str, *arguments: object) -> None:
         with contextlib.suppress(ConnectionError):  # `result` will find it dead
             if self._child is None:
-                self._child = self._nursery.spawn()
+                self._child = self.host.spawn()
                 self._child[0].send(self._served)
             self.calls += 1
             self._child[0].send((method, arguments))
+        if self._is_dismissed:
+            self.close()
+            raise CancelledError
 
     def result(self, timeout: float | None = None, phases: Mapping[str, float] | None = None) -> Any:
         """`phases` gives the time-out that begins anew whenever the child announces one."""
@@ -107,10 +140,10 @@ class Remote:
                     break
                 timeout = (phases or {}).get(message, timeout)
             else:
-                self.close()
+                self._bury()
                 raise LostError(f"no result after {timeout:g} s", timed_out=True)
         except (EOFError, OSError):
-            code = self.close()
+            code = self._bury()
             cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             raise LostError(f"the process {cause}", killed=code == -signal.SIGKILL) from None
         value, error = message
@@ -118,8 +151,9 @@ class Remote:
             raise error
         return value
 
-    def interrupt(self) -> None:
-        """From another thread: ends the child, so that a call in progress is lost at once."""
+    def dismiss(self) -> None:
+        """From another thread: ends the child for good. A call in progress raises CancelledError, as do later ones."""
+        self._is_dismissed = True
         if child := self._child:
             with contextlib.suppress(OSError):
                 child[1].shutdown(socket.SHUT_WR)
@@ -133,3 +167,11 @@ class Remote:
             lifeline.shutdown(socket.SHUT_WR)
             return int(struct.unpack("i", lifeline.recv(4))[0])
         return -signal.SIGKILL
+
+    def _bury(self) -> int:
+        """Closes a child that has failed, and raises where that was not its own doing."""
+        code = self.close()
+        if self._is_dismissed:
+            raise CancelledError from None
+        self.host.require_alive()
+        return code

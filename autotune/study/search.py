@@ -1,4 +1,4 @@
-"""The search loop: ask, build, measure, tell, with builds running ahead of the worker."""
+"""The search loop: ask, build, measure, tell, with builds running ahead of the workers."""
 
 import math
 import time
@@ -10,9 +10,13 @@ from typing import Protocol
 
 from autotune.build.pool import Job
 from autotune.build.result import Build
+from autotune.fleet import Station
 from autotune.plan.space import Config, Space
+from autotune.rig import Rig
+from autotune.study.lanes import Lane, Lanes
 from autotune.study.ledger import Ledger, Pending
 from autotune.study.records import Run
+from autotune.verdict.referee import Referee
 from autotune.verdict.results import Cause, Verdict
 
 GIVE_UP_AFTER = 24  # failures of a stage, with no success
@@ -30,11 +34,14 @@ class Tuning(Protocol):
     """What is being searched."""
 
     @property
+    def rig(self) -> Rig: ...
+
+    @property
     def spaces(self) -> Mapping[str, Space]: ...
 
     def job(self, stage: str, config: Config) -> Job: ...
 
-    def measure(self, stage: str, config: Config, build: Build, best_ms: float | None) -> Verdict: ...
+    def measure(self, referee: Referee, stage: str, config: Config, build: Build, best_ms: float | None) -> Verdict: ...
 
 
 class Builds(Protocol):
@@ -61,8 +68,8 @@ class Search:
         }
 
     def build_ahead(self) -> None:
-        """Enough to keep every builder busy while the worker measures, and few enough to learn from results."""
-        window = self._pool.jobs + max(1, self._pool.jobs // 4)
+        """Enough to keep every builder busy while the workers measure, and few enough to learn from results."""
+        window = self._pool.jobs + max(1, self._pool.jobs // 4) + len(self._tuning.rig.stations) - 1
         missing = self._trials - len(self._ledger.run.trials)
         while self._in_flight < min(window, missing) and (stage := self._neediest_stage()):
             pending = self._ledger.ask(stage)
@@ -74,25 +81,39 @@ class Search:
         self, *, deadline: float, on_trial: Callable[[Run], None] = lambda run: None, hangs: float = math.inf
     ) -> Stop:
         """Says why it stopped. It gives up after so many `hangs` on the device."""
-        run = self._ledger.run
-        while len(run.trials) < self._trials:
-            left = deadline - time.monotonic()
-            if left <= 0 or hangs <= 0:
-                return Stop.TIMEOUT if left <= 0 else Stop.HANGING
-            self.build_ahead()
-            if not self._in_flight:
-                return Stop.FAILING if any(map(self._is_failing, self._tuning.spaces)) else Stop.SPENT
-            if built := self._pool.next_done(None if math.isinf(left) else left):
-                hangs -= self._finish(*built).cause == Cause.TIMEOUT and built[1].library is not None
+        run, stations = self._ledger.run, self._tuning.rig.stations
+        stop = None
+        with (Lanes if len(stations) > 1 else Lane)(stations, self._pool.next_done, self._measure) as lanes:
+            while not stop and len(run.trials) < self._trials:
+                left = deadline - time.monotonic()
+                if left <= 0 or hangs <= 0:
+                    stop = Stop.TIMEOUT if left <= 0 else Stop.HANGING
+                    break
+                self.build_ahead()
+                if not self._in_flight:
+                    stop = Stop.FAILING if any(map(self._is_failing, self._tuning.spaces)) else Stop.SPENT
+                elif measured := lanes.next_done(None if math.isinf(left) else left):
+                    pending, build, verdict = measured
+                    self._finish(pending, verdict)
+                    hangs -= verdict.cause == Cause.TIMEOUT and build.library is not None
+                    on_trial(run)
+            for pending, _, verdict in lanes.rest():
+                self._finish(pending, verdict)
                 on_trial(run)
-        return Stop.TRIALS
+        return stop or Stop.TRIALS
 
-    def _finish(self, pending: Pending, build: Build) -> Verdict:
+    def _measure(self, station: Station, pending: Pending, build: Build) -> Verdict:
+        """May run in a thread of the station's, and so only reads what `_finish` writes."""
         stage = pending.stage
         if twin := self._timed.get((stage, build.binary or "")):
-            verdict = replace(twin.verdict, same_as=twin.number)
-        else:
-            verdict = self._tuning.measure(stage, pending.config, build, self._best_ms.get(stage))
+            return replace(twin.verdict, same_as=twin.number)
+        referee = self._tuning.rig.referee_at(station)
+        verdict = self._tuning.measure(referee, stage, pending.config, build, self._best_ms.get(stage))
+        station.trials += build.library is not None
+        return verdict
+
+    def _finish(self, pending: Pending, verdict: Verdict) -> None:
+        stage = pending.stage
         trial = self._ledger.tell(pending, verdict)
         if verdict.passed and verdict.binary:
             self._timed.setdefault((stage, verdict.binary), trial)
@@ -100,7 +121,6 @@ class Search:
         self._finished[stage] += 1
         if verdict.ms is not None:
             self._best_ms[stage] = min(verdict.ms, self._best_ms.get(stage, math.inf))
-        return verdict
 
     def _is_failing(self, stage: str) -> bool:
         return stage not in self._best_ms and self._finished[stage] >= GIVE_UP_AFTER

@@ -11,6 +11,7 @@ from autotune.session import Session
 from autotune.study.records import Run, StageResult, Trial, Winner
 from autotune.submission.header import header
 from autotune.submission.text import assemble, submission_text, with_header
+from autotune.verdict.referee import Referee
 from autotune.verdict.results import TIE, Cause, Judgement, Verdict, is_hopeless
 
 FINALISTS, RESERVES = 5, 7
@@ -28,11 +29,14 @@ class _Ranking:
 
 class Finals:
     def __init__(self, session: Session, run: Run) -> None:
-        self._session, self._run = session, run
+        self._session, self._run, self._referee = session, run, session.rig.referee
         self._judged: dict[frozenset[int], tuple[Judgement, str]] = {}
 
     def winner(self) -> Winner:
-        session = self._session
+        return self._session.rig.on_one_device(self._winner)
+
+    def _winner(self, referee: Referee) -> Winner:
+        session, self._referee, self._judged = self._session, referee, {}
         rankings = {name: self._rank(name) for name in session.plan.stages}
         choice = {name: ranking.contenders[0] for name, ranking in rankings.items() if ranking.contenders}
         rejected: dict[int, str] = {}
@@ -108,16 +112,13 @@ class Finals:
         return self._judged[key]
 
     def _gate(self, candidates: Sequence[Candidate], text: str, **how: Any) -> Judgement:
-        libraries = {}
-        for candidate, build in zip(candidates, self._session.build(candidates), strict=True):
-            if build.library is None:
-                return Judgement(Verdict.of_failed(build))
-            libraries[candidate.name] = build.library
+        builds = dict(zip((candidate.name for candidate in candidates), self._session.build(candidates), strict=True))
+        if failed := [build for build in builds.values() if build.library is None]:
+            return Judgement(Verdict.of_failed(failed[0]))
         declared = {c.stage.layer: str(c.config["ARITHMETIC"]) for c in candidates if c.stage.layer}
         # A user's template declares nothing, so it is held to the reference's arithmetic at the tuned shape.
         arithmetic = None if self._session.rig.options.template else declared
-        referee = self._session.rig.referee
-        return referee.judge(text, Path("<submission>"), libraries=libraries, arithmetic=arithmetic, **how)
+        return self._referee.judge(text, Path("<submission>"), builds, arithmetic=arithmetic, **how)
 
     def _rank(self, name: str) -> _Ranking:
         session = self._session
@@ -135,7 +136,7 @@ class Finals:
             finalists += joining
             candidates = [session.candidate(name, trial.config) for trial in finalists]
             entrants = list(zip(candidates, session.build(candidates), strict=True))
-            times = session.rig.referee.race(session.plan, entrants)
+            times = self._referee.race(session.plan, entrants)
             ms |= dict(zip((trial.number for trial in finalists), times or [], strict=False))
         eager_ms = times[-1] if times and session.rig.device.is_gpu else None
         reserves = _reserves(passed[len(finalists) :], FINALISTS + RESERVES - len(finalists))

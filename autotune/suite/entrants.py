@@ -3,7 +3,6 @@
 import ast
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +10,10 @@ from typing import Any
 
 from autotune.digest import digest
 from autotune.errors import InputError
-from autotune.problem.source import Problem, read_python, read_text
+from autotune.problem.helpers import USUAL_IMPORTS, helpers_of, imports
+from autotune.problem.source import Problem, read_text
 from autotune.rig import Options
 
-_USUAL_IMPORTS = {"torch", "numpy", "kernelbench", *sys.stdlib_module_names} - {"os", "sys", "importlib"}
 _GLOBAL_SWITCHES = re.compile(r"backends|set_\w+|use_deterministic_algorithms|setattr|exec|__import__")
 
 
@@ -85,27 +84,11 @@ def _entrant(name: str, path: Path, settings: Mapping[str, Any], options: Option
         problem = options.problem(path)
         problem = problem.with_settings({name: settings[name] for name in settings if name in problem.constants()})
         tree = problem.tree()
-        helpers: dict[str, str] = {}
-        _add_helpers(tree, path.resolve().parent, helpers)
+        helpers = {name: ast.unparse(ast.parse(text)) for name, text in helpers_of(problem).items()}
         identity = digest(problem.digest, options.mode, sorted(helpers.items()))
     except (InputError, RecursionError) as error:
         return Entrant(name, path, unreadable=str(error))
     return Entrant(name, path, problem, f"{path.stem[:48]}-{identity[:10]}", _is_tidy(tree))
-
-
-def _add_helpers(tree: ast.Module, folder: Path, helpers: dict[str, str]) -> None:
-    """The modules and packages beside a problem that it imports, directly or not."""
-    for module in _imports(tree) - _USUAL_IMPORTS:
-        for file in (*folder.glob(f"{module}.py"), *folder.glob(f"{module}/**/*.py")):
-            if (name := str(file.relative_to(folder))) not in helpers:
-                helpers[name] = ast.unparse(helper := ast.parse(read_python(file)))
-                _add_helpers(helper, folder, helpers)
-
-
-def _imports(tree: ast.Module) -> set[str]:
-    names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module]
-    return {name.partition(".")[0] for name in names}
 
 
 def _is_tidy(tree: ast.Module) -> bool:
@@ -122,4 +105,4 @@ def _is_tidy(tree: ast.Module) -> bool:
         for part in ast.walk(node.value)
         if isinstance(part, ast.Name)
     }
-    return _imports(tree) <= _USUAL_IMPORTS and not (patched & imported or any(map(_GLOBAL_SWITCHES.fullmatch, words)))
+    return imports(tree) <= USUAL_IMPORTS and not (patched & imported or any(map(_GLOBAL_SWITCHES.fullmatch, words)))

@@ -1,8 +1,7 @@
 """Planning ahead of the device, in a few planners that are kept warm."""
 
 import queue
-import threading
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 from autotune.plan.cover import Plan
@@ -14,26 +13,21 @@ Scouted = tuple[Plan, list[list[int]]]  # with the shapes of the inputs
 
 
 class _Planner(Remote):
-    """Warms up each new child, and starts none once the suite is stopping."""
+    """Warms up each new child."""
 
-    def __init__(self, nursery: Nursery, stopping: threading.Event) -> None:
+    def __init__(self, nursery: Nursery) -> None:
         super().__init__(nursery, "autotune.suite.scout:Scout")
-        self._stopping = stopping
 
     def begin(self, method: str, *arguments: object) -> None:
         if not self.calls and method != "warm_up":
             self.call("warm_up")
         super().begin(method, *arguments)
-        if self._stopping.is_set():
-            self.close()
-            raise CancelledError
 
 
 class Scouts:
     def __init__(self, nursery: Nursery, count: int, *, for_host: bool, timeout: float) -> None:
         self._for_host, self._timeout = for_host, timeout
-        self._stopping = threading.Event()
-        self._planners = [_Planner(nursery, self._stopping) for _ in range(count)]
+        self._planners = [_Planner(nursery) for _ in range(count)]
         self._idle: queue.LifoQueue[_Planner] = queue.LifoQueue()
         for planner in self._planners:
             self._idle.put(planner)
@@ -43,10 +37,9 @@ class Scouts:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stopping.set()
         self._threads.shutdown(wait=False, cancel_futures=True)
         for planner in self._planners:
-            planner.interrupt()
+            planner.dismiss()
         self._threads.shutdown()
         for planner in self._planners:
             planner.close()

@@ -1,7 +1,6 @@
 """What the worker finds out about the machine that it runs on."""
 
 import platform
-import re
 from typing import Any
 
 import torch
@@ -19,8 +18,6 @@ _CUDA_TORCH = "Install a CUDA build of torch: https://pytorch.org/get-started/lo
 
 def describe_device(spec: str | None) -> Device:
     spec = spec or ("cuda" if torch.cuda.is_available() else "cpu")
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", spec):
-        raise InputError(f"--device takes cpu, cuda or cuda:N, not {spec!r}.")
     version = str(torch.__version__)
     if spec == "cpu":
         return Device(

@@ -1,7 +1,7 @@
 """The coordinator's side of the worker: a crash or a hang becomes a verdict like any other."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,8 +38,9 @@ class Referee:
             self._worker.close()
         # A spoiled bench or a killed worker may be another's doing. A second time, it is this candidate's.
         for _attempt in range(2):
+            library = self._library(build)
             self._prepare(plan, candidate)
-            verdict = self._call("measure", candidate.name, launch_code(candidate), build.library, best_ms)
+            verdict = self._call("measure", candidate.name, launch_code(candidate), library, best_ms)
             if verdict and verdict.detail != KILLED:
                 break
         verdict = verdict or Verdict(Cause.STRAY_WRITE.value, "it writes to memory that is not its own")
@@ -47,13 +48,25 @@ class Referee:
 
     def race(self, plan: Plan, entrants: Sequence[tuple[Candidate, Build]]) -> list[float] | None:
         """Fresh times of candidates for one stage, and last of PyTorch. None if one of them failed."""
+        codes = [(launch_code(candidate), self._library(build)) for candidate, build in entrants]
         self._prepare(plan, entrants[0][0])
-        codes = [(launch_code(candidate), build.library) for candidate, build in entrants]
         times = self._call("race", entrants[0][0].name, codes)
         if isinstance(times, list):
             return times
         self._worker.close()
         return None
+
+    @contextlib.contextmanager
+    def surveying(self) -> Iterator[None]:
+        """The worker wakes the GPU up and surveys the problem, while the caller does something else."""
+        self._worker.begin("survey", self._setup)
+        yield
+        with contextlib.suppress(LostError):
+            self._worker.result()
+
+    def survey(self) -> Mapping[tuple[int, ...], str]:
+        """How the reference rounds each layer."""
+        return dict(call_users_code(self._worker, self._setup.problem.path, "survey", self._setup))
 
     def baseline(self) -> Baseline:
         path, timeout = self._setup.problem.path, self._phases["checking"]
@@ -70,16 +83,23 @@ class Referee:
     def start_afresh(self) -> None:
         self._worker.close()
 
-    def judge(self, text: str, path: Path, **how: Any) -> Judgement:
-        """`how` holds the fields of a Hearing."""
+    def judge(self, text: str, path: Path, builds: Mapping[str, Build] | None = None, **how: Any) -> Judgement:
+        """`builds` are our kernels in it, by name. `how` holds the other fields of a Hearing."""
+        libraries = {name: self._library(build) for name, build in (builds or {}).items()}
         for _attempt in range(2):
-            result = self._call("judge", self._setup, text, path, Hearing(**how))
+            result = self._call("judge", self._setup, text, path, Hearing(libraries=libraries, **how))
             if not isinstance(result, Verdict) or result.detail != KILLED:
                 break
         judgement: Judgement = Judgement(result) if isinstance(result, Verdict) else result
         if not judgement.verdict.passed:
             self._worker.close()
         return judgement
+
+    def _library(self, build: Build) -> str:
+        """Its path on the worker's machine."""
+        if build.content is None:
+            return str(build.library)
+        return str(call_users_code(self._worker, self._setup.problem.path, "receive", build.content))
 
     def _prepare(self, plan: Plan, candidate: Candidate) -> None:
         # Where shapes vary, the seed must not choose the one on which all trials are timed.

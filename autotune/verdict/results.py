@@ -46,6 +46,7 @@ class Setup:
     device: str
     seed: int
     weights_on_device: bool = False  # drawn there, which is far quicker, and gives other values than the evaluator's
+    helpers: Mapping[str, str] = field(default_factory=dict)  # the modules beside the problem, for another machine
 
 
 @dataclass(frozen=True)

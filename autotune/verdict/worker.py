@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.utils.cpp_extension
 
-from autotune.build.cache import private_folder
+from autotune.build.cache import keep_files, private_folder
 from autotune.build.toolchain import Check, require_compiler
 from autotune.candidate.python import StageReference
 from autotune.digest import digest
@@ -49,6 +49,14 @@ class Worker:
 
     def describe(self, spec: str | None) -> Device:
         return machine.describe_device(spec)
+
+    def gpus(self) -> list[str]:
+        """Where there is none, the one that `describe` will miss."""
+        return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cuda"]
+
+    def receive(self, library: bytes) -> str:
+        """Its path on this machine."""
+        return str(keep_files({"kernel.so": library}) / "kernel.so")
 
     def compiler(self, device_type: str) -> str:
         return require_compiler(device_type)
@@ -205,6 +213,8 @@ class Worker:
             torch.cuda.set_device(device)
         else:
             torch.set_num_threads(1)  # the other cores are compiling
+        if setup.helpers:
+            sys.path.append(str(keep_files({name: text.encode() for name, text in setup.helpers.items()})))
         self._problem = LoadedProblem(setup.problem, device, weights_on_device=setup.weights_on_device)
         self._timer = _timer_of(device)
         self._setup, self._benches = setup, {}

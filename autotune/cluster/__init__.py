@@ -1,0 +1,1 @@
+"""Child processes on other machines. Ray places one nursery on each node and carries bytes, and does nothing else."""

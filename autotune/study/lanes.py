@@ -1,0 +1,94 @@
+"""Measuring what has been built: on one device in the caller's thread, or on several in a thread each."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
+
+from autotune.build.result import Build
+from autotune.fleet import Station
+from autotune.process.remote import NodeLostError
+from autotune.study.ledger import Pending
+from autotune.verdict.results import Verdict
+
+POLL_SECONDS = 0.05
+
+Measured = tuple[Pending, Build, Verdict]
+NextBuilt = Callable[[float | None], tuple[Pending, Build] | None]  # within a time-out
+Measure = Callable[[Station, Pending, Build], Verdict]
+
+
+class Lane:
+    def __init__(self, stations: Sequence[Station], next_built: NextBuilt, measure: Measure) -> None:
+        self._stations, self._next_built, self._measure = stations, next_built, measure
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def next_done(self, timeout: float | None) -> Measured | None:
+        built = self._next_built(timeout)
+        return built and (*built, self._measure(self._stations[0], *built))
+
+    def rest(self) -> Iterator[Measured]:
+        """Starts no more, and waits for what is on the devices."""
+        yield from ()
+
+
+class Lanes(Lane):
+    """What a lost node was measuring goes to another."""
+
+    def __enter__(self) -> Self:
+        self._done: queue.SimpleQueue[Measured | Exception] = queue.SimpleQueue()
+        self._orphans: queue.SimpleQueue[tuple[Pending, Build]] = queue.SimpleQueue()
+        self._stopping = False
+        self._threads = [threading.Thread(target=self._lane, args=[each], daemon=True) for each in self._stations]
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping = True
+        for station, thread in zip(self._stations, self._threads, strict=True):
+            if thread.is_alive():
+                station.worker.dismiss()
+        for thread in self._threads:
+            thread.join()
+
+    def next_done(self, timeout: float | None) -> Measured | None:
+        try:
+            outcome = self._done.get(timeout=timeout)
+        except queue.Empty:
+            return None
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def rest(self) -> Iterator[Measured]:
+        self._stopping = True
+        for thread in self._threads:
+            thread.join()
+        while measured := self.next_done(0):
+            yield measured
+
+    def _lane(self, station: Station) -> None:
+        try:
+            while not self._stopping:
+                if built := self._take():
+                    try:
+                        self._done.put((*built, self._measure(station, *built)))
+                    except NodeLostError:
+                        self._orphans.put(built)
+                        if all(each.is_lost for each in self._stations):
+                            raise
+                        return
+        except Exception as error:
+            self._done.put(error)
+
+    def _take(self) -> tuple[Pending, Build] | None:
+        try:
+            return self._orphans.get_nowait()
+        except queue.Empty:
+            return self._next_built(POLL_SECONDS)
