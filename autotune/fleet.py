@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,29 +43,38 @@ class Fleet:
     """All its devices are of one model, so that their timings compare."""
 
     stations: Sequence[Station]
-    compiler: str
     builders: Sequence[Host]  # one entry for each build at a time
-    left_out: Sequence[str] = ()
-    nodes: Sequence[Node] = field(default_factory=list)
-
-    def report(self) -> dict[str, Any]:
-        return {
-            "workers": [
-                {"device": each.device.spec, "node": each.node, "trials": each.trials, "lost": each.is_lost}
-                for each in self.stations
-            ]
-        }
+    left_out: Sequence[str]  # devices and nodes, and why
+    nodes: Sequence[Node] = ()
+    compiler: str = ""
 
     @property
-    def warnings(self) -> list[str]:
+    def device(self) -> Device:
+        return self.stations[0].device
+
+    def with_compiler(self) -> "Fleet":
+        """Raises InputError where there is none."""
+        return replace(self, compiler=self.compiler or _ask(self.stations[0].worker, "compiler", self.device.type))
+
+    @property
+    def workers(self) -> list[dict[str, Any]]:
+        return [
+            {"device": each.device.spec, "node": each.node, "trials": each.trials, "lost": each.is_lost}
+            for each in self.stations
+        ]
+
+    @property
+    def disturbances(self) -> list[str]:
         several = len(self.stations) > 1
-        disturbed = [f"{each}: " * several + text for each in self.stations for text in each.device.warnings]
-        lost = [f"Node {node.name} was lost, and the others took its work." for node in self.nodes if node.is_lost]
-        return [*disturbed, *self.left_out, *lost]
+        return [f"{each}: " * several + text for each in self.stations for text in each.device.warnings]
+
+    @property
+    def losses(self) -> list[str]:
+        return [f"Node {node.name} was lost, and the others took its work." for node in self.nodes if node.is_lost]
 
 
 def local_fleet(
-    stack: contextlib.ExitStack, nursery: Nursery, device: str | None, *, jobs: int | None, spare: bool, compiles: bool
+    stack: contextlib.ExitStack, nursery: Nursery, device: str | None, *, jobs: int | None, spare: bool
 ) -> Fleet:
     """With `spare`, builders leave cores to the workers of GPUs."""
     import joblib  # slow to import
@@ -76,9 +85,8 @@ def local_fleet(
     if left_out and specs != [ALL]:
         models = ", ".join(f"{each} is {each.device.name}" for each in found)
         raise InputError(f"--device names GPUs of different models, whose timings do not compare: {models}.")
-    compiler = _ask(stations[0].worker, "compiler", stations[0].device.type) if compiles else ""
     jobs = jobs or _cores_for_builds(joblib.cpu_count(), stations if spare else [])
-    return Fleet(stations, compiler, [nursery] * jobs, left_out)
+    return Fleet(stations, [nursery] * jobs, left_out)
 
 
 def cluster_fleet(stack: contextlib.ExitStack, address: str, device: str | None, *, jobs: int | None) -> Fleet:
@@ -107,7 +115,9 @@ def cluster_fleet(stack: contextlib.ExitStack, address: str, device: str | None,
     torch, machine = stations[0].device.torch, _ask(stations[0].worker, "describe", "cpu").name
     fitting = [toolchain for toolchain in toolchains.values() if toolchain[1:] == (torch, machine)]
     if not fitting:
-        raise InputError(" ".join([f"No node of the Ray cluster has a free CPU to build for torch {torch}.", *left_out]))
+        raise InputError(
+            " ".join([f"No node of the Ray cluster has a free CPU to build for torch {torch}.", *left_out])
+        )
     chosen, lanes = max(sorted(fitting), key=fitting.count), []
     for node, toolchain in toolchains.items():
         if toolchain == chosen:
@@ -115,7 +125,7 @@ def cluster_fleet(stack: contextlib.ExitStack, address: str, device: str | None,
         else:
             left_out.append(f"Node {node.name} builds nothing: it has {'; '.join(toolchain)}, not {'; '.join(chosen)}.")
     builders = [node for across in itertools.zip_longest(*lanes) for node in across if node]
-    return Fleet(stations, chosen[0], builders[: claim.cpus], [*left_out, *other_models], nodes)
+    return Fleet(stations, builders[: claim.cpus], [*left_out, *other_models], nodes, compiler=chosen[0])
 
 
 def _stations_of(stack: contextlib.ExitStack, host: Host, specs: Sequence[str | None]) -> list[Station]:

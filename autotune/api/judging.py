@@ -1,6 +1,6 @@
 """eval and doctor."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from autotune import reports
@@ -36,6 +36,7 @@ def judge_text(
     sanitize: bool = False,
     against_compile: bool = False,
 ) -> Report:
+    options = replace(options, ray=None)  # a submission builds itself, and is judged, on this machine
     with Nursery() as nursery, open_rig(nursery, source, options, compiles="load_inline" in text) as (rig, _):
         solo = call_once(nursery, STANDALONE, path, "run", rig.setup, text, sanitize) if alone else Solo()
         if solo.failure:

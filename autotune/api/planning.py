@@ -27,7 +27,7 @@ def make_plan(problem: PathLike, *, settings: Settings = None, options: Options 
     source = options.problem(problem, settings)
     template = Template.read(Path(options.template)) if options.template else None
     with Nursery() as nursery:
-        plan = plan_in_child(nursery, source, for_host=options.device == "cpu")
+        plan = plan_in_child(nursery, source, for_host=options.device_type == "cpu")
     plan = with_template(plan, template) if template else plan
     exact = Target(split=options.split)
     products = replace(exact, reference_arithmetic="tf32_even") if options.tf32 else exact

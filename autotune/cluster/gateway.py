@@ -95,7 +95,10 @@ def _greet(links: "list[_Link]") -> list[Offer | str]:
     ours, deadline = Version.here(), time.monotonic() + START_SECONDS
     answers: list[Offer | str] = []
     for link, greeting in [(link, link.relay.greet.remote()) for link in links]:
-        name, remedy = link.offer.name, "Every node needs the same autotune as this machine, where Ray's Python finds it."
+        name, remedy = (
+            link.offer.name,
+            "Every node needs the same autotune as this machine, where Ray's Python finds it.",
+        )
         try:
             theirs = ray.get(greeting, timeout=max(0.1, deadline - time.monotonic()))
         except ray.exceptions.RayError as error:

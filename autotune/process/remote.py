@@ -1,6 +1,7 @@
 """The coordinator's side of child processes."""
 
 import contextlib
+import os
 import signal
 import socket
 import struct
@@ -13,6 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Protocol, Self
 
 from autotune.errors import InputError
+from autotune.study.url import without_passwords
 
 
 class LostError(Exception):
@@ -46,7 +48,12 @@ def launch(module: str, control: int, prelude: str = "") -> subprocess.Popen[byt
     start = f"{prelude}import sys; sys.path[:] = {sys.path!r}; from {module} import main; main({control})"
     # Standard output is kept for results, and Ctrl-C for the coordinator.
     return subprocess.Popen(
-        [sys.executable, "-c", start], stdin=subprocess.DEVNULL, stdout=2, pass_fds=[control], start_new_session=True
+        [sys.executable, "-c", start],
+        env=without_passwords(os.environ),
+        stdin=subprocess.DEVNULL,
+        stdout=2,
+        pass_fds=[control],
+        start_new_session=True,
     )
 
 

@@ -5,6 +5,7 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Self
 
 from autotune.build.pool import BuildPool, Job
@@ -38,6 +39,12 @@ class SharedBuilds:
     def __exit__(self, *_: object) -> None:
         self._closed = True
         self._collector.join()
+
+    def stop(self) -> None:
+        """From another thread: whoever waits for a build raises CancelledError."""
+        with self._changed:
+            self._error = CancelledError()
+            self._changed.notify_all()
 
     def request(self, turn: int, job: Job, deliver: _Delivery) -> None:
         with self._changed:
