@@ -52,12 +52,12 @@ def live_progress(trials: int) -> Iterator[Callable[[Report], None]]:
     )
     bar = progress.Progress(*columns, console=out, transient=True, disable=not out.is_terminal, redirect_stdout=False)
     task = bar.add_task("tracing", total=trials)
-    logged_at, logged_best = None, None
+    logged_at, logged_best, warned = None, None, 0
 
     def update(state: Report) -> None:
-        nonlocal logged_at, logged_best
-        if logged_at is None:
-            _say(out, *state["warnings"])
+        nonlocal logged_at, logged_best, warned
+        _say(out, *state["warnings"][warned:])
+        warned = len(state["warnings"])
         best = (
             f"best {_ms(state['best_ms'])}{'' if state['on_gpu'] else ' on the host'}"
             if state["best_ms"]

@@ -67,10 +67,12 @@ def _place_relays(claim: Claim) -> "list[_Link]":
     if not any(node["Resources"].get(needed) for node in nodes):
         raise InputError(f"The Ray cluster has no {needed}.{' `--device cpu` works without one.' * wants_gpus}")
     deadline = time.monotonic() + RELEASE_SECONDS
-    while not any(amounts.get(needed, 0) >= 1 for amounts in (free := _free_resources()).values()):
+    free = _free_resources()
+    while not any(amounts.get(needed, 0) >= 1 for amounts in free.values()):
         if time.monotonic() > deadline:
             raise InputError(f"Other jobs hold every {needed} of the Ray cluster. `ray status` shows them.")
         time.sleep(0.5)
+        free = _free_resources()
     links = []
     for node in nodes:
         amounts = free.get(node["NodeID"], {})

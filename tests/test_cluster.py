@@ -1,0 +1,120 @@
+"""A real Ray cluster on loopback, whose nodes share no cache and no working folder, and are killed."""
+
+import importlib.util
+import json
+import shutil
+import socket
+import sys
+
+import pytest
+from harness import ROOT, problem_text
+from loopback import ENVIRONMENT, Cluster
+from sandbox import NEGATION, start_command, wait_until
+from sandbox import autotune as command
+
+import autotune
+from autotune.cluster import nodes
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="no Ray")
+
+# On a node that is doomed, the problem's inputs stop coming after a number of draws, and it says so.
+FATE = """
+import os, pathlib, time
+
+def meet(x):
+    if "DOOMED_AFTER" in os.environ and not x.is_meta:
+        os.environ["DOOMED_AFTER"] = str(left := int(os.environ["DOOMED_AFTER"]) - 1)
+        if left < 0:
+            pathlib.Path("waiting").touch()
+            time.sleep(999)
+    return x
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster() as started:
+        started.add_node()
+        yield started
+
+
+@pytest.fixture(autouse=True)
+def on_loopback(monkeypatch):
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+
+
+def with_a_node_killed(started, node, moment):
+    try:
+        wait_until(lambda: moment() or started.returncode is not None)
+        node.kill()
+        output, log = started.communicate(timeout=300)
+    finally:
+        started.kill()
+    assert started.returncode == 0 and "Traceback" not in log and "was lost" in log, log
+    report = json.loads(output)
+    assert sorted(worker["lost"] for worker in report["workers"]) == [False, True]
+    return report
+
+
+def test_a_search_loses_a_node_and_no_trial(on_loopback, cluster, host_sandbox):
+    sandbox, doomed = host_sandbox, cluster.add_node()
+    sandbox.faults(FAULT=["lucky_once", "crashes"], LUCKY_CALLS=[0], BUILD=range(6))
+    # The path is relative, so a node finds neither the problem nor its package on the disk.
+    (sandbox.folder / "models" / "sizes").mkdir(parents=True)
+    (sandbox.folder / "models" / "sizes" / "__init__.py").write_text("from .rows import ROWS")
+    (sandbox.folder / "models" / "sizes" / "rows.py").write_text("ROWS = 5")
+    sandbox.problem = "models/negation.py"
+    (sandbox.folder / sandbox.problem).write_text("from sizes import ROWS" + NEGATION.replace("(rows,", "(ROWS,"))
+
+    search = sandbox.start("search", "--ray", cluster.address)
+    report = with_a_node_killed(search, doomed, lambda: len(list(doomed.cache.glob("received/*/kernel.so"))) > 1)
+    assert (report["trials"], report["failures"], report["submission"]) == (12, {"crash": 6}, True)
+    assert "SIGSEGV" in report["first_failures"]["crash"]["detail"] and len(set(sandbox.finished())) == 12
+    assert all(worker["trials"] for worker in report["workers"])
+    assert all(list(node.cache.glob("*.so")) for node in (cluster.nodes[0], doomed))
+    assert not list(sandbox.cache.glob("**/*.so")) and sandbox.processes() == []
+
+
+def test_a_suite_loses_a_node_and_no_problem(cluster, tmp_path):
+    doomed = cluster.add_node(DOOMED_AFTER="8")  # past its baseline
+    for folder, forward in (("a", "-x"), ("b", "x + 1"), ("c", "x * 2")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "fate.py").write_text(FATE)
+        (tmp_path / folder / "p.py").write_text("import fate\n" + problem_text(forward, "fate.meet(torch.rand(3, 50))"))
+    words = ["suite", "a", "b", "c", "--trials", 1, "--ray", cluster.address, "--json"]
+    board = with_a_node_killed(start_command(words, cwd=tmp_path), doomed, (doomed.folder / "waiting").exists)
+    assert [(row["status"], row["trials"]) for row in board["rows"]] == [("tuned", 1)] * 3
+    assert sum(worker["trials"] for worker in board["workers"]) == 3  # none was measured twice
+
+
+def test_a_node_with_another_autotune_is_refused(cluster, tmp_path):
+    shutil.copytree(ROOT / "autotune", tmp_path / "other" / "autotune", ignore=shutil.ignore_patterns("*.pyc.*"))
+    with (tmp_path / "other" / "autotune" / "errors.py").open("a") as module:
+        module.write("# changed\n")
+    (tmp_path / "p.py").write_text(NEGATION)
+    other = cluster.add_node(package=tmp_path / "other")
+    error = command("search", "p.py", "--ray", cluster.address, cwd=tmp_path, status=2)["error"]
+    other.kill()
+    assert "Node 127.0.0.1" in error and "needs the same autotune" in error and not (tmp_path / "studies").exists()
+
+
+def test_a_cluster_that_is_not_there_is_an_error(tmp_path, monkeypatch):
+    def refused(message, address, device="cpu"):
+        with pytest.raises(autotune.InputError, match=message):
+            autotune.search("p.py", options=autotune.Options(ray=address, device=device))
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(nodes, "JOIN_SECONDS", 1)
+    (tmp_path / "p.py").write_text(NEGATION)
+    refused("takes HOST:PORT", "local")
+    with socket.socket() as mute:
+        mute.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{mute.getsockname()[1]}"
+        refused("every GPU of the cluster", address, "cuda:1")
+        refused("No Ray cluster answers", address)
+        mute.listen()
+        refused("within 1 s", address)
+        assert "ray" not in sys.modules
+        monkeypatch.setitem(sys.modules, "ray", None)
+        refused(r"autotune\[ray\]", address)
