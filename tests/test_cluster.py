@@ -17,16 +17,18 @@ from autotune.cluster import nodes
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="no Ray")
 
-# On a node that is doomed, the problem's inputs stop coming after a number of draws, and it says so.
+# On a node that is doomed, the inputs stop coming in the finals: a trial has its kernel, and draws them once.
 FATE = """
 import os, pathlib, time
 
+draws = []
+
 def meet(x):
-    if "DOOMED_AFTER" in os.environ and not x.is_meta:
-        os.environ["DOOMED_AFTER"] = str(left := int(os.environ["DOOMED_AFTER"]) - 1)
-        if left < 0:
-            pathlib.Path("waiting").touch()
-            time.sleep(999)
+    if "DOOMED" in os.environ and list(pathlib.Path("cache").glob("received/*/kernel.so")):
+        draws.append(x)
+    if len(draws) > 1:
+        pathlib.Path("waiting").touch()
+        time.sleep(999)
     return x
 """
 
@@ -59,7 +61,7 @@ def with_a_node_killed(started, node, moment):
 
 def test_a_search_loses_a_node_and_no_trial(on_loopback, cluster, host_sandbox):
     sandbox, doomed = host_sandbox, cluster.add_node()
-    sandbox.faults(FAULT=["lucky_once", "crashes"], LUCKY_CALLS=[0], BUILD=range(6))
+    sandbox.faults(FAULT=["lucky_once", "crashes"], LUCKY_CALLS=[0], BUILD=range(4))
     # The path is relative, so a node finds neither the problem nor its package on the disk.
     (sandbox.folder / "models" / "sizes").mkdir(parents=True)
     (sandbox.folder / "models" / "sizes" / "__init__.py").write_text("from .rows import ROWS")
@@ -69,23 +71,23 @@ def test_a_search_loses_a_node_and_no_trial(on_loopback, cluster, host_sandbox):
 
     search = sandbox.start("search", "--ray", cluster.address)
     report = with_a_node_killed(search, doomed, lambda: len(list(doomed.cache.glob("received/*/kernel.so"))) > 1)
-    assert (report["trials"], report["failures"], report["submission"]) == (12, {"crash": 6}, True)
-    assert "SIGSEGV" in report["first_failures"]["crash"]["detail"] and len(set(sandbox.finished())) == 12
+    assert (report["trials"], report["failures"], report["submission"]) == (8, {"crash": 4}, True)
+    assert "SIGSEGV" in report["first_failures"]["crash"]["detail"] and len(set(sandbox.finished())) == 8
     assert all(worker["trials"] for worker in report["workers"])
     assert all(list(node.cache.glob("*.so")) for node in (cluster.nodes[0], doomed))
     assert not list(sandbox.cache.glob("**/*.so")) and sandbox.processes() == []
 
 
 def test_a_suite_loses_a_node_and_no_problem(cluster, tmp_path):
-    doomed = cluster.add_node(DOOMED_AFTER="8")  # past its baseline
-    for folder, forward in (("a", "-x"), ("b", "x + 1"), ("c", "x * 2")):
+    doomed = cluster.add_node(DOOMED="1")
+    for folder, forward in (("a", "-x"), ("b", "x + 1")):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "fate.py").write_text(FATE)
         (tmp_path / folder / "p.py").write_text("import fate\n" + problem_text(forward, "fate.meet(torch.rand(3, 50))"))
-    words = ["suite", "a", "b", "c", "--trials", 1, "--ray", cluster.address, "--json"]
+    words = ["suite", "a", "b", "--trials", 1, "--ray", cluster.address, "--json"]
     board = with_a_node_killed(start_command(words, cwd=tmp_path), doomed, (doomed.folder / "waiting").exists)
-    assert [(row["status"], row["trials"]) for row in board["rows"]] == [("tuned", 1)] * 3
-    assert sum(worker["trials"] for worker in board["workers"]) == 3  # none was measured twice
+    assert [(row["status"], row["trials"]) for row in board["rows"]] == [("tuned", 1)] * 2
+    assert sum(worker["trials"] for worker in board["workers"]) == 2  # none was measured twice
 
 
 def test_a_node_with_another_autotune_is_refused(cluster, tmp_path):

@@ -7,10 +7,12 @@ is lost. None of that may happen to the owner of the study.
 import contextlib
 import logging
 import os
+import re
 import socket
 import struct
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -95,25 +97,27 @@ def _name(node: dict[str, Any]) -> str:
 def _greet(links: "list[_Link]") -> list[Offer | str]:
     """What each node offers, or why it is left out."""
     ours, deadline = Version.here(), time.monotonic() + START_SECONDS
-    answers: list[Offer | str] = []
-    for link, greeting in [(link, link.relay.greet.remote()) for link in links]:
-        name, remedy = (
-            link.offer.name,
-            "Every node needs the same autotune as this machine, where Ray's Python finds it.",
-        )
+
+    def greeted(link: _Link) -> Offer | str:
+        name = link.offer.name
+        remedy = "Every node needs the same autotune as this machine, in the Python that runs Ray there."
         try:
-            theirs = ray.get(greeting, timeout=max(0.1, deadline - time.monotonic()))
+            theirs = ray.get(link.relay.version.remote(), timeout=max(0.1, deadline - time.monotonic()))
+            if theirs != ours:
+                raise InputError(f"Node {name} has {theirs}, and this machine has {ours}. {remedy}")
+            ray.get(link.relay.start.remote(), timeout=max(0.1, deadline - time.monotonic()))
         except ray.exceptions.RayError as error:
-            cause = str(error).strip().rpartition("\n")[2][:400]
-            if "ModuleNotFoundError" in cause or "ImportError" in cause:
-                raise InputError(f"Node {name} cannot import autotune: {cause}. {remedy}") from None
+            if missing := re.findall(r"^(?:ModuleNotFound|Import|Attribute)Error: .*", str(error), re.MULTILINE):
+                raise InputError(f"Node {name} cannot import this autotune ({missing[-1][:400]}). {remedy}") from None
             link.give_up()
-            answers.append(f"Node {name} is left out, because it did not start: {cause}")
-            continue
-        if theirs != ours:
-            raise InputError(f"Node {name} has {theirs}, and this machine has {ours}. {remedy}")
-        answers.append(link.offer)
-    return answers
+            return f"Node {name} is left out, because it did not start: {str(error).strip().splitlines()[-1][:400]}"
+        return link.offer
+
+    threads = ThreadPoolExecutor(len(links))  # never waited for, so that one refusal ends all
+    greetings = [threads.submit(greeted, link) for link in links]
+    for greeting in as_completed(greetings):
+        greeting.result()
+    return [greeting.result() for greeting in greetings]
 
 
 class _Link:

@@ -46,11 +46,13 @@ class Relay:
         self._children: dict[int, tuple[socket.socket, socket.socket]] = {}
         self._numbers = itertools.count()
 
-    def greet(self) -> Version:
+    def version(self) -> Version:
+        return Version.here()
+
+    def start(self) -> None:
         """Returns once the nursery has imported torch."""
         if not self.end(self.spawn()):
             raise RuntimeError("torch cannot be imported there")
-        return Version.here()
 
     def spawn(self) -> int:
         connection, lifeline = self._nursery.spawn()
