@@ -66,7 +66,7 @@ def suite(
         runner = Runner(stack, options, [] if options.cold else known.read_table(options.known))
         # A named device need not be here: its finished rows can be read anywhere.
         on_gpu = (options.device_type or runner.fleet.device.type) == "cuda"
-        require_recordable(record, on_gpu=on_gpu)
+        require_recordable(record, options, on_gpu=on_gpu)
         standings = Standings(entrants, folder, options, settings, on_gpu=on_gpu)
         if options.storage is not None:
             require_reachable(place := standings.shelf.study(""))

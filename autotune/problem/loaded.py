@@ -1,9 +1,10 @@
 """A problem file that has been run: its model and inputs, made as KernelBench makes them."""
 
+import copy
 import random
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -23,19 +24,33 @@ class LoadedProblem:
     def __init__(self, problem: Problem, device: torch.device, *, weights_on_device: bool = False) -> None:
         self.path, self.device, self._mode = problem.path, device, problem.mode
         self._weights_on_device = weights_on_device
+        self.dtype: torch.dtype | None = getattr(torch, problem.dtype) if problem.dtype else None
         # torch.compile remembers a module by its name, so each problem needs its own.
         for name in [name for name in sys.modules if name.startswith(_MODULE_PREFIX)]:
             del sys.modules[name]
         module = types.ModuleType(_MODULE_PREFIX + digest(problem))
         sys.modules[module.__name__] = module
-        self.namespace = vars(module)
-        self.namespace["__file__"] = str(problem.path)
-        _provide_evaluator_globals(self.namespace, device)
         if (folder := str(problem.path.resolve().parent)) not in sys.path:
             sys.path.append(folder)
         torch.backends.cuda.matmul.allow_tf32 = problem.tf32
+        self._execute(problem, vars(module))
+
+    def at(self, sizes: Mapping[str, int], device: torch.device | None = None) -> "LoadedProblem":
+        """The file run again with those values for the constants that vary, so that all derived from them follows."""
+        if not sizes and device is None:
+            return self
+        other = copy.copy(self)
+        other.device = device or self.device
+        other._execute(self.source.at(sizes), {"__name__": self.namespace["__name__"]})
+        _provide_evaluator_globals({}, self.device)  # the module among them is shared
+        return other
+
+    def _execute(self, problem: Problem, namespace: dict[str, Any]) -> None:
+        self.source, self.namespace = problem, namespace
+        namespace["__file__"] = str(problem.path)
+        _provide_evaluator_globals(namespace, self.device)
         seed_everything(0)
-        with blaming(self.path), _CudaMeans(torch.device("cpu") if device == META else device):
+        with blaming(self.path), _CudaMeans(torch.device("cpu") if self.device == META else self.device):
             exec(compile(problem.tree(), str(problem.path), "exec"), self.namespace)
         for name in ("Model", "get_inputs", "get_init_inputs"):
             if not callable(self.namespace.get(name)):
@@ -50,7 +65,7 @@ class LoadedProblem:
     def init_inputs(self, seed: int = 0) -> list[Any]:
         seed_everything(seed)
         with blaming(self.path):
-            return self._listed("get_init_inputs")
+            return self._cast(self._listed("get_init_inputs"))
 
     def construct(self, model_class: Callable[..., Any], seed: int) -> Any:
         """By default built on the CPU and then moved, so that a seed gives the evaluator's weights."""
@@ -61,6 +76,8 @@ class LoadedProblem:
             return model_class(*arguments)
 
         model = (self._without_allocating(build) if self._weights_on_device else build()).to(self.device)
+        if self.dtype:
+            model = model.to(self.dtype)
         if self._mode == "eval":
             model.eval()
         return model
@@ -77,12 +94,20 @@ class LoadedProblem:
     def inputs(self, seed: int = 0) -> list[Any]:
         def draw() -> list[Any]:
             seed_everything(seed)
-            return self._listed("get_inputs")
+            return self._cast(self._listed("get_inputs"))
 
         with blaming(self.path), _CudaMeans(self.device):
             return list(
                 tree_map_only(torch.Tensor, lambda t: t.detach().to(self.device), self._without_allocating(draw))
             )
+
+    def _cast(self, values: list[Any]) -> list[Any]:
+        """As the evaluator does under its `precision`, except that labels, indices and masks keep their types."""
+
+        def cast(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+        return list(tree_map_only(torch.Tensor, cast, values)) if self.dtype else values
 
     def _without_allocating(self, make: Callable[[], Any]) -> Any:
         """Straight on our device, or on the CPU for code that needs real values there."""

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from autotune.errors import InputError
 from autotune.problem.loaded import LoadedProblem, seed_everything, shapes_of, tensors_in, with_batch
+from autotune.problem.ranges import Sizes, described, gated_sizes, timed_sizes
 from autotune.problem.source import blaming
 from autotune.process.nursery import announce
 from autotune.verdict.arithmetic import Declared, Layer
@@ -18,6 +19,7 @@ from autotune.verdict.compare import (
     RELATIVE,
     Errors,
     Reference,
+    any_is_half,
     identical,
     measure_errors,
     root_mean_square,
@@ -52,6 +54,7 @@ class Gate:
         """Raises RejectedError at the first miss. Returns the errors on the problem's own inputs."""
         initial = self._snapshot()
         errors = self._own_inputs()
+        self._across_ranges(gated_sizes(self.problem), both_modes=True)
         inputs = self.problem.inputs(self.seed)
         for scale in (3.0, 0.01):
             with self._check(f"signed inputs times {scale:g}"):
@@ -74,7 +77,9 @@ class Gate:
 
     def run_first_check(self) -> Errors:
         """What every trial gets: one draw of the problem's own inputs."""
-        return self._compare(self.problem.inputs(self.seed), like_evaluator=True)
+        errors = self._compare(self.problem.inputs(self.seed), like_evaluator=True)
+        self._across_ranges(timed_sizes(self.problem)[1:], both_modes=False)
+        return errors
 
     def _own_inputs(self) -> Errors:
         worst, shapes = Errors(), set[object]()
@@ -90,6 +95,18 @@ class Gate:
                 f"The error is {worst.evaluator:.2f} of the evaluator's tolerance: another seed may fail."
             )
         return worst
+
+    def _across_ranges(self, points: Sequence[Sizes], *, both_modes: bool) -> None:
+        for sizes in points:
+            inputs, case = self.problem.at(sizes).inputs(self.seed), f" at {described([sizes])}"
+            with self._check(OWN_INPUTS, case):
+                self._compare(inputs, like_evaluator=True, at_tuned_shape=False)
+            if both_modes:
+                with self._check("signed inputs in the other mode", case), self._in_other_mode():
+                    self._compare(_signed(inputs, 3.0))
+        if points:
+            timed = described(timed_sizes(self.problem))
+            self.notes.append(f"Gated at {described(points)}. Each time is the geometric mean over {timed}.")
 
     def _other_mode(self, suffix: str, inputs: Sequence[Any]) -> None:
         with self._check(f"{'eval' if self.model.training else 'train'}() mode{suffix}"), self._in_other_mode():
@@ -142,28 +159,34 @@ class Gate:
                 self._restore(before)
 
     def _compare(
-        self, inputs: Sequence[Any], *, like_evaluator: bool = False, buffer_bound: float = RELATIVE
+        self,
+        inputs: Sequence[Any],
+        *,
+        like_evaluator: bool = False,
+        at_tuned_shape: bool = True,
+        buffer_bound: float = RELATIVE,
     ) -> Errors:
         before = self._snapshot(buffers_only=True)
         wanted, changed = self._run_model(inputs)
         outputs, copies = self._run_submission(inputs, changed)
+        sources = tensors_in((inputs, self.model.state_dict()))
 
         def check(wanted: list[torch.Tensor]) -> Errors:
-            reference = Reference(wanted, lambda: self._run_spare(inputs, before, torch.float64))
+            reference = Reference(wanted, lambda: self._run_spare(inputs, before, torch.float64), sources)
             settled = (
                 outputs if like_evaluator else settle_ties(outputs, wanted, lambda: self._run_spare(inputs, before))
             )
             errors = reference.check(settled, like_evaluator=like_evaluator)
-            self._check_buffers(buffer_bound)
+            self._check_buffers(buffer_bound, half=any_is_half(sources))
             return errors
 
         for position, result in changed.items():
-            Reference([result], list).check([copies[position]], like_evaluator=False)
+            Reference([result], list, sources).check([copies[position]], like_evaluator=False)
         try:
             return check(wanted)
         except RejectedError as miss:
             # cuDNN's arithmetic changes with the shape and the host has no TF32, while the submission's stays.
-            if not self.arithmetic or (like_evaluator and self.problem.device.type == "cuda"):
+            if not self.arithmetic or (like_evaluator and at_tuned_shape and self.problem.device.type == "cuda"):
                 raise
             for name, (theirs, _) in before.items():
                 self.model.get_buffer(name).copy_(theirs)
@@ -178,11 +201,13 @@ class Gate:
         wanted, changed = self._run_model(inputs)
         Reference(wanted, list).check_no_overflow(self._run_submission(inputs, changed)[0])
 
-    def _check_buffers(self, bound: float) -> None:
+    def _check_buffers(self, bound: float, *, half: bool) -> None:
+        """In half precision one rounding comes near the relative bound, so that is never tightened."""
+        most, least_error = (1.0, 1e-5) if half else (bound / RELATIVE, 1e-7)
         for name, (theirs, ours) in (self._state or {}).items():
-            errors = measure_errors(ours, theirs, root_mean_square(theirs))
+            errors = measure_errors(ours, theirs, root_mean_square(theirs), half=half)
             # The reference's own mean is only as exact as the spread of its data allows.
-            if errors.relative > bound / RELATIVE and (errors.largest > 1e-7 or "mean" not in name):
+            if errors.relative > most and (errors.largest > least_error or "mean" not in name):
                 raise RejectedError(Cause.WRONG, f"afterwards {name} is off by up to {errors.largest:.4g}")
 
     def _run_model(self, inputs: Sequence[Any]) -> tuple[list[torch.Tensor], dict[int, torch.Tensor]]:
