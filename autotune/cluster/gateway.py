@@ -38,8 +38,8 @@ def main(control_descriptor: int) -> None:
         try:
             _join(address)
             coordinator.send(None)
-            links += _place_relays(claim)
-            coordinator.send(_greet(links))
+            links, taken = _place_relays(claim)
+            coordinator.send([*_greet(links), *taken])
         except InputError as error:
             coordinator.send(error)
         while (request := socket.recv_fds(control, 4, 2))[1]:
@@ -61,8 +61,8 @@ def _join(address: str) -> None:
         raise InputError(f"Cannot join the Ray cluster at {address}: {' '.join(str(error).split())[:400]}") from None
 
 
-def _place_relays(claim: Claim) -> "list[_Link]":
-    """One on each node that has something free, which it then holds."""
+def _place_relays(claim: Claim) -> "tuple[list[_Link], list[str]]":
+    """One on each node that has something free, which it then holds. Also says what other jobs hold."""
     nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=_name)
     wants_gpus = claim.gpus if claim.gpus is not None else any(node["Resources"].get("GPU") for node in nodes)
     needed = "GPU" if wants_gpus else "CPU"
@@ -75,13 +75,15 @@ def _place_relays(claim: Claim) -> "list[_Link]":
             raise InputError(f"Other jobs hold every {needed} of the Ray cluster. `ray status` shows them.")
         time.sleep(0.5)
         free = _free_resources()
-    links = []
+    links, taken = [], []
     for node in nodes:
         amounts = free.get(node["NodeID"], {})
         cpus, gpus = min(int(amounts.get("CPU", 0)), claim.cpus), int(amounts.get("GPU", 0)) * wants_gpus
         if cpus or gpus:
             links.append(_Link(node["NodeID"], Offer(_name(node), cpus, gpus), claim.host_workers))
-    return links
+        if (held := int(node["Resources"].get(needed, 0)) - int(amounts.get(needed, 0))) > 0:
+            taken.append(f"Other jobs hold {held} of the {needed}s of node {_name(node)}.")
+    return links, taken
 
 
 def _free_resources() -> dict[str, dict[str, float]]:
