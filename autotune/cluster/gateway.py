@@ -30,6 +30,7 @@ RELEASE_SECONDS = 15  # for Ray to take back what the last command held
 
 
 def main(control_descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # where Ray prints pages about each node that dies
     control = socket.socket(fileno=control_descriptor)
     coordinator = Connection(os.dup(control_descriptor))
     links: list[_Link] = []
