@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from autotune.devices import device_specs
 from autotune.errors import InputError
 from autotune.problem.source import DTYPES, MODES, Problem, require_range
 
@@ -15,7 +16,7 @@ SUITE_TRIALS = 16
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    device: str | None = None  # "cpu", "cuda" or "cuda:N"; by default a GPU where there is one
+    device: str | None = None  # "cpu", "cuda", "cuda:N", a list with commas, or "all"; by default a GPU if any
     seed: int = 0
     mode: str = MODES[0]  # "eval" calls model.eval() on the reference and the submission
     tf32: bool = False  # whether matrix products may use TF32, in the reference and in kernels
@@ -36,6 +37,8 @@ class Options:
     build_timeout: float = 300.0
 
     def __post_init__(self) -> None:
+        if self.device:
+            device_specs(self.device)
         if self.mode not in MODES:
             raise InputError(f"--mode takes {' or '.join(MODES)}, not {self.mode!r}.")
         if self.dtype not in (None, *DTYPES):
@@ -49,6 +52,11 @@ class Options:
         """The file, to be run as these options say."""
         vary = {name: (low, high) for name, (low, high) in sorted(self.vary.items())}
         return replace(Problem.read(Path(path), settings, self.mode, self.tf32), dtype=self.dtype, vary=vary)
+
+    @property
+    def device_type(self) -> str | None:
+        """Of the devices that were named, if any were."""
+        return ("cpu" if "cpu" in self.device else "cuda") if self.device else None
 
     @property
     def rules(self) -> dict[str, Any]:

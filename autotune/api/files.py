@@ -37,14 +37,14 @@ def runs_in(path: Place) -> list[Run]:
 
 def latest_run(problem: Problem, path: Place, options: Options) -> Run:
     """One on a GPU comes before one on the host."""
-    runs, device_type = runs_in(path), (options.device or "").partition(":")[0]
+    runs, device_type = runs_in(path), options.device_type
     own_code = "--template" if options.template else "--submission" if options.submission else None
     matching = [
         run
         for run in runs
         if run.conditions["problem"] == problem.digest
         and run.mode == problem.mode
-        and device_type in ("", run.conditions["device_type"])
+        and device_type in (None, run.conditions["device_type"])
         and own_code in (None, run.conditions["own_code"])
     ]
     if not matching:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import re
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -66,8 +65,7 @@ def suite(
     with only_suite_in(folder), contextlib.ExitStack() as stack:
         runner = Runner(stack, options, [] if options.cold else known.read_table(options.known))
         # A named device need not be here: its finished rows can be read anywhere.
-        named = re.fullmatch(r"(cpu|cuda)(?:(?<=cuda):\d+)?", options.device or "")
-        on_gpu = named[1] == "cuda" if named else runner.device.is_gpu
+        on_gpu = (options.device_type or runner.fleet.device.type) == "cuda"
         require_recordable(record, options, on_gpu=on_gpu)
         standings = Standings(entrants, folder, options, settings, on_gpu=on_gpu)
         if options.storage is not None:
@@ -93,8 +91,11 @@ def suite(
         if work and time.monotonic() < deadline:
             try:
                 runner.run(work, standings.shelf, deadline, on_row)
+                standings.warnings += [*runner.fleet.left_out, *runner.fleet.losses]
             finally:
                 report = standings.publish(csv, markdown)
+            report["workers"] = runner.fleet.workers
+        report.setdefault("workers", [])
         report |= {"new_rows": len(work) - len(left), "stopped": "timeout" if left else "done"}
         return report | (record_entries(Path(record), standings.entries()) if record else {})
 

@@ -65,17 +65,18 @@ def search(
         require_recordable(record, options, on_gpu=tuning.rig.device.is_gpu)
         if isinstance(tuning, Session):
             ledger.start_with(tuning.starts(table))
-        run, before = ledger.run, len(ledger.run.trials)
-        warnings = [*tuning.rig.device.warnings, *reports.changed_conditions(run, ledger.other_runs)]
+        run, before, fleet = ledger.run, len(ledger.run.trials), tuning.rig.fleet
+        warnings = [*fleet.left_out, *fleet.disturbances, *reports.changed_conditions(run, ledger.other_runs)]
 
         def on_trial(run: Run) -> None:
-            on_progress(reports.progress(run, warnings))
+            on_progress(reports.progress(run, warnings + fleet.losses))
 
         on_trial(run)
         with tuning.pool() as pool:
             stopped = Search(tuning, ledger, pool, trials=trials).run(deadline=deadline, on_trial=on_trial)
         current_winner(tuning, ledger)
-        extras: Report = {"new_trials": len(run.trials) - before, "stopped": stopped.value, "warnings": warnings}
+        extras: Report = {"new_trials": len(run.trials) - before, "stopped": stopped.value}
+        extras |= {"warnings": warnings + fleet.losses, "workers": fleet.workers}
         if record and isinstance(tuning, Session):
             extras |= record_entries(Path(record), tuning.entries(run))
         return reports.of_run(run, path) | extras
