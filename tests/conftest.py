@@ -1,12 +1,16 @@
 import gc
 import os
+import re
 import shutil
 import sysconfig
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis.internal.conjecture import providers
 from sandbox import Sandbox, WarmCommand
+
+from autotune.candidate.cuda import shared_header
 
 # Hypothesis mixes in the literals of whichever of our modules are loaded, so even with a seed its examples would
 # change with any edit, and with the tests that a worker happened to run before.
@@ -29,7 +33,18 @@ def private_caches(tmp_path_factory):
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False  # in this process only: its comparisons want an exact reference
     WarmCommand.allowed = not torch.cuda.is_available()
+    if not torch.cuda.is_available():  # each seed formats three tracebacks, for devices that are not there
+        torch.manual_seed = torch.default_generator.manual_seed
     gc.freeze()  # or each full collection walks all of torch
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_host_builds(tmp_path_factory):
+    """Set CXX to build as users do. With a GPU it also links CUDA kernels, and is left alone."""
+    if "CXX" not in os.environ and shutil.which("g++") and not torch.cuda.is_available():
+        headers = tmp_path_factory.mktemp("headers") / "system.h"
+        headers.write_text("".join(re.findall(r"^#include <.*\n", shared_header("host.h"), re.MULTILINE)))
+        os.environ.update(CXX=str(Path(__file__).with_name("quick-c++")), QUICK_CXX_HEADERS=str(headers))
 
 
 @pytest.fixture(autouse=True)

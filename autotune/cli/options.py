@@ -69,7 +69,8 @@ def default_of(flag: str) -> object:
 
 
 def options_of(flags: Mapping[str, Any]) -> Options:
-    chosen = {flag.removeprefix("no_"): not given if flag in RULES else given for flag, given in flags.items()}
+    chosen = {flag: given for flag, given in flags.items() if flag not in RULES}
+    chosen |= {flag.removeprefix("no_"): not flags[flag] for flag in RULES if flag in flags}
     chosen["knobs"] = _parse_knobs(flags.get("knobs"))
     chosen["vary"] = dict(map(_parse_range, flags.get("vary") or []))
     return Options(**chosen)
