@@ -52,12 +52,12 @@ def live_progress(trials: int) -> Iterator[Callable[[Report], None]]:
     )
     bar = progress.Progress(*columns, console=out, transient=True, disable=not out.is_terminal, redirect_stdout=False)
     task = bar.add_task("tracing", total=trials)
-    logged_at, logged_best = None, None
+    logged_at, logged_best, warned = None, None, 0
 
     def update(state: Report) -> None:
-        nonlocal logged_at, logged_best
-        if logged_at is None:
-            _say(out, *state["warnings"])
+        nonlocal logged_at, logged_best, warned
+        _say(out, *state["warnings"][warned:])
+        warned = len(state["warnings"])
         best = (
             f"best {_ms(state['best_ms'])}{'' if state['on_gpu'] else ' on the host'}"
             if state["best_ms"]
@@ -155,10 +155,18 @@ def replayed(out: Console, report: Report) -> None:
 
 
 def exported(out: Console, report: Report) -> None:
+    if "files" in report:
+        missing = report["missing"]
+        _table(out, ["without a file", "why"], [[name, why] for name, why in missing.items()])
+        _say(out, *report["warnings"], f"Wrote {len(report['files'])} files to {report['output']}.")
+        _say(out, report["verified"] and "Each builds and runs without autotune, and passed the whole gate again.")
+        return
     _winner(out, report)
     _say(out, f"Wrote {report['output']}{'' if report['on_gpu'] else ', marked as not tuned on a GPU'}.")
     if verified := report.get("verification"):
         _say(out, "It builds and runs without autotune, and passed the whole gate again.")
+        if report["format"] == "module":
+            _say(out, f"Checked with: {'; '.join(verified['checks'])}.", *verified["notes"])
         _say(out, verified.get("sanitized") and f"compute-sanitizer finds nothing: {', '.join(verified['sanitized'])}.")
         _say(out, verified.get("not_sanitized") and f"Not sanitized: {verified['not_sanitized']}.")
 
