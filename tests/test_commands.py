@@ -94,7 +94,7 @@ def test_doctor_says_how_to_mend_what_is_missing(tmp_path):
     report = autotune("doctor", cold=True, env={**os.environ, "CUDA_HOME": str(tmp_path)})
     [nvcc] = [check for check in report["checks"] if check["name"] == "nvcc"]
     assert nvcc["found"] is None and "CUDA_HOME" in nvcc["remedy"]
-    assert report["ready"] == {"cpu": True, "cuda": False}
+    assert report["ready"] == {"cpu": True, "cuda": False} and report["extras"].keys() == {"ray", "postgres"}
 
 
 def test_help_imports_next_to_nothing():

@@ -128,6 +128,15 @@ def test_studies_share_a_database_with_each_other_and_with_strangers(url):
         autotune.show(study="b", options=autotune.Options(storage=url.whole))
 
 
+def test_a_study_of_a_newer_format_is_refused(url):
+    with open_study(InDatabase(url, "a"), writing=True) as storage:
+        ledger(storage)
+        [stage] = storage.stages()
+        storage.set_attribute(stage, "run", storage.attributes(stage)["run"] | {"format": 2})
+        with pytest.raises(autotune.InputError, match="Upgrade"):
+            ledger(storage)
+
+
 def test_a_study_has_one_writer_and_any_number_of_readers(url, monkeypatch):
     monkeypatch.setattr("autotune.study.database.STUDY_WAIT_SECONDS", 0)
     with contextlib.ExitStack() as stack:

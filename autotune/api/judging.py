@@ -1,5 +1,6 @@
 """eval and doctor."""
 
+import importlib.util
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from autotune.verdict.referee import STANDALONE, WORKER, call_once
 from autotune.verdict.results import Cause, Judgement, Solo, Verdict
 
 MODULE_GATE = "autotune.verdict.module_gate:ModuleGate"
+
+_EXTRAS = {"ray": "ray", "postgres": "psycopg"}  # and the module that each brings
 
 
 def evaluate(
@@ -67,4 +70,5 @@ def doctor() -> Report:
         checks = call_once(nursery, WORKER, Path("torch"), "examine")
     found = {check.name for check in checks if check.found}
     ready = {"cpu": {"ninja", "C++ compiler"} <= found, "cuda": len(found) == len(checks)}
-    return {"checks": [asdict(check) for check in checks], "ready": ready}
+    extras = {extra: importlib.util.find_spec(module) is not None for extra, module in _EXTRAS.items()}
+    return {"checks": [asdict(check) for check in checks], "ready": ready, "extras": extras}

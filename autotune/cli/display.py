@@ -221,6 +221,8 @@ def checks(out: Console, report: Report) -> None:
         ["", "found"],
         [[check["name"], check["found"] or f"MISSING. {check['remedy']}"] for check in report["checks"]],
     )
+    for extra, use in (("ray", "--ray"), ("postgres", "--storage with PostgreSQL")):
+        _say(out, not report["extras"][extra] and f"The extra `{extra}` is not installed. Only {use} needs it.")
     if report["ready"]["cuda"]:
         _say(out, "Ready to tune on a GPU.")
     else:

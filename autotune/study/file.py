@@ -37,6 +37,13 @@ def holds_anything(path: Path) -> bool:
     return path.exists() and (path.is_dir() or path.stat().st_size > 0)
 
 
+def require_known_format(study: str, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{study} has format {version}, and this autotune reads up to {FORMAT_VERSION}. Upgrade autotune."
+        )
+
+
 def _only_writer(path: Path) -> contextlib.AbstractContextManager[None]:
     if path.is_dir():
         raise InputError(f"{path} is a folder. --study names a file, such as {path / 'study.db'}.")
@@ -67,10 +74,7 @@ def _require_ours(path: Path) -> None:
         )
     if owner != APPLICATION_ID:
         raise InputError(f"{path} is not a study of autotune, and is left as it was. Give another --study.")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format {version}, and this autotune reads up to {FORMAT_VERSION}. Upgrade autotune."
-        )
+    require_known_format(str(path), version)
     if health != "ok":
         raise InputError(f"The study {path} is damaged, and is left as it was. Restore it, or give another --study.")
 

@@ -11,6 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from autotune.digest import digest
 from autotune.plan.space import Config, Space
+from autotune.study.file import require_known_format
 from autotune.study.records import Run, Trial, Winner, verdict_from_json, winner_from_json
 from autotune.study.rows import Storage
 from autotune.study.sampler import SpaceSampler, config_of
@@ -36,6 +37,7 @@ def read_runs(storage: Storage) -> list[Run]:
         if "run" not in attributes:
             continue
         about = attributes["run"]
+        require_known_format(f"The study of {about['problem']}", about.get("format", 1))
         run = runs.setdefault(
             about["key"], Run(about["key"], about["problem"], about["conditions"], about["last_used"])
         )
