@@ -1,6 +1,7 @@
 """eval and doctor."""
 
-from dataclasses import asdict
+import importlib.util
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from autotune import reports
@@ -14,6 +15,8 @@ from autotune.verdict.referee import STANDALONE, WORKER, call_once
 from autotune.verdict.results import Cause, Judgement, Solo, Verdict
 
 MODULE_GATE = "autotune.verdict.module_gate:ModuleGate"
+
+_EXTRAS = {"ray": "ray", "postgres": "psycopg"}  # and the module that each brings
 
 
 def evaluate(
@@ -39,6 +42,7 @@ def judge_text(
     as_module: bool = False,
     against_compile: bool = False,
 ) -> Report:
+    options = replace(options, ray=None)  # a submission builds itself, and is judged, on this machine
     with Nursery() as nursery, open_rig(nursery, source, options, compiles="load_inline" in text) as (rig, _):
         solo = call_once(nursery, STANDALONE, path, "run", rig.setup, text, sanitize) if alone else Solo()
         if solo.failure:
@@ -66,4 +70,5 @@ def doctor() -> Report:
         checks = call_once(nursery, WORKER, Path("torch"), "examine")
     found = {check.name for check in checks if check.found}
     ready = {"cpu": {"ninja", "C++ compiler"} <= found, "cuda": len(found) == len(checks)}
-    return {"checks": [asdict(check) for check in checks], "ready": ready}
+    extras = {extra: importlib.util.find_spec(module) is not None for extra, module in _EXTRAS.items()}
+    return {"checks": [asdict(check) for check in checks], "ready": ready, "extras": extras}

@@ -10,7 +10,7 @@ import jinja2
 from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.plan.families import TEMPLATES, families
-from autotune.plan.pointwise import STORAGE_TYPES
+from autotune.plan.pointwise import HALF_TYPES, STORAGE_TYPES
 from autotune.plan.space import Config
 from autotune.plan.stage import Stage
 from autotune.problem.source import describe_error
@@ -39,8 +39,8 @@ class Candidate:
         name, variables = f"{stage.template}/kernel.cu.j2", families()[stage.template].variables(stage, self.config)
         try:
             template = environment().get_template(name)
-            element = STORAGE_TYPES[stage.dtype]
-            return template.render(**stage.facts, **variables, fields=argument_fields(stage), element=element)
+            usual = {"fields": argument_fields(stage), "element": STORAGE_TYPES[stage.dtype]}
+            return template.render(usual, **stage.facts, **variables)
         except jinja2.TemplateError as error:
             # Jinja rewrites the traceback so that its frames are lines of templates.
             files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
@@ -88,10 +88,12 @@ def argument_fields(stage: Stage) -> list[str]:
 
 @cache
 def environment() -> jinja2.Environment:
-    return jinja2.Environment(
+    found = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES, encoding="utf-8-sig"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
     )
+    found.tests["half"] = HALF_TYPES.__contains__  # of a C++ type
+    return found

@@ -28,12 +28,13 @@ class Standings:
             **({"storage": self.shelf.url.public} if self.shelf.url else {}),
             "mode": options.mode,
             "tf32": options.tf32,
+            "dtype": options.dtype,
             "settings": {name: repr(value) for name, value in (settings or {}).items()},
         }
         # Copies of one problem in several folders are measured once.
         self._distinct = {entrant.key: entrant for entrant in reversed(entrants) if entrant.problem}
         self._rows = {key: row for key in self._distinct if (row := self.shelf.read(key))}
-        self._stem = folder / ("scoreboard" if on_gpu else "scoreboard-host")
+        self._stem = folder / "-".join(filter(None, ["scoreboard", options.dtype, "host" * (not on_gpu)]))
         gpus = Shelf(folder, options, on_gpu=True)
         if not on_gpu and (count := sum(gpus.row_file(key).exists() for key in self._distinct)):
             self.warnings.append(f"{count} rows from a GPU are kept apart: `--device cuda --timeout 0` shows them.")
