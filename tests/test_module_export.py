@@ -179,8 +179,9 @@ def test_several_instances_imports_and_exports_compile_as_one_graph_for_any_batc
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend=backend)
     for batch in (3, 8, 11):
         ids = torch.randint(7, (batch, 5), device=norm.device)
-        assert_same_step(ours, theirs, ids, norm.x(batch, 6, 9), call=compiled)
-    assert [(len(calls), len(set(calls))) for calls in graphs] == [(4, 3)]
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_same_step(ours, theirs, ids, norm.x(batch, 6, 9), call=compiled)
+    assert {(len(calls), len(set(calls))) for calls in graphs} == {(4, 3)}
 
 
 @pytest.mark.gpu
