@@ -48,7 +48,8 @@ def get_init_inputs():
     return [channels]
 """
 LOOKUP = problem_of(
-    "y = self.look_up(ids) * x.mul_(2)\nreturn y, {'sign': y > 0, 'flat': y.flatten(1), 'rows': ids.shape[0]}, x.detach()",
+    "y = self.look_up(ids) * x.mul_(2)\n"
+    "return y, {'sign': y > 0, 'flat': y.flatten(1), 'rows': ids.shape[0]}, x.detach()",
     "torch.randint(7, (3, 5)), torch.randn(3, 5, 4)",
     "self.table = nn.Embedding(7, 4); self.unused = nn.Linear(1, 1); self.look_up = lambda ids: self.table(ids)",
     "ids, x",
