@@ -102,7 +102,7 @@ def test_the_host_shrinks_a_range_last_and_the_plan_still_serves_all_of_it():
     assert small.vary == large.vary and small.settings["batch_size"] < 12
     plan = Planner().plan(sequence(length=(500_000, 1_000_000)), for_host=True)
     low, high = plan.problem.vary["length"]
-    assert low < high < 20_000 and plan.tuned.graph.sizes["x_dim1"] == 1_000_002
+    assert low < high < 50_000 and plan.tuned.graph.sizes["x_dim1"] == 1_000_002
 
 
 @pytest.mark.parametrize("is_wrong", [lambda n: n == 4, lambda n: n == 100, lambda n: n % 2 and 5 < n < 99])

@@ -17,6 +17,7 @@ from autotune.problem.source import Problem
 MAX_ELEMENTS, MAX_PRODUCTS = 1 << 18, 1 << 25  # of one operation
 SMALLEST_BATCH, SMALLEST_SIZE = 2, 16
 SMALLEST_SIDE = 7  # of a volume, or of an image that still costs too many products
+RANGE_ALLOWANCE = 4  # times those limits, rather than leave the high end of --vary unchecked
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,12 @@ def shrink(problem: Problem) -> Problem:
                 break
         else:
             break
-        (changes_model, *_), halved, smaller = min(steps, key=lambda step: step[0])
+        (changes_model, narrows_range, *_), halved, smaller = min(steps, key=lambda step: step[0])
         if changes_model and footprint.largest <= MAX_ELEMENTS:
             break  # slow is better than an export that refuses the full size
+        excess = max(footprint.largest / MAX_ELEMENTS, footprint.products / MAX_PRODUCTS)
+        if narrows_range and excess <= RANGE_ALLOWANCE:
+            break
         footprint = smaller
         sizes |= halved
         problem = _resized(problem, halved)
@@ -86,8 +90,9 @@ def _halve(
         if after is None or after.total >= before.total:
             continue
         is_batch, changes_model = after.batch < before.batch, after.constructor != before.constructor
-        if is_batch or smaller >= (SMALLEST_SIZE if changes_model else smallest):
-            return (changes_model, not problem.vary.keys().isdisjoint(sizes), not is_batch, -largest), halved, after
+        narrows_range = not problem.vary.keys().isdisjoint(sizes)
+        if (is_batch and not narrows_range) or smaller >= (SMALLEST_SIZE if changes_model else smallest):
+            return (changes_model, narrows_range, not is_batch, -largest), halved, after
     return None
 
 
