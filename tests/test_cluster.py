@@ -17,7 +17,8 @@ from autotune.cluster import nodes
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="no Ray")
 
-# On a node that is doomed, the inputs stop coming in the finals: a trial has its kernel, and draws them once.
+# The head does nothing while it is held, so the other node gets work. Where that is doomed, its inputs stop coming
+# in the finals: a trial has its kernel, and draws them once.
 FATE = """
 import os, pathlib, time
 
@@ -27,8 +28,9 @@ def meet(x):
     if "DOOMED" in os.environ and list(pathlib.Path("cache").glob("received/*/kernel.so")):
         draws.append(x)
     if len(draws) > 1:
-        pathlib.Path("waiting").touch()
-        time.sleep(999)
+        pathlib.Path("hold").touch()
+    while pathlib.Path("hold").exists():
+        time.sleep(0.05)
     return x
 """
 
@@ -46,10 +48,13 @@ def on_loopback(monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-def with_a_node_killed(started, node, moment):
+def with_a_node_killed(cluster, start, moment):
+    (hold := cluster.nodes[0].folder / "hold").touch()
+    started = start()
     try:
         wait_until(lambda: moment() or started.returncode is not None)
-        node.kill()
+        cluster.nodes[-1].kill()
+        hold.unlink()
         output, log = started.communicate(timeout=300)
     finally:
         started.kill()
@@ -59,18 +64,23 @@ def with_a_node_killed(started, node, moment):
     return report
 
 
-def test_a_search_loses_a_node_and_no_trial(on_loopback, cluster, host_sandbox):
+def test_a_search_loses_a_node_and_no_trial(cluster, host_sandbox):
     sandbox, doomed = host_sandbox, cluster.add_node()
     sandbox.faults(FAULT=["lucky_once", "crashes"], LUCKY_CALLS=[0], BUILD=range(4))
     # The path is relative, so a node finds neither the problem nor its package on the disk.
-    (sandbox.folder / "models" / "sizes").mkdir(parents=True)
-    (sandbox.folder / "models" / "sizes" / "__init__.py").write_text("from .rows import ROWS")
-    (sandbox.folder / "models" / "sizes" / "rows.py").write_text("ROWS = 5")
+    (package := sandbox.folder / "models" / "helpers").mkdir(parents=True)
+    (package / "__init__.py").write_text("from .fate import meet")
+    (package / "fate.py").write_text(FATE)
     sandbox.problem = "models/negation.py"
-    (sandbox.folder / sandbox.problem).write_text("from sizes import ROWS" + NEGATION.replace("(rows,", "(ROWS,"))
+    (sandbox.folder / sandbox.problem).write_text(
+        "import helpers\n" + problem_text("-x", "helpers.meet(torch.rand(5, 201))")
+    )
 
-    search = sandbox.start("search", "--ray", cluster.address)
-    report = with_a_node_killed(search, doomed, lambda: len(list(doomed.cache.glob("received/*/kernel.so"))) > 1)
+    report = with_a_node_killed(
+        cluster,
+        lambda: sandbox.start("search", "--ray", cluster.address),
+        lambda: len(list(doomed.cache.glob("received/*/kernel.so"))) > 1,
+    )
     assert (report["trials"], report["failures"], report["submission"]) == (8, {"crash": 4}, True)
     assert "SIGSEGV" in report["first_failures"]["crash"]["detail"] and len(set(sandbox.finished())) == 8
     assert all(worker["trials"] for worker in report["workers"])
@@ -85,7 +95,7 @@ def test_a_suite_loses_a_node_and_no_problem(cluster, tmp_path):
         (tmp_path / folder / "fate.py").write_text(FATE)
         (tmp_path / folder / "p.py").write_text("import fate\n" + problem_text(forward, "fate.meet(torch.rand(3, 50))"))
     words = ["suite", "a", "b", "--trials", 1, "--ray", cluster.address, "--json"]
-    board = with_a_node_killed(start_command(words, cwd=tmp_path), doomed, (doomed.folder / "waiting").exists)
+    board = with_a_node_killed(cluster, lambda: start_command(words, cwd=tmp_path), (doomed.folder / "hold").exists)
     assert [(row["status"], row["trials"]) for row in board["rows"]] == [("tuned", 1)] * 2
     assert sum(worker["trials"] for worker in board["workers"]) == 2  # none was measured twice
 

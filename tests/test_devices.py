@@ -112,7 +112,7 @@ def test_two_workers_on_gpus(tmp_path, monkeypatch):
     for name, forward in (("a", "(x + 1).relu()"), ("b", "x.softmax(1)")):
         (tmp_path / f"{name}.py").write_text(problem_text(forward, "torch.rand(2048, 4096)"))
     options = autotune.Options(device="all", library=False)
-    found = autotune.search("a.py", trials=6, options=options)
+    found = autotune.search("a.py", trials=8, options=options)
     assert found["submission"] and found["speedup"] and not found["failures"]
     assert [worker["trials"] > 0 for worker in found["workers"]] == [True, True]
     board = autotune.suite(["a.py", "b.py"], trials=2, options=options)

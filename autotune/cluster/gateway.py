@@ -52,14 +52,16 @@ def main(control_descriptor: int) -> None:
         with contextlib.suppress(Exception):
             closing = [link.relay.close.remote() for link in links if not link.is_lost]
             ray.wait(closing, num_returns=len(closing), timeout=5)
-    os._exit(0)  # Ray ends a driver's actors by itself
+            for link in links:
+                link.give_up()  # for a client of ray://, Ray would keep them in case it came back
+    os._exit(0)
 
 
 def _join(address: str) -> None:
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
-        raise InputError(f"Cannot join the Ray cluster at {address}: {' '.join(str(error).split())[:400]}") from None
+        raise InputError(f"Cannot join the Ray cluster at {address}: {' '.join(str(error).split())[:800]}") from None
 
 
 def _place_relays(claim: Claim) -> "tuple[list[_Link], list[str]]":
