@@ -1,6 +1,7 @@
 """Every variant of every template through nvcc, which needs no GPU."""
 
 import subprocess
+from dataclasses import replace
 
 import pytest
 from harness import PROBLEMS, nearest, plan_of, problem_of
@@ -38,7 +39,14 @@ VARIANTS = {
     "varying-fma-tf32": (VARYING_CONVOLUTION, {"VARIANT": "fma", "ARITHMETIC": "tf32_away"}),
     "conv-single": (TRANSPOSED, {"VARIANT": "single", "ENGINE": "wgmma", "ARITHMETIC": "tf32_away", "CHUNK": 16}),
     "conv-series": (TRANSPOSED, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
+    "conv-half": (replace(TRANSPOSED, dtype="bfloat16"), {"VARIANT": "single", "ENGINE": "wgmma"}),
+    "conv-borrowing": (
+        problem_of("self.f(x)", "torch.rand(9, 16, 3001)", "self.f = nn.Conv1d(16, 8, 1)"),
+        {"ENGINE": "mma"},
+    ),
+    "73-half": (replace(Problem.read(PROBLEMS / "73.py"), dtype="float16"), {"VARIANT": "mma"}),
     "tail-reloaded": (LONG_TAIL, {"VARIANT": "plain", "NORM": "store"}),
+    "tail-half": (replace(LONG_TAIL, dtype="float16"), {"VARIANT": "single", "ENGINE": "mma", "NORM": "store"}),
     "tail-in-place": (NORMED_TAIL, {"VARIANT": "plain", "NORM": "store"}),
     "product-wgmma": (LINEAR, {"VARIANT": "wgmma", "STORES": "evicted"}),
     "product-in-place": (
@@ -47,6 +55,11 @@ VARIANTS = {
     ),
     "product-mma": (LINEAR, {"VARIANT": "mma", "COPIES": "threads", "TILE_N": 32}),
     "product-fma": (LINEAR, {"VARIANT": "fma", "COPIES": "threads", "TILE_N": 64}),
+    "product-half-wgmma": (replace(LINEAR, dtype="bfloat16"), {"VARIANT": "wgmma", "STORES": "staged", "CLUSTER": 2}),
+    "product-half-mma": (
+        replace(problem_of("x.T @ x", "torch.rand(640, 99)"), dtype="float16"),
+        {"VARIANT": "mma", "TILE_N": 64, "M_TILES": 1},
+    ),
     "columns": (Problem.read(PROBLEMS / "23.py"), {"TEAM": 2}),
     "rows-split": (problem_of("x.exp().sum()", "torch.rand(64, 4096)"), {"SPLIT": 4}),
     "softmax-cluster": (problem_of("x.softmax(1), x.max(1)", "torch.rand(64, 65535)"), {"CLUSTER": 4}),

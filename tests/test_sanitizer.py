@@ -1,5 +1,7 @@
 """Every built-in template under memcheck and racecheck, and proof that they would notice."""
 
+from dataclasses import replace
+
 import pytest
 from harness import Export, problem_of
 
@@ -32,7 +34,11 @@ LAYERS = problem_of(
     "torch.rand(9, 40, 13, 20)",
     "self.down, self.up = nn.Conv2d(40, 24, 5, padding=2), nn.ConvTranspose2d(40, 24, 3, stride=2)",
 )
+BORROWING = problem_of("self.f(x)", "torch.rand(9, 16, 3001)", "self.f = nn.Conv1d(16, 8, 1)")
 PRODUCT = problem_of("self.f(x).relu()", "torch.rand(150, 300)", "self.f = nn.Linear(300, 270)")
+HALF_PRODUCT = replace(
+    problem_of("self.f(x)", "torch.rand(150, 300)", "self.f = nn.Linear(300, 264)"), dtype="bfloat16"
+)
 
 
 def sanitized(problem, text):
@@ -55,9 +61,13 @@ def sanitized(problem, text):
         (WINDOWS, {}),
         (LAYERS, {"VARIANT": "single", "CHUNK": 16}),
         (LAYERS, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
+        (BORROWING, {"VARIANT": "single"}),
+        (replace(NORMED, dtype="bfloat16"), {"VARIANT": "mma", "WAVES": 1}),
+        (replace(TAILS, dtype="float16"), {"NORM": "store"}),
         (TAILS, {"NORM": "store"}),
         (PRODUCT, {"VARIANT": "mma", "COPIES": "threads", "STAGES": 2, "SPLIT": 2}),
         (PRODUCT, {"VARIANT": "wgmma", "STAGES": 2}),
+        (HALF_PRODUCT, {"VARIANT": "wgmma", "STAGES": 2, "STORES": "staged", "CLUSTER": 2}),
     ],
     ids=[
         "mma",
@@ -70,9 +80,13 @@ def sanitized(problem, text):
         "window",
         "conv",
         "conv-series",
+        "conv-borrowing",
+        "mma-half",
+        "tails-half",
         "tails",
         "product",
         "product-wgmma",
+        "product-half",
     ],
 )
 def test_every_template_is_clean(problem, knobs):
