@@ -17,6 +17,8 @@ from optuna.storages._rdb import models
 from optuna.trial import FrozenTrial
 from sqlalchemy import delete, func, insert, select
 
+from autotune.errors import StorageError
+
 ERRORS = (sqlite3.Error, sqlalchemy.exc.SQLAlchemyError, optuna.exceptions.StorageInternalError)
 OURS = "autotune/"  # in a database, a stage's Optuna study is autotune/<study>/<stage>-<run>
 PART = 30_000  # characters of JSON, which may double when quoted: MySQL's TEXT holds 65,535
@@ -43,10 +45,14 @@ class Storage(optuna.storages.RDBStorage):
 
     def stage_named(self, name: str) -> int:
         """Its id. It is made if it is new."""
+        name = self.prefix + name
         try:
-            return self.get_study_id_from_name(self.prefix + name)
+            study = self.get_study_id_from_name(name)
         except KeyError:
-            return self.create_new_study([optuna.study.StudyDirection.MINIMIZE], self.prefix + name)
+            return self.create_new_study([optuna.study.StudyDirection.MINIMIZE], name)
+        if (found := self.get_study_name_from_id(study)) != name:  # MySQL ignores case and accents
+            raise StorageError(f"This database cannot tell {name} from {found}. Give another --study.")
+        return study
 
     def attributes(self, study: int) -> dict[str, Any]:
         stored = self.get_study_user_attrs(study)
