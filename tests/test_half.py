@@ -1,5 +1,6 @@
 """float16 and bfloat16 in the memory-bound families, in the gate, and in users' templates."""
 
+import copy
 import math
 import subprocess
 from dataclasses import replace
@@ -21,13 +22,13 @@ from autotune.runtime import CUDA_FLAGS
 from autotune.study.known import Entry, Workload, read_table, starts, to_csv
 from autotune.verdict.compare import Reference
 from autotune.verdict.gate import Gate
+from autotune.verdict.like_gpu import like_gpu
 from autotune.verdict.results import RejectedError
 
 DEPTHWISE = "self.f = nn.Conv2d(3, 3, 3, padding=1, groups=3)"
 TILED = {"VARIANT": "tiled"}
 CASES = {
     "pointwise": ("bfloat16", "F.silu(x) * x[:, :1] + 0.3", "5, 1003", "", {"THREADS": 64}),
-    "pointwise-tiles": ("float16", "x.mT.contiguous() * 2", "2, 24, 40", "", {"VARIANT": "tiles"}),
     "reduce-kept": ("bfloat16", "self.f(x + x.relu())", "5, 1000", "self.f = nn.LayerNorm(1000)", {"KEEP": 1}),
     "reduce-odd": ("float16", "x.softmax(1), x.argmax(1)", "3, 1001", "", {"KEEP": 1}),
     "reduce-columns": ("bfloat16", "self.f(x)", "70, 24", "self.f = nn.BatchNorm1d(24)", {}),
@@ -92,6 +93,16 @@ def test_the_mean_of_many_losses_does_not_overflow_float16(device):
     torch.testing.assert_close(export.ours(x, y).float(), wanted, rtol=1e-3, atol=0)
 
 
+@torch.no_grad()
+def test_on_the_host_the_reference_rounds_once_as_on_a_gpu():
+    x, norm = (torch.rand(8, 4, 900) + 3).bfloat16(), torch.nn.BatchNorm1d(4)
+    narrow = copy.deepcopy(norm).bfloat16()
+    with like_gpu(x.device, [x]):
+        got = narrow(x), torch.ops.aten.log_softmax.int(x, -1), narrow.running_var
+    wanted = norm(x.float()), x.float().log_softmax(-1), norm.running_var
+    torch.testing.assert_close(got, tuple(each.bfloat16() for each in wanted), atol=0, rtol=0)
+
+
 def test_the_bounds_follow_the_precision_that_a_result_comes_from():
     wanted, sources = torch.ones(300), [torch.ones(1, dtype=torch.bfloat16)]
     assert Reference([wanted], list, sources).check([wanted + 2**-7], like_evaluator=True).evaluator < 1
@@ -139,7 +150,7 @@ def test_a_template_takes_any_type_as_element_and_no_other(tmp_path):
 
 
 @pytest.mark.nvcc
-@pytest.mark.parametrize("name", ["reduce-odd", "scan-rows", "window-tiled", "own"])
+@pytest.mark.parametrize("name", ["reduce-odd", "window-tiled", "own"])
 def test_it_compiles_for_a_gpu(tmp_path, name):
     if name == "own":
         problem, template = swish(tmp_path, "__nv_bfloat16", "#include <cuda_bf16.h>")

@@ -19,6 +19,7 @@ from autotune.verdict.arithmetic import Declared, Layer
 from autotune.verdict.compare import Reference, chunks
 from autotune.verdict.failures import blaming_candidate
 from autotune.verdict.guards import run_guarded
+from autotune.verdict.like_gpu import like_gpu
 from autotune.verdict.results import RejectedError, Verdict
 from autotune.verdict.timing import Timer
 
@@ -38,8 +39,8 @@ class Bench:
         model, inputs = problem.model(seed), problem.inputs(input_seed)
         seed_everything(seed)
         self._arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, functions["arguments"](model, *inputs))
-        wanted = self._eager(*self._scratch_arguments())
-        self._reference = Reference(wanted, self._in_float64, tensors_in(self._arguments))
+        with like_gpu(self.device, sources := tensors_in(self._arguments)):
+            self._reference = Reference(self._eager(*self._scratch_arguments()), self._in_float64, sources)
         self._checksum = self._present_checksum()
 
     def measure(self, name: str, code: str, library: str, timer: Timer, best_ms: float | None) -> Verdict:

@@ -26,6 +26,7 @@ from autotune.verdict.compare import (
 )
 from autotune.verdict.failures import RaisedError, blaming_candidate, is_out_of_memory
 from autotune.verdict.guards import run_guarded
+from autotune.verdict.like_gpu import like_gpu
 from autotune.verdict.results import Cause, RejectedError
 from autotune.verdict.ties import settle_ties
 
@@ -169,7 +170,7 @@ class Gate:
         before = self._snapshot(buffers_only=True)
         wanted, changed = self._run_model(inputs)
         outputs, copies = self._run_submission(inputs, changed)
-        sources = tensors_in((inputs, self.model.state_dict()))
+        sources = self._sources(inputs)
 
         def check(wanted: list[torch.Tensor]) -> Errors:
             reference = Reference(wanted, lambda: self._run_spare(inputs, before, torch.float64), sources)
@@ -214,7 +215,7 @@ class Gate:
         """The outputs, and the inputs that the model itself changes, by position."""
         copies = tree_map_only(torch.Tensor, torch.clone, list(inputs))
         seed_everything(self.seed)
-        with blaming(self.problem.path):
+        with blaming(self.problem.path), like_gpu(self.problem.device, self._sources(inputs)):
             outputs = tensors_in(self.model(*copies))
         pairs = enumerate(zip(copies, inputs, strict=True))
         return outputs, {
@@ -227,7 +228,7 @@ class Gate:
         announce("checking")
         seed_everything(self.seed)
         unchanged = [None if position in changed else value for position, value in enumerate(inputs)]
-        with blaming_candidate():
+        with blaming_candidate(), like_gpu(self.problem.device, self._sources(inputs)):
             return run_guarded(self.submission, inputs, self.problem.device, unchanged)
 
     def _run_spare(
@@ -240,7 +241,11 @@ class Gate:
             torch.Tensor, lambda t: t.to(dtype if t.is_floating_point() else None, copy=True), list(inputs)
         )
         seed_everything(self.seed)
-        return tensors_in(spare.to(dtype)(*cast))
+        with like_gpu(self.problem.device, self._sources(inputs)):
+            return tensors_in(spare.to(dtype)(*cast))
+
+    def _sources(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        return tensors_in((inputs, self.model.state_dict()))
 
     def _snapshot(self, *, buffers_only: bool = False) -> _Snapshot:
         kept = {name: pair for name, pair in (self._state or {}).items() if name in self._buffers or not buffers_only}
