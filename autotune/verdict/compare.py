@@ -119,6 +119,11 @@ class Reference:
             detail += (
                 f". The reference is the less exact: against float64 it is off by {theirs:.3g}, and this by {ours:.3g}"
             )
+        elif (self._half or got.dtype in HALVES) and ours < 1.5 * theirs < math.inf:
+            detail += (
+                f". Against float64 the reference is off by {theirs:.3g}, and this by {ours:.3g}: in half precision "
+                "the model may magnify a sum that was rounded the other way"
+            )
         return RejectedError(Cause.WRONG, detail, **errors.figures())
 
 

@@ -95,8 +95,10 @@ def _cross_entropy(call: Call) -> Lazy:
 
 @rule("triplet_margin_loss")
 def _triplet(call: Call) -> Lazy:
+    """PyTorch stores the distances, and in half precision their rounding shows in their difference."""
+
     def distance(first: Lazy, second: Lazy) -> Lazy:
-        return norm(first - second + call.eps, call.p, -1)
+        return norm((first - second).rounded(call.stored_dtype) + call.eps, call.p, -1).rounded(call.stored_dtype)
 
     far = distance(call.anchor, call.negative)
     if call.swap:

@@ -16,7 +16,7 @@ class Call:
 
     def __init__(self, op: Op, arguments: Mapping[str, Any]) -> None:
         self.name, self.result_shape = op.name, canonical(op.result.shape)
-        self.result_dtype = computed_type(op.result.dtype)
+        self.stored_dtype, self.result_dtype = op.result.dtype, computed_type(op.result.dtype)
         self.arguments, self.get = list(arguments.values()), arguments.get
         self._by_name = arguments
 
