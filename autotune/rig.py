@@ -83,8 +83,9 @@ def open_fleet(stack: contextlib.ExitStack, nursery: Nursery, options: Options, 
     return local_fleet(stack, nursery, options.device, jobs=options.jobs, spare=spare)
 
 
-def setup_of(problem: Problem, device: Device, options: Options, *, weights_on_device: bool = False) -> Setup:
-    return Setup(problem, device.spec, options.seed, weights_on_device, helpers_of(problem) if options.ray else {})
+def setup_of(problem: Problem, device: Device, options: Options, *, in_suite: bool = False) -> Setup:
+    helpers = helpers_of(problem) if options.ray else {}
+    return Setup(problem, device.spec, options.seed, weights_on_device=in_suite, helpers=helpers, crowded=in_suite)
 
 
 @contextlib.contextmanager

@@ -72,7 +72,7 @@ class Shift:
         turn = self._held[case] = Turn(row, share, shared.shelf.study(case.entrant.key))
 
         def rig(as_run: Problem, shapes: list[list[int]]) -> Rig:
-            setup = setup_of(as_run, device, shared.options, weights_on_device=True)
+            setup = setup_of(as_run, device, shared.options, in_suite=True)
             return Rig(problem, shared.options, shared.fleet, [self._station], setup, shapes)
 
         with self._on_device(case.entrant, turn):

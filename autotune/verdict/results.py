@@ -47,6 +47,7 @@ class Setup:
     seed: int
     weights_on_device: bool = False  # drawn there, which is far quicker, and gives other values than the evaluator's
     helpers: Mapping[str, str] = field(default_factory=dict)  # the modules beside the problem, for another machine
+    crowded: bool = False  # whether other problems' builds keep the CPU busy throughout
 
 
 @dataclass(frozen=True)

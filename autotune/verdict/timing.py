@@ -11,7 +11,7 @@ from autotune.verdict.results import STRAGGLER_MS, is_hopeless
 
 FLUSH_BYTES = 256 << 20
 # The launch hides behind the flush. While compilers crowd the CPU, it needs a longer one to hide behind.
-TRIAL_FLUSHES = 4
+CROWDED_FLUSHES = 4
 
 Work = Callable[[], object]
 
@@ -24,13 +24,14 @@ def synchronize(device: torch.device) -> None:
 class Timer:
     def __init__(self, device: torch.device) -> None:
         self.device, self._on_gpu = device, device.type == "cuda"
+        self.crowded = False  # whether compilers run during a race too, and not only during trials
 
     def trial(self, work: Work, best_ms: float | None) -> float:
         """The median of a few samples; of one, where that one is hopeless."""
-        first = self._median([self._sample(work, TRIAL_FLUSHES)])
+        first = self._median([self._sample(work, CROWDED_FLUSHES)])
         if not self._on_gpu or (best_ms is not None and is_hopeless(first, best_ms)):
             return first
-        return self._median([self._sample(work, TRIAL_FLUSHES) for _ in range(_rounds(15 / (first + 0.2), 5, 60))])
+        return self._median([self._sample(work, CROWDED_FLUSHES) for _ in range(_rounds(15 / (first + 0.2), 5, 60))])
 
     def interleaved(self, works: Sequence[Work], budget_ms: float = 400) -> list[float]:
         """Each takes its turn in every round, so that drift of clocks and heat meets all alike.
@@ -39,11 +40,11 @@ class Timer:
         """
         warm_up = sum(self._sample(work)[0] + 0.2 for work in works)
         pairs_of_rounds = _rounds(budget_ms / warm_up / 2, 8, 100) if self._on_gpu else 2
-        order = -1 if len(works) % 2 == 0 else 1
+        order, flushes = -1 if len(works) % 2 == 0 else 1, CROWDED_FLUSHES if self.crowded else 1
         samples = []
         for _ in range(pairs_of_rounds):
-            samples.append([self._sample(work) for work in works])
-            samples.append([self._sample(work) for work in works[::order]][::order])
+            samples.append([self._sample(work, flushes) for work in works])
+            samples.append([self._sample(work, flushes) for work in works[::order]][::order])
         return [self._median(column) for column in zip(*samples, strict=True)]
 
     @cached_property

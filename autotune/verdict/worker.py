@@ -230,6 +230,7 @@ class Worker:
             sys.path.append(str(keep_files({name: text.encode() for name, text in setup.helpers.items()})))
         self._problem = LoadedProblem(setup.problem, device, weights_on_device=setup.weights_on_device)
         self._timer = _timer_of(device)
+        self._timer.crowded = setup.crowded
         self._setup, self._benches = setup, {}
 
     @contextlib.contextmanager
