@@ -212,19 +212,20 @@ def test_a_suite_stops_with_its_database_and_fails_no_problem(postgres, host_san
     here = {"cwd": sandbox.folder, "env": sandbox.environment}
     suite = start_command([*words, "--trials", 5000], **here)
     try:
-        wait_until(postgres.trials)
+        wait_until(lambda: len(postgres.trials()) > 1)
         with postgres.gone():
             log = suite.communicate(timeout=120)[1]
     finally:
         suite.kill()
     assert suite.returncode == 2 and "Cannot use the database" in log
+    assert not list(sandbox.folder.glob("far/night/host/*.json"))
 
-    board = command(*words, "--trials", 1, **here)
+    board = command(*words, "--study", "other/night", "--trials", 1, **here)  # as on another machine
     [row] = board["rows"]
     assert (row["status"], row["trials"], board["new_rows"]) == ("tuned", len(postgres.trials()), 1)
     shown = autotune.show(study=row["study"], options=autotune.Options(storage=postgres.url))
     assert row["study"].startswith("night/host/negation-") and shown["studies"][0]["submission"]
-    files = [file for file in (sandbox.folder / "far").rglob("*") if file.is_file()]
+    files = [file for file in (sandbox.folder / "other").rglob("*") if file.is_file()]
     assert {file.suffix for file in files} == {"", ".csv", ".md", ".json", ".py"}
     assert not any(map(has_password, [log, board, *(file.read_text() for file in files)]))
 
