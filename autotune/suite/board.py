@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from autotune.problem.source import vary_flags
 from autotune.reports import HOST_NOTICE, Report
 from autotune.study.space_csv import to_cell
 from autotune.submission.text import escaped
@@ -115,6 +116,7 @@ def legend(board: Report) -> list[str]:
         board["mode"] == "eval" and "Every model ran in eval() mode.",
         board.get("dtype") and f"Weights and inputs were cast to {board['dtype']}, in the baselines too.",
         board["tf32"] and "Matrix products could use TF32, in the baselines too.",
+        board.get("vary") and f"With {' '.join(vary_flags(board['vary']))}: times are geometric means over the range.",
         board["settings"] and f"With {' '.join(f'{name}={value}' for name, value in board['settings'].items())}.",
         summary[Status.PENDING] and f"{summary[Status.PENDING]} problems are pending: the same command goes on.",
     ]

@@ -29,6 +29,7 @@ class Standings:
             "mode": options.mode,
             "tf32": options.tf32,
             "dtype": options.dtype,
+            "vary": {name: list(ends) for name, ends in options.vary.items()},
             "settings": {name: repr(value) for name, value in (settings or {}).items()},
         }
         # Copies of one problem in several folders are measured once.
