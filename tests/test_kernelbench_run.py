@@ -51,5 +51,6 @@ def test_a_suites_results_and_one_problems(tmp_path):
     one = autotune("export", *words, "-o", "one", "--problem-id", 70, cwd=tmp_path)
     assert one["output"] == "one/level_2_problem_70_sample_0_kernel.py"
     assert (tmp_path / one["output"]).read_text() == gated
-    with pytest.raises(api.InputError, match="no suite's results"):
-        api.export(level, tmp_path / "none", format="kernelbench-run", study=tmp_path)
+    with pytest.raises(api.InputError, match=r"no suite's results.*It holds, for one: 1 trials of level2/7_"):
+        other = {"study": tmp_path / board["study"], "options": api.Options(dtype="float16")}
+        api.export(level, tmp_path / "none", format="kernelbench-run", **other)

@@ -1,14 +1,16 @@
 """Reading a suite's submissions back from its folder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from autotune import reports
+from autotune.api.files import runs_in
 from autotune.errors import InputError, NoKernelError
 from autotune.options import Options
 from autotune.problem.source import Problem, read_text
-from autotune.suite.entrants import find_entrants
+from autotune.suite.entrants import Entrant, find_entrants
 from autotune.suite.folder import Shelf
 from autotune.suite.row import Status
 
@@ -32,6 +34,7 @@ def suite_exports(problems: Path, folder: Path, settings: Mapping[str, Any], opt
         raise InputError(
             f"{folder} has no suite's results for {problems} with these options. "
             "Give the --study, --set, --mode, --dtype, --vary and other options that `autotune suite` had."
+            + _held_instead(folder, entrants)
         )
     found = Exports(on_gpu, shelf.warnings)
     found.warnings += ["These were not tuned on a GPU, and each file says so."] * (not on_gpu)
@@ -44,3 +47,11 @@ def suite_exports(problems: Path, folder: Path, settings: Mapping[str, Any], opt
     if not found.texts:
         raise NoKernelError(f"No problem of {problems} has a submission in {folder}.")
     return found
+
+
+def _held_instead(folder: Path, entrants: Sequence[Entrant]) -> str:
+    """The runs of one problem show which options those were."""
+    names = {entrant.key.rpartition("-")[0] for entrant in entrants}
+    studies = [study for study in sorted(folder.glob("*/*.db")) if study.stem.rpartition("-")[0] in names]
+    runs = runs_in(studies[0]) if studies else []
+    return f" It holds, for one: {'; '.join(map(reports.one_line, runs))}." if runs else ""
