@@ -36,6 +36,7 @@ LAYERS = problem_of(
 )
 BORROWING = problem_of("self.f(x)", "torch.rand(9, 16, 3001)", "self.f = nn.Conv1d(16, 8, 1)")
 PRODUCT = problem_of("self.f(x).relu()", "torch.rand(150, 300)", "self.f = nn.Linear(300, 270)")
+ODD_PRODUCT = problem_of("self.f(x)", "torch.rand(150, 301)", "self.f = nn.Linear(301, 270)")
 HALF_PRODUCT = replace(
     problem_of("self.f(x)", "torch.rand(150, 300)", "self.f = nn.Linear(300, 264)"), dtype="bfloat16"
 )
@@ -67,6 +68,7 @@ def sanitized(problem, text):
         (TAILS, {"NORM": "store"}),
         (PRODUCT, {"VARIANT": "mma", "COPIES": "threads", "STAGES": 2, "SPLIT": 2}),
         (PRODUCT, {"VARIANT": "wgmma", "STAGES": 2}),
+        (ODD_PRODUCT, {"VARIANT": "wgmma", "STAGES": 2, "SPLIT": 1}),
         (HALF_PRODUCT, {"VARIANT": "wgmma", "STAGES": 2, "STORES": "staged", "CLUSTER": 2}),
     ],
     ids=[
@@ -86,6 +88,7 @@ def sanitized(problem, text):
         "tails",
         "product",
         "product-wgmma",
+        "product-odd",
         "product-half",
     ],
 )
