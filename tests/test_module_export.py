@@ -48,7 +48,8 @@ def get_init_inputs():
     return [channels]
 """
 LOOKUP = problem_of(
-    "y = self.look_up(ids) * x.mul_(2)\nreturn y, {'sign': y > 0, 'flat': y.flatten(1), 'rows': ids.shape[0]}, x.detach()",
+    "y = self.look_up(ids) * x.mul_(2)\n"
+    "return y, {'sign': y > 0, 'flat': y.flatten(1), 'rows': ids.shape[0]}, x.detach()",
     "torch.randint(7, (3, 5)), torch.randn(3, 5, 4)",
     "self.table = nn.Embedding(7, 4); self.unused = nn.Linear(1, 1); self.look_up = lambda ids: self.table(ids)",
     "ids, x",
@@ -179,8 +180,9 @@ def test_several_instances_imports_and_exports_compile_as_one_graph_for_any_batc
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend=backend)
     for batch in (3, 8, 11):
         ids = torch.randint(7, (batch, 5), device=norm.device)
-        assert_same_step(ours, theirs, ids, norm.x(batch, 6, 9), call=compiled)
-    assert [(len(calls), len(set(calls))) for calls in graphs] == [(4, 3)]
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_same_step(ours, theirs, ids, norm.x(batch, 6, 9), call=compiled)
+    assert {(len(calls), len(set(calls))) for calls in graphs} == {(4, 3)}
 
 
 @pytest.mark.gpu
