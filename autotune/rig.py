@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from autotune.build.pool import BUILDS_PER_PROCESS, BuildPool
-from autotune.fleet import Fleet, Station, cluster_fleet, local_fleet
+from autotune.cluster.muster import cluster_fleet
+from autotune.fleet import Fleet, Station, local_fleet
 from autotune.options import Options as Options
 from autotune.problem.helpers import helpers_of
 from autotune.problem.source import MODES, Problem

@@ -41,7 +41,7 @@ def test_models_of_gpu_never_mix(monkeypatch):
     def fleet_of(device):
         return fleet.local_fleet(contextlib.ExitStack(), None, device, jobs=1, spare=False)
 
-    monkeypatch.setattr(fleet, "_ask", answer)
+    monkeypatch.setattr(fleet, "ask_about_machine", answer)
     every = fleet_of("all")
     assert [station.device.spec for station in every.stations] == ["cuda:1", "cuda:2"]
     assert len(every.left_out) == 1 and "cuda:0 is left out: it is T4" in every.left_out[0]

@@ -19,6 +19,8 @@ Measure = Callable[[Station, Pending, Build], Verdict]
 
 
 class Lane:
+    """One device, on which the caller measures."""
+
     def __init__(self, stations: Sequence[Station], next_built: NextBuilt, measure: Measure) -> None:
         self._stations, self._next_built, self._measure = stations, next_built, measure
 

@@ -81,26 +81,28 @@ class Search:
         self, *, deadline: float, on_trial: Callable[[Run], None] = lambda run: None, hangs: float = math.inf
     ) -> Stop:
         """Says why it stopped. It gives up after so many `hangs` on the device."""
-        run, stations = self._ledger.run, self._tuning.rig.stations
-        stop = None
+        stations = self._tuning.rig.stations
         with (Lanes if len(stations) > 1 else Lane)(stations, self._pool.next_done, self._measure) as lanes:
-            while not stop and len(run.trials) < self._trials:
-                left = deadline - time.monotonic()
-                if left <= 0 or hangs <= 0:
-                    stop = Stop.TIMEOUT if left <= 0 else Stop.HANGING
-                    break
-                self.build_ahead()
-                if not self._in_flight:
-                    stop = Stop.FAILING if any(map(self._is_failing, self._tuning.spaces)) else Stop.SPENT
-                elif measured := lanes.next_done(None if math.isinf(left) else left):
+            while not (stop := self._feed_or_stop(left := deadline - time.monotonic(), hangs)):
+                if measured := lanes.next_done(None if math.isinf(left) else left):
                     pending, build, verdict = measured
                     self._finish(pending, verdict)
                     hangs -= verdict.cause == Cause.TIMEOUT and build.library is not None
-                    on_trial(run)
+                    on_trial(self._ledger.run)
             for pending, _, verdict in lanes.rest():
                 self._finish(pending, verdict)
-                on_trial(run)
-        return stop or Stop.TRIALS
+                on_trial(self._ledger.run)
+        return stop
+
+    def _feed_or_stop(self, seconds_left: float, hangs_left: float) -> Stop | None:
+        if len(self._ledger.run.trials) >= self._trials:
+            return Stop.TRIALS
+        if seconds_left <= 0 or hangs_left <= 0:
+            return Stop.TIMEOUT if seconds_left <= 0 else Stop.HANGING
+        self.build_ahead()
+        if not self._in_flight:
+            return Stop.FAILING if any(map(self._is_failing, self._tuning.spaces)) else Stop.SPENT
+        return None
 
     def _measure(self, station: Station, pending: Pending, build: Build) -> Verdict:
         """May run in a thread of the station's, and so only reads what `_finish` writes."""

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from pathlib import Path
 
 from autotune.errors import InputError, NoKernelError, StorageError
 from autotune.fleet import Fleet, Station
@@ -21,7 +20,7 @@ from autotune.suite.entrants import Entrant
 from autotune.suite.folder import Shelf
 from autotune.suite.row import Row, Status
 from autotune.suite.turn import Turn
-from autotune.verdict.referee import CHECK_TRIALS, RunawayError, call_users_code
+from autotune.verdict.referee import CHECK_TRIALS, RunawayError, ask_about_machine
 
 OnRow = Callable[[Entrant, Row, str | None], None]  # with the submission
 
@@ -135,7 +134,7 @@ class Shift:
     def _require_sound_machine(self) -> None:
         """A full disk or a lost GPU ends the suite, or it would be stored as the failure of every problem."""
         self._shared.builds.wait_for(lambda: True)
-        call_users_code(self._worker, Path("torch"), "describe", self._station.device.spec)
+        ask_about_machine(self._worker, "describe", self._station.device.spec)
 
 
 def _reason(error: Exception) -> str:

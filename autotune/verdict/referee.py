@@ -133,6 +133,11 @@ def call_users_code(remote: Remote, path: Path, method: str, *arguments: object,
     raise RunawayError(f"While running {path}: {failure}.")
 
 
+def ask_about_machine(worker: Remote, method: str, *arguments: object) -> Any:
+    """For calls that run nothing but torch."""
+    return call_users_code(worker, Path("torch"), method, *arguments)
+
+
 def call_once(nursery: Nursery, served: str, path: Path, method: str, *arguments: object) -> Any:
     with contextlib.closing(Remote(nursery, served)) as remote:
         return call_users_code(remote, path, method, *arguments)
