@@ -61,6 +61,15 @@ def test_each_family_passes_the_whole_gate(device, name):
     passes_the_gate(Export(problem, device, **knobs), name.partition("-")[0])
 
 
+def test_a_group_norm_is_tried_with_its_moments_rounded_and_exact_and_one_gives_pytorchs_bits(device):
+    problem = replace(problem_of("F.group_norm(x, 2)", "torch.randn(2, 4, 256) + 5"), dtype="bfloat16")
+    [stage] = plan_of(problem).stages.values()
+    defaults = space_of(stage, Target()).defaults()
+    assert [config["MOMENTS"] for config in defaults] == ["rounded", "exact"]
+    exports = (Export(problem, device, MOMENTS=config["MOMENTS"]) for config in defaults)
+    assert any((each.ours(*each.inputs) == each.model(*each.inputs)).float().mean() > 0.99 for each in exports)
+
+
 def test_a_problem_that_mixes_types_works_as_it_is(device):
     export = Export(example("rms_norm_mixed", batch_size=2, length=3, width=512), device)
     assert (export.inputs[0].dtype, export.ours.weight.dtype) == (torch.bfloat16, torch.float32)

@@ -41,7 +41,7 @@ def space(stage: Stage, target: Target) -> Space:
         Knob("UNROLL", (1, 2, 4, 8), 2 if streams <= 2 else 1),
     )
     if "row_length" not in stage.facts:
-        return Space((Variant(knobs, allows),))
+        return Space((Variant(knobs, allows, runners_up=({"THREADS": 512, "UNROLL": 1},) * sweep.has_halves),))
     tiles = (Knob("VARIANT", ("tiles",), "tiles"), *knobs, Knob("ACROSS", (2, 4, 8, 16), 16 // vec))
     return Space((Variant(tiles, allows), Variant((Knob("VARIANT", ("flat",), "flat"), *knobs), allows)))
 

@@ -12,7 +12,7 @@ from autotune.plan.graph import Op
 from autotune.plan.loops.passes import Access, Pass
 from autotune.plan.loops.scalars import ROW, STEP
 from autotune.plan.loops.sizes import known_factor, times
-from autotune.plan.pointwise import HALF_TYPES
+from autotune.plan.pointwise import HALF_TYPES, HALVES
 from autotune.plan.region import grow
 from autotune.plan.space import REGISTERS_PER_SM, Config, Knob, Space, Target, Variant, at_most, ceil_div, round_up
 from autotune.plan.stage import Stage, StageBuilder
@@ -67,7 +67,13 @@ def space(stage: Stage, target: Target) -> Space:
     work = _Work(stage.facts, target)
     default = work.default()
     knobs = tuple(Knob(name, values, default[name]) for name, values in (KNOBS | {"VEC": work.widths}).items())
-    return Space((Variant(knobs, work.allows),))
+    runners_up = work.runners_up(default)
+    if any(op.name == "group_norm" and op.result.dtype in HALVES for op in stage.ops):
+        knobs, runners_up = (
+            (*knobs, Knob("MOMENTS", ("rounded", "exact"), "rounded")),
+            [{"MOMENTS": "exact"}, *runners_up],
+        )
+    return Space((Variant(knobs, work.allows, runners_up=tuple(runners_up)),))
 
 
 def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
@@ -190,6 +196,13 @@ class _Work:
         fewer = 2 * self.per_word if self.sums_words > 2 and not self.along_rows else widest
         vec = min(vec, self.facts["widest_pack"], widest, fewer)
         return self._unrolled(self._kept(vec) or self._streamed(vec))
+
+    def runners_up(self, default: Mapping[str, int]) -> list[Config]:
+        """Halves leave half the time for a cluster's barriers, and for the addresses of single loads."""
+        if self.per_word == 1:
+            return []
+        streamed: list[Config] = [self._unrolled(self._streamed(default["VEC"]))] * (default["CLUSTER"] > 1)
+        return [*streamed, *[{"VEC": 4, "UNROLL": 4}] * (default["VEC"] == 2 and not self.along_rows)]
 
     def _unrolled(self, knobs: dict[str, int]) -> dict[str, int]:
         unroll = self.in_flight(knobs["VEC"]) // (2 if _words(self.streams[knobs["KEEP"]], self.per_word) > 2 else 1)

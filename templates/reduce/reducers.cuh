@@ -49,6 +49,10 @@ struct Exponentials {
   DEVICE float exponentials() const { return fabsf(largest()) == INFINITY ? NAN : sum; }
 };
 
+// Some versions of PyTorch's CUDA GroupNorm normalise with a mean and a deviation that they have stored in half precision.
+template <class T>
+DEVICE float group_moment(float v) { return {{ "v" if MOMENTS | default("") == "exact" else "round_on_gpu<T>(v)" }}; }
+
 // Mean and variance in one pass. The sums are taken about a pivot, at first one of the values and
 // after each merge the mean so far, so neither a large mean nor an outlier cancels anything.
 struct Moments {

@@ -269,9 +269,11 @@ def rows_variant(rows: int, length: int, per_word: int) -> Variant:
     split = at_most(count / 4096, SPLITS) if rows < 32 and length >= 1 << 16 else 1
     share = count / split if split > 1 else max(length, count / (2 * BLOCKS_TO_FILL_A_GPU))
     largest_tile = 16384 if split == 1 and rows < 2 * BLOCKS_TO_FILL_A_GPU else 4096 * per_word
-    tile = at_most(min(2 * share - 1, largest_tile), [128 << shift for shift in range(8)])
+    # A run of halves takes many registers, so where rows abound small blocks overlap their phases better.
+    small_blocks = per_word == 2 and rows >= 16 * BLOCKS_TO_FILL_A_GPU
+    tile = at_most(min(2 * share - 1, 2048 if small_blocks else largest_tile), [128 << shift for shift in range(8)])
     threads = at_most(tile / (16 * per_word), THREADS)
-    tiles = at_most(count / (4 * BLOCKS_TO_FILL_A_GPU * tile), (1, 2, 4))
+    tiles = 1 if small_blocks else at_most(count / (4 * BLOCKS_TO_FILL_A_GPU * tile), (1, 2, 4))
     knobs = (
         Knob("THREADS", THREADS, threads),
         Knob("UNROLL", (1, 2, 4, 8), tile // (4 * threads)),

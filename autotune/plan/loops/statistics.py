@@ -8,6 +8,7 @@ from autotune.plan.loops.lazy import Lazy, apply, cast
 from autotune.plan.loops.rules import Call, rule
 from autotune.plan.loops.scalars import TOTAL, UnfusableError
 from autotune.plan.loops.sizes import quotient, times
+from autotune.plan.pointwise import HALVES, STORAGE_TYPES
 
 FLOAT32_EPSILON = 2.0**-23
 
@@ -127,7 +128,8 @@ def _group_norm(call: Call) -> Lazy:
     length = quotient(times(*x.shape[1:]), call.num_groups) if isinstance(call.num_groups, int) else None
     if length is None:
         raise UnfusableError
-    grouped = _standardised(x.reshaped([x.shape[0], call.num_groups, length]), -1, call.eps)
+    stored = f"group_moment<{STORAGE_TYPES[call.stored_dtype]}>({{0}})" if call.stored_dtype in HALVES else "{0}"
+    grouped = _standardised(x.reshaped([x.shape[0], call.num_groups, length]), -1, call.eps, stored)
     return _by_channel(grouped.reshaped(x.shape), call)
 
 
@@ -209,9 +211,11 @@ def _reciprocal_deviation(variance: Lazy, eps: float) -> Lazy:
     return apply("rsqrtf({0})", variance + eps)
 
 
-def _standardised(x: Lazy, dims: Any, eps: float) -> Lazy:
-    centred = x - x.mean(dims)
-    return centred * _reciprocal_deviation(centred.square().mean(dims), eps)
+def _standardised(x: Lazy, dims: Any, eps: float, stored: str = "{0}") -> Lazy:
+    """`stored` is what becomes of the two statistics before they are used."""
+    mean = x.mean(dims)
+    scale = _reciprocal_deviation((x - mean).square().mean(dims), eps)
+    return (x - apply(stored, mean)) * apply(stored, scale)
 
 
 def _affine(x: Lazy, weight: Lazy | None, bias: Lazy | None) -> Lazy:
