@@ -92,7 +92,7 @@ def get_init_inputs():
 '''
     export = Export(Problem(Path("p.py"), text), "cpu")
     export.agrees()
-    ours = export.text.partition("forward_only(out")[2]
+    ours = export.text.rpartition("forward_only(out")[2]
     assert not any(word in ours for word in ("script", "pass", "get_inputs", "rows = 5", "def helper", "__future__"))
 
 
