@@ -178,3 +178,11 @@ def test_integers_keep_their_width(device):
 def test_a_constant_is_broadcast_in_full(device):
     forward = "torch.broadcast_tensors(x, torch.tensor(0.5, device=x.device))[1].msort()"
     Export(problem_of(forward, "torch.rand(3, 4)"), device).agrees()
+
+
+def test_a_run_time_size_is_chunked_in_two(device):
+    forward = "first, second = x.chunk(2, -1)\nreturn torch.cat([second.exp(), first], -1) + first.sum(-1, True)"
+    export = Export(problem_of(forward, "torch.randn(3, int(torch.randint(20, 40, (), device='cpu')))"), device)
+    assert export.plan.library_ops == []
+    for width in (2, 21, 24, 44, 1001):
+        export.agrees(torch.randn(3, width, device=device))

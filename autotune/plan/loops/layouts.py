@@ -95,6 +95,9 @@ def _pieces(call: Call) -> list[Lazy]:
         lengths = [min(each, size - start) for start in range(0, size, each)]
     elif call.name == "chunk" and (share := quotient(size, call.chunks)):
         lengths = [share] * call.chunks
+    elif call.name == "chunk" and call.chunks == 2 and isinstance(size, str) and size.isidentifier():
+        first = plus(f"(1 + {size}) // 2")  # as the trace spells it, which also requires that there are two
+        lengths = [first, minus(size, first)]
     else:
         raise UnfusableError
     pieces = [sliced(x, call.dim, plus(*lengths[:at]), length) for at, length in enumerate(lengths)]
