@@ -182,9 +182,9 @@ def test_best_known_configurations_keep_the_types_apart(tmp_path):
     assert space.defaults()[0]["VEC"] == 8
     table = [
         Entry("H100", replace(work, dtype=dtype), {"THREADS": threads, "VEC": 4, "UNROLL": 1}, 1.0, "v")
-        for dtype, threads in (("float32", 64), ("float16", 128), ("bfloat16", 512))
+        for dtype, threads in (("float32", 64), ("float16", 128), ("bfloat16", 1024))
     ]
-    assert [config["THREADS"] for config in starts(table, "H100", work, space)] == [512, 256, 128]
+    assert [config["THREADS"] for config in starts(table, "H100", work, space)] == [1024, 256, 512, 128]
     (tmp_path / "table.csv").write_text(to_csv(table))
     assert read_table(tmp_path / "table.csv") == table
     (tmp_path / "table.csv").write_text(to_csv(table).replace("float16", "int8"))
