@@ -50,19 +50,12 @@ def kills(folder: Path, device: str, count: int = 20, trials: int = 240) -> dict
 
 
 def crashes(folder: Path, device: str, trials: int = 200) -> dict[str, Any]:
-    """Every tenth candidate is rendered with a store to an address that does not exist."""
     found: dict[str, Any] = {}
     for name in ("clean", "crashing"):
         sandbox = Sandbox(folder / name, device)
         sandbox.problem = ROOT / "problems" / "87.py"
         if name == "crashing":
-            for family, sane in _RUN_BY_EVERY_KERNEL.items():
-                template = sandbox.folder / "templates" / family / "kernel.cu.j2"
-                template.write_text(template.read_text().replace(sane, sane + " {{ fault() }}"))
-            renderer = sandbox.folder / "autotune" / "candidate" / "cuda.py"
-            renderer.write_text(
-                renderer.read_text().replace("**variables,", "**variables, fault=lambda: _fault(self),") + _EVERY_TENTH
-            )
+            make_crash(sandbox, one_in=10)
         began = time.monotonic()
         report = sandbox.run("search", "--trials", trials)
         found[name] = {"seconds": round(time.monotonic() - began, 1), "failures": report["failures"]}
@@ -72,16 +65,30 @@ def crashes(folder: Path, device: str, trials: int = 200) -> dict[str, Any]:
     }
 
 
+def make_crash(sandbox: Sandbox, one_in: int) -> None:
+    """Renders that share of the convolutions' candidates with a store to an address that does not exist."""
+    for family, sane in _RUN_BY_EVERY_KERNEL.items():
+        template = sandbox.folder / "templates" / family / "kernel.cu.j2"
+        assert sane in template.read_text(), f"{template} has changed"
+        template.write_text(template.read_text().replace(sane, sane + " {{ fault() }}"))
+    renderer = sandbox.folder / "autotune" / "candidate" / "cuda.py"
+    renderer.write_text(f"{renderer.read_text()}\n_ONE_IN = {one_in}\n{_FAULT}")
+
+
 _RUN_BY_EVERY_KERNEL = {
     "conv2d": "DEVICE float bias_at(const Arguments& args, int channel) {",
     "conv": "const Kind kind(blockIdx.x % KINDS);",
 }
-_EVERY_TENTH = """
+_FAULT = """
 _order = {}
 
-def _fault(candidate):
-    place = _order.setdefault(frozenset(candidate.config.items()), len(_order))
-    return "*reinterpret_cast<volatile float*>(8) = 1.f;" if place % 10 == 9 else ""
+@jinja2.pass_context
+def _fault(context):
+    knobs = frozenset(item for item in context.parent.items() if item[0].isupper())
+    place = _order.setdefault(knobs, len(_order))
+    return "*reinterpret_cast<volatile float*>(8) = 1.f;" if place % _ONE_IN == _ONE_IN - 1 else ""
+
+environment().globals["fault"] = _fault
 """
 
 

@@ -5,6 +5,8 @@ import subprocess
 import sys
 
 import pytest
+from harness import PROBLEMS, SMALL, sets
+from resilience import make_crash
 from sandbox import Sandbox, wait_until
 
 from autotune.verdict.machine import other_users
@@ -121,3 +123,10 @@ def test_work_on_a_side_stream_is_timed_and_a_faster_eager_is_said_plainly(tmp_p
     report = sandbox.run("search")
     assert report["best"]["ms"] > 2 and not report["submission"]  # the kernel spins for 5 ms
     assert "Eager PyTorch is faster than every template" in report["log"]
+
+
+def test_the_benchmark_of_crashes_makes_real_kernels_crash(host_sandbox):
+    host_sandbox.problem = PROBLEMS / "87.py"
+    make_crash(host_sandbox, one_in=1)
+    report = host_sandbox.run("search", "--trials", 1, *sets(SMALL), status=1)
+    assert report["failures"] == {"crash": 1}
