@@ -1,4 +1,4 @@
-"""The two ways in which a command fails without it being our bug."""
+"""The ways in which a command fails without it being our bug."""
 
 
 class InputError(Exception):

@@ -241,7 +241,7 @@ def _winner(out: Console, report: Report) -> None:
         )
         _say(
             out,
-            f"It passed the whole gate in {' and '.join(best['arithmetic'])}, with "
+            f"It passed the whole gate, computing in {' and '.join(best['arithmetic'])}, with "
             f"an error of {best['error']:.2g} of the tolerance.",
         )
         left = [*report["library_ops"], *(stage["name"] for stage in report["stages"] if stage["trial"] is None)]

@@ -1,1 +1,1 @@
-"""Many problems on one device, and their scoreboard."""
+"""Many problems, and their scoreboard."""
