@@ -115,8 +115,16 @@ def target_of(rig: Rig) -> Target:
     return Target(rig.device.shared_bytes, int(rig.device.arch) if rig.device.is_gpu else Target.capability)
 
 
-def plan_digest(plan: Plan) -> str:
-    return digest([stage.key for stage in plan.tuned.stages], plan.library_ops, dict(plan.constructor_arguments))
+def plan_digest(plan: Plan, stages: Sequence[Stage] = ()) -> str:
+    return digest(
+        [stage.key for stage in stages or plan.tuned.stages], plan.library_ops, dict(plan.constructor_arguments)
+    )
+
+
+def is_plan_of(run: Run, plan: Plan) -> bool:
+    """A template that has become a rival since the run takes nothing from its winner."""
+    alone = [replace(stage, rivals={}) for stage in plan.tuned.stages]
+    return run.conditions["plan"] in (plan_digest(plan), plan_digest(plan, alone))
 
 
 def plan_in_child(nursery: Nursery, problem: Problem, *, for_host: bool) -> Plan:

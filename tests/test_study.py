@@ -4,10 +4,12 @@ from pathlib import Path
 
 import optuna
 import pytest
+from harness import plan_of, problem_of
 
 import autotune
 from autotune.plan.space import Knob, Space, Variant
 from autotune.reports import why_no_submission
+from autotune.session import is_plan_of
 from autotune.study.file import FORMAT_VERSION, open_study
 from autotune.study.ledger import Ledger, read_runs
 from autotune.study.records import Run, StageResult, Winner
@@ -110,3 +112,12 @@ def test_a_faster_eager_is_said_plainly():
     assert why_no_submission(Run("", "", {}), winner).startswith(
         "Eager PyTorch is faster than every template (1 ms against 2)"
     )
+
+
+def test_a_released_winner_stands_although_its_stage_has_gained_a_rival():
+    released = Run("", "", {"plan": "1f602b86981863a97196"})
+    plan, other = (
+        plan_of(problem_of(f"self.f(x).{activation}()", "torch.rand(2, 3, 6, 6, 6)", "self.f = nn.Conv3d(3, 8, 3)"))
+        for activation in ("relu", "tanh")
+    )
+    assert plan.tuned.stages[0].rivals and is_plan_of(released, plan) and not is_plan_of(released, other)

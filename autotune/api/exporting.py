@@ -24,7 +24,7 @@ from autotune.problem.source import Problem
 from autotune.process.remote import Nursery
 from autotune.reports import Report
 from autotune.rig import Options
-from autotune.session import Session, plan_digest, plan_in_child
+from autotune.session import Session, is_plan_of, plan_in_child
 from autotune.study.records import Run, Winner
 from autotune.submission.finals import Finals
 from autotune.submission.kernelbench_run import run_file_name
@@ -159,7 +159,7 @@ def _still_stands(run: Run, options: Options, plan: Callable[[], Plan]) -> bool:
         return False
     if run.conditions["own_code"]:  # where its file is named, that is checked against the study
         return not (options.template or options.submission)
-    return bool(plan_digest(plan()) == run.conditions["plan"])  # the problem may import a file that has changed
+    return is_plan_of(run, plan())  # the problem may import a file that has changed
 
 
 def _plan(source: Problem, *, for_host: bool) -> Plan:
