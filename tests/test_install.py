@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import PROBLEMS, ROOT
+from harness import PROBLEMS, ROOT, SMALL, sets
 from sandbox import autotune
 
 
@@ -26,5 +26,5 @@ def test_an_installed_wheel_is_whole_and_tunes(tmp_path):
     script = "from autotune.study import known; print(known.SHIPPED, len(known.read_table(None)) > 100)"
     found = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert found.stdout == f"{package / 'studies' / 'best_known.csv'} True\n"
-    report = autotune("search", PROBLEMS / "87_pointwise.py", "--trials", 1, "--device", "cpu", cwd=tmp_path)
+    report = autotune("search", PROBLEMS / "87.py", *sets(SMALL), "--trials", 1, "--device", "cpu", cwd=tmp_path)
     assert report["submission"]
