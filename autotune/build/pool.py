@@ -6,6 +6,7 @@ from typing import Generic, Self, TypeVar
 
 from autotune.build.result import Build
 from autotune.errors import InputError
+from autotune.process.outcomes import Outcomes
 from autotune.process.remote import Host, LostError, NodeLostError, Remote
 
 BUILDS_PER_PROCESS = 100  # load_inline also loads each library into its caller
@@ -26,7 +27,7 @@ class BuildPool(Generic[Ticket]):
         self._builders = [Remote(host, "autotune.build.builder:Builder") for host in hosts]
         self._closed = False
         self._waiting: queue.SimpleQueue[tuple[Ticket, Job] | None] = queue.SimpleQueue()
-        self._done: queue.SimpleQueue[tuple[Ticket, Build] | Exception] = queue.SimpleQueue()
+        self._done = Outcomes[tuple[Ticket, Build]]()
         # With one job joblib would run the lane in our own thread.
         parallel = joblib.Parallel(max(2, self.jobs), backend="threading", return_as="generator")
         self._lanes = parallel(joblib.delayed(self._lane)(builder) for builder in self._builders)
@@ -46,13 +47,7 @@ class BuildPool(Generic[Ticket]):
         self._waiting.put((ticket, job))
 
     def next_done(self, timeout: float | None = None) -> tuple[Ticket, Build] | None:
-        try:
-            outcome = self._done.get(timeout=timeout)
-        except queue.Empty:
-            return None
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        return self._done.take(timeout)
 
     def _lane(self, builder: Remote) -> None:
         try:

@@ -7,6 +7,7 @@ from typing import Self
 
 from autotune.build.result import Build
 from autotune.fleet import Station
+from autotune.process.outcomes import Outcomes
 from autotune.process.remote import NodeLostError
 from autotune.study.ledger import Pending
 from autotune.verdict.results import Verdict
@@ -43,7 +44,7 @@ class Lanes(Lane):
     """What a lost node was measuring goes to another."""
 
     def __enter__(self) -> Self:
-        self._done: queue.SimpleQueue[Measured | Exception] = queue.SimpleQueue()
+        self._done = Outcomes[Measured]()
         self._orphans: queue.SimpleQueue[tuple[Pending, Build]] = queue.SimpleQueue()
         self._stopping = False
         self._threads = [threading.Thread(target=self._lane, args=[each], daemon=True) for each in self._stations]
@@ -60,13 +61,7 @@ class Lanes(Lane):
             thread.join()
 
     def next_done(self, timeout: float | None) -> Measured | None:
-        try:
-            outcome = self._done.get(timeout=timeout)
-        except queue.Empty:
-            return None
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        return self._done.take(timeout)
 
     def rest(self) -> Iterator[Measured]:
         self._stopping = True
