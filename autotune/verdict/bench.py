@@ -1,6 +1,7 @@
 """One stage on the test bench: its real operands, its reference, and the checks of every trial."""
 
 import ctypes
+import functools
 import math
 import operator
 import statistics
@@ -21,7 +22,9 @@ from autotune.verdict.failures import blaming_candidate
 from autotune.verdict.guards import run_guarded
 from autotune.verdict.like_gpu import like_gpu
 from autotune.verdict.results import RejectedError, Verdict
-from autotune.verdict.timing import Timer
+from autotune.verdict.timing import Timer, Work
+
+Race = Callable[[Sequence[Work]], list[float]]
 
 
 def define(code: str) -> dict[str, Any]:
@@ -63,12 +66,12 @@ class Bench:
             occupancy=occupancy.value / 100 or None,
         )
 
-    def race(self, name: str, entrants: Sequence[tuple[str, str]], timer: Timer) -> list[float]:
+    def race(self, name: str, entrants: Sequence[tuple[str, str]], time: Race) -> list[float]:
         """Fresh, interleaved times of each (code, library), and last of PyTorch."""
         arguments = self._scratch_arguments()
         functions = [*(self._load(name, code, library)[0] for code, library in entrants), self._eager]
         with blaming_candidate():
-            return timer.interleaved([lambda function=function: function(*arguments) for function in functions])  # type: ignore[misc]
+            return time([functools.partial(function, *arguments) for function in functions])
 
     def is_intact(self) -> bool:
         """A wild write can land beyond the guard bands, in the data that later trials rely on."""
@@ -119,8 +122,8 @@ class RangeBench:
         figures: dict[str, Any] = {name: getattr(worst, name) for name in ("error", "max_error", "mean_error")}
         return replace(verdicts[0], ms=over_range([verdict.ms or 0.0 for verdict in verdicts]), **figures)
 
-    def race(self, name: str, entrants: Sequence[tuple[str, str]], timer: Timer) -> list[float]:
-        return each_over_range(bench.race(name, entrants, timer) for bench in self._benches.values())
+    def race(self, name: str, entrants: Sequence[tuple[str, str]], time: Race) -> list[float]:
+        return each_over_range(bench.race(name, entrants, time) for bench in self._benches.values())
 
     def is_intact(self) -> bool:
         return all(bench.is_intact() for bench in self._benches.values())

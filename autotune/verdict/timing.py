@@ -24,7 +24,6 @@ def synchronize(device: torch.device) -> None:
 class Timer:
     def __init__(self, device: torch.device) -> None:
         self.device, self._on_gpu = device, device.type == "cuda"
-        self.crowded = False  # whether compilers run during a race too, and not only during trials
 
     def trial(self, work: Work, best_ms: float | None) -> float:
         """The median of a few samples; of one, where that one is hopeless."""
@@ -33,14 +32,15 @@ class Timer:
             return first
         return self._median([self._sample(work, CROWDED_FLUSHES) for _ in range(_rounds(15 / (first + 0.2), 5, 60))])
 
-    def interleaved(self, works: Sequence[Work], budget_ms: float = 400) -> list[float]:
+    def interleaved(self, works: Sequence[Work], budget_ms: float = 400, *, crowded: bool = False) -> list[float]:
         """Each takes its turn in every round, so that drift of clocks and heat meets all alike.
 
         Every other sample can be a microsecond longer, whatever it times, so each work gets as many of both.
+        `crowded` says that compilers run meanwhile, as they do during trials.
         """
         warm_up = sum(self._sample(work)[0] + 0.2 for work in works)
         pairs_of_rounds = _rounds(budget_ms / warm_up / 2, 8, 100) if self._on_gpu else 2
-        order, flushes = -1 if len(works) % 2 == 0 else 1, CROWDED_FLUSHES if self.crowded else 1
+        order, flushes = -1 if len(works) % 2 == 0 else 1, CROWDED_FLUSHES if crowded else 1
         samples = []
         for _ in range(pairs_of_rounds):
             samples.append([self._sample(work, flushes) for work in works])

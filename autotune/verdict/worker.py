@@ -28,7 +28,7 @@ from autotune.verdict.bench import Bench, RangeBench, each_over_range, over_rang
 from autotune.verdict.failures import blaming_candidate, is_out_of_memory
 from autotune.verdict.gate import Gate, has_constant_output
 from autotune.verdict.results import Baseline, Cause, Device, Hearing, Judgement, RejectedError, Setup, Verdict
-from autotune.verdict.timing import Timer, synchronize
+from autotune.verdict.timing import Timer, Work, synchronize
 
 BASELINE_BUDGET_MS = 100  # where there is a submission, eager is timed again beside it
 _timer_of = functools.cache(Timer)  # a device's rates are measured once, for all problems
@@ -124,7 +124,7 @@ class Worker:
     def race(self, name: str, entrants: Sequence[tuple[str, str]]) -> list[float] | None:
         announce("racing")
         try:
-            return self._benches[name].race(name, entrants, self._timer)
+            return self._benches[name].race(name, entrants, self._interleaved)
         except RejectedError:
             return None
 
@@ -194,8 +194,12 @@ class Worker:
         announce("racing")
         cases = [inputs, *(self._problem.at(sizes).inputs(seed) for sizes in timed_sizes(self._problem)[1:])]
         return each_over_range(
-            self._timer.interleaved([functools.partial(model, *case) for model in models], **budget) for case in cases
+            self._interleaved([functools.partial(model, *case) for model in models], **budget) for case in cases
         )
+
+    def _interleaved(self, works: Sequence[Work], **budget: float) -> list[float]:
+        assert self._setup
+        return self._timer.interleaved(works, **budget, crowded=self._setup.crowded)
 
     def _survey(self, setup: Setup, model: torch.nn.Module | None = None, sizes: Sizes | None = None) -> _Survey:
         if (key := digest(setup, sizes)) not in self._surveys:
@@ -230,7 +234,6 @@ class Worker:
             sys.path.append(str(keep_files({name: text.encode() for name, text in setup.helpers.items()})))
         self._problem = LoadedProblem(setup.problem, device, weights_on_device=setup.weights_on_device)
         self._timer = _timer_of(device)
-        self._timer.crowded = setup.crowded
         self._setup, self._benches = setup, {}
 
     @contextlib.contextmanager
