@@ -1,6 +1,7 @@
 """Tuning a plan's stages on a rig."""
 
 import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -122,9 +123,18 @@ def plan_digest(plan: Plan, stages: Sequence[Stage] = ()) -> str:
 
 
 def is_plan_of(run: Run, plan: Plan) -> bool:
-    """A template that has become a rival since the run takes nothing from its winner."""
-    alone = [replace(stage, rivals={}) for stage in plan.tuned.stages]
-    return run.conditions["plan"] in (plan_digest(plan), plan_digest(plan, alone))
+    """A template that has since become a rival for some kind of stage takes nothing from the run's winner."""
+
+    def kind(stage: Stage) -> tuple[str, int]:
+        return stage.template, len(stage.layer or ())
+
+    kinds = {kind(stage) for stage in plan.tuned.stages if stage.rivals}
+    for count in range(len(kinds) + 1):
+        for then_alone in itertools.combinations(kinds, count):
+            stages = [replace(stage, rivals={}) if kind(stage) in then_alone else stage for stage in plan.tuned.stages]
+            if plan_digest(plan, stages) == run.conditions["plan"]:
+                return True
+    return False
 
 
 def plan_in_child(nursery: Nursery, problem: Problem, *, for_host: bool) -> Plan:

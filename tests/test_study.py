@@ -121,3 +121,11 @@ def test_a_released_winner_stands_although_its_stage_has_gained_a_rival():
         for activation in ("relu", "tanh")
     )
     assert plan.tuned.stages[0].rivals and is_plan_of(released, plan) and not is_plan_of(released, other)
+
+
+def test_it_also_stands_where_another_stage_had_a_rival_already():
+    layers = "self.f, self.g = nn.Conv3d(3, 8, 3), nn.Conv2d(3, 8, 3)"
+    inputs = "torch.rand(2, 3, 6, 6, 6), torch.rand(2, 3, 6, 6)"
+    plan = plan_of(problem_of("self.f(x).relu(), self.g(y).relu()", inputs, layers, "x, y"))
+    assert all(stage.rivals for stage in plan.tuned.stages)
+    assert is_plan_of(Run("", "", {"plan": "f201ee94547b30997518"}), plan)
