@@ -3,6 +3,7 @@ import math
 from pathlib import Path
 
 import pytest
+import torch
 from harness import PROBLEMS, Export, plan_of, problem_of, problem_text
 
 from autotune.errors import InputError
@@ -149,6 +150,28 @@ def test_hidden_writes_and_aliases_reach_the_export():
         total.view(1).copy_(x[0, :1])
         return y, total""".replace("    ", "")
     Export(problem_of(forward, "torch.rand(3, 4)", "self.register_buffer('mean', torch.rand(4))"), "cpu").agrees()
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "x.T.reshape(-1)[:2].add_(1)\nreturn x.exp()",
+        "flat = x.T.flatten()\nx.mul_(2)\nreturn flat.exp()",
+        "y = x * 2\ny.reshape(-1).relu_()\nreturn y.exp()",
+        "y = x * 2\nflat = y.T.contiguous()\ny += 1\nreturn flat.exp()",
+        "(x * 2).as_strided((2, 3), (1, 4)).exp()",
+    ],
+)
+def test_a_result_that_depends_on_the_inputs_strides_is_right_for_each(forward):
+    export = Export(problem_of(forward, "torch.randn(3, 4)"), "cpu")
+    [x] = export.inputs
+    for layout in (x, x.T.contiguous().T):
+        torch.testing.assert_close(export.ours(layout.clone()), export.model(layout.clone()))
+
+
+def test_a_write_to_a_reshaped_tensor_that_nothing_else_reads_is_fused():
+    stages, library = outline(problem_of("(x * 2).T.reshape(-1).relu_()", "torch.randn(3, 4)"))
+    assert (len(stages), library) == (1, [])
 
 
 def test_lists_of_indices_keep_their_values_at_any_batch():

@@ -9,9 +9,10 @@ import torch
 
 from autotune.plan.graph import Op, Value, values_in
 from autotune.plan.slice_writes import as_new_tensors
+from autotune.plan.strides import VIEW_OR_COPY, showing_strides
 
-_VIEW_OR_COPY = {"view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous"}  # as the strides allow
-_READ_STRIDES = ("aten.as_strided", "aten.view_as_complex.", "aten.view.dtype")
+_RESHAPES = {"view", "view_as", *VIEW_OR_COPY}
+_READ_STRIDES = ("aten.view_as_complex.", "aten.view.dtype")
 
 
 class Memory:
@@ -57,12 +58,13 @@ class Memory:
 
         Only those operations still mutate that must keep their place.
         """
-        reads_strides = any(op.function.startswith(_READ_STRIDES) for op in ops)
+        shown = showing_strides(ops, values_in(results))
+        reads_strides = bool(shown) or any(op.function.startswith(_READ_STRIDES) for op in ops)
         if not reads_strides:
             ops, results = self._without_slice_writes(self._with_twins(ops, values_in(results)), results)
         written = self._of(op.result for op in ops if op.mutates)
-        strides_count = reads_strides or any(op.name in _VIEW_OR_COPY and self._of([op.result]) & written for op in ops)
-        return tuple(self._with_hidden_writes(ops)), results, frozenset(self._strided if strides_count else ())
+        strides_count = reads_strides or any(op.name in _RESHAPES and self._of([op.result]) & written for op in ops)
+        return tuple(self._with_hidden_writes(ops)), results, frozenset(self._strided | shown if strides_count else ())
 
     def _without_slice_writes(self, ops: Sequence[Op], results: Any) -> tuple[Sequence[Op], Any]:
         if self.reshaping:
