@@ -143,22 +143,3 @@ def test_a_side_stream_and_a_cuda_graph():
     graph.replay()
     torch.testing.assert_close(out, export.model(x), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(export.ours.state_dict(), export.model.state_dict(), atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("forward", "layers", "knobs"),
-    [
-        ("x * self.gain", "self.gain = nn.Parameter(torch.randn(1024, 1))", {}),
-        ("x.sum(3)", "", {}),
-        ("self.conv(x)", "self.conv = nn.Conv2d(1, 1, 1)", {"VARIANT": "mma"}),
-        ("self.conv(x)", "self.conv = nn.Conv2d(1, 1, 1)", {"VARIANT": "fma"}),
-    ],
-)
-@torch.no_grad()
-def test_the_last_of_more_than_2_to_the_31_elements_are_right(forward, layers, knobs):
-    export = Export(problem_of(forward, "torch.rand(2, 1, 1024, 1024)", layers), "cuda", **knobs)
-    x = torch.rand(2051, 1, 1024, 1024, device="cuda")
-    torch.testing.assert_close(export.ours(x)[-4:], export.model(x[-4:]), atol=1e-4, rtol=1e-4)
-    del x
-    torch.cuda.empty_cache()

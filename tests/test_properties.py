@@ -80,3 +80,35 @@ def test_convolutions(device, chain, in_channels, out_channels, kernel, stride, 
     )
     assert export.plan.library_ops == []
     export.agrees(tolerance=3e-4)
+
+
+@settings(QUICK, max_examples=4)
+@given(chains, st.tuples(st.integers(1, 3), *[st.integers(1, 300)] * 3), st.booleans(), st.booleans(), seeds)
+def test_products(device, chain, sizes, transposes_left, transposes_right, seed):
+    batch, m, k, n = sizes
+    left, left_shape = ("x.mT", (batch, k, m)) if transposes_left else ("x", (batch, m, k))
+    right, right_shape = ("self.w.T", (n, k)) if transposes_right else ("self.w", (k, n))
+    layers = f"self.w, self.y = nn.Parameter(torch.randn{right_shape} / {k}**0.5), nn.Parameter(torch.randn({n}))"
+    forward = f"x, y = {left} @ {right}, self.y\n{chain}return x"
+    export = Export(problem_of(forward, f"torch.randn{left_shape}", layers), device, any_configuration(seed))
+    assert export.plan.library_ops == []
+    export.agrees(tolerance=3e-4)
+
+
+TAILS = ["x", "x.softmax(1)", "x.amax(1)", "x.flatten(2).mean(2)", "F.max_pool{rank}d(x, 2)", "F.group_norm(x, 2)"]
+
+
+@settings(QUICK, max_examples=4)
+@given(st.sampled_from(["Conv", "ConvTranspose"]), st.integers(1, 3), st.sampled_from(TAILS), seeds, st.data())
+def test_layers_of_any_rank_with_a_tail(device, kind, rank, tail, seed, data):
+    def each_axis(low, high):
+        return data.draw(st.tuples(*[st.integers(low, high)] * rank))
+
+    groups, inputs, outputs = (data.draw(st.integers(1, most)) for most in (2, 20, 10))
+    geometry = f"{each_axis(1, 3)}, {each_axis(1, 2)}, {each_axis(0, 1)}, dilation={each_axis(1, 2)}, groups={groups}"
+    layer = f"self.conv = nn.{kind}{rank}d({groups * inputs}, {groups * outputs * 2}, {geometry})"
+    shape = (2, groups * inputs, *each_axis(8, 8 + 120 // rank**3))
+    forward = f"x = self.conv(x).tanh()\nreturn {tail.format(rank=rank)}"
+    export = Export(problem_of(forward, f"torch.randn{shape}", layer), device, any_configuration(seed))
+    assert export.plan.library_ops == []
+    export.agrees(tolerance=3e-4)
