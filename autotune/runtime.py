@@ -7,12 +7,12 @@ It may import only torch and the standard library, and it must satisfy KernelBen
 import ctypes
 import hashlib
 import os
-import struct
 import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, is_grad_enabled
 from torch.utils.cpp_extension import get_default_build_root, load_inline
 
 CUDA_FLAGS = ["-O3", "-Xptxas=-v", "-Xcompiler=-fvisibility=hidden"]
@@ -20,6 +20,50 @@ CUDA_FLAGS += ["-D_GLIBCXX_BITS_SPECFUN_H"]  # skips <cmath>'s Bessel functions,
 HOST_FLAGS = ["-O1", "-w", "-fvisibility=hidden", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
 HOST_FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # as strict as a GPU
 HOST_FLAGS += ["-D_GLIBCXX_BITS_SPECFUN_H"]
+
+# The public spellings of these take longer than a small kernel runs. torch.compile's own code calls the same.
+_current_gpu: Any = getattr(torch._C, "_cuda_getDevice", lambda: None)
+_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+_allocate_on_gpu: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+PYTHON_ENTRY = r"""// Makes a Python function of `run` or `workspace_bytes`: ctypes is slow to call them.
+namespace python {
+struct Object;
+extern "C" {  // of the stable ABI, declared here because Python.h may not be installed
+long long PyLong_AsLongLong(Object*);
+Object* PyLong_FromLongLong(long long);
+long PyTuple_Size(Object*);
+Object* PyTuple_GetItem(Object*, long);
+Object* PyErr_Occurred();
+Object* PyCFunction_NewEx(void* definition, Object* self, Object* module);
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
+}
+
+// Given the fields of Arguments as a tuple, then the workspace and the stream.
+static Object* call(Object* address, Object* const* given, long) {
+  const long count = PyTuple_Size(given[0]);
+  long long words[count + 1];
+  for (long i = 0; i < count; ++i) words[i] = PyLong_AsLongLong(PyTuple_GetItem(given[0], i));
+  words[count] = PyLong_AsLongLong(given[1]);
+  const auto function = (long long (*)(const void*, long long))PyLong_AsLongLong(address);
+  const long long stream = PyLong_AsLongLong(given[2]);
+  if (PyErr_Occurred()) return nullptr;
+  void* thread = PyEval_SaveThread();
+  const long long result = function(words, stream);
+  PyEval_RestoreThread(thread);
+  return PyLong_FromLongLong(result);
+}
+
+extern "C" __attribute__((visibility("default"))) Object* python_entry(void* function) {
+  constexpr int METH_FASTCALL = 0x80;
+  struct PyMethodDef { const char* name; void* call; int flags; const char* doc; };
+  static PyMethodDef definition{"entry", (void*)call, METH_FASTCALL, nullptr};
+  return PyCFunction_NewEx(&definition, PyLong_FromLongLong((long long)function), nullptr);
+}
+}  // namespace python
+"""
 
 
 def architecture(device: torch.device) -> str:
@@ -33,9 +77,9 @@ def compile_library(source: str, arch: str, folder: str, verbose: bool = False) 
     source = source.encode("ascii", "backslashreplace").decode()  # torch writes it in the locale's encoding
     path = load_inline(
         "kernel_" + hashlib.sha256(folder.encode()).hexdigest()[:16],
-        cpp_sources=source if on_host else "",
+        cpp_sources=PYTHON_ENTRY + source * on_host,
         cuda_sources=None if on_host else source,
-        extra_cflags=HOST_FLAGS if on_host else [],
+        extra_cflags=HOST_FLAGS if on_host else ["-O1"],
         extra_cuda_cflags=[*CUDA_FLAGS, f"-gencode=arch=compute_{arch},code=sm_{arch}"],
         build_directory=folder,
         verbose=verbose,
@@ -49,7 +93,8 @@ def library_for(source: str, device: torch.device) -> str:
     """Built in a private folder and then renamed, so that a killed build leaves no lock behind."""
     arch = architecture(device)
     root = os.path.join(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root(), "autotune")
-    name = hashlib.sha256(repr((source, arch, CUDA_FLAGS, HOST_FLAGS, torch.__version__)).encode()).hexdigest()
+    recipe = (source, arch, PYTHON_ENTRY, CUDA_FLAGS, HOST_FLAGS, torch.__version__)
+    name = hashlib.sha256(repr(recipe).encode()).hexdigest()
     path = os.path.join(root, name[:24] + ".so")
     if not os.path.exists(path):
         os.makedirs(root, exist_ok=True)
@@ -61,39 +106,47 @@ def library_for(source: str, device: torch.device) -> str:
 class Kernel:
     """The CUDA of one stage, built at its first call on a device."""
 
-    def __init__(self, preludes: Mapping[str, str], body: str, words: int) -> None:
-        self.preludes, self.body, self.pack = preludes, body, struct.Struct(f"{words}q").pack
-        self.libraries: dict[torch.device, tuple[Any, Any]] = {}
+    def __init__(self, preludes: Mapping[str, str], body: str) -> None:
+        self.preludes, self.body = preludes, body
+        self.entries: dict[torch.device, tuple[Any, Any]] = {}
 
-    def load(self, device: torch.device, path: str | None = None) -> tuple[Any, Any]:
+    def load(self, device: torch.device, path: str | None = None) -> ctypes.CDLL:
         if path is None:
             require(device.type in self.preludes, f"tensors on {' or '.join(self.preludes)}, not on {device}")
             path = library_for(self.preludes[device.type] + self.body, device)
-        library = ctypes.CDLL(path)
-        library.run.argtypes, library.run.restype = [ctypes.c_char_p, ctypes.c_void_p], ctypes.c_char_p
+        library = ctypes.PyDLL(path)
+        library.python_entry.restype = ctypes.py_object
         workspace_bytes = getattr(library, "workspace_bytes", None)
-        if workspace_bytes:
-            workspace_bytes.restype = ctypes.c_int64
-        self.libraries[device] = library, workspace_bytes
-        return library, workspace_bytes
+        entry = library.python_entry
+        self.entries[device] = entry(library.run), workspace_bytes and entry(workspace_bytes)
+        return library
 
-    def __call__(self, device: torch.device, *words: int) -> None:
+    def launch(self, device: torch.device, *words: int) -> None:
         """Fills the kernel's `Arguments` with pointers and sizes, adds the workspace, and runs it."""
-        library, workspace_bytes = self.libraries.get(device) or self.load(device)
-        stream, index = None, device.index
+        if not (entries := self.entries.get(device)):
+            self.load(device)
+            entries = self.entries[device]
+        run, workspace_bytes = entries
+        stream, index = 0, device.index
         if index is not None:
-            # The public spellings of these two take longer than a small kernel runs.
-            if index != torch._C._cuda_getDevice():
+            if index != _current_gpu():
                 with torch.cuda.device(index):
-                    return self(device, *words)
-            stream = torch._C._cuda_getCurrentRawStream(index)
-        arguments = self.pack(*words, 0)
-        if workspace_bytes:
-            workspace = torch.empty(workspace_bytes(arguments), dtype=torch.uint8, device=device)
-            arguments = self.pack(*words, workspace.data_ptr())
-        if error := library.run(arguments, stream):
-            raise RuntimeError(error.decode())
+                    return self.launch(device, *words)
+            stream = _current_stream(index)
+        workspace = workspace_bytes and uninitialised((workspace_bytes(words, 0, 0),), (1,), torch.uint8, device)
+        if error := run(words, workspace.data_ptr() if workspace_bytes else 0, stream):
+            raise RuntimeError(ctypes.string_at(error).decode())
         return None
+
+
+def uninitialised(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """Past the dispatcher, unless a dispatch mode would want to see it."""
+    index = device.index
+    if index is None or _dispatch_modes() or index != _current_gpu():
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    return _allocate_on_gpu(shape, strides, dtype)  # type: ignore[no-any-return]
 
 
 def require(condition: bool, wanted: str) -> None:
@@ -124,7 +177,7 @@ def require_values(names: Sequence[str], given: Sequence[Any], compiled_in: Sequ
 
 def shape_of(tensor: Any, name: str, dtype: torch.dtype, rank: int, fixed: Sequence[tuple[int, int]]) -> torch.Size:
     """Checks an input. `fixed` holds the (dimension, size) of what is compiled in."""
-    if not isinstance(tensor, torch.Tensor):
+    if not isinstance(tensor, Tensor):
         require(False, f"{name} to be a tensor, not {type(tensor).__name__}")
     shape: torch.Size = tensor.shape
     fits = tensor.dtype is dtype and len(shape) == rank
@@ -163,6 +216,6 @@ class NoBackward(torch.autograd.Function):
 
 def forward_only(output: torch.Tensor, *sources: torch.Tensor) -> Any:
     """Makes backward() fail loudly, where it would otherwise leave gradients out."""
-    if torch.is_grad_enabled() and any(source.requires_grad for source in sources):
+    if is_grad_enabled() and any(source.requires_grad for source in sources):
         return NoBackward.apply([output], *sources)  # type: ignore[no-untyped-call]
     return output

@@ -106,10 +106,12 @@ def test_a_bare_layer_keeps_its_packed_weights_in_its_output(device, layer, shap
     export = Export(problem, device, lambda stage: nearest(stage, {"VARIANT": "single", "PHASE_AXES": 3}))
     [x] = export.inputs
     agrees_exactly(export, x[:1])
-    workspaces, empty = [], torch.empty
-    monkeypatch.setattr(torch, "empty", lambda size, **how: workspaces.append(size) or empty(size, **how))
+    names, sizes = export.model_class.forward.__globals__, []
+    allocate = names["uninitialised"]
+    monkeypatch.setitem(names, "uninitialised", lambda shape, *how: sizes.append(shape) or allocate(shape, *how))
     agrees_exactly(export)
-    assert workspaces == [0]
+    [_output, workspace] = sizes
+    assert workspace == (0,)
 
 
 def test_a_causal_padding_and_sizes_that_vary(device):

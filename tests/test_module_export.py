@@ -242,7 +242,7 @@ def test_a_refused_launch_falls_back_too(norm, monkeypatch):
     def refuse(*arguments):
         raise RuntimeError("cannot launch: too many rows")
 
-    monkeypatch.setattr(norm.imported.Kernel, "__call__", refuse)
+    monkeypatch.setattr(norm.imported.Kernel, "launch", refuse)
     with pytest.warns(UserWarning, match="too many rows"):
         assert_same_step(*norm.pair(), norm.x())
 

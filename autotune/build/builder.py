@@ -29,7 +29,8 @@ class Builder:
         os.nice(5)  # the worker's launches come first
 
     def build(self, source: str, arch: str, compiler: str) -> Build:
-        key = digest(source, arch, compiler, str(torch.__version__), runtime.CUDA_FLAGS, runtime.HOST_FLAGS)
+        recipe = (runtime.PYTHON_ENTRY, runtime.CUDA_FLAGS, runtime.HOST_FLAGS)
+        key = digest(source, arch, compiler, str(torch.__version__), *recipe)
         entry = cache_folder() / key
         try:
             return _cached(entry) or _compile(source, arch, entry)

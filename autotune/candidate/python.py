@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.candidate.cuda import Candidate, argument_fields
+from autotune.candidate.cuda import Candidate
 from autotune.plan.cover import Cover
-from autotune.plan.graph import DEVICE, Code, Graph, Op, Size, Value, values_in
+from autotune.plan.graph import DEVICE, Code, Graph, Op, Size, Value, product, values_in
 from autotune.plan.stage import Stage
 
 _ANY_STRIDES = {"aten.view.default": "aten.reshape.default", "aten.view_as.default": "aten.reshape_as.default"}
@@ -31,12 +31,12 @@ def launch_code(candidate: Candidate) -> str:
     pointers = [f"{name}.data_ptr()" for name in (*stage.inputs, *stage.outputs)]
     lines = [
         *operands,
-        *(f"{name} = {_allocation(value, stage.inputs)}" for name, value in stage.outputs.items()),
-        f"{kernel}({', '.join([DEVICE.text, *pointers, *stage.sizes.values(), *stage.flags])})",
+        *(f"{name} = {_allocation(value)}" for name, value in stage.outputs.items()),
+        f"{kernel}.launch({', '.join([DEVICE.text, *pointers, *stage.sizes.values(), *stage.flags])})",
         "return " + ", ".join(f"forward_only({', '.join([name, *stage.inputs])})" for name in stage.outputs),
     ]
     definition = function(candidate.function, _parameters(stage), lines)
-    return f"{kernel} = Kernel(PRELUDES, {text_block(candidate.body)}, {len(argument_fields(stage))})\n\n\n{definition}"
+    return f"{kernel} = Kernel(PRELUDES, {text_block(candidate.body)})\n\n\n{definition}"
 
 
 def stage_reference(cover: Cover, stage: Stage) -> StageReference:
@@ -52,7 +52,7 @@ def stage_reference(cover: Cover, stage: Stage) -> StageReference:
     made = {op.result.name for op in stage.ops}
     for value in (value for op in stage.ops for value in op.operands):
         if value.name not in fields.keys() | made and value.constant is None:
-            fields[value.name] = _allocation(value, {})
+            fields[value.name] = _allocation(value)
     parameters = [f"{name}_argument" if name in stage.inputs else name for name in _parameters(stage)]
     outputs = list(stage.outputs.values())
     reference = [*step_lines(stage.ops, {}, keep=outputs, rename=fields), f"return [{_names(outputs)}]"]
@@ -173,15 +173,9 @@ def _arguments(stage: Stage) -> list[str]:
     ]
 
 
-def _allocation(value: Value, at_hand: Mapping[str, Value]) -> str:
-    """In the spelling that PyTorch parses fastest, which for a small kernel is a good part of the time."""
-    sizes = ", ".join(map(str, value.shape)) or "()"
-    like = next((name for name, other in at_hand.items() if other.dtype == value.dtype), None)
-    return (
-        f"{like}.new_empty({sizes})"
-        if like
-        else f"torch.empty({sizes}, dtype=torch.{value.dtype}, device={DEVICE.text})"
-    )
+def _allocation(value: Value) -> str:
+    strides = [product(value.shape[dim + 1 :]) for dim in range(len(value.shape))]
+    return f"uninitialised({_shape(value.shape)}, {_shape(strides)}, torch.{value.dtype}, {DEVICE.text})"
 
 
 def _names(values: Iterable[Value]) -> str:

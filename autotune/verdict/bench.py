@@ -79,7 +79,7 @@ class Bench:
 
     def _load(self, name: str, code: str, library: str) -> tuple[Callable[..., torch.Tensor], Any]:
         namespace = define(code)
-        return namespace[f"run_{name}"], namespace[name.upper()].load(self.device, library)[0]
+        return namespace[f"run_{name}"], namespace[name.upper()].load(self.device, library)
 
     def _scratch_arguments(self) -> list[Any]:
         return [value.clone() if position in self._updated else value for position, value in enumerate(self._arguments)]

@@ -26,8 +26,8 @@ MUTANTS = (
     Mutant(
         "The result is written over the input",
         "pointwise",
-        "out = in0.new_empty(batch, 7, 401)",
-        "out = in0",
+        "out = uninitialised(",
+        "out = in0  # ",
     ),
     Mutant("Zeros, where outputs are tiny", "tiny", "* 1e-05f;", "* 0.f;"),
     Mutant(
