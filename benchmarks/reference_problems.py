@@ -6,8 +6,10 @@ Prints one JSON line a problem. All times of a line come from one process, inter
 """
 
 import argparse
+import functools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -51,6 +53,20 @@ def load_submission(problem: LoadedProblem, path: Path) -> torch.nn.Module:
     return problem.construct(namespace["ModelNew"], seed=0)
 
 
+def host_microseconds(models: dict[str, Any], inputs: list[Any], timer: Timer) -> dict[str, float]:
+    """Until each call returns, in a race of its own: there the CPU's caches are as cold as when it is timed."""
+    spent: dict[str, list[float]] = {name: [] for name in models}
+
+    def call(name: str) -> Any:
+        began = time.perf_counter()
+        result = models[name](*inputs)
+        spent[name].append(1e6 * (time.perf_counter() - began))
+        return result
+
+    timer.interleaved([functools.partial(call, name) for name in models])
+    return {name: round(statistics.median(samples), 1) for name, samples in spent.items()}
+
+
 @torch.no_grad()
 def race(path: Path, export: Path, rivals: list[Path]) -> dict[str, Any]:
     device = torch.device("cuda", 0)
@@ -66,10 +82,12 @@ def race(path: Path, export: Path, rivals: list[Path]) -> dict[str, Any]:
     models |= {rival.name: load_submission(problem, rival) for rival in rivals}
     for model in [*models.values()] * 3:
         model(*inputs)
-    times = Timer(device).interleaved([lambda model=model: model(*inputs) for model in models.values()])
+    timer = Timer(device)
+    times = timer.interleaved([lambda model=model: model(*inputs) for model in models.values()])
     return {
         "ms": {name: round(ms, 5) for name, ms in zip(models, times, strict=True)},
         "speedup": {name: round(ms / times[0], 2) for name, ms in zip(models, times, strict=True) if name != "ours"},
+        "host_us": host_microseconds(models, inputs, timer),
         "memory_over_inputs_and_output": round(memory_overhead, 5),
     }
 
