@@ -90,6 +90,14 @@ class Export:
         torch.testing.assert_close(self.ours(*inputs), wanted, **close)
         torch.testing.assert_close(self.ours.state_dict(), self.model.state_dict(), **close)
 
+    def agrees_on_a_side_stream(self):
+        self.agrees()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(200_000_000)  # a kernel on any other stream would read the input before it changes
+            self.inputs[0].neg_()
+            self.agrees()
+
 
 def sets(settings):
     return [word for name, value in settings.items() for word in ("--set", f"{name}={value}")]

@@ -128,13 +128,8 @@ def test_two_exports_share_a_process(export, device):
 @torch.no_grad()
 def test_a_side_stream_and_a_cuda_graph():
     export = Export(Problem.read(PROBLEMS / "73.py", SIZES), "cuda")
-    [x], stream, graph = export.inputs, torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    export.agrees()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(200_000_000)  # a kernel on any other stream would read x before it changes
-        x.neg_()
-        export.agrees()
+    [x], graph = export.inputs, torch.cuda.CUDAGraph()
+    export.agrees_on_a_side_stream()
     with torch.cuda.graph(graph):
         out = export.ours(x)
     graph.replay()

@@ -69,13 +69,8 @@ def test_a_batch_over_65535(export):
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @torch.no_grad()
 def test_a_side_stream_and_a_cuda_graph(export):
-    [x], stream, graph = export.inputs, torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    export.agrees()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(200_000_000)  # a kernel on any other stream would read x before it changes
-        x.neg_()
-        export.agrees()
+    [x], graph = export.inputs, torch.cuda.CUDAGraph()
+    export.agrees_on_a_side_stream()
     with torch.cuda.graph(graph):
         out = export.ours(x)
     for _ in range(3):  # each replay finds the workspace as the last one left it
