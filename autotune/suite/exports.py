@@ -26,7 +26,7 @@ class Exports:
 def suite_exports(problems: Path, folder: Path, settings: Mapping[str, Any], options: Options) -> Exports:
     """Those of a GPU, if it has any and the device is not the host. The two are never mixed."""
     entrants, _ = find_entrants([problems], settings, options, outside=folder)
-    for on_gpu in (True, False) if options.device is None else (not options.device.startswith("cpu"),):
+    for on_gpu in (True, False) if options.device is None else (options.device_type != "cpu",):
         shelf = Shelf(folder, options, on_gpu=on_gpu)
         if rows := {each.name: row for each in entrants if each.problem and (row := shelf.read(each.key))}:
             break
