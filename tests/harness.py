@@ -99,5 +99,11 @@ class Export:
             self.agrees()
 
 
+def layouts_of(x):
+    """Channels last, with gaps, expanded, and misaligned."""
+    misaligned = torch.empty(x.numel() + 1, device=x.device)[1:].view_as(x).copy_(x)
+    return x.to(memory_format=torch.channels_last), x.repeat(1, 1, 1, 2)[..., ::2], x[:1].expand_as(x), misaligned
+
+
 def sets(settings):
     return [word for name, value in settings.items() for word in ("--set", f"{name}={value}")]

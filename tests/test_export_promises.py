@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from harness import PROBLEMS, Export, problem_of
+from harness import PROBLEMS, Export, layouts_of, problem_of
 
 from autotune.problem.source import Problem
 
@@ -48,15 +48,8 @@ def test_a_batch_over_65535(device, variant):
     )
 
 
-def test_strided_and_misaligned_inputs(export, device):
-    [x] = export.inputs
-    misaligned = torch.empty(x.numel() + 1, device=device)[1:].view_as(x).copy_(x)
-    for layout in (
-        x.to(memory_format=torch.channels_last),
-        x.repeat(1, 1, 1, 2)[..., ::2],
-        x[:1].expand_as(x),
-        misaligned,
-    ):
+def test_strided_and_misaligned_inputs(export):
+    for layout in layouts_of(export.inputs[0]):
         export.agrees(layout)
     export.ours.to(memory_format=torch.channels_last)
     export.agrees()

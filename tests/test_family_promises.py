@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from harness import Export, problem_of
+from harness import Export, layouts_of, problem_of
 
 # The forward, its layers, the input's shape, and knobs. Those that split their work also use a workspace.
 FAMILIES = {
@@ -41,11 +41,9 @@ def batch_of(count, x):
     return torch.randn(count, *x.shape[1:], device=x.device)
 
 
-def test_small_batches_and_any_layout(export, device):
+def test_small_batches_and_any_layout(export):
     [x] = export.inputs
-    misaligned = torch.empty(x.numel() + 1, device=device)[1:].view_as(x).copy_(x)
-    strided = x.to(memory_format=torch.channels_last), x.repeat(1, 1, 1, 2)[..., ::2], x[:1].expand_as(x)
-    for each in (batch_of(1, x), batch_of(13, x), *strided, misaligned):
+    for each in (batch_of(1, x), batch_of(13, x), *layouts_of(x)):
         export.agrees(each)
 
 
