@@ -101,6 +101,8 @@ def progress(run: Run, warnings: Sequence[str]) -> Report:
 
 
 def why_no_submission(run: Run, winner: Winner) -> str:
+    if winner.judgement and (shortfall := winner.judgement.shortfall):
+        return f"{shortfall} So there is no submission; --no-library exports it anyway."
     if all(stage.fastest is not None for stage in winner.stages):
         kernels, eager = (sum(getattr(stage, name) or 0 for stage in winner.stages) for name in ("ms", "eager_ms"))
         return (
@@ -148,14 +150,15 @@ def size_and_type_flags(conditions: Mapping[str, Any]) -> str:
 
 
 def _of_winner(run: Run, winner: Winner) -> Report:
-    shown = [stage for stage in winner.stages if (stage.trial if winner.submission else stage.fastest) is not None]
+    is_whole = bool(winner.submission or winner.judgement)  # it was timed as one model
+    shown = [stage for stage in winner.stages if (stage.trial if is_whole else stage.fastest) is not None]
     trials = {stage.name: trial for stage in shown if stage.fastest is not None and (trial := run.trial(stage.fastest))}
     stages = [
         asdict(stage) | {"config": dict(trials[stage.name].config) if stage.name in trials else None}
         for stage in winner.stages
     ]
     report: Report = {"stages": stages, "library_ops": list(winner.library_ops)}
-    if not trials or not (winner.submission or len(trials) == len(stages)):
+    if not trials or not (is_whole or len(trials) == len(stages)):
         return report
 
     def key(stage: str, knob: str) -> str:

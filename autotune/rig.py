@@ -9,7 +9,7 @@ from autotune.build.pool import BUILDS_PER_PROCESS, BuildPool
 from autotune.cluster.muster import cluster_fleet
 from autotune.fleet import Fleet, Station, local_fleet
 from autotune.options import Options as Options
-from autotune.problem.helpers import helpers_of
+from autotune.problem.helpers import helpers_digest, helpers_of
 from autotune.problem.source import MODES, Problem
 from autotune.process.remote import NodeLostError, Nursery, Remote
 from autotune.verdict.referee import Referee, call_users_code
@@ -57,6 +57,7 @@ class Rig:
     @property
     def conditions(self) -> dict[str, Any]:
         """Timings are comparable only where all of these are equal."""
+        helpers = helpers_of(self.problem)
         return {
             "problem": self.problem.digest,
             "settings": {name: repr(value) for name, value in sorted(self.setup.problem.settings.items())},
@@ -67,6 +68,7 @@ class Rig:
             "compiler": self.compiler,
             "torch": self.device.torch,
             # A run without these keys has their defaults, whenever it was made.
+            **({"imports": helpers_digest(helpers)} if helpers else {}),
             **({"tf32": True} if self.problem.tf32 else {}),
             **({"dtype": self.problem.dtype} if self.problem.dtype else {}),
             **({"vary": {name: list(ends) for name, ends in self.problem.vary.items()}} if self.problem.vary else {}),

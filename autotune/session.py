@@ -1,7 +1,6 @@
 """Tuning a plan's stages on a rig."""
 
 import contextlib
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,6 +9,8 @@ from typing import Any
 from autotune.build.pool import BuildPool, Job, build_all
 from autotune.build.result import Build
 from autotune.candidate.cuda import Candidate, template_digest
+from autotune.codegen.program import Program
+from autotune.codegen.submission import forward_source
 from autotune.digest import digest
 from autotune.errors import NoKernelError
 from autotune.own.stage import with_template
@@ -24,7 +25,6 @@ from autotune.process.remote import Nursery, Remote
 from autotune.rig import PLANNER, Rig
 from autotune.study.known import Entry, Workload, entries_of, starts
 from autotune.study.records import Run
-from autotune.submission.model_class import model_class
 from autotune.verdict.referee import Referee, call_once, call_users_code
 from autotune.verdict.results import Verdict
 
@@ -57,7 +57,6 @@ class Session:
             )
         if left and not self.rig.options.library:
             raise NoKernelError(f"--no-library forbids PyTorch calls, but no template covers: {left}.")
-        model_class(plan.problem, plan.constructor_arguments)  # better refused now than after the search
 
     def target(self, stage: Stage) -> Target:
         reference = self.arithmetic.get(stage.layer or (), "float32")
@@ -116,25 +115,9 @@ def target_of(rig: Rig) -> Target:
     return Target(rig.device.shared_bytes, int(rig.device.arch) if rig.device.is_gpu else Target.capability)
 
 
-def plan_digest(plan: Plan, stages: Sequence[Stage] = ()) -> str:
-    return digest(
-        [stage.key for stage in stages or plan.tuned.stages], plan.library_ops, dict(plan.constructor_arguments)
-    )
-
-
-def is_plan_of(run: Run, plan: Plan) -> bool:
-    """A template that has since become a rival for some kind of stage takes nothing from the run's winner."""
-
-    def kind(stage: Stage) -> tuple[str, int]:
-        return stage.template, len(stage.layer or ())
-
-    kinds = {kind(stage) for stage in plan.tuned.stages if stage.rivals}
-    for count in range(len(kinds) + 1):
-        for then_alone in itertools.combinations(kinds, count):
-            stages = [replace(stage, rivals={}) if kind(stage) in then_alone else stage for stage in plan.tuned.stages]
-            if plan_digest(plan, stages) == run.conditions["plan"]:
-                return True
-    return False
+def plan_digest(plan: Plan) -> str:
+    """Of the stages, and of all that an export says of the model: its wiring, arguments, guards and constructor."""
+    return digest([stage.key for stage in plan.tuned.stages], forward_source(Program(plan, [], "")))
 
 
 def plan_in_child(nursery: Nursery, problem: Problem, *, for_host: bool) -> Plan:

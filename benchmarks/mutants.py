@@ -19,13 +19,14 @@ import bugs
 from bugs import Mutant
 
 from autotune.candidate.cuda import Candidate
+from autotune.codegen.program import Program
+from autotune.codegen.submission import submission_text
 from autotune.plan.cover import Plan
 from autotune.plan.families import space_of
 from autotune.plan.space import Target
 from autotune.problem.source import Problem
 from autotune.process.remote import LostError, Nursery, Remote
 from autotune.rig import PLANNER
-from autotune.submission.text import submission_text
 from autotune.verdict.referee import WORKER, Referee
 from autotune.verdict.results import Setup, Verdict
 
@@ -91,7 +92,7 @@ class Laboratory:
 
     def _case(self, subject: str, mutant: Mutant | None) -> tuple[Setup, str, dict[tuple[int, ...], str]]:
         plan, candidate = self._original(subject)
-        text = submission_text(plan, [candidate], self._device.partition(":")[0])
+        text = submission_text(Program(plan, [candidate], self._device.partition(":")[0]))
         if mutant:
             if text.count(mutant.old) != 1:
                 raise ValueError(f"{mutant.old!r} stands {text.count(mutant.old)} times in the template, not once")

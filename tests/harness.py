@@ -7,13 +7,14 @@ import torch
 from sandbox import autotune as autotune
 
 from autotune.candidate.cuda import Candidate
+from autotune.codegen.program import Program
+from autotune.codegen.submission import submission_text
 from autotune.own.stage import with_template
 from autotune.plan.families import space_of
 from autotune.plan.planner import Planner
 from autotune.plan.space import Target
 from autotune.problem.loaded import LoadedProblem
 from autotune.problem.source import Problem
-from autotune.submission.text import submission_text
 
 ROOT = Path(__file__).parents[1]
 PROBLEMS = ROOT / "problems"
@@ -70,7 +71,8 @@ class Export:
         self.plan = with_template(plan_of(problem), template) if template else plan_of(problem)
         choose = choose or (lambda stage: nearest(stage, knobs))
         candidates = [Candidate(name, stage, choose(stage)) for name, stage in self.plan.stages.items()]
-        self.text = submission_text(self.plan, candidates, device)
+        self.program = Program(self.plan, candidates, device)
+        self.text = submission_text(self.program)
         self.problem = LoadedProblem(problem, torch.device(device))
         namespace = {}
         exec(self.text, namespace)

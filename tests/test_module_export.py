@@ -15,9 +15,9 @@ from harness import Export, problem_of
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from autotune.codegen.module import module_text
 from autotune.errors import InputError
 from autotune.problem.source import Problem
-from autotune.submission.module_text import module_text
 from autotune.verdict.module_gate import ModuleGate
 from autotune.verdict.results import Judgement, Setup, Verdict
 
@@ -61,7 +61,7 @@ class Module:
 
     def __init__(self, problem, device, folder):
         self.export, self.device = Export(problem, device), device
-        self.text = module_text(self.export.plan, self.export.text)
+        self.text = module_text(self.export.program)
         self.path = folder / "tuned.py"
         self.path.write_text(self.text)
         self.imported = self.import_again(registered=True)
@@ -259,7 +259,7 @@ def test_dropout_keeps_the_kernels_unless_its_mask_would_be_needed_again(device,
 def test_a_result_whose_shape_depends_on_values_is_refused():
     export = Export(problem_of("(x * 2).nonzero()", "torch.randn(4, 6)"), "cpu")
     with pytest.raises(InputError, match="shapes of its results"):
-        module_text(export.plan, export.text)
+        module_text(export.program)
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import pytest
 import torch
 from harness import PROBLEMS, Export, plan_of, problem_text
 
+from autotune.codegen.submission import with_header
 from autotune.errors import InputError
 from autotune.problem.loaded import LoadedProblem
 from autotune.problem.source import MAX_FILE_BYTES, Problem
-from autotune.submission.text import with_header
 
 CLEAN = (PROBLEMS / "87.py").read_text()
 

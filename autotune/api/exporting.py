@@ -17,21 +17,28 @@ from autotune.api.files import (
     write,
 )
 from autotune.api.judging import judge_text
-from autotune.api.tuning import Tuning, current_winner, open_tuning
+from autotune.api.tuning import Tuning, current_winner, open_tuning, prepare_tuning
+from autotune.codegen.module import module_text
+from autotune.codegen.program import Program, all_stages
+from autotune.codegen.submission import split_header, submission_text
 from autotune.errors import InputError, NoKernelError
-from autotune.plan.cover import Plan
+from autotune.own.stage import with_template
+from autotune.own.template import Template
 from autotune.problem.source import Problem
 from autotune.process.remote import Nursery
 from autotune.reports import Report
 from autotune.rig import Options
-from autotune.session import Session, is_plan_of, plan_in_child
+from autotune.session import Session, plan_digest, plan_in_child
 from autotune.study.records import Run, Winner
 from autotune.submission.finals import Finals
 from autotune.submission.kernelbench_run import run_file_name
-from autotune.submission.module_text import module_text
 from autotune.suite.exports import suite_exports
 
 FORMATS = ("submission", "module", "kernelbench-run")
+_GATED_AGAIN = (
+    "The stored winner is not what the problem and the templates give now, so its configuration was built and gated "
+    "again. `autotune search` tunes it anew."
+)
 
 
 def export(
@@ -81,19 +88,24 @@ def export(
     if as_module and run.conditions["own_code"] == "--submission":
         raise InputError("--format module is for templates: a --submission launches its kernels in a way of its own.")
     options = replace(options, device=options.device or run.conditions["device_type"])
-    plan = functools.cache(functools.partial(_plan, source, for_host=run.conditions["device_type"] == "cpu"))
-    winner = run.winner if trial is None and _still_stands(run, options, plan) else None
-    if winner is None:
-        if (flag := run.conditions["own_code"]) and not (options.template or options.submission):
-            raise InputError(f"This has to be built again, so it needs the search's {flag} and --knob options.")
-        with open_tuning(source, path, options, resuming=run) as (tuning, ledger):
+    winner, warnings = run.winner, []
+    program = _stored_program(source, run) if trial is None and _is_decided(run, options) else None
+    if trial is not None or not _is_decided(run, options):
+        with open_tuning(source, path, _with_own_code(run, options), resuming=run) as (tuning, ledger):
             run = ledger.run
             winner = current_winner(tuning, ledger) if trial is None else _single_trial(tuning, run, trial)
+        program = _program_of(tuning, winner)
+    elif winner and winner.submission and not program and not _is_users_submission(run):
+        with prepare_tuning(source, _with_own_code(run, options)) as tuning:
+            winner = _gated_again(tuning, run)
+        program, warnings = _program_of(tuning, winner), [_GATED_AGAIN]
+    assert winner is not None
     if winner.submission is None:
         raise NoKernelError(reports.why_no_submission(run, winner))
-    text = module_text(plan(), winner.submission) if as_module else winner.submission
+    text = module_text(program, split_header(winner.submission)[0]) if as_module and program else winner.submission
     write(output, text)
-    report = reports.of_run(replace(run, winner=winner), path) | {"output": str(output), "format": format}
+    report = reports.of_run(replace(run, winner=winner), path)
+    report |= {"output": str(output), "format": format, "warnings": warnings}
     if verify or sanitize:
         report["verification"] = _verified(source, text, output, options, sanitize=sanitize, as_module=as_module)
     return report
@@ -150,18 +162,53 @@ def _single_trial(tuning: Tuning, run: Run, number: int) -> Winner:
     return winner
 
 
-def _still_stands(run: Run, options: Options, plan: Callable[[], Plan]) -> bool:
-    """Then the text that was gated is written as it is, and no GPU is needed."""
+def _gated_again(tuning: Tuning, run: Run) -> Winner:
+    assert isinstance(tuning, Session)
+    winner = Finals(tuning, run).gated_again()
+    if winner.judgement and not (verdict := winner.judgement.verdict).passed:
+        raise NoKernelError(
+            f"The stored winner fails now ({verdict.cause}): {verdict.detail} Run `autotune search` again."
+        )
+    return winner
+
+
+def _is_decided(run: Run, options: Options) -> bool:
+    """Whether the stored winner was chosen from all the trials, under any rule that is named now."""
     winner = run.winner
     if winner is None or winner.trials != len(run.trials):
         return False
     if any(rule not in (DEFAULTS.rules[name], winner.options[name]) for name, rule in options.rules.items()):
         return False
-    if run.conditions["own_code"]:  # where its file is named, that is checked against the study
-        return not (options.template or options.submission)
-    return is_plan_of(run, plan())  # the problem may import a file that has changed
+    # Where the user's own file is named, that is checked against the study.
+    return not (
+        options.submission or (winner.is_damaged and _is_users_submission(run)) or options.template and winner.template
+    )
 
 
-def _plan(source: Problem, *, for_host: bool) -> Plan:
+def _is_users_submission(run: Run) -> bool:
+    return bool(run.conditions["own_code"] == "--submission")
+
+
+def _with_own_code(run: Run, options: Options) -> Options:
+    if (flag := run.conditions["own_code"]) and not (options.template or options.submission):
+        raise InputError(f"This has to be built again, so it needs the search's {flag} and --knob options.")
+    return options
+
+
+def _stored_program(source: Problem, run: Run) -> Program | None:
+    """The winner's, if it still renders to the very text that was gated. Then no GPU is needed."""
+    winner, device_type = run.winner, run.conditions["device_type"]
+    if not (winner and winner.submission and winner.kernels):
+        return None
     with Nursery() as nursery:
-        return plan_in_child(nursery, source, for_host=for_host)
+        plan = plan_in_child(nursery, source, for_host=device_type == "cpu")
+    if winner.template:
+        plan = with_template(plan, Template(**{**winner.template, "path": Path(winner.template["path"])}))
+    if winner.is_damaged or plan_digest(plan) != run.conditions["plan"] or winner.kernels.keys() - all_stages(plan):
+        return None
+    program = Program.of(plan, winner.kernels, device_type)
+    return program if submission_text(program) == split_header(winner.submission)[1] else None
+
+
+def _program_of(tuning: Tuning, winner: Winner) -> Program | None:
+    return Program.of(tuning.plan, winner.kernels, tuning.rig.device.type) if isinstance(tuning, Session) else None

@@ -1,6 +1,7 @@
 """search."""
 
 import contextlib
+import importlib
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -83,17 +84,16 @@ def search(
 
 
 @contextlib.contextmanager
-def open_tuning(
-    source: Problem, path: Place, options: Options, resuming: Run | None = None
-) -> Iterator[tuple[Tuning, "Ledger"]]:
+def prepare_tuning(
+    source: Problem, options: Options, meanwhile: Callable[[], object] = lambda: None
+) -> Iterator[Tuning]:
+    """`meanwhile` runs while the first child process is starting."""
     if options.template and options.submission:
         raise InputError("Give --template or --submission, not both.")
     template = Template.read(Path(options.template)) if options.template else None
     with contextlib.ExitStack() as stack:
         nursery = stack.enter_context(Nursery())
-        from autotune.study.ledger import Ledger
-
-        require_reachable(path)
+        meanwhile()
         rig, planner = stack.enter_context(open_rig(nursery, source, options))
         tuning: Tuning
         if options.submission:
@@ -102,12 +102,29 @@ def open_tuning(
             tuning = Session.open(rig, planner, template)
             tuning.require_something_to_tune()
         planner.close()
+        yield tuning
+
+
+@contextlib.contextmanager
+def open_tuning(
+    source: Problem, path: Place, options: Options, resuming: Run | None = None
+) -> Iterator[tuple[Tuning, "Ledger"]]:
+    def reach_study() -> None:
+        importlib.import_module("autotune.study.ledger")
+        require_reachable(path)
+
+    with prepare_tuning(source, options, reach_study) as tuning:
+        from autotune.study.ledger import Ledger
+
         conditions, spaces = tuning.conditions, tuning.spaces
         if resuming and (changed := reports.differences(resuming.conditions, conditions)):
             raise InputError(f"The trials in {path} differ from today in: {changed}. Run `autotune search` again.")
-        storage = stack.enter_context(open_study(path, writing=True))
-        name, seed, sampler = str(source.path), options.seed, options.sampler
-        yield tuning, Ledger(storage, problem=name, conditions=conditions, spaces=spaces, seed=seed, sampler=sampler)
+        with open_study(path, writing=True) as storage:
+            name, seed, sampler = str(source.path), options.seed, options.sampler
+            yield (
+                tuning,
+                Ledger(storage, problem=name, conditions=conditions, spaces=spaces, seed=seed, sampler=sampler),
+            )
 
 
 def current_winner(tuning: Tuning, ledger: "Ledger") -> Winner:

@@ -7,6 +7,7 @@ from typing import Any
 
 from autotune.candidate.cuda import Candidate
 from autotune.plan.cover import Cover
+from autotune.plan.families import architectures
 from autotune.plan.graph import DEVICE, Code, Graph, Op, Size, Value, product, values_in
 from autotune.plan.stage import Stage
 
@@ -36,7 +37,9 @@ def launch_code(candidate: Candidate) -> str:
         "return " + ", ".join(f"forward_only({', '.join([name, *stage.inputs])})" for name in stage.outputs),
     ]
     definition = function(candidate.function, _parameters(stage), lines)
-    return f"{kernel} = Kernel(PRELUDES, {text_block(candidate.body)})\n\n\n{definition}"
+    oldest, newest = architectures(candidate.stage, candidate.config)
+    limits = f", oldest={oldest}" * bool(oldest) + f", newest={newest}" * bool(newest)
+    return f"{kernel} = Kernel(PRELUDES, {text_block(candidate.body)}{limits})\n\n\n{definition}"
 
 
 def stage_reference(cover: Cover, stage: Stage) -> StageReference:

@@ -162,7 +162,11 @@ def exported(out: Console, report: Report) -> None:
         _say(out, report["verified"] and "Each builds and runs without autotune, and passed the whole gate again.")
         return
     _winner(out, report)
-    _say(out, f"Wrote {report['output']}{'' if report['on_gpu'] else ', marked as not tuned on a GPU'}.")
+    _say(
+        out,
+        *report["warnings"],
+        f"Wrote {report['output']}{'' if report['on_gpu'] else ', marked as not tuned on a GPU'}.",
+    )
     if verified := report.get("verification"):
         _say(out, "It builds and runs without autotune, and passed the whole gate again.")
         if report["format"] == "module":

@@ -36,6 +36,13 @@ class Plan:
     other: Cover  # in the other of train() and eval()
     constructor_arguments: Mapping[str, Any]
     shapes_vary: bool  # from one call of get_inputs() to the next
+    helpers: Mapping[str, str]  # the modules beside the problem, by their paths
+    # The same two for inputs as KernelBench's evaluator hands them over, where it casts any: masks become floats.
+    cast: tuple[Cover, ...] = ()
+
+    @property
+    def covers(self) -> tuple[Cover, ...]:
+        return self.tuned, self.other, *self.cast
 
     @cached_property
     def stages(self) -> dict[str, Stage]:
@@ -50,8 +57,8 @@ class Plan:
         choices = (stage.by_template.values() for stage in self.stages.values())
         if target == HOPPER or all(any(variant_names(each, target) for each in choice) for choice in choices):
             return self
-        tuned, other = (cover(each.graph, target=target) for each in (self.tuned, self.other))
-        return replace(self, tuned=tuned, other=other)
+        tuned, other, *cast = (cover(each.graph, target=target) for each in self.covers)
+        return replace(self, tuned=tuned, other=other, cast=tuple(cast))
 
     @property
     def library_ops(self) -> list[str]:

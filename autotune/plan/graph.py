@@ -1,10 +1,14 @@
 """What a model computes, as plain data. Every name is a Python expression inside `forward`."""
 
+import keyword
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+
+from autotune.plan.guards import Assumptions
 
 Size = int | str  # a str is an expression in the graph's run-time sizes
 
@@ -55,18 +59,48 @@ class Op:
 
 
 @dataclass(frozen=True)
+class Returned:
+    """How forward's result is made of a graph's first outputs."""
+
+    source: str  # a format over those outputs and `device`
+    paths: tuple[str, ...]  # of each of them, as an expression in `result`
+    modules: tuple[str, ...]  # that `source` names
+
+
+@dataclass(frozen=True)
+class AsTraced:
+    """The operations before any pass, and their layouts."""
+
+    ops: tuple[Op, ...]
+    outputs: Sequence[Any]
+    not_contiguous: frozenset[str]
+
+
+@dataclass(frozen=True)
 class Graph:
     training: bool
     inputs: Mapping[str, Any]  # by parameter name: a Value, or a constant that is compiled in
     state: frozenset[str]  # the parameters and buffers
     ops: tuple[Op, ...]
-    outputs: Any  # Values, nested as the model returns them
+    outputs: Sequence[Any]  # the leaves of forward's result, and then a value for each of `assigned`
     sizes: Mapping[str, int]  # each run-time size, at the largest that was seen
     conditions: tuple[str, ...]  # on the run-time sizes: what the trace assumed
-    attributes: Mapping[str, Any]  # Python attributes of the model that are compiled in
+    attributes: Mapping[str, Any]  # the numbers on the model, which a user's template may name
     strided: frozenset[str]  # values that no kernel may make, since the model would notice that they are contiguous
+    returned: Returned
+    assigned: tuple[str, ...]  # attributes that forward sets to a tensor
+    assumptions: Assumptions
+    as_traced: AsTraced
+    other_mode: tuple[str, ...]  # the layers that are not in the model's mode
     written: tuple[str, ...] = ()  # the inputs and the tensors of the model that a call changes
     is_random: bool = False  # whether a call draws random numbers
+
+    @cached_property
+    def externals(self) -> list[Value]:
+        """The inputs, and the tensors of the model that are read."""
+        read = values_in([[op.operands for op in self.as_traced.ops], self.as_traced.outputs])
+        state = (value for value in read if value.name.startswith(("self.", "getattr(")))
+        return list({value.name: value for value in (*values_in(self.inputs), *state)}.values())
 
     def largest(self, size: Size) -> int:
         return size if isinstance(size, int) else int(eval(size, {"math": math}, dict(self.sizes)))
@@ -74,6 +108,12 @@ class Graph:
     def sizes_in(self, expressions: Iterable[Size]) -> list[str]:
         words = {word for size in expressions for word in re.findall(r"\w+", str(size))}
         return [name for name in self.sizes if name in words]
+
+
+def attribute_path(qualified_name: str, path: str = "self") -> str:
+    for part in filter(None, qualified_name.split(".")):
+        path = f"{path}.{part}" if part.isidentifier() and not keyword.iskeyword(part) else f"getattr({path}, {part!r})"
+    return path
 
 
 def leaves_of(nested: Any) -> Iterator[Any]:

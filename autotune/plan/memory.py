@@ -20,11 +20,11 @@ class Memory:
 
     def __init__(self, module: torch.fx.GraphModule) -> None:
         self.external: set[str] = set()  # inputs, parameters and buffers
-        self.twins: dict[Op, str] = {}  # the out-of-place spelling of a write
-        self.reshaping: set[Op] = set()  # writes that change a tensor's shape or strides: `t_`
+        self.twins: dict[str, str] = {}  # the out-of-place spelling of a write, by its result
+        self.reshaping: set[str] = set()  # writes that change a tensor's shape or strides: `t_`
         self._storages: dict[str, int] = {}
         self._merged: dict[int, int] = {}
-        self._strided: set[str] = set()
+        self.not_contiguous: set[str] = set()
         graphs = [each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
         nodes = [node for graph in graphs for node in graph.nodes if writes(node.target) and not reshapes(node.target)]
         results = [node.meta.get("val") for node in nodes]
@@ -33,10 +33,13 @@ class Memory:
     def add(self, name: str, fake: torch.Tensor) -> None:
         self._storages[name] = self._merged.get(_storage(fake), _storage(fake))
         if not _is_contiguous(fake):
-            self._strided.add(name)
+            self.not_contiguous.add(name)
 
     def is_written(self, fake: Any) -> bool:
         return isinstance(fake, torch.Tensor) and _storage(fake) in self._written
+
+    def is_external(self, fake: torch.Tensor) -> bool:
+        return any(self._storages.get(name) == _storage(fake) for name in self.external)
 
     def merge(self, fake: torch.Tensor, source: Value) -> None:
         """For a result that is a copy in the trace, and the source itself when the model runs."""
@@ -47,10 +50,8 @@ class Memory:
         return self._merged.get(_storage(fake), _storage(fake)) in self._of(sources)
 
     def written_externals(self, ops: Sequence[Op]) -> tuple[str, ...]:
-        # The copy_ that stands for an assignment to a buffer is added after the trace, and has no storage of its own.
-        assigned = (op.operands[0] for op in ops if op.mutates and op.name == "copy")
         written = self._of(value for op in ops for value in (*_running_statistics(op), *[op.result] * op.mutates))
-        written |= self._written | self._of(assigned)
+        written |= self._written
         return tuple(name for name, storage in self._storages.items() if name in self.external and storage in written)
 
     def settled(self, ops: Sequence[Op], results: Any) -> tuple[tuple[Op, ...], Any, frozenset[str]]:
@@ -58,22 +59,25 @@ class Memory:
 
         Only those operations still mutate that must keep their place.
         """
-        shown = showing_strides(ops, values_in(results))
+        shown = showing_strides(ops, {*self.external, *(value.name for value in values_in(results))})
         reads_strides = bool(shown) or any(op.function.startswith(_READ_STRIDES) for op in ops)
         if not reads_strides:
             ops, results = self._without_slice_writes(self._with_twins(ops, values_in(results)), results)
         written = self._of(op.result for op in ops if op.mutates)
         strides_count = reads_strides or any(op.name in _RESHAPES and self._of([op.result]) & written for op in ops)
-        return tuple(self._with_hidden_writes(ops)), results, frozenset(self._strided | shown if strides_count else ())
+        return (
+            tuple(self._with_hidden_writes(ops)),
+            results,
+            frozenset(self.not_contiguous | shown if strides_count else ()),
+        )
 
     def _without_slice_writes(self, ops: Sequence[Op], results: Any) -> tuple[Sequence[Op], Any]:
         if self.reshaping:
             return ops, results
         written = self._of(op.result for op in ops if op.mutates)
-        twins = {op.result.name: twin for op, twin in self.twins.items()}
         for name in [op.result.name for op in ops if self._of([op.result]) & written - self._of(op.operands)]:
             origin = next(op for op in ops if op.result.name == name)
-            ops, results = as_new_tensors(ops, results, origin, twins) or (ops, results)
+            ops, results = as_new_tensors(ops, results, origin, self.twins) or (ops, results)
         return ops, results
 
     def _with_twins(self, ops: Sequence[Op], results: Iterable[Value]) -> list[Op]:
@@ -82,9 +86,9 @@ class Memory:
         found = []
         for op in reversed(ops):
             needed.discard(op.result.name)
-            target = self._storages.get(op.operands[0].name) if op in self.twins else None
+            target = self._storages.get(op.operands[0].name) if op.result.name in self.twins else None
             is_seen = target is None or any(self._storages.get(name) == target for name in needed)
-            found.append(op if is_seen else replace(op, function=self.twins[op], mutates=False))
+            found.append(op if is_seen else replace(op, function=self.twins[op.result.name], mutates=False))
             needed |= {value.name for value in op.operands}
         return found[::-1]
 
@@ -94,7 +98,7 @@ class Memory:
         for op in ops:
             for storage in self._of(op.operands):
                 users[storage].add(op)
-        reshaped = self._of(op.result for op in ops if op in self.reshaping)
+        reshaped = self._of(op.result for op in ops if op.result.name in self.reshaping)
         for op in ops:
             is_shared = any(len(users[storage]) > 1 for storage in self._of(_running_statistics(op)))
             yield replace(op, mutates=True) if is_shared or (op.is_view and self._of(op.operands) & reshaped) else op

@@ -1,19 +1,24 @@
 """Problem to Plan. This runs the user's code, so it lives in a child process."""
 
+import ast
+import contextlib
+import functools
 import gc
 import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from autotune.errors import InputError
+from autotune.frontend.python_state import StateError
 from autotune.plan.cover import Plan, cover
 from autotune.plan.graph import Graph, Op, values_in
 from autotune.plan.pointwise import expression
 from autotune.plan.trace import trace
+from autotune.problem.helpers import helpers_of, sources_of
 from autotune.problem.loaded import META, LoadedProblem, shapes_of, tensors_in, with_batch
 from autotune.problem.ranges import described, gated_sizes, model_signature, require_run_time_sizes
 from autotune.problem.shrink import shrink
@@ -22,6 +27,7 @@ from autotune.runtime import comparable
 
 SHAPE_DRAWS = 48
 _Varying = dict[tuple[int, int], int]
+_Tracer = Callable[[Sequence[Any], _Varying], Graph]
 
 
 class Planner:
@@ -48,14 +54,31 @@ class Planner:
         draws = [inputs, *(draws if served is full else _draws(loaded))]
         varying = _varying_dimensions(problem, draws)
 
-        model = loaded.model()
-        with blaming(problem.path, " (while tracing forward)"):
-            graph = _traced(model, inputs, varying, shapes_vary)
-            other = _traced(model.train(not model.training), inputs, varying, shapes_vary)
+        helpers = helpers_of(small)
+
+        def in_both_modes(model: torch.nn.Module, inputs: Sequence[Any]) -> tuple[Graph, Graph]:
+            tracer = functools.partial(trace, model, sources=sources_of(small, helpers))
+            with blaming(problem.path, " (while tracing forward)"):
+                try:
+                    first = _traced(tracer, inputs, varying, shapes_vary)
+                    model.train(not model.training)
+                    return first, _traced(tracer, inputs, varying, shapes_vary)
+                except StateError as error:
+                    raise InputError(f"{problem.path}: {error}.") from None
+
+        graph, other = in_both_modes(model := loaded.model(), inputs)
+        cast: Sequence[Graph] = ()
+        precision = loaded.dtype or torch.float32
+        weights = [each for each in (*model.parameters(), *model.buffers()) if each.is_floating_point()]
+        if any(tensor.dtype != precision for tensor in (*tensors_in(inputs), *weights)):
+            with contextlib.suppress(InputError):  # as on labels, where the evaluator cannot run the model either
+                as_cast = [each.to(precision) if torch.is_tensor(each) else each for each in inputs]
+                cast = in_both_modes(loaded.model().to(precision), as_cast)
         for each in dict.fromkeys((served, loaded)):
             _require_whole_range(each, graph)
         shrunk = {name: value for name, value in small.settings.items() if name not in problem.settings}
-        return Plan(small, shrunk, cover(graph), cover(other), _constructor_arguments(loaded), shapes_vary)
+        arguments = _constructor_arguments(loaded)
+        return Plan(small, shrunk, cover(graph), cover(other), arguments, shapes_vary, helpers, (*map(cover, cast),))
 
 
 def _draws(loaded: LoadedProblem) -> list[list[Any]]:
@@ -78,7 +101,8 @@ def _require_whole_range(loaded: LoadedProblem, graph: Graph) -> None:
 
 def _constructor_arguments(loaded: LoadedProblem) -> dict[str, Any]:
     model_class, given = loaded.namespace["Model"], loaded.init_inputs()
-    if "__init__" not in vars(model_class):
+    is_written_out = any(isinstance(each, ast.ClassDef) and each.name == "Model" for each in loaded.source.tree().body)
+    if not is_written_out or "__init__" not in vars(model_class):
         return {"args": comparable(given), "kwargs": comparable({})}
     bound = inspect.signature(model_class.__init__).bind(None, *given)
     bound.apply_defaults()
@@ -106,17 +130,17 @@ def _varying_dimensions(problem: Problem, draws: Sequence[Sequence[Any]]) -> _Va
     return varying
 
 
-def _traced(model: torch.nn.Module, inputs: Sequence[Any], varying: _Varying, shapes_vary: bool) -> Graph:
+def _traced(trace: _Tracer, inputs: Sequence[Any], varying: _Varying, shapes_vary: bool) -> Graph:
     """Some of PyTorch's functions take no run-time size. The export is then for the drawn shapes alone."""
     try:
-        return _trace_for_any_batch(model, inputs, varying)
+        return _trace_for_any_batch(trace, inputs, varying)
     except (AttributeError, RuntimeError, TypeError):
         if shapes_vary:
             raise
-        return trace(model, inputs, {})
+        return trace(inputs, {})
 
 
-def _trace_for_any_batch(model: torch.nn.Module, inputs: Sequence[Any], varying: _Varying) -> Graph:
+def _trace_for_any_batch(trace: _Tracer, inputs: Sequence[Any], varying: _Varying) -> Graph:
     """torch.export takes a size of 1 for a constant and a run-time size for 2 or more, so trace both."""
     batch = next((shape[0] for shape in shapes_of(inputs) if shape), 0)
     widened = list(with_batch(inputs, 2) if batch == 1 else inputs)
@@ -124,16 +148,16 @@ def _trace_for_any_batch(model: torch.nn.Module, inputs: Sequence[Any], varying:
         if widened[position].shape[dim] == 1 < largest:
             widened[position] = torch.cat([widened[position]] * 2, dim)
     try:
-        several, single = trace(model, widened, varying), None
-        single = trace(model, with_batch(inputs, 1), varying) if "batch" in several.sizes else None
-    except InputError:
+        several, single = trace(widened, varying), None
+        single = trace(with_batch(inputs, 1), varying) if "batch" in several.sizes else None
+    except (InputError, StateError):
         raise
     except Exception:  # the model takes only one of the two; tracing it as it is drawn tells which
-        several, single = trace(model, inputs, varying), None
+        several, single = trace(inputs, varying), None
     if single and _same_work(several, single) and "batch != 1" not in several.conditions:
         return several
     if batch == 1:
-        return trace(model, inputs, varying)
+        return trace(inputs, varying)
     refusal = ["batch != 1"] if "batch" in several.sizes else []
     return replace(several, conditions=tuple(dict.fromkeys([*several.conditions, *refusal])))
 

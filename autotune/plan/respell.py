@@ -82,6 +82,15 @@ class OneBatch(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class SeenContiguous(TorchFunctionMode):
+    """`contiguous()` leaves no trace on a tensor that already is, but copies one that comes with other strides."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.contiguous:
+            return torch.ops.aten.contiguous.default(torch.ops.aten.alias.default(args[0]), **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
 class RealConstants(TorchFunctionMode):
     """`torch.tensor(0.5, device=x.device)` and `x[:, [2, 0]]` would lose their values on the meta device."""
 

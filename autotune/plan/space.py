@@ -84,6 +84,11 @@ class Space:
     def __contains__(self, config: Config) -> bool:
         return any(config in variant for variant in self.variants)
 
+    def takes(self, config: Config) -> bool:
+        """Whether it has a variant's knobs and meets its constraints, with values from --knob too."""
+        variant = self.variant_of(config)
+        return config.keys() == {knob.name for knob in variant.knobs} and variant.allows(config)
+
     def variant_of(self, config: Config) -> Variant:
         """By the first knob alone, so that it also works on a part of a configuration."""
         named = (variant for variant in self.variants if config.get(variant.knobs[0].name) in variant.knobs[0].values)

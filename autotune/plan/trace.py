@@ -1,5 +1,6 @@
 """From a model to a Graph, through torch.export on tensors that have no memory."""
 
+import ast
 import builtins
 import contextlib
 import inspect
@@ -19,52 +20,130 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map, tree_unflatten
+from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
 from autotune.errors import InputError
-from autotune.plan.graph import DEVICE, Code, Graph, Op, Size, Value, counts_a_batch, values_in
+from autotune.frontend.assumptions import assumptions_of
+from autotune.frontend.python_state import PythonState
+from autotune.frontend.results import taken_apart
+from autotune.plan.graph import (
+    DEVICE,
+    AsTraced,
+    Code,
+    Graph,
+    Op,
+    Size,
+    Value,
+    attribute_path,
+    counts_a_batch,
+    values_in,
+)
 from autotune.plan.memory import Memory, reshapes, writes
-from autotune.plan.respell import CUMULATIVE, LossesByRow, OneBatch, RealConstants, traceable_momentum
+from autotune.plan.respell import CUMULATIVE, LossesByRow, OneBatch, RealConstants, SeenContiguous, traceable_momentum
 from autotune.plan.small_sizes import with_small_sizes_refused
+from autotune.problem.loaded import PROBLEM_MODULE
 from autotune.problem.recurrences import WholeRecurrences, original
+from autotune.runtime.guards import ABSENT
 
 MAX_OPERATIONS = 20_000
+_NAMES_OF_FORWARD = (DEVICE.text, "out", "math", "operator", "ops", "torch", "results", "returned", "unmet")
+_CONTIGUOUS = torch.ops.aten.contiguous.default
 _KEEP_A_CONSTANT = {"lift_fresh_copy", "detach", "to"}
 _NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
 
-def trace(model: torch.nn.Module, inputs: Sequence[Any], varying: Mapping[tuple[int, int], int]) -> Graph:
-    """`varying` maps each (input, dimension) that should be a run-time size to its largest value."""
+def trace(
+    model: torch.nn.Module,
+    inputs: Sequence[Any],
+    varying: Mapping[tuple[int, int], int],
+    sources: Mapping[str, ast.Module],
+) -> Graph:
+    """`varying` maps each (input, dimension) that should be a run-time size to its largest value.
+
+    `sources` are the user's files by their paths, the problem's first.
+    """
     auto = torch.export.Dim.AUTO
     dynamic: Any = torch.export.ShapesCollection()
     for position, value in enumerate(inputs):
         if isinstance(value, torch.Tensor):
             dynamic[value] = {dim: auto for dim in range(value.dim()) if (position, dim) in varying}
-    attributes = _compiled_in_attributes(model)
+    call = _Call(model, list(sources))
     with (
         _quiet(),
+        torch.no_grad(),
         traceable_momentum(model),
         RealConstants(),
         LossesByRow(),
         OneBatch(),
+        SeenContiguous(),
         WholeRecurrences(),
         _Limited(),
     ):
-        program = torch.export.export(model, tuple(inputs), dynamic_shapes=dynamic, strict=False)
+        program = torch.export.export(call, tuple(inputs), dynamic_shapes=dynamic, strict=False)
 
     reader = _Reader(program.graph_module)
     named_inputs = dict(zip(_parameter_names(model, len(inputs)), inputs, strict=True))
     graph_inputs = reader.read_inputs(program, named_inputs, varying)
     results = reader.read_ops(program.graph_module)
-    ops, results, strided = reader.memory.settled(reader.ops, results)
-    outputs = tree_unflatten(results, program.call_spec.out_spec)
-    state = frozenset(map(attribute_path, model.state_dict()))
+    ops, outputs, strided = reader.memory.settled(*_bypassing(reader.idle, reader.ops, results))
     graph = Graph(
-        model.training, graph_inputs, state, ops, outputs, reader.sizes, reader.conditions(), attributes, strided
+        training=model.training,
+        inputs=graph_inputs,
+        state=frozenset(map(attribute_path, model.state_dict())),
+        ops=ops,
+        outputs=outputs,
+        sizes=reader.sizes,
+        conditions=reader.conditions(),
+        attributes=_numbers_on(model),
+        strided=strided,
+        returned=call.seen["returned"],
+        assigned=call.seen["assigned"],
+        assumptions=assumptions_of(call.seen["state"], sources, named_inputs),
+        as_traced=AsTraced(tuple(reader.ops), results, frozenset(reader.memory.not_contiguous)),
+        other_mode=tuple(name for name, layer in model.named_modules() if layer.training != model.training),
+        written=reader.memory.written_externals(reader.ops),
+        is_random=reader.is_random,
     )
-    written = reader.memory.written_externals(reader.ops)
-    return with_small_sizes_refused(replace(graph, written=written, is_random=reader.is_random))
+    return with_small_sizes_refused(graph)
+
+
+class _Seen(dict[str, Any]):
+    """torch.export puts a module's attributes back as they were, and those in a plain dict too."""
+
+
+class _Call(torch.nn.Module):
+    """A model's forward alone, without its own hooks, which run around an export's forward too."""
+
+    def __init__(self, model: torch.nn.Module, files: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self.files, self.seen = model, files, _Seen()
+
+    def forward(self, *inputs: Any) -> list[Any]:
+        forward = self.model.forward
+        with PythonState(self.model, self.files) as state:
+            result = forward(*inputs)
+        assignments = state.undo_assignments()
+        for each in assignments:
+            old, new = each.replaced, each.tensor
+            if old is not ABSENT and not (torch.is_tensor(old) and (old.dtype, old.shape) == (new.dtype, new.shape)):
+                raise RuntimeError(f"forward gives {each.path} another shape or type, so that no two calls are alike")
+        leaves, returned = taken_apart(result, lambda kind: kind.__module__.startswith(PROBLEM_MODULE))
+        self.seen.update(state=state, returned=returned, assigned=tuple(each.path for each in assignments))
+        return [*leaves, *(each.tensor for each in assignments)]
+
+
+def _bypassing(idle: Mapping[str, Value], ops: Sequence[Op], results: list[Any]) -> tuple[Sequence[Op], list[Any]]:
+    """Without the operations whose results `idle` maps to their operands."""
+
+    def bypassed(nested: Any) -> Any:
+        return tree_map_only(Value, lambda value: idle.get(value.name, value), nested)
+
+    def changed(op: Op) -> Op:
+        is_affected = any(value.name in idle for value in op.operands)
+        return replace(op, arguments=bypassed(dict(op.arguments))) if is_affected else op
+
+    return [changed(op) for op in ops if op.result.name not in idle], bypassed(results)
 
 
 class _Reader:
@@ -76,11 +155,12 @@ class _Reader:
         self.known: dict[torch.fx.Node, Any] = {}
         self.sizes: dict[str, int] = {}
         self.is_random = False
+        self.idle: dict[str, Value] = {}  # from a contiguous() that changes no value and no write, to its operand
         self._symbols: dict[Any, Any] = {}
         self._derived: dict[str, Any] = {}
         self._shape_env: Any = None
         self._views: set[str] = set()
-        self._taken = {DEVICE.text, "out", "math", "operator", "torch", *keyword.kwlist, *dir(builtins)}
+        self._taken = {*_NAMES_OF_FORWARD, *keyword.kwlist, *dir(builtins)}
 
     def read_inputs(
         self, program: Any, inputs: Mapping[str, Any], varying: Mapping[tuple[int, int], int]
@@ -97,7 +177,7 @@ class _Reader:
             elif spec.target.rpartition(".")[2].startswith("lifted_tensor_"):  # no attribute of the model
                 raise RuntimeError("a constant tensor lost its values; make it with torch.tensor, or make it a buffer")
             else:
-                self.known[node] = self._value(attribute_path(spec.target), node.meta["val"])
+                self.known[node] = self._value(attribute_path(spec.target.removeprefix("model.")), node.meta["val"])
 
         graph_inputs = {}
         remaining = iter(user_nodes)
@@ -165,6 +245,8 @@ class _Reader:
         if target is torch.ops.aten._has_compatible_shallow_copy_type.default:
             raise RuntimeError("an assignment to a tensor's .data cannot be traced; use copy_()")
         given = list(self._argument(node.args))
+        if target is torch.ops.aten.alias.default and [user.target for user in node.users] == [_CONTIGUOUS]:
+            return given[0]  # SeenContiguous put it there
         if target is operator.getitem and isinstance(given[0], list):
             return given[0][given[1]]
 
@@ -196,10 +278,12 @@ class _Reader:
         self.ops.append(op)
         if op.is_view:
             self._views.add(op.result.name)
+        if target is _CONTIGUOUS and op.is_view and not is_written and not self.memory.is_external(fake):
+            self.idle[op.result.name] = self.idle.get(given[0].name, given[0])
         if reshapes(target):
-            self.memory.reshaping.add(op)
+            self.memory.reshaping.add(op.result.name)
         if mutates and (twin := _out_of_place(node)):
-            self.memory.twins[op] = twin
+            self.memory.twins[op.result.name] = twin
         return op.result
 
     def _aliases(self, target: Any, fake: Any, given: list[Any]) -> bool:
@@ -274,13 +358,6 @@ def _out_of_place(node: Any) -> str | None:
     return None
 
 
-def attribute_path(qualified_name: str) -> str:
-    path = "self"
-    for part in filter(None, qualified_name.split(".")):
-        path = f"{path}.{part}" if part.isidentifier() and not keyword.iskeyword(part) else f"getattr({path}, {part!r})"
-    return path
-
-
 def _dtype(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -297,20 +374,13 @@ def _parameter_names(model: torch.nn.Module, count: int) -> list[str]:
     return names + [f"input_{position}" for position in range(len(names), count)]
 
 
-def _compiled_in_attributes(model: torch.nn.Module) -> dict[str, Any]:
-    """Those that a user may well change later: scales, eps, momentum, one layer's mode."""
-    layers = torch.nn.modules
-    modal = (layers.batchnorm._NormBase, layers.dropout._DropoutNd, torch.nn.RReLU)
-    found = {}
-    for prefix, module in model.named_modules():
-        for name, value in vars(module).items():
-            if name == "training":
-                watched = isinstance(module, modal) and module is not model
-            else:
-                watched = name == "momentum" or type(value) is float or (module is model and type(value) in (int, bool))
-            if watched and not name.startswith("_") and value == value:
-                found[attribute_path(f"{prefix}.{name}")] = value
-    return found
+def _numbers_on(model: torch.nn.Module) -> dict[str, Any]:
+    return {
+        attribute_path(f"{prefix}.{name}"): value
+        for prefix, module in model.named_modules()
+        for name, value in vars(module).items()
+        if not name.startswith("_") and (type(value) is float or (module is model and type(value) is int))
+    }
 
 
 class _Limited(TorchFunctionMode):

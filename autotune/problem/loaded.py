@@ -17,7 +17,7 @@ from autotune.errors import InputError
 from autotune.problem.source import Problem, blaming
 
 META = torch.device("meta")
-_MODULE_PREFIX = "autotune_problem_"
+PROBLEM_MODULE = "autotune_problem_"  # how its name starts
 
 
 class LoadedProblem:
@@ -26,9 +26,9 @@ class LoadedProblem:
         self._weights_on_device = weights_on_device
         self.dtype: torch.dtype | None = getattr(torch, problem.dtype) if problem.dtype else None
         # torch.compile remembers a module by its name, so each problem needs its own.
-        for name in [name for name in sys.modules if name.startswith(_MODULE_PREFIX)]:
+        for name in [name for name in sys.modules if name.startswith(PROBLEM_MODULE)]:
             del sys.modules[name]
-        module = types.ModuleType(_MODULE_PREFIX + digest(problem))
+        module = types.ModuleType(PROBLEM_MODULE + digest(problem))
         sys.modules[module.__name__] = module
         if (folder := str(problem.path.resolve().parent)) not in sys.path:
             sys.path.append(folder)
@@ -52,6 +52,7 @@ class LoadedProblem:
         seed_everything(0)
         with blaming(self.path), _CudaMeans(torch.device("cpu") if self.device == META else self.device):
             exec(compile(problem.tree(), str(problem.path), "exec"), self.namespace)
+        namespace.setdefault("get_init_inputs", list)
         for name in ("Model", "get_inputs", "get_init_inputs"):
             if not callable(self.namespace.get(name)):
                 raise InputError(

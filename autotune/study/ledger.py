@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import optuna
@@ -115,6 +115,7 @@ class Ledger:
         return trial
 
     def crown(self, winner: Winner) -> None:
+        winner = replace(winner, checksum=digest(winner.submission))
         self._storage.set_attribute(next(iter(self._studies.values())), "winner", asdict(winner))
         self.run.winner = winner
 

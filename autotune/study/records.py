@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.options import SAMPLERS
 from autotune.plan.space import Config
@@ -40,7 +41,7 @@ class StageResult:
 
 @dataclass(frozen=True)
 class Winner:
-    """The outcome of the finals. With no submission, every stage was left to PyTorch."""
+    """The outcome of the finals. With no submission, every stage, or the whole model, was left to PyTorch."""
 
     trials: int  # that the run held at the time
     options: Mapping[str, Any]
@@ -49,6 +50,14 @@ class Winner:
     rejected: Mapping[int, str]  # finalists that the whole gate turned down, and why
     judgement: Judgement | None
     submission: str | None
+    # With these, the submission is rendered again. A stored winner may lack all three.
+    kernels: Mapping[str, Config] = field(default_factory=dict)  # by stage, those that are not tuned included
+    template: Mapping[str, Any] | None = None  # the user's own
+    checksum: str | None = None  # of the submission, as it was stored
+
+    @property
+    def is_damaged(self) -> bool:
+        return self.checksum not in (None, digest(self.submission))
 
 
 @dataclass
@@ -87,7 +96,8 @@ class Run:
 
     def is_decided(self, rules: Mapping[str, Any]) -> bool:
         """Whether the winner was chosen from all the trials, and under these rules."""
-        return self.winner is not None and (self.winner.trials, self.winner.options) == (len(self.trials), rules)
+        winner = self.winner
+        return bool(winner and (winner.trials, winner.options) == (len(self.trials), rules) and not winner.is_damaged)
 
 
 def verdict_from_json(data: Mapping[str, Any]) -> Verdict:

@@ -1,16 +1,17 @@
 """Choosing the winner: fresh timings of the fastest trials, then the whole gate on the whole model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from autotune.candidate.cuda import Candidate
+from autotune.codegen.program import Program, with_untuned
+from autotune.codegen.submission import submission_text, with_header
 from autotune.errors import InputError
 from autotune.session import Session
 from autotune.study.records import Run, StageResult, Trial, Winner
 from autotune.submission.header import header
-from autotune.submission.text import assemble, submission_text, with_header
 from autotune.verdict.referee import Referee
 from autotune.verdict.results import TIE, Cause, Judgement, Verdict, is_hopeless
 
@@ -58,16 +59,7 @@ class Finals:
             ms = ranking.ms.get(fastest.number, fastest.verdict.ms) if fastest else None
             stages.append(StageResult(name, number if name in choice else None, number, ms, ranking.eager_ms))
         complete = len(choice) == len(rankings) or (bool(choice) and session.rig.options.library)
-        judgement, text = self._judge(choice) if complete else (None, None)
-        return Winner(
-            len(self._run.trials),
-            session.rig.options.rules,
-            stages,
-            session.plan.library_ops,
-            rejected,
-            judgement,
-            text,
-        )
+        return self._result(choice if complete else {}, stages, rejected)
 
     def with_trial(self, trial: Trial) -> Winner:
         """The given trial for its stage, whatever its verdict was, and the best so far for the others."""
@@ -76,33 +68,69 @@ class Finals:
             chosen = run.winning_trials()
         else:
             chosen = [best for name in plan.stages for best in run.passed(name)[:1]]
-        choice = {each.stage: each for each in (*chosen, trial)}
-        numbers = {name: choice[name].number if name in choice else None for name in plan.stages}
+        return self._of_trials([*chosen, trial])
+
+    def gated_again(self) -> Winner:
+        """The winner's configurations, rendered from the problem and the templates as they are now."""
+        trials, spaces = self._run.winning_trials(), self._session.spaces
+        if not all(trial.stage in spaces and spaces[trial.stage].takes(trial.config) for trial in trials):
+            raise InputError(
+                "The stored winner does not fit the problem's stages any more. Run `autotune search` again."
+            )
+        return self._of_trials(trials)
+
+    def _of_trials(self, trials: Sequence[Trial]) -> Winner:
+        choice = {trial.stage: trial for trial in trials}
+        numbers = {name: choice[name].number if name in choice else None for name in self._session.plan.stages}
         stages = [StageResult(name, number, number, None, None) for name, number in numbers.items()]
-        return Winner(
-            len(run.trials), self._session.rig.options.rules, stages, plan.library_ops, {}, *self._judge(choice)
+        return self._result(choice, stages, {})
+
+    def _result(self, choice: Choice, stages: Sequence[StageResult], rejected: Mapping[int, str]) -> Winner:
+        session = self._session
+        judgement, text = self._judge(choice) if choice else (None, None)
+        if judgement and judgement.shortfall and self._pytorch_competes:
+            text = None
+        template = next(
+            (stage.facts["own"].template for stage in session.plan.stages.values() if "own" in stage.facts), None
         )
+        return Winner(
+            len(self._run.trials),
+            session.rig.options.rules,
+            stages,
+            session.plan.library_ops,
+            rejected,
+            judgement,
+            text,
+            self._program(choice).configs if text else {},
+            template and asdict(template) | {"path": str(template.path)},
+        )
+
+    @property
+    def _pytorch_competes(self) -> bool:
+        """Whoever brings a template wants that template, however it fares."""
+        options = self._session.rig.options
+        return options.library and not options.template
 
     def against_compile(self) -> Judgement:
         """The run's winner, eager and torch.compile, timed side by side. Raises InputError where that fails."""
-        choice = {trial.stage: trial for trial in self._run.winning_trials()}
-        judgement = self._gate(*self._assemble(choice), whole_gate=False, against_compile=True)
+        program = self._program({trial.stage: trial for trial in self._run.winning_trials()})
+        judgement = self._gate(program.kernels, submission_text(program), whole_gate=False, against_compile=True)
         if not judgement.verdict.passed:
             raise InputError(judgement.verdict.detail)
         return judgement
 
-    def _assemble(self, choice: Choice) -> tuple[list[Candidate], str]:
+    def _program(self, choice: Choice) -> Program:
         session = self._session
-        candidates = assemble(session.plan, {name: trial.config for name, trial in choice.items()}, session.target)
-        return candidates, submission_text(session.plan, candidates, session.rig.device.type)
+        configs = with_untuned(session.plan, {name: trial.config for name, trial in choice.items()}, session.target)
+        return Program.of(session.plan, configs, session.rig.device.type)
 
     def _judge(self, choice: Choice) -> tuple[Judgement, str]:
         """The whole gate on the very text that would ship."""
         key = frozenset(trial.number for trial in choice.values())
         if key not in self._judged:
             session = self._session
-            candidates, text = self._assemble(choice)
-            judgement = self._gate(candidates, text)
+            program = self._program(choice)
+            judgement = self._gate(program.kernels, text := submission_text(program))
             if judgement.verdict.cause == Cause.MEMORY:
                 raise InputError(
                     f"The gate ran out of memory on {session.rig.device.name}; all trials are kept. "
@@ -142,8 +170,7 @@ class Finals:
         reserves = _reserves(passed[len(finalists) :], FINALISTS + RESERVES - len(finalists))
         contenders = sorted(finalists, key=lambda trial: ms[trial.number]) + reserves
         fastest = contenders[0]
-        # Whoever brings a template wants that template, however it fares.
-        if eager_ms is not None and session.rig.options.library and not session.rig.options.template:
+        if eager_ms is not None and self._pytorch_competes:
             contenders = [trial for trial in contenders if ms[trial.number] <= TIE * eager_ms]
         return _Ranking(contenders, ms, eager_ms, fastest)
 

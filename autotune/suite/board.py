@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from autotune.codegen.submission import escaped
 from autotune.problem.source import vary_flags
 from autotune.reports import HOST_NOTICE, Report
 from autotune.study.space_csv import to_cell
-from autotune.submission.text import escaped
 from autotune.suite.row import Status
 
 CSV_COLUMNS = (

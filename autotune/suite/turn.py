@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from autotune import reports
 from autotune.build.result import Build
 from autotune.candidate.cuda import Candidate
+from autotune.codegen.program import Program, with_untuned
 from autotune.plan.cover import Plan
 from autotune.rig import Rig
 from autotune.session import Session, target_of
@@ -15,7 +16,6 @@ from autotune.study.ledger import Ledger
 from autotune.study.place import Place, open_study
 from autotune.study.search import Search, Stop
 from autotune.submission.finals import Finals
-from autotune.submission.text import assemble
 from autotune.suite.builds import Share
 from autotune.suite.row import Row, Status
 from autotune.verdict.results import Baseline, Judgement
@@ -74,7 +74,7 @@ class Turn:
         self._ledger.start_with(session.starts(table))
         self._search = Search(session, self._ledger, self._share, trials=self.row.asked.trials)
         self._search.build_ahead()
-        for for_other_mode in assemble(plan, {}, session.target):
+        for for_other_mode in Program.of(plan, with_untuned(plan, {}, session.target), rig.device.type).kernels:
             self._share.start(session.job_of(for_other_mode))
         self.is_searching = True
 

@@ -1,18 +1,23 @@
-"""What every submission carries with it: building, checking operands and launching.
+"""What every export carries with it: building, checking operands and launching.
 
-Everything below this docstring is copied into each export, and the search runs the same code.
-It may import only torch and the standard library, and it must satisfy KernelBench's static checker.
+The modules of this package are copied into exports, less their docstrings, and the search runs the same code.
+They import only torch, the standard library and each other, parse under Python 3.10, and, but for `operator`,
+satisfy KernelBench's static checker.
 """
 
 import ctypes
 import hashlib
 import os
+import shutil
+import sysconfig
 import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.autograd import forward_ad
 from torch.utils.cpp_extension import get_default_build_root, load_inline
 
 CUDA_FLAGS = ["-O3", "-Xptxas=-v", "-Xcompiler=-fvisibility=hidden"]
@@ -26,6 +31,12 @@ _current_gpu: Any = getattr(torch._C, "_cuda_getDevice", lambda: None)
 _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 _allocate_on_gpu: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._len_torch_function_stack
+_any_autocast = torch._C._is_any_autocast_enabled
+_jit_tracing = torch._C._is_tracing
+_transforming = torch._C._are_functorch_transforms_active
+
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)  # a subclass may have no memory, or operations of its own
 
 PYTHON_ENTRY = r"""// Makes a Python function of `run` or `workspace_bytes`: ctypes is slow to call them.
 namespace python {
@@ -73,6 +84,8 @@ def architecture(device: torch.device) -> str:
 def compile_library(source: str, arch: str, folder: str, verbose: bool = False) -> str:
     """Without torch's headers this takes seconds, not most of a minute. Returns the library's path."""
     on_host = arch == "host"
+    if not shutil.which("ninja"):  # pip puts it beside Python, which is on the PATH only in an activated environment
+        os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
     arch = "90a" if arch == "90" else arch  # Hopper's own instructions, such as wgmma
     source = source.encode("ascii", "backslashreplace").decode()  # torch writes it in the locale's encoding
     path = load_inline(
@@ -90,29 +103,44 @@ def compile_library(source: str, arch: str, folder: str, verbose: bool = False) 
 
 
 def library_for(source: str, device: torch.device) -> str:
-    """Built in a private folder and then renamed, so that a killed build leaves no lock behind."""
+    """Built in a private folder and then renamed, so that a killed build leaves no lock behind.
+
+    Its name ends in its checksum: loading a library that was cut short would kill the process.
+    """
     arch = architecture(device)
-    root = os.path.join(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root(), "autotune")
+    root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root(), "autotune")
     recipe = (source, arch, PYTHON_ENTRY, CUDA_FLAGS, HOST_FLAGS, torch.__version__)
-    name = hashlib.sha256(repr(recipe).encode()).hexdigest()
-    path = os.path.join(root, name[:24] + ".so")
-    if not os.path.exists(path):
-        os.makedirs(root, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=root) as folder:
-            os.replace(compile_library(source, arch, folder), path)
-    return path
+    name = hashlib.sha256(repr(recipe).encode()).hexdigest()[:24]
+
+    def path_for(library: Path) -> Path:
+        return root / f"{name}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
+
+    for library in root.glob(f"{name}-*.so"):
+        if path_for(library) == library:
+            return str(library)
+    root.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=root) as folder:
+        library = Path(compile_library(source, arch, folder))
+        return str(library.replace(path_for(library)))
 
 
 class Kernel:
     """The CUDA of one stage, built at its first call on a device."""
 
-    def __init__(self, preludes: Mapping[str, str], body: str) -> None:
-        self.preludes, self.body = preludes, body
+    def __init__(self, preludes: Mapping[str, str], body: str, oldest: int = 0, newest: int | None = None) -> None:
+        """`oldest` and `newest` are the compute capabilities between which it runs."""
+        self.preludes, self.body, self.oldest, self.newest = preludes, body, oldest, newest
         self.entries: dict[torch.device, tuple[Any, Any]] = {}
 
     def load(self, device: torch.device, path: str | None = None) -> ctypes.CDLL:
         if path is None:
             require(device.type in self.preludes, f"tensors on {' or '.join(self.preludes)}, not on {device}")
+            if device.type == "cuda":
+                found = int(architecture(device))
+                wanted = f"sm_{self.oldest}" + {None: " or later", self.oldest: ""}.get(
+                    self.newest, f" to {self.newest}"
+                )
+                require(self.oldest <= found <= (self.newest or found), f"a GPU with {wanted}, not sm_{found}")
             path = library_for(self.preludes[device.type] + self.body, device)
         library = ctypes.PyDLL(path)
         library.python_entry.restype = ctypes.py_object
@@ -135,7 +163,8 @@ class Kernel:
             stream = _current_stream(index)
         workspace = workspace_bytes and uninitialised((workspace_bytes(words, 0, 0),), (1,), torch.uint8, device)
         if error := run(words, workspace.data_ptr() if workspace_bytes else 0, stream):
-            raise RuntimeError(ctypes.string_at(error).decode())
+            message = ctypes.string_at(error).decode()
+            raise (IndexError if message.startswith("index out of range") else RuntimeError)(message)
         return None
 
 
@@ -154,6 +183,21 @@ def require(condition: bool, wanted: str) -> None:
         raise ValueError(f"ModelNew needs {wanted}. Tune it again for anything else.")
 
 
+def require_eager_call(device: torch.device) -> None:
+    """Kernels run past PyTorch's dispatcher, so whatever works through that would leave them out."""
+    if _any_autocast():
+        require(not torch.is_autocast_enabled(device.type), "autocast to be off, as each operation has one type")
+    if forward_ad._current_level >= 0 or _transforming():
+        require(False, "to run outside forward-mode AD and torch.func, which its kernels have no rules for")
+    if _jit_tracing():
+        require(False, "to run outside torch.jit.trace, which cannot record its kernels")
+    if _dispatch_modes() or _function_modes():
+        modes = [torch._C._get_dispatch_stack_at(at) for at in range(_dispatch_modes())]
+        blind = not all(getattr(mode, "only_allocates", False) for mode in modes)
+        blind |= torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+        require(not blind, "to run outside make_fx, torch.export and dispatch modes, which cannot see its kernels")
+
+
 def comparable(value: Any) -> Any:
     """A constructor's argument as a literal: tensors by their shape, and other objects by their name."""
     if isinstance(value, list | tuple):
@@ -168,8 +212,6 @@ def comparable(value: Any) -> Any:
 
 
 def require_values(names: Sequence[str], given: Sequence[Any], compiled_in: Sequence[Any]) -> None:
-    if given == compiled_in:
-        return
     for name, value, wanted in zip(names, given, compiled_in, strict=True):
         if comparable(value) != wanted:
             require(False, f"{name} = {wanted!r}, not {value!r}")
@@ -177,7 +219,7 @@ def require_values(names: Sequence[str], given: Sequence[Any], compiled_in: Sequ
 
 def shape_of(tensor: Any, name: str, dtype: torch.dtype, rank: int, fixed: Sequence[tuple[int, int]]) -> torch.Size:
     """Checks an input. `fixed` holds the (dimension, size) of what is compiled in."""
-    if not isinstance(tensor, Tensor):
+    if type(tensor) not in PLAIN_TENSORS:
         require(False, f"{name} to be a tensor, not {type(tensor).__name__}")
     shape: torch.Size = tensor.shape
     fits = tensor.dtype is dtype and len(shape) == rank
@@ -202,6 +244,14 @@ def dense(
         return tensor
     require(not updated, "contiguous buffers")
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def with_attributes(kind: Any, attributes: Mapping[str, Any]) -> Any:
+    """An object as forward returned it. Its constructor has had its effect on those already."""
+    made = object.__new__(kind) if kind.__new__ is object.__new__ else kind()
+    for name, value in attributes.items():
+        object.__setattr__(made, name, value)
+    return made
 
 
 class NoBackward(torch.autograd.Function):

@@ -1,12 +1,13 @@
-"""What a module export carries beside the runtime: its kernels as an operator, their gradients, and the way back.
+"""What a module export adds to the runtime: its kernels as an operator, their gradients, and the way back.
 
-Everything below this docstring is copied into the export. It may import only torch, the standard library and the
-runtime, and all that `Operator.call` reaches must be traceable by torch.compile.
+All that `Operator.call` reaches must be traceable by torch.compile.
 """
 
 import contextlib
+import functools
 import inspect
 import itertools
+import random
 import sys
 import threading
 import types
@@ -15,11 +16,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from autotune.runtime import comparable
+from autotune.runtime.guards import ModelGuard, TensorGuard, has_source, is_named, missed, name_of
+from autotune.runtime.layouts import Layouts, copy_with_strides, dense_strides, in_order
 
 WARNED: list[str] = []
+for _function in (has_source, is_named, name_of):  # they depend on nothing but their arguments
+    torch.compiler.assume_constant_result(_function)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]  # so it runs while a graph is traced
@@ -30,39 +34,28 @@ def warn_once(need: str) -> bool:
     return True
 
 
-class Like:
-    """A tensor's type and shape. A name in the shape stands for a size that is known only at run time."""
-
-    def __init__(self, dtype: torch.dtype, *shape: Any) -> None:
-        self.dtype, self.shape = dtype, shape
-
-    def fits(self, tensor: Any) -> bool:
-        if not isinstance(tensor, torch.Tensor) or tensor.is_nested or hasattr(tensor, "__tensor_flatten__"):
-            return False
-        if tensor.dtype != self.dtype or tensor.layout != torch.strided or tensor.dim() != len(self.shape):
-            return False
-        return all(isinstance(size, str) or tensor.shape[dim] == size for dim, size in enumerate(self.shape))
-
-    def text(self) -> str:
-        return f"a plain {self.dtype} tensor of shape ({', '.join([str(size) for size in self.shape])})"
-
-
 class Mode:
-    """What the kernels take and do in train(), or in eval(). The two functions get the run-time sizes by name."""
+    """What the kernels take and do in train(), or in eval()."""
 
     def __init__(
         self,
         *,
-        inputs: Mapping[str, Any],  # a Like, or the value that is compiled in
-        outputs: Callable[..., Any],  # nested as forward returns them
+        guard: ModelGuard,
+        inputs: Mapping[str, Any],  # a TensorGuard, or the value that is compiled in
+        outputs: Callable[..., list[Any]],  # given the run-time sizes: the leaves of the result, then what is assigned
+        join: Callable[[list[Any], torch.device], Any],  # from those leaves to the result
+        split: Callable[[Any], list[torch.Tensor]],  # from the result to the tensors among them
+        keeps_contiguous: bool,
         conditions: Callable[..., bool] = lambda **sizes: True,
-        attributes: Mapping[str, Any] | None = None,  # of the model and its layers, compiled in
+        other_mode: Sequence[str] = (),  # the layers that are not in the model's mode
+        assigned: Sequence[str] = (),  # the attributes that a call sets
         written: Sequence[str] = (),  # the inputs and buffers that a call changes
         is_random: bool = False,
     ) -> None:
-        self.inputs, self.outputs, self.conditions = inputs, outputs, conditions
-        self.attributes, self.written, self.is_random = attributes or {}, written, is_random
-        self.tensors = {name: like for name, like in inputs.items() if isinstance(like, Like)}
+        self.guard, self.inputs, self.outputs, self.join, self.split = guard, inputs, outputs, join, split
+        self.keeps_contiguous, self.conditions, self.other_mode = keeps_contiguous, conditions, other_mode
+        self.assigned, self.written, self.is_random = assigned, written, is_random
+        self.tensors = {name: like for name, like in inputs.items() if isinstance(like, TensorGuard)}
 
     def sizes(self, tensors: Sequence[torch.Tensor]) -> dict[str, int]:
         return {
@@ -78,21 +71,22 @@ class Skeleton:
 
     def __init__(self, model_class: Any, get_init_inputs: Callable[[], Sequence[Any]]) -> None:
         self._constructor = inspect.signature(model_class.__init__)
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), contextlib.ExitStack() as stack:
+            stack.callback(random.setstate, random.getstate())
             torch.default_generator.manual_seed(0)
+            random.seed(0)
             try:
                 with torch.device("meta"):
                     self._model = model_class(*(arguments := get_init_inputs()))
             except (RuntimeError, TypeError):  # its constructor looks at values
                 self._model = model_class(*(arguments := get_init_inputs())).to("meta")
         self.arguments = self.named_arguments(*arguments)
-        self.layers = {path: _outline(layer) for path, layer in self._model.named_modules() if path}
         self.state: list[str] = []  # every parameter, buffer and other tensor, once
         self._slots: dict[int, int] = {}  # from a tensor's id to its place among those
         self._places: list[tuple[dict[str, Any], str, torch.Tensor]] = []
-        self._modes = [(layer, f"{path}.training".lstrip(".")) for path, layer in self._model.named_modules()]
+        self._layers = list(self._model.named_modules())
         self._lock = threading.RLock()
-        for path, layer in self._model.named_modules():
+        for path, layer in self._layers:
             for members in (layer._parameters, layer._buffers, vars(layer)):
                 for name, tensor in members.items():
                     if isinstance(tensor, torch.Tensor) and tensor.grad_fn is None:
@@ -108,12 +102,18 @@ class Skeleton:
     def slot(self, path: str) -> int:
         return self._slots[id(at_path(self._model, path))]
 
+    def miss(self, training: bool, mode: Mode) -> str:
+        """A constructor that draws a number may not have drawn the one that was traced."""
+        with self.holding([at_path(self._model, path) for path in self.state], training, mode) as model:
+            found = mode.guard.model.miss(model)
+        return found and f"a Model(*get_init_inputs()) to differentiate, and so self{found}"
+
     @contextlib.contextmanager
-    def holding(self, state: Sequence[torch.Tensor], training: bool, attributes: Mapping[str, Any]) -> Iterator[Any]:
+    def holding(self, state: Sequence[torch.Tensor], training: bool, mode: Mode) -> Iterator[Any]:
         """As torch.func.functional_call does it, which takes longer than a small kernel runs."""
         with self._lock:
-            for layer, path in self._modes:
-                vars(layer)["training"] = attributes.get(path, training)
+            for path, layer in self._layers:
+                vars(layer)["training"] = training != (path in mode.other_mode)
             try:
                 for members, name, own in self._places:
                     members[name] = state[self._slots[id(own)]]
@@ -129,12 +129,9 @@ def at_path(model: Any, path: str) -> Any:
     return model
 
 
-def _outline(layer: Any) -> tuple[object, ...]:
-    """Changes when a layer is replaced, wrapped, extended or hooked, none of which the kernels would notice."""
-    if not isinstance(layer, torch.nn.Module):
-        return ()
-    hooks = len(layer._forward_hooks) + len(layer._forward_pre_hooks) + len(layer._backward_hooks)
-    return type(layer).__module__, type(layer).__name__, len(layer._modules), hooks + len(layer._backward_pre_hooks)
+def assign(model: Any, path: str, value: Any) -> None:
+    owner, _, name = path.rpartition(".")
+    setattr(at_path(model, owner) if owner else model, name, value)
 
 
 class Operator:
@@ -149,15 +146,22 @@ class Operator:
         model_class: Any,
         get_init_inputs: Callable[[], Sequence[Any]],
         run_kernels: Callable[..., Any],
+        namespace: Mapping[str, Any],
         *,
         devices: Sequence[str],
-        weights: Mapping[str, Like],
+        weights: Sequence[str],  # the tensors of the model that the kernels read
         training: Mode,
         evaluating: Mode,
     ) -> None:
         self.skeleton = Skeleton(model_class, get_init_inputs)
-        self._run_kernels, self._run_pytorch = run_kernels, model_class.forward
-        self._devices, self._weights, self._modes = devices, weights, {True: training, False: evaluating}
+        self._run_kernels, self._original, self._namespace = run_kernels, model_class.forward, namespace
+        self._devices, self._modes = devices, {True: training, False: evaluating}
+        self._weights = [self.skeleton.slot(path) for path in weights]
+        self._unusable = self.skeleton.miss(True, training) or self.skeleton.miss(False, evaluating)
+        self._layouts = {
+            key: Layouts(functools.partial(self._in_pytorch, key), keeps_contiguous=mode.keeps_contiguous)
+            for key, mode in self._modes.items()
+        }
         parameters = list(inspect.signature(model_class.forward).parameters.values())[1:]
         self._defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
         by_position = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
@@ -197,45 +201,42 @@ class Operator:
         if len(args) > len(self._names) or any(name in kwargs for name in self._names[: len(args)]):
             need = f"the arguments {', '.join(mode.inputs)}"
         else:
-            need = model._needs or self._input_need(given, mode) or self._model_need(model, state, mode)
-        if need := need or self._setting_need(inputs, state, mode):
+            need = model._needs or self._unusable or self._input_need(given, mode)
+            need = need or mode.guard.need(self._namespace, model, *[given[name] for name in mode.inputs])
+        if need := need or self._state_need(state) or self._setting_need(inputs, state, mode):
             warn_once(need)
-            return self._run_pytorch(model, *args, **kwargs)
+            return self._original(model, *args, **kwargs)
         results, written = self.op(inputs, state, model.training), self._written[model.training]
         for place, position in enumerate(written):
             with torch.set_grad_enabled(torch.is_grad_enabled() and position < len(inputs)):
                 [*inputs, *state][position].copy_(results[place - 2 * len(written)])
-        return _nested(mode.outputs(**mode.sizes(inputs)), iter(results))
+        remaining = iter(results)
+        leaves = [
+            next(remaining) if isinstance(each, TensorGuard) else each for each in mode.outputs(**mode.sizes(inputs))
+        ]
+        for place, path in enumerate(mode.assigned):
+            assign(model, path, leaves[place - len(mode.assigned)])
+        return mode.join(leaves, inputs[0].device)
 
     def _input_need(self, given: Mapping[str, Any], mode: Mode) -> str:
         wanted = {**self._defaults, **mode.inputs}
         for name in {**wanted, **given}:
             if name not in wanted or name not in given:
                 return f"the arguments {', '.join(mode.inputs)}"
-            if name in mode.tensors:
-                if not wanted[name].fits(given[name]):
-                    return f"{name} to be {wanted[name].text()}"
-            elif isinstance(given[name], torch.Tensor) or given[name] != wanted[name]:
-                return f"{name} to be as it was tuned"
+            if given[name] is not wanted[name] and (found := missed(wanted[name], given[name])):
+                return f"{name}{found}"
         return ""
 
-    def _model_need(self, model: Any, state: Sequence[Any], mode: Mode) -> str:
-        for path, outline in self.skeleton.layers.items():
-            if _outline(at_path(model, path)) != outline:
-                return f"{path} to be the layer that was tuned, without hooks"
+    def _state_need(self, state: Sequence[Any]) -> str:
         for position, path in enumerate(self.skeleton.state):
-            like = self._weights.get(path)
-            if not (like.fits(state[position]) if like else isinstance(state[position], torch.Tensor)):
-                return f"{path} to be {like.text() if like else 'a tensor'}"
-        for path, value in mode.attributes.items():
-            if at_path(model, path) != value:
-                return f"{path} to be as it was tuned"
+            if not isinstance(state[position], torch.Tensor):
+                return f"self.{path} to be a tensor"
         return ""
 
     def _setting_need(self, inputs: Sequence[torch.Tensor], state: Sequence[torch.Tensor], mode: Mode) -> str:
         if not mode.conditions(**mode.sizes(inputs)):
             return "sizes that meet the conditions at the end of their file"
-        weights = [state[position] for position, path in enumerate(self.skeleton.state) if path in self._weights]
+        weights = [state[position] for position in self._weights]
         # PyTorch lets a 0-d CPU tensor meet any other.
         devices = [each.device for each in [*inputs, *weights] if each.dim() or not each.is_cpu] or [inputs[0].device]
         if devices[0].type not in self._devices or any(device != devices[0] for device in devices):
@@ -252,28 +253,49 @@ class Operator:
         names = list(mode.tensors)
         return names.index(path) if path in names else len(names) + self.skeleton.slot(path.removeprefix("self."))
 
-    def _run(self, forward: Callable[..., Any], tensors: Sequence[torch.Tensor], training: bool) -> list[torch.Tensor]:
-        """The outputs, and then what `forward` made of a copy of each tensor that it writes to."""
+    def _run(self, tensors: Sequence[torch.Tensor], training: bool, *, in_pytorch: bool) -> list[torch.Tensor]:
+        """The outputs, and then what the call made of a copy of each tensor that it writes to."""
         mode, written = self._modes[training], self._written[training]
-        tensors = [each.clone() if position in written else each for position, each in enumerate(tensors)]
-        with self.skeleton.holding(tensors[len(mode.tensors) :], training, mode.attributes) as model:
-            outputs = forward(model, *{**mode.inputs, **dict(zip(mode.tensors, tensors, strict=False))}.values())
-        return [*(leaf for leaf in tree_leaves(outputs) if torch.is_tensor(leaf)), *(tensors[at] for at in written)]
+        copies = {id(tensors[position]): copy_with_strides(tensors[position]) for position in written}
+        tensors = [copies.get(id(each), each) for each in tensors]  # those that are tied stay so
+        arguments = {**mode.inputs, **dict(zip(mode.tensors, tensors, strict=False))}.values()
+        with self.skeleton.holding(tensors[len(mode.tensors) :], training, mode) as model:
+            if in_pytorch:
+                outputs = [
+                    *mode.split(self._original(model, *arguments)),
+                    *(at_path(model, at) for at in mode.assigned),
+                ]
+                for path in mode.assigned:
+                    assign(model, path, None)
+            else:
+                outputs = self._run_kernels(model, *arguments)
+        return [*outputs, *(tensors[position] for position in written)]
+
+    def _in_pytorch(self, training: bool, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        results = self._run(tensors, training, in_pytorch=True)
+        return results[: len(results) - len(self._written[training])]
 
     def _forward(self, inputs: list[torch.Tensor], state: list[torch.Tensor], training: bool) -> list[torch.Tensor]:
         tensors = [*inputs, *state]
         try:
-            results = self._run(self._run_kernels, tensors, training)
+            results = self._run(tensors, training, in_pytorch=False)
         except (ValueError, RuntimeError) as error:  # some limits, such as 2^31 along one side, show only at the launch
             if type(error) not in (ValueError, RuntimeError) or "Error building extension" in str(error):
                 raise
-            results = self._run(self._run_pytorch, tensors, training)
-            warn_once(f"other input ({error})")
+            results = self._run(tensors, training, in_pytorch=True)
+            warn_once(
+                str(error).removeprefix("ModelNew needs ").partition(". Tune")[0]
+                if type(error) is ValueError
+                else f"to build and launch ({error})"
+            )
         # An operator's results are laid out as its fake ones are, and share no memory.
         taken, owned = {tensor.untyped_storage().data_ptr() for tensor in tensors}, []
-        for result in (*results, *(tensors[position] for position in self._written[training])):
-            if result.untyped_storage().data_ptr() in taken or result.storage_offset() or not result.is_contiguous():
-                result = result.clone(memory_format=torch.contiguous_format)
+        results += [tensors[position] for position in self._written[training]]
+        for result, order in itertools.zip_longest(results, self._layouts[training].orders(tensors)):
+            order = order or tuple(range(result.dim()))
+            result, strides = in_order(result, order), dense_strides(result.shape, order)
+            if result.untyped_storage().data_ptr() in taken or result.storage_offset() or result.stride() != strides:
+                result = result.new_empty_strided(result.shape, strides).copy_(result)
             taken.add(result.untyped_storage().data_ptr())
             owned.append(result.data)  # which autograd does not know for a view, so the caller may write to it
         return owned
@@ -281,8 +303,13 @@ class Operator:
     def _fake(self, inputs: list[torch.Tensor], state: list[torch.Tensor], training: bool) -> list[torch.Tensor]:
         mode, written = self._modes[training], [[*inputs, *state][position] for position in self._written[training]]
         first = max(inputs, key=lambda tensor: bool(tensor.dim()))
-        likes = [leaf for leaf in tree_leaves(mode.outputs(**mode.sizes(inputs))) if isinstance(leaf, Like)]
-        outputs = [first.new_empty(like.shape, dtype=like.dtype) for like in likes]
+        likes = [each for each in mode.outputs(**mode.sizes(inputs)) if isinstance(each, TensorGuard)]
+        outputs = [
+            first.new_empty_strided(like.shape, dense_strides(like.shape, order), dtype=like.dtype)
+            for like, order in itertools.zip_longest(
+                likes, self._layouts[training].orders([*inputs, *state], are_fake=True)
+            )
+        ]
         return outputs + [tensor.new_empty(tensor.shape) for tensor in written * 2]
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
@@ -304,7 +331,7 @@ class Operator:
             for saved, wanted in zip(ctx.saved_tensors, needed, strict=True)
         ]
         with torch.enable_grad(), torch.autocast(max(tensors, key=torch.Tensor.dim).device.type, enabled=False):
-            results = self._run(self._run_pytorch, tensors, ctx.training)
+            results = self._run(tensors, ctx.training, in_pytorch=True)
             used = [at for at, result in enumerate(results) if result.requires_grad and gradients[at] is not None]
             found = iter(
                 torch.autograd.grad(
@@ -317,15 +344,6 @@ class Operator:
             )
         every, count = [next(found) if wanted else None for wanted in needed], len(ctx.needs_input_grad[0])
         return every[:count], every[count:], None
-
-
-def _nested(outputs: Any, results: Iterator[torch.Tensor]) -> Any:
-    """With each Like replaced by the next result."""
-    if isinstance(outputs, dict):
-        return {key: _nested(item, results) for key, item in outputs.items()}
-    if isinstance(outputs, (list, tuple)):
-        return type(outputs)([_nested(item, results) for item in outputs])
-    return next(results) if isinstance(outputs, Like) else outputs
 
 
 def make_importable(namespace: dict[str, Any], name: str) -> None:

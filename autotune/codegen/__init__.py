@@ -1,0 +1,1 @@
+"""The text of kernels, and of the exports that hold them."""

@@ -1,0 +1,87 @@
+"""The source of an export's guards: one table for train() and eval(), which differ in few places."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from autotune.codegen.user_code import UserCode
+from autotune.plan.graph import DEVICE, Graph
+from autotune.plan.guards import UNREAD, FunctionSpec, ItemsSpec, ObjectSpec, Spec
+
+WIDTH = 100  # of what stays on one line
+
+
+def guard_source(training: Graph, evaluating: Graph, code: UserCode, device_type: str) -> str | None:
+    """An expression in `training` for a ModelGuard. None where the traces read nothing."""
+    writer, (first, second) = _Writer(code), (training.assumptions, evaluating.assumptions)
+
+    def as_exported(model: ObjectSpec) -> ObjectSpec:
+        attributes = {name: spec for name, spec in model.attributes.items() if name != "training"}
+        methods = {name: "ABSENT" if name in code.dropped_methods else spec for name, spec in model.methods.items()}
+        return replace(model, attributes=attributes, methods=methods)
+
+    def conditions(graph: Graph) -> dict[str, Spec]:
+        start = f"lambda {', '.join(['self', *graph.inputs])}: "
+        found = graph.assumptions.conditions.items()
+        return {text: start + test.replace(f"== {DEVICE.text}", f"== {device_type!r}") for text, test in found}
+
+    models = as_exported(first.model), as_exported(second.model)
+    constants = writer.table(*map(writer.renamed, (first.constants, second.constants)))
+    tests = writer.table(conditions(training), conditions(evaluating), missing="lambda *_: True")
+    if constants == tests == "{}" and not any(model.attributes or model.methods for model in models):
+        return None
+    named = (f"{name}={table}" for name, table in (("constants", constants), ("conditions", tests)) if table != "{}")
+    return _bracketed("ModelGuard(", [writer.spec(*models), *named], ")")
+
+
+class _Writer:
+    """Each method takes what training read, and what evaluating read."""
+
+    def __init__(self, code: UserCode) -> None:
+        self._code = code
+
+    def spec(self, first: Spec, second: Spec) -> str:
+        if isinstance(first, ObjectSpec) and isinstance(second, ObjectSpec):
+            if (first.kind, first.hooks) == (second.kind, second.hooks):
+                return self._object(first, second)
+        elif first == second:
+            return self._leaf(first)
+        if (first, second) == ("True", "False"):
+            return "training"
+        one, other = (self.spec(each, each) for each in (first, second))
+        return f"({one}) if training else {other}" if one.startswith("lambda") else f"{one} if training else {other}"
+
+    def table(self, first: Mapping[Any, Spec], second: Mapping[Any, Spec], missing: str = UNREAD) -> str:
+        pairs = {key: (first.get(key, missing), second.get(key, missing)) for key in {**first, **second}}
+        return _bracketed("{", (f"{key!r}: {self.spec(*pair)}" for key, pair in pairs.items()), "}")
+
+    def renamed(self, variables: Mapping[str, Spec]) -> dict[str, Spec]:
+        return {self._code.renamed.get(name, name): spec for name, spec in variables.items()}
+
+    def _object(self, first: ObjectSpec, second: ObjectSpec) -> str:
+        parts = [repr(self._code.renamed.get(first.kind or "", first.kind))]
+        parts.append(self.table(first.attributes, second.attributes))
+        if first.methods or second.methods:
+            parts.append(f"methods={self.table(first.methods, second.methods)}")
+        if first.hooks is not None:
+            parts.append(_bracketed("hooks=[", (self.spec(hook, hook) for hook in first.hooks), "]"))
+        return _bracketed("ObjectGuard(", parts, ")")
+
+    def _leaf(self, spec: Spec) -> str:
+        if isinstance(spec, FunctionSpec):
+            source, variables = spec.source and self._code.as_carried(spec.source), self.renamed(spec.variables)
+            return _bracketed(
+                "FunctionGuard(", [repr(source), *[self.table(variables, variables)] * bool(variables)], ")"
+            )
+        if isinstance(spec, ItemsSpec) and spec.is_dict:
+            return f"ItemsGuard({self.table(spec.items, spec.items)})"
+        if isinstance(spec, ItemsSpec):
+            return _bracketed("ItemsGuard([", (self.spec(item, item) for item in spec.items.values()), "])")
+        return str(spec)
+
+
+def _bracketed(opening: str, items: Iterable[str], closing: str) -> str:
+    items = list(items)
+    if len(line := opening + ", ".join(items) + closing) <= WIDTH and "\n" not in line:
+        return line
+    return opening + "\n" + "".join("    " + item.replace("\n", "\n    ") + ",\n" for item in items) + closing

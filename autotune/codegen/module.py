@@ -1,0 +1,116 @@
+"""A Program as a module for use in a real model."""
+
+import ast
+import re
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from autotune.candidate.python import function, input_lines, literal
+from autotune.codegen.guards import guard_source
+from autotune.codegen.layouts import keeps_contiguous
+from autotune.codegen.program import Program, by_mode, in_mode_order, runtime_source
+from autotune.codegen.submission import NEEDS
+from autotune.codegen.user_code import UserCode
+from autotune.digest import digest
+from autotune.errors import InputError
+from autotune.plan.cover import Cover
+from autotune.plan.graph import Code, Value, values_in
+
+_OPENING = f"""\
+# A PyTorch module, written by autotune. {NEEDS}
+#
+# Use ModelNew, at the end of this file, in place of Model. Its kernels are one torch.library operator, which
+# torch.compile takes whole. Gradients come from running Model's forward again, and so does any call that the kernels
+# do not take, with one warning.
+"""
+_MODEL_NEW = '''\
+class ModelNew(Model):
+    """Model, with its forward in tuned kernels."""
+
+    @functools.wraps(Model.__init__)
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        OPERATOR.adopt(self, *args, **kwargs)
+
+    def forward(self, *args, **kwargs):
+        return OPERATOR.call(self, args, kwargs)
+
+
+make_importable(globals(), OPERATOR.name)
+'''
+
+
+def module_text(program: Program, header: str = "") -> str:
+    """`header` is the submission's, of which the first line is replaced."""
+    plan, covers = program.plan, in_mode_order([program.plan.tuned, program.plan.other])
+    graphs = [cover.graph for cover in covers]
+    if any(value.dtype is None for graph in graphs for value in values_in(graph.outputs)):
+        raise InputError("An operator must know the shapes of its results, and here one depends on the inputs' values.")
+    bodies = (
+        [*input_lines(cover.graph), *program.step_lines(cover), f"return {literal([*values_in(cover.graph.outputs)])}"]
+        for cover in covers
+    )
+    kernels = f"{program.kernels_source()}\n\n{function('run_kernels', ['self', *graphs[0].inputs], by_mode(*bodies))}"
+    taken = program.global_names | {"run_kernels", "OPERATOR", "ModelNew", "guards"}
+    code = UserCode(plan, taken, as_model_new=False)
+    guards = guard_source(graphs[0], graphs[1], code, program.device_type) or "ModelGuard(ObjectGuard(None, {}))"
+    sections = [kernels, code.text(), "def guards(training):\n" + textwrap.indent(f"return {guards}\n", "    ")]
+
+    name = re.sub(r"\W", "_", f"tuned_{plan.problem.path.stem[:40]}", flags=re.ASCII)
+    read = (value.name for graph in graphs for value in graph.externals if value.name not in graph.inputs)
+    weights = dict.fromkeys(map(_dotted, read))
+    lines = [f"'{name}_{digest(sections)[:8]}',", "Model,", "get_init_inputs,", "run_kernels,", "globals(),"]
+    lines += ["devices=list(PRELUDES),", f"weights={list(weights)},"]
+    for keyword, cover in zip(("training", "evaluating"), covers, strict=True):
+        lines += [f"{keyword}=Mode(", *(f"    {line}" for line in _mode(cover, code)), "),"]
+    operator = "OPERATOR = Operator(\n" + "".join(f"    {line}\n" for line in lines) + ")\n"
+    body = "\n\n".join([*sections, operator, _MODEL_NEW])
+    return _OPENING + header.partition("\n")[2] + "\n" + runtime_source(f"{body} Layouts(") + "\n\n" + body
+
+
+def _mode(cover: Cover, code: UserCode) -> Iterator[str]:
+    graph, returned = cover.graph, cover.graph.returned
+    of_sizes = f"lambda {', '.join(graph.sizes)}:".replace(" :", ":")
+    yield f"guard=guards({graph.training}),"
+    yield from _listed("inputs", {name: _like(each, repr) for name, each in graph.inputs.items()})
+    yield f"outputs={of_sizes} {literal([_like(each, str) for each in graph.outputs])},"
+    leaves = (f"_leaves[{at}]" for at in range(len(returned.paths)))
+    yield f"join=lambda _leaves, _device: {code.as_carried(returned.source.format(*leaves, device='_device'))},"
+    tensors = (path for path, each in zip(returned.paths, graph.outputs, strict=False) if isinstance(each, Value))
+    yield f"split=lambda result: [{', '.join(tensors)}],"
+    yield f"keeps_contiguous={keeps_contiguous(cover)},"
+    if graph.conditions:
+        bracketed = (f"({each})" if " or " in each or " if " in each else each for each in graph.conditions)
+        yield f"conditions={of_sizes} {' and '.join(bracketed)},"
+    if graph.other_mode:
+        yield f"other_mode={list(graph.other_mode)},"
+    if graph.assigned:
+        yield f"assigned={list(map(_dotted, graph.assigned))},"
+    if written := [name if name in graph.inputs else f"self.{_dotted(name)}" for name in graph.written]:
+        yield f"written={written},"
+    if graph.is_random:
+        yield "is_random=True,"
+
+
+def _listed(keyword: str, items: Mapping[str, Any]) -> list[str]:
+    if len(items) < 2:
+        return [f"{keyword}={literal(dict(items))},"]
+    return [f"{keyword}={{", *(f"    {name!r}: {literal(item)}," for name, item in items.items()), "},"]
+
+
+def _like(value: Any, spell: Any) -> Any:
+    if not isinstance(value, Value):
+        return value
+    return Code(f"TensorGuard({', '.join([f'torch.{value.dtype}', *map(spell, value.shape)])})")
+
+
+def _dotted(attribute: str) -> str:
+    """From `getattr(self.layers, '0').weight` to `layers.0.weight`."""
+
+    def parts(node: Any) -> list[str]:
+        if isinstance(node, ast.Call):
+            return [*parts(node.args[0]), ast.literal_eval(node.args[1])]
+        return [*parts(node.value), node.attr] if isinstance(node, ast.Attribute) else []
+
+    return ".".join(parts(ast.parse(attribute, mode="eval").body))

@@ -1,0 +1,134 @@
+"""The Program: a plan with its kernels. Every format of export is rendered from it."""
+
+import ast
+import itertools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from autotune.candidate.cuda import Candidate, platform_header, shared_header
+from autotune.candidate.python import launch_code, step_lines, text_block
+from autotune.codegen.user_code import names_bound_in
+from autotune.plan.cover import Cover, Plan
+from autotune.plan.families import space_of
+from autotune.plan.graph import values_in
+from autotune.plan.space import Config, Target
+from autotune.plan.stage import Stage
+
+_RUNTIME = Path(__file__).parents[1] / "runtime"
+_USES = {"guards": "Guard(", "layouts": "Layouts(|dense_strides(", "helpers": "HelperModules(", "operator": "Operator("}
+
+
+@dataclass(frozen=True)
+class Program:
+    """A stage without a kernel runs in PyTorch."""
+
+    plan: Plan
+    kernels: Sequence[Candidate]
+    device_type: str  # on which it was gated
+
+    @classmethod
+    def of(cls, plan: Plan, configs: Mapping[str, Config], device_type: str) -> "Program":
+        stages = all_stages(plan)
+        return cls(plan, [Candidate(name, stages[name], config) for name, config in configs.items()], device_type)
+
+    @property
+    def configs(self) -> dict[str, Config]:
+        return {kernel.name: kernel.config for kernel in self.kernels}
+
+    @property
+    def global_names(self) -> set[str]:
+        """Those that the runtime and the kernels may take."""
+        names = {name for kernel in self.kernels for name in (kernel.function, kernel.name.upper())}
+        return names | _runtime_names() | {"CUDA_HEADER", "CPU_HEADER", "COMMON_HEADER", "PRELUDES"}
+
+    def kernels_source(self) -> str:
+        """An export from the host also carries the host's header, so that it runs where it was gated."""
+        platforms = {platform: f"{platform.upper()}_HEADER" for platform in ("cuda", self.device_type)}
+        preludes = ", ".join(f"{platform!r}: {name} + COMMON_HEADER" for platform, name in platforms.items())
+        return "\n\n".join(
+            [
+                *(f"{name} = {text_block(platform_header(platform))}\n" for platform, name in platforms.items()),
+                f"COMMON_HEADER = {text_block(shared_header('common.cuh'))}\n",
+                f"PRELUDES = {{{preludes}}}\n",
+                *map(launch_code, self.kernels),
+            ]
+        )
+
+    def step_lines(self, cover: Cover) -> list[str]:
+        functions = {kernel.stage.key: kernel.function for kernel in self.kernels}
+        return step_lines(cover.steps, functions, keep=list(values_in(cover.graph.outputs)))
+
+
+def all_stages(plan: Plan) -> dict[str, Stage]:
+    """Those that are tuned, and then those that only the other mode or cast inputs have."""
+    known = {stage.key for stage in plan.stages.values()}
+    untuned = {stage.key: stage for cover in plan.covers for stage in cover.stages if stage.key not in known}
+    return plan.stages | {f"{stage.template}_{at}": stage for at, stage in enumerate(untuned.values(), len(known))}
+
+
+def with_untuned(plan: Plan, tuned: Mapping[str, Config], target: Callable[[Stage], Target]) -> dict[str, Config]:
+    """Adds a configuration for each stage that is not tuned: that of the same operations if it fits, or the default."""
+    configs = dict(tuned)
+    for name, stage in all_stages(plan).items():
+        if name not in plan.stages:
+            space = space_of(stage, target(stage))
+            twins = [config for other, config in tuned.items() if plan.stages[other].op_names == stage.op_names]
+            fitting = (config for config in twins if config in space and space.takes(config))
+            if config := next(itertools.chain(fitting, space.defaults()), None):
+                configs[name] = config
+    return configs
+
+
+def in_mode_order(covers: Iterable[Cover]) -> list[Cover]:
+    """That of train(), and then that of eval()."""
+    return sorted(covers, key=lambda cover: not cover.graph.training)
+
+
+def by_mode(training: Sequence[str], evaluating: Sequence[str]) -> list[str]:
+    """The lines of one forward for both. Each must end in a return."""
+    if training == evaluating:
+        return list(training)
+    starts = [at for at, line in enumerate(training) if not line.startswith((" ", ")"))]
+    shared = max(at for at in starts if training[:at] == evaluating[:at])
+    return [*training[:shared], "if self.training:", *indented(training[shared:]), *evaluating[shared:]]
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def runtime_source(user: str) -> str:
+    """The modules of the runtime that this source uses, as one, with their imports on top."""
+    wanted = [name for name, words in _USES.items() if any(word in user for word in words.split("|"))]
+    imports = [f"import {module}" for module in ("math", "operator", "os") if re.search(rf"\b{module}\.", user)]
+    bodies = []
+    for name in ("__init__", *wanted):
+        text = (_RUNTIME / f"{name}.py").read_text(encoding="utf-8")
+        statements = ast.parse(text).body[1:]
+        first = next(each for each in statements if not isinstance(each, ast.Import | ast.ImportFrom))
+        imports += (
+            line for each in statements[: statements.index(first)] if "autotune" not in (line := ast.unparse(each))
+        )
+        bodies.append("".join(text.splitlines(keepends=True)[first.lineno - 1 :]))
+    return (
+        "\n".join(_merged([*imports, *["from torch import ops"] * ("ops.aten" in user.replace("torch.ops", ""))]))
+        + "\n\n"
+        + "\n\n".join(bodies)
+    )
+
+
+@cache
+def _runtime_names() -> set[str]:
+    return names_bound_in(runtime_source(" ".join(_USES.values())))
+
+
+def _merged(imports: Sequence[str]) -> list[str]:
+    """With one line for each module."""
+    names: dict[str, set[str]] = {}
+    for start, _, listed in (line.partition(" import ") for line in imports):
+        names.setdefault(start, set()).update(filter(None, listed.split(", ")))
+    lines = [f"{start} import {', '.join(sorted(listed))}" if listed else start for start, listed in names.items()]
+    return sorted(lines, key=lambda line: ("torch" in line, line.startswith("from"), line))

@@ -1,0 +1,105 @@
+"""A Program as a KernelBench submission."""
+
+import functools
+import re
+import textwrap
+from collections.abc import Callable, Sequence
+
+from autotune.candidate.python import function, input_lines, literal
+from autotune.codegen.guards import guard_source
+from autotune.codegen.layouts import has_layouts, layout_lines, layouts_source
+from autotune.codegen.program import Program, by_mode, in_mode_order, indented, runtime_source
+from autotune.codegen.user_code import UserCode
+from autotune.plan.cover import Cover
+from autotune.plan.graph import DEVICE, Graph, Value
+
+NEEDS = "It needs only torch, ninja and nvcc."
+
+
+def submission_text(program: Program) -> str:
+    kernels, model = program.kernels_source(), forward_source(program)
+    return "\n\n".join([runtime_source(kernels + model), kernels, model])
+
+
+def forward_source(program: Program) -> str:
+    """ModelNew, and all that it needs but the runtime and the kernels."""
+    plan = program.plan
+    taken = program.global_names | {"GUARDS", "LAYOUTS", "guards", "ops"}
+    writer = _ForwardWriter(program, UserCode(plan, taken, as_model_new=True))
+    lines = writer.both_modes([plan.tuned, plan.other])
+    if is_cast := plan.cast and _is_cast(plan.tuned.graph, plan.cast[0].graph):
+        lines = [f"if {is_cast}:  # as KernelBench's evaluator casts", *indented(writer.both_modes(plan.cast)), *lines]
+    forward = textwrap.indent(function("forward", ["self", *plan.tuned.graph.inputs], lines), "    ")
+    return "\n\n".join([*writer.tables.values(), f"{writer.code.text()}\n{forward}"])
+
+
+def with_header(lines: Sequence[str], text: str) -> str:
+    # Python would take "coding:" in either of the first two lines for a declaration.
+    opening = [f"A KernelBench submission, written by autotune. {NEEDS}", ""]
+    return "".join(f"# {escaped(line)}".rstrip() + "\n" for line in (*opening, *lines)) + "\n" + text
+
+
+def split_header(submission: str) -> tuple[str, str]:
+    """The comment that `with_header` put on top, and the rest."""
+    found = re.match(r"((?:#.*\n)*)\n?", submission)
+    assert found
+    return found[1], submission[found.end() :]
+
+
+def escaped(text: str) -> str:
+    """With line ends and other control characters written out."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+class _ForwardWriter:
+    def __init__(self, program: Program, code: UserCode) -> None:
+        self._program, self.code = program, code
+        self.tables: dict[str, str] = {}  # the definitions of the globals that the lines so far use, by name
+
+    def both_modes(self, covers: Sequence[Cover]) -> list[str]:
+        training, evaluating = in_mode_order(covers)
+        check = []
+        if source := guard_source(training.graph, evaluating.graph, self.code, self._program.device_type):
+            name = self._table("GUARDS", functools.partial(_guards_definition, source))
+            given = ", ".join(["globals()", "self", *training.graph.inputs])
+            check = [f"if unmet := {name}[self.training].need({given}):", "    require(False, unmet)"]
+        return by_mode(self._lines(training, check), self._lines(evaluating, check))
+
+    def _lines(self, cover: Cover, check: Sequence[str]) -> list[str]:
+        graph = cover.graph
+        lines = [*input_lines(graph), f"require_eager_call({DEVICE.text})", *check, *self._program.step_lines(cover)]
+        leaves = list(map(literal, graph.outputs))
+        if has_layouts(graph):
+            lines += layout_lines(graph, self._table("LAYOUTS", lambda name: layouts_source(cover, name)))
+            places = (at for at, output in enumerate(graph.outputs) if isinstance(output, Value))
+            for number, place in enumerate(places):
+                leaves[place] = f"results[{number}]"
+        returned = self.code.as_carried(
+            graph.returned.source.format(*(f"__{at}__" for at in range(len(leaves))), device=DEVICE.text)
+        )
+        returned = re.sub(r"\b__(\d+)__\b", lambda found: leaves[int(found[1])], returned)
+        if not graph.assigned:
+            return [*lines, f"return {returned}"]
+        assignments = map(_assignment, graph.assigned, leaves[len(graph.returned.paths) :])
+        return [*lines, f"returned = {returned}", *assignments, "return returned"]
+
+    def _table(self, kind: str, definition: Callable[[str], str]) -> str:
+        """The name of a global with that definition. Covers that agree share one."""
+        names = (kind + f"_{number + 1}" * bool(number) for number in range(len(self.tables) + 1))
+        return next(name for name in names if self.tables.setdefault(name, definition(name)) == definition(name))
+
+
+def _guards_definition(source: str, name: str) -> str:
+    made = function(name.lower(), ["training"], f"return {source}".split("\n"))
+    return f"{made}\n\n{name} = {{mode: {name.lower()}(mode) for mode in (True, False)}}\n"
+
+
+def _is_cast(own: Graph, cast: Graph) -> str:
+    """An expression that tells the two apart: by the inputs or, where those are alike, by one weight."""
+    changed = [value for value in cast.externals if value not in own.externals]
+    telling = [value for value in changed if value.name in cast.inputs] or changed[:1]
+    return " and ".join(f"getattr({value.name}, 'dtype', None) is torch.{value.dtype}" for value in telling)
+
+
+def _assignment(path: str, value: str) -> str:
+    return f"set{path[3:-1]}, {value})" if path.endswith(")") else f"{path} = {value}"

@@ -1,0 +1,198 @@
+"""From the Python state that a trace read to the guards that hold an export to it."""
+
+import ast
+import copy
+import enum
+import inspect
+import logging
+import math
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from autotune.frontend.python_state import (
+    REGISTRIES,
+    PythonState,
+    enclosed_by,
+    globals_of,
+    is_recordable,
+    members_of,
+)
+from autotune.plan.graph import DEVICE, attribute_path
+from autotune.plan.guards import UNREAD, Assumptions, FunctionSpec, ItemsSpec, ObjectSpec, Spec
+from autotune.runtime.guards import ABSENT, HOOKS, has_source, method_of, name_of, outline
+
+# How nn.Module gets from a call to forward. `hooks` stands for these.
+_CALLING = (
+    "_call_impl",
+    "_compiled_call_impl",
+    "_forward_hooks_",
+    "_forward_pre_hooks_",
+    *HOOKS,
+    "__dict__",
+    "__class__",
+)
+_ABOUT_STRIDES = {"stride", "is_contiguous", "storage_offset", "dim_order"}
+_ABOUT_DEVICE = {"is_cuda", "is_cpu", "is_meta", "get_device", "device.type"}
+
+
+def assumptions_of(state: PythonState, sources: Mapping[str, ast.Module], inputs: Mapping[str, Any]) -> Assumptions:
+    """After the trace, while the model is as it was then."""
+    describer = _Describer(state, sources)
+    model = describer.spec(state.model, "self")
+    assert isinstance(model, ObjectSpec)
+    problem = next(iter(sources))
+    constants = {
+        name: describer.spec(namespace[name], f"globals()[{name!r}]")
+        for code, namespace in state.functions.items()
+        for name in globals_of(code)
+        if code.co_filename == problem and name in namespace and not _is_code(namespace[name])
+    }
+    conditions = describer.conditions
+    conditions |= {f"{asked} to be {answer}": f"{asked} == {_data(answer)}" for asked, answer in state.settings.items()}
+    tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+    for name, tensor in tensors.items():
+        if state.tensor_queries & _ABOUT_STRIDES:
+            order = tensor.dim_order()
+            text = f"{name} to be laid out as it was tuned, as forward asks for strides"
+            conditions[text] = f"{name}.stride() == dense_strides({name}.shape, {order})"
+        if "requires_grad" in state.tensor_queries:
+            conditions[f"{name} to need no gradient, as forward asks"] = f"not {name}.requires_grad"
+    if state.tensor_queries & _ABOUT_DEVICE:
+        first = max(tensors, key=lambda name: bool(tensors[name].dim()))
+        text = "the kind of device that it was tuned on, as forward asks"
+        conditions[text] = f"{first}.device.type == {DEVICE.text}"
+    return Assumptions(model, constants, conditions)
+
+
+class _Describer:
+    def __init__(self, state: PythonState, sources: Mapping[str, ast.Module]) -> None:
+        self._state, self._sources = state, sources
+        self._paths: dict[int, tuple[Any, str]] = {}
+        self.conditions: dict[str, str] = {}
+
+    def spec(self, value: Any, path: str) -> Spec:
+        if (text := _data(value)) is not None:
+            return text
+        if isinstance(value, torch.device | logging.Logger | types.ModuleType):
+            return UNREAD
+        if isinstance(value, list | tuple):
+            return ItemsSpec({at: self.spec(item, f"{path}[{at}]") for at, item in enumerate(value)}, is_dict=False)
+        if isinstance(value, dict) and _data(list(value)) is not None:
+            return ItemsSpec({key: self.spec(item, f"{path}[{key!r}]") for key, item in value.items()}, is_dict=True)
+        is_method = isinstance(value, types.MethodType)
+        is_object = is_recordable(value) or hasattr(value, "__dict__") or is_method
+        if _is_code(value) and not is_method and not self._state.is_users(value) and not _is_closure(value):
+            return f"ValueGuard({name_of(value)!r})"
+        if isinstance(value, enum.Enum) or not is_object:
+            return f"ValueGuard({_data(outline(value))})"
+        if first := self._paths.get(id(value)):
+            if not _is_code(value):
+                self.conditions[f"{path} to be {first[1]}, as it was tuned"] = f"{path} is {first[1]}"
+            if not _is_code(value) or first[1] == "":
+                return UNREAD
+        self._paths[id(value)] = value, "" if _is_code(value) else path
+        try:
+            return self._described(value, path)
+        finally:
+            if _is_code(value):  # a function is described wherever it occurs, but not within itself
+                del self._paths[id(value)]
+
+    def _described(self, value: Any, path: str) -> Spec:
+        if isinstance(value, torch.Tensor):
+            if not value.is_meta:  # the trace holds its values
+                return f"ValueGuard({_data(value.tolist())})"
+            return f"TensorGuard({', '.join(map(str, (value.dtype, *value.shape)))})"
+        if isinstance(value, types.FunctionType):
+            return self._function(value, path)
+        if isinstance(value, types.MethodType):
+            names = ("__func__", "__self__")
+            return ObjectSpec(None, {name: self.spec(getattr(value, name), f"{path}.{name}") for name in names})
+        if isinstance(value, type):
+            read = {name for code in self._state.functions for name in code.co_names}
+            data = {name: _data(item) for name, item in vars(value).items() if name in read}
+            return ObjectSpec(None, {"__name__": repr(value.__name__)} | {k: v for k, v in data.items() if v})
+        return self._object(value, path)
+
+    def _object(self, value: Any, path: str) -> ObjectSpec:
+        own, watched, kind = members_of(value), self._state.of(value), type(value)
+        read = watched.read if watched and is_recordable(value) else own
+        is_layer, is_model = isinstance(value, torch.nn.Module), value is self._state.model
+        attributes, methods = dict[str, Spec](), dict[str, Spec]()
+        for name in read:
+            member, there = inspect.getattr_static(kind, name, None), attribute_path(name, path)
+            if name.startswith(_CALLING) or (is_model and name == "forward"):
+                continue
+            if is_layer and name in REGISTRIES:
+                attributes[name] = ItemsSpec(dict.fromkeys(own[name], UNREAD), is_dict=True)
+            elif name not in own and hasattr(member, "__get__") and not inspect.isdatadescriptor(member):
+                methods[name] = self.spec(method_of(kind, name), f"method_of(type({path}), {name!r})")
+            elif isinstance(member, property):
+                methods[name] = self.spec(member.fget, f"method_of(type({path}), {name!r})")
+            else:
+                attributes[name] = self.spec(getattr(value, name, ABSENT), there)
+        hooks = None
+        if is_layer and not is_model and HOOKS[0] in read:
+            listed = f"[hook for name in HOOKS for hook in getattr({path}, name).values()]"
+            found = [hook for name in HOOKS for hook in own[name].values()]
+            hooks = [self.spec(hook, f"{listed}[{at}]") for at, hook in enumerate(found)]
+            self.conditions["no global hook on modules, as its kernels call no layer"] = "not has_global_hooks()"
+        name = kind.__name__ if self._state.is_users(kind) else name_of(kind)
+        return ObjectSpec(None if is_model else name, attributes, methods, hooks)
+
+    def _function(self, function: types.FunctionType, path: str) -> FunctionSpec:
+        variables, is_users = enclosed_by(function), self._state.is_users(function)
+        for name in globals_of(function.__code__) if is_users else ():
+            if (
+                not isinstance(value := function.__globals__.get(name, ABSENT), types.ModuleType)
+                and value is not ABSENT
+            ):
+                variables[name] = value
+        specs = {name: self.spec(value, f"variable({path}, {name!r})") for name, value in variables.items()}
+        if not is_users:
+            return FunctionSpec(None, {"__qualname__": repr(function.__qualname__), **specs})
+        return FunctionSpec(_source_of(function, self._sources[function.__code__.co_filename]), specs)
+
+
+def _source_of(function: types.FunctionType, tree: ast.Module) -> str:
+    """Without its decorators and defaults, which are evaluated outside it."""
+    code, found = function.__code__, []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Lambda | ast.FunctionDef) and getattr(node, "name", "<lambda>") == code.co_name:
+            decorators: Sequence[ast.expr] = getattr(node, "decorator_list", ())
+            if code.co_firstlineno in (node.lineno, *(each.lineno for each in decorators)):
+                bare: Any = copy.deepcopy(node)
+                bare.decorator_list, bare.args.defaults = [], []
+                bare.args.kw_defaults = [None] * len(bare.args.kwonlyargs)
+                found.append(ast.unparse(bare))
+    return next((source for source in found if has_source(function, source)), found[0])
+
+
+def _is_code(value: Any) -> bool:
+    return isinstance(value, type | types.ModuleType) or (inspect.isroutine(value) and not inspect.ismethod(value))
+
+
+def _is_closure(value: Any) -> bool:
+    """Of a library's functions, those that are made anew with other variables each time."""
+    return isinstance(value, types.FunctionType) and "<locals>" in value.__qualname__
+
+
+def _data(value: Any) -> str | None:
+    """Plain data as source. None for anything else."""
+    if value is ABSENT:
+        return "ABSENT"
+    if type(value) is float and not math.isfinite(value):
+        return f"float('{value}')"
+    if value is None or type(value) in (bool, int, float, complex, str, bytes, torch.dtype):
+        return repr(value)
+    if isinstance(value, dict):
+        items = [(_data(key), _data(item)) for key, item in value.items()]
+        return None if any(None in pair for pair in items) else "{" + ", ".join(f"{k}: {v}" for k, v in items) + "}"
+    if not isinstance(value, list | tuple | set | frozenset) or None in (texts := list(map(_data, value))):
+        return None
+    if isinstance(value, set | frozenset):
+        return f"{type(value).__name__}([{', '.join(sorted(map(str, texts)))}])"
+    listed = ", ".join(map(str, texts))
+    return f"[{listed}]" if isinstance(value, list) else f"({listed}{',' * (len(texts) == 1)})"

@@ -1,0 +1,307 @@
+"""Watching the Python state that a forward reads and changes, none of which a graph holds."""
+
+import collections
+import contextlib
+import copyreg
+import dis
+import functools
+import logging
+import os
+import pickle
+import random
+import sys
+import types
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch.overrides import TorchFunctionMode
+
+from autotune.plan.graph import attribute_path
+from autotune.runtime.guards import ABSENT, variable
+
+REGISTRIES = ("_modules", "_parameters", "_buffers")
+CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+# A recurrent layer's cache of its weights, which it renews when the tracer swaps those.
+_DERIVED = ("_flat_weights", "_flat_weight_refs")
+_UNWATCHED = (type(None), int, float, complex, str, bytes, torch.Tensor, logging.Logger, types.BuiltinFunctionType)
+_SETTINGS = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype)
+_TORCH = str(Path(torch.__file__).parent) + os.sep
+_LAYERS = (f"{_TORCH}nn{os.sep}", f"{_TORCH}ao{os.sep}")
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_IMMUTABLE_TYPE = 1 << 8
+
+
+class StateError(Exception):
+    """A forward has an effect on Python's state, or depends on it, in a way that an export cannot follow."""
+
+
+@dataclass
+class Watched:
+    value: Any
+    path: str  # by which it was first reached
+    before: Mapping[Any, Any]
+    read: dict[str, None] = field(default_factory=dict)  # attributes, while they still had their old values
+
+
+@dataclass(frozen=True)
+class Assignment:
+    owner: torch.nn.Module
+    name: str
+    path: str
+    tensor: torch.Tensor
+    replaced: Any  # ABSENT unless it was read
+
+
+class PythonState(TorchFunctionMode):
+    """Entered around one call of forward. `files` are the user's own, whose variables count too."""
+
+    def __init__(self, model: torch.nn.Module, files: Collection[str]) -> None:
+        super().__init__()
+        self.model, self._files = model, files
+        self.watched: dict[int, Watched] = {}
+        self.functions: dict[types.CodeType, dict[str, Any]] = {}  # the user's that ran, with their globals
+        self.settings: dict[str, Any] = {}  # expressions for those of the process that were asked, with the answers
+        self.tensor_queries: set[str] = set()  # what Python asked of tensors beyond their shapes and types
+        self._patched: dict[type, Any] = {}
+        self._is_recording = False
+        self._chance: list[str] = []
+
+    def __enter__(self) -> "PythonState":
+        self._watch(self.model, "self")
+        self._generators, self._profiler = _generators(), sys.getprofile()
+        super().__enter__()
+        self._record(True)
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        self._record(False)
+        super().__exit__(*details)
+        for kind, own in self._patched.items():
+            setattr(kind, "__getattribute__", own) if own else delattr(kind, "__getattribute__")  # noqa: B010
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        was_recording, caller = self._is_recording, sys._getframe(1).f_code
+        self._record(False)  # the tracer works in here
+        try:
+            if not caller.co_filename.startswith((_TORCH, _PACKAGE)):
+                name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+                self.tensor_queries.add("device.type" if name == "device" and "type" in caller.co_names else name)
+            return func(*args, **(kwargs or {}))
+        finally:
+            self._record(was_recording)
+
+    def of(self, value: Any) -> Watched | None:
+        return self.watched.get(_key(value))
+
+    def is_users(self, value: Any) -> bool:
+        """Of a function, a class or a module."""
+        if isinstance(value, types.FunctionType):
+            return value.__code__.co_filename in self._files
+        module = sys.modules.get(value.__module__) if isinstance(value, type) else value
+        return isinstance(module, types.ModuleType) and getattr(module, "__file__", None) in self._files
+
+    def undo_assignments(self) -> list[Assignment]:
+        """Tensors that were assigned to layers, which an export can assign too. Any other change raises StateError."""
+        drawn = [name for name, state in _generators().items() if state != self._generators[name]]
+        if source := next(iter([*drawn, *self._chance]), None):
+            raise StateError(f"forward draws from {source}, which an export cannot do again. Use torch's generator")
+        found = []
+        for each in self.watched.values():
+            now = _contents(each.value)
+            for name in {**each.before, **now}:
+                old, new = each.before.get(name, ABSENT), now.get(name, ABSENT)
+                if old is new or name in _DERIVED or (isinstance(old, int | float | str | bytes) and _equal(old, new)):
+                    continue
+                path, replaced = _path(each, name), old if name in each.read else ABSENT
+                is_data = isinstance(new, torch.Tensor) and not isinstance(new, torch.nn.Parameter)
+                if not (is_data and any(_key(each.value) == _key(layer) for layer in self.model.modules())):
+                    raise StateError(f"forward changes {path}, which an export cannot do again. Keep it in a buffer")
+                found.append(Assignment(each.value, name, path, new, replaced))
+                delattr(each.value, name) if old is ABSENT else setattr(each.value, name, old)
+        return found
+
+    def _record(self, on: bool) -> None:
+        self._is_recording = on
+        sys.setprofile(self._on_call if on else self._profiler)
+
+    def _watch(self, value: Any, path: str) -> None:
+        """Before anything can have changed it: it has only just been reached."""
+        is_library = isinstance(value, type | types.ModuleType | types.FunctionType) and not self.is_users(value)
+        if isinstance(value, _UNWATCHED) or is_library or _key(value) in self.watched:
+            return
+        if isinstance(value, Iterator):
+            self._chance.append(f"the iterator {path}")
+        if is_recordable(value):
+            self._patch(type(value))
+        each = self.watched[_key(value)] = Watched(value, path, _contents(value))
+        if isinstance(value, torch.nn.Module):
+            inside: Mapping[Any, Any] = value._modules
+        elif isinstance(value, types.MethodType):
+            inside = {"__self__": value.__self__, "__func__": value.__func__}
+        else:
+            inside = {} if is_recordable(value) or isinstance(value, type | types.ModuleType) else each.before
+        for name, item in inside.items():
+            self._watch(item, _path(each, name))
+
+    def _patch(self, kind: Any) -> None:
+        kind = torch.nn.Module if issubclass(kind, torch.nn.Module) else kind
+        if kind in self._patched:
+            return
+        self._patched[kind], inner = vars(kind).get("__getattribute__"), kind.__getattribute__
+
+        def __getattribute__(owner: Any, name: str) -> Any:  # noqa: N807
+            if self._is_recording:
+                self._on_read(owner, name, sys._getframe(1).f_code.co_filename)
+            return inner(owner, name)
+
+        kind.__getattribute__ = __getattribute__
+
+    def _on_read(self, owner: Any, name: str, reader: str) -> None:
+        if reader.startswith(_TORCH) and (name == "__dict__" or not reader.startswith(_LAYERS)):
+            return
+        with self._paused():
+            if (each := self.of(owner)) is None or name in _DERIVED:
+                return
+            whole = vars(owner)[name] if name in REGISTRIES else each.before if name == "__dict__" else ()
+            for member in (name, *whole):
+                value = member_of(owner, member)
+                if value is each.before.get(member, ABSENT):
+                    each.read[member] = None
+                    if member not in REGISTRIES:
+                        found = getattr(type(owner), member, None) if value is ABSENT else value
+                        self._watch(found, _path(each, member))
+
+    def _on_call(self, frame: types.FrameType, event: str, callee: Any) -> None:
+        code = frame.f_code
+        if event == "call" and code.co_filename in self._files:
+            with self._paused():
+                self._on_users_function(frame)
+        elif event == "call" and code is os.environ.__getitem__.__code__ and self._is_asked_by_user(frame):
+            self.settings[f"os.environ.get({frame.f_locals['key']!r})"] = os.environ.get(frame.f_locals["key"])
+        elif event == "c_call" and callee in _SETTINGS and not code.co_filename.startswith(_TORCH):
+            self.settings[f"torch.{callee.__name__}()"] = callee()
+        elif event == "c_call" and _is_by_chance(callee) and self._is_asked_by_user(frame):
+            self._chance.append(callee.__qualname__.replace("urandom", "the system's entropy"))
+
+    def _on_users_function(self, frame: types.FrameType) -> None:
+        code, namespace = frame.f_code, frame.f_globals
+        # Python finds special methods, and those of super(), without asking the object.
+        if code.co_argcount and (each := self.of(owner := frame.f_locals.get(code.co_varnames[0]))):
+            each.read |= {code.co_name: None} if hasattr(type(owner), code.co_name) else {}
+            self._watch(type(owner), type(owner).__name__)
+        if code in self.functions:
+            return
+        self.functions[code] = namespace
+        self.watched.setdefault(id(namespace), Watched(namespace, "", _contents(namespace)))
+        for name in globals_of(code):
+            self._watch(value := namespace.get(name), name)
+            for member in code.co_names if isinstance(value, type | types.ModuleType) and self.is_users(value) else ():
+                self._watch(getattr(value, member, None), f"{name}.{member}")
+
+    def _is_asked_by_user(self, frame: types.FrameType | None) -> bool:
+        """Directly, or through numpy or the standard library. A log's time stamps do not count."""
+        while frame and frame.f_code.co_filename not in self._files:
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if package in ("logging", "warnings") or package not in ("numpy", *sys.stdlib_module_names):
+                return False
+            frame = frame.f_back
+        return frame is not None
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        was_recording, self._is_recording = self._is_recording, False
+        try:
+            yield
+        finally:
+            self._is_recording = was_recording
+
+
+def is_recordable(value: Any) -> bool:
+    """Whether its class is written in Python, so that each read of an attribute can be seen."""
+    special = (*CONTAINERS, type, types.ModuleType, functools.partial)
+    return not isinstance(value, special) and not type(value).__flags__ & _IMMUTABLE_TYPE
+
+
+def members_of(owner: Any) -> dict[str, Any]:
+    """The attributes of its own. A layer keeps some in registries."""
+    own = dict(getattr(owner, "__dict__", {}))
+    if isinstance(owner, torch.nn.Module):
+        own |= {name: item for registry in REGISTRIES for name, item in own[registry].items()}
+    slots = ["func", "args", "keywords"] if isinstance(owner, functools.partial) else copyreg._slotnames(type(owner))  # type: ignore[attr-defined]
+    return own | {name: getattr(owner, name, ABSENT) for name in slots}
+
+
+def member_of(owner: Any, name: str) -> Any:
+    if not isinstance(owner, torch.nn.Module):
+        return members_of(owner).get(name, ABSENT)
+    own = vars(owner)
+    return next((each[name] for each in (own, *map(own.__getitem__, REGISTRIES)) if name in each), ABSENT)
+
+
+@functools.cache
+def globals_of(code: types.CodeType) -> list[str]:
+    """Those that it, or a function inside it, loads."""
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in globals_of(each))
+    return list(dict.fromkeys([*names, *inner]))
+
+
+def enclosed_by(function: types.FunctionType) -> dict[str, Any]:
+    """What a function holds by itself: its closure and its defaults."""
+    names = [name for name in function.__code__.co_freevars if name != "__class__"]
+    defaults = [name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
+    return {name: variable(function, name) for name in (*names, *defaults)}
+
+
+def _contents(value: Any) -> dict[Any, Any]:
+    """A shallow copy, by which to tell later what has changed."""
+    if isinstance(value, dict):
+        return {key: item for key, item in value.items() if key != "__warningregistry__"}
+    if isinstance(value, CONTAINERS):
+        return dict(enumerate(value))
+    if isinstance(value, types.FunctionType):
+        return enclosed_by(value)
+    if isinstance(value, type | types.ModuleType):
+        unstable = ("__getattribute__", "__slotnames__", "__warningregistry__")
+        return {name: item for name, item in vars(value).items() if name not in unstable}
+    if isinstance(value, types.MethodType):
+        return {}
+    found = members_of(value)
+    if any(kind.__flags__ & _IMMUTABLE_TYPE or kind.__module__ == "_random" for kind in type(value).__mro__[:-1]):
+        with contextlib.suppress(Exception):  # its state is in C, as a generator's or an array's is
+            found[""] = pickle.dumps(value) if not isinstance(value, types.SimpleNamespace | functools.partial) else b""
+    return found
+
+
+def _key(value: Any) -> int:
+    """The tracer hands forward stand-ins for layers, which share their attributes with the real ones."""
+    return id(object.__getattribute__(value, "__dict__") if isinstance(value, torch.nn.Module) else value)
+
+
+def _path(owner: Watched, name: Any) -> str:
+    if not owner.path:
+        return f"the global {name}"
+    if isinstance(owner.value, types.FunctionType):
+        return f"the variable {name} of {owner.path}"
+    if isinstance(owner.value, CONTAINERS):
+        return f"{owner.path}[{name!r}]"
+    return attribute_path(name, owner.path)
+
+
+def _equal(old: Any, new: Any) -> bool:
+    return type(old) is type(new) and bool(old == new)
+
+
+def _generators() -> dict[str, bytes]:
+    return {"`random`": pickle.dumps(random.getstate()), "`numpy.random`": pickle.dumps(numpy.random.get_state())}
+
+
+def _is_by_chance(function: Any) -> bool:
+    """The clock, and the entropy that seeds a new generator."""
+    owner = getattr(function, "__self__", None)
+    from_clock = getattr(owner, "__name__", "") in ("time", "datetime", "date") and function.__name__ != "sleep"
+    return from_clock or function is os.urandom or isinstance(owner, random.Random)

@@ -1,0 +1,276 @@
+"""Guards: what the trace read of the model, checked on every call.
+
+A guard's `miss` gives "" where a value is as it was traced. Else it gives the rest of a sentence that starts with
+the value's name: ".conv.stride to be (1, 1), not (2, 2)". Plain data stands for itself. torch.compile can trace all
+that a module's guards do, and so makes them its own.
+"""
+
+import dis
+import enum
+import functools
+import re
+import sys
+import textwrap
+import types
+from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from autotune.runtime import PLAIN_TENSORS
+
+ABSENT: Any = "(absent)"  # in place of an attribute or a variable that does not exist
+UNREAD: Any = ...  # in place of a guard, where any value will do
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_GLOBAL_HOOKS = [getattr(sys.modules[torch.nn.Module.__module__], f"_global{name}") for name in HOOKS]
+
+
+class ValueGuard:
+    """A value that is no plain data, by its `outline`: a library's function, an enum, an array."""
+
+    def __init__(self, expected: Any) -> None:
+        self.expected = expected
+
+    def miss(self, value: Any) -> str:
+        return "" if outline(value) == self.expected else _instead(self.expected, value)
+
+
+class TensorGuard(ValueGuard):
+    """A tensor's type and shape. A name in the shape stands for a size that is known only at run time."""
+
+    def __init__(self, dtype: torch.dtype, *shape: Any) -> None:
+        self.dtype, self.shape = dtype, shape
+        self._fixed = [(dim, size) for dim, size in enumerate(shape) if isinstance(size, int)]
+
+    def miss(self, value: Any) -> str:
+        is_plain = type(value) in PLAIN_TENSORS or (isinstance(value, torch.Tensor) and _is_traced(type(value)))
+        if is_plain and value.dtype == self.dtype and value.layout == torch.strided and not value.is_nested:
+            shape = value.shape
+            if len(shape) == len(self.shape) and all([shape[dim] == size for dim, size in self._fixed]):  # noqa: C419
+                return ""
+        return _instead(f"a plain {self.dtype} tensor of shape ({', '.join([str(n) for n in self.shape])})", value)
+
+
+class ItemsGuard(ValueGuard):
+    """A list, tuple or dict whose items are not all plain data."""
+
+    def miss(self, value: Any) -> str:
+        is_dict = isinstance(self.expected, dict)
+        keys = list(self.expected) if is_dict else list(range(len(self.expected)))
+        if not isinstance(value, dict if is_dict else (list, tuple)) or len(value) != len(keys):
+            return _instead(f"a collection of {len(keys)}", value)
+        if is_dict and list(value) != keys:
+            return f" to have the keys {keys}"
+        for key in keys:
+            if found := missed(self.expected[key], value[key]):
+                return f"[{key!r}]{found}"
+        return ""
+
+
+class FunctionGuard(ValueGuard):
+    """One of the problem's own functions: its source, and the variables from outside it that it uses."""
+
+    def __init__(self, source: str | None, variables: Mapping[str, Any] | None = None) -> None:
+        self.source, self.variables = source, variables or {}
+
+    def miss(self, value: Any) -> str:
+        if not isinstance(value, types.FunctionType) or not (self.source is None or has_source(value, self.source)):
+            return _instead("the function that was tuned", value)
+        for name, expected in self.variables.items():
+            if found := missed(expected, variable(value, name)):
+                return f"'s variable {name}{found}"
+        return ""
+
+
+class ObjectGuard(ValueGuard):
+    """A layer or another object: its class, and the attributes and methods that were read.
+
+    `hooks` are those of a layer that was called.
+    """
+
+    def __init__(
+        self,
+        kind: str | None,
+        attributes: Mapping[str, Any],
+        methods: Mapping[str, Any] | None = None,
+        hooks: Sequence[Any] | None = None,
+    ) -> None:
+        self.kind, self.hooks = kind, hooks
+        self.methods = {name: each for name, each in (methods or {}).items() if each is not UNREAD}
+        self.parts = {name: each for name, each in attributes.items() if isinstance(each, ValueGuard)}
+        self.data = {name: each for name, each in attributes.items() if name not in self.parts and each is not UNREAD}
+        self._values = list(self.data.values())
+        self._has_variables = any(getattr(method, "variables", None) for method in self.methods.values())
+        self._accepted: list[Any] = []
+
+    def miss(self, value: Any) -> str:
+        if found := self._own_miss(value) if is_dynamo_compiling() else self._quick_miss(value):
+            return found
+        for name, guard in self.parts.items():
+            if found := guard.miss(getattr(value, name, ABSENT)):
+                return f".{name}{found}"
+        return ""
+
+    def _quick_miss(self, value: Any) -> str:
+        """Where the class, its methods and the types of the data are those accepted last, C compares the rest."""
+        kind, data = type(value), [*map(getattr, repeat(value), self.data, repeat(ABSENT))]
+        identities = [kind, *map(type, data), *map(getattr, repeat(kind), self.methods, repeat(ABSENT))]
+        if identities == self._accepted and data == self._values and not self._has_variables:
+            own = getattr(value, "__dict__", {})
+            if own.keys().isdisjoint(self.methods) and (self.hooks is None or not any(map(own.get, HOOKS))):
+                return ""
+        found = self._own_miss(value)
+        self._accepted = [] if found or self.hooks else identities
+        return found
+
+    def _own_miss(self, value: Any) -> str:
+        kind = type(value)
+        if self.kind is not None and not is_named(kind, self.kind):
+            return _instead(f"a {self.kind.rpartition(':')[2]}, as it was tuned", value)
+        if self.hooks is not None:
+            hooks = [hook for name in HOOKS for hook in getattr(value, name).values()]
+            if ItemsGuard(self.hooks).miss(hooks):
+                return " to have only the hooks that it was tuned with" if self.hooks else " to be without hooks"
+        for name, expected in self.methods.items():
+            if name in getattr(value, "__dict__", {}):
+                return f".{name} to be the method of its class"
+            if found := missed(expected, method_of(kind, name)):
+                return f".{name}{found}"
+        for name, expected in self.data.items():
+            if found := missed(expected, getattr(value, name, ABSENT)):
+                return f".{name}{found}"
+        return ""
+
+
+class ModelGuard:
+    """All that a trace assumed, but for its inputs' shapes.
+
+    `constants` are globals of the export. `conditions` get the model and the inputs, and are named by their keys.
+    """
+
+    def __init__(
+        self,
+        model: ObjectGuard,
+        constants: Mapping[str, Any] | None = None,
+        conditions: Mapping[str, Callable[..., bool]] | None = None,
+    ) -> None:
+        self.model, self.constants, self.conditions = model, constants or {}, conditions or {}
+
+    def need(self, namespace: Mapping[str, Any], model: Any, *inputs: Any) -> str:
+        """What the kernels need and do not find, or ""."""
+        if found := self.model.miss(model):
+            return f"self{found}"
+        for name, expected in self.constants.items():
+            if found := missed(expected, namespace.get(name, ABSENT)):
+                return f"the global {name}{found}"
+        for text, holds in self.conditions.items():
+            if not holds(model, *inputs):
+                return text
+        return ""
+
+
+def missed(expected: Any, value: Any) -> str:
+    if isinstance(expected, ValueGuard):
+        return expected.miss(value)
+    return "" if expected is UNREAD or _is_same_data(expected, value) else _instead(repr(expected), value)
+
+
+def has_global_hooks() -> bool:
+    return any(_GLOBAL_HOOKS)
+
+
+def method_of(kind: type, name: str) -> Any:
+    """The function behind a method or a property."""
+    found = getattr(kind, name, ABSENT)
+    if isinstance(found, property):
+        return found.fget
+    return found.__func__ if isinstance(found, types.MethodType) else found
+
+
+def variable(function: Any, name: str) -> Any:
+    """From a function's closure, defaults or globals."""
+    enclosed = function.__code__.co_freevars
+    if name in enclosed:
+        return function.__closure__[enclosed.index(name)].cell_contents
+    return getattr(function, name) if name.endswith("defaults__") else function.__globals__.get(name, ABSENT)
+
+
+def outline(value: Any) -> Any:
+    """Plain data that tells values apart, in any process."""
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if callable(value):
+        return name_of(value)
+    return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x\w+", "", repr(value))
+
+
+def name_of(value: Any) -> str:
+    """Of a class or a function. A wrapper may have copied another's name, but not that of its own code."""
+    if isinstance(value, types.FunctionType):
+        module, name = value.__globals__.get("__name__"), value.__qualname__
+        name += "" if name.endswith(value.__code__.co_name) else f" in {value.__code__.co_name}"
+    else:
+        module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None) or str(value)
+    return f"{module}".replace(".", "/") + f":{name}"  # KernelBench's checker would take dots for a library call
+
+
+def is_named(kind: type, name: str) -> bool:
+    """A class of the problem's own has no module: it is defined again in each export."""
+    return name == (name_of(kind) if ":" in name else kind.__name__)
+
+
+def has_source(function: Any, source: str) -> bool:
+    return _is_compiled_from(function.__code__, source)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_compiled_from(code: types.CodeType, source: str) -> bool:
+    """Bytecode differs between versions of Python, so the source is compiled here, in the same surroundings."""
+    recursion = f" global {code.co_name}\n" * (code.co_name.isidentifier() and code.co_name not in code.co_freevars)
+    compiled = compile(f"def _({', '.join(code.co_freevars)}):\n{recursion}{textwrap.indent(source, ' ')}", "", "exec")
+    for _ in range(2):
+        compiled = next(each for each in compiled.co_consts if isinstance(each, types.CodeType))
+    return _instructions(compiled) == _instructions(code)
+
+
+def _instructions(code: types.CodeType) -> list[object]:
+    """Less what depends on the lines, the class and the imports around a function."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("NOP", "EXTENDED_ARG", "PUSH_NULL")]
+
+    def operand(step: dis.Instruction) -> object:
+        if step.opcode in dis.hasjrel or step.opcode in dis.hasjabs:
+            return sum(other.offset < step.argval for other in steps)
+        if step.opcode in dis.hasconst:
+            constant = code.co_consts[step.arg or 0]
+            if isinstance(constant, types.CodeType):
+                return _instructions(constant)
+            return constant if isinstance(constant, frozenset) else re.sub(r"\w\S*<locals>\.", "", repr(constant))
+        return re.sub(r"^_\w+?__", "__", step.argval) if step.opcode in dis.hasname else step.arg
+
+    return [code.co_argcount, *((step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), operand(step)) for step in steps)]
+
+
+def _is_traced(kind: type) -> bool:
+    """Whether it is one of the tensors with which torch.export and AOTAutograd trace."""
+    return kind.__module__.startswith("torch._subclasses")
+
+
+def _is_same_data(expected: Any, value: Any) -> bool:
+    """2 is not 2.0, which would promote an integer tensor."""
+    if isinstance(expected, (list, tuple, dict)):
+        return not ItemsGuard(expected).miss(value)
+    return type(value) is type(expected) and (value == expected or (value != value and expected != expected))
+
+
+def _instead(wanted: object, value: Any) -> str:
+    if is_dynamo_compiling():
+        return f" to be {wanted}"
+    if isinstance(value, torch.Tensor):
+        found = f"a {value.dtype} {type(value).__name__}" + ("" if value.is_nested else f" of shape {(*value.shape,)}")
+    elif isinstance(value, torch.nn.Module):
+        found = f"a {type(value).__name__}"
+    else:
+        found = name_of(value) if callable(value) else repr(value)
+    return f" to be {wanted!s:.200}, not {found:.200}"

@@ -1,0 +1,95 @@
+"""Results in the memory layout that PyTorch gives them. Kernels write contiguous ones.
+
+That layout follows those of the inputs and weights, by rules that differ between operations and devices. So it is
+taken from PyTorch itself, once for each set of layouts that is met. Those results are thrown away.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Order = tuple[int, ...]  # of a tensor's dimensions in memory, the outermost first
+MOST_REMEMBERED = 1024
+
+
+class Layouts:
+    def __init__(self, in_pytorch: Callable[..., Sequence[Any]], *, keeps_contiguous: bool) -> None:
+        """`keeps_contiguous` says that PyTorch need not be asked while all tensors are contiguous."""
+        self._in_pytorch, self._keeps_contiguous = in_pytorch, keeps_contiguous
+        self._orders: dict[object, list[Order | None]] = {}
+        self._need_nothing: set[object] = set()
+
+    def of_results(self, results: list[Any], strides: object, tensors: Callable[[], Sequence[Any]]) -> list[Any]:
+        """`strides` stands for the layouts of the `tensors`, and is all that a usual call looks at."""
+        if strides in self._need_nothing:
+            return results
+        moved = list(map(in_order, results, self.orders(tensors())))
+        if any(new is not old for new, old in zip(moved, results, strict=False)):
+            return moved
+        if len(self._need_nothing) < MOST_REMEMBERED:
+            self._need_nothing.add(strides)
+        return results
+
+    def orders(self, tensors: Sequence[torch.Tensor], *, are_fake: bool = False) -> Sequence[Order | None]:
+        """One for each result, or none where all are contiguous."""
+        layouts = [(_numbers(tensor.shape), _numbers(tensor.stride())) for tensor in tensors]
+        if self._keeps_contiguous and all(strides == dense_strides(sizes) for sizes, strides in layouts):
+            return ()
+        key = tuple(_kind(*layout) for layout in layouts)
+        if key not in self._orders:
+            if are_fake:
+                results = self._in_pytorch(*(t.new_empty_strided(*it) for t, it in zip(tensors, layouts, strict=True)))
+            else:
+                with torch.no_grad(), torch.random.fork_rng({each.device.index for each in tensors if each.is_cuda}):
+                    results = self._in_pytorch(*map(copy_with_strides, tensors))
+            self._orders[key] = list(map(_order, results))
+        return self._orders[key]
+
+
+def in_order(result: Any, order: Order | None) -> Any:
+    if order is None or _order(result) == order:
+        return result
+    strides = dense_strides(result.shape, order)
+    if all(old == new or size == 1 for size, old, new in zip(result.shape, result.stride(), strides, strict=True)):
+        return result.as_strided(result.shape, strides)
+    return result.new_empty_strided(result.shape, strides).copy_(result)
+
+
+def dense_strides(sizes: Sequence[Any], order: Order | None = None) -> tuple[Any, ...]:
+    order = order or tuple(range(len(sizes)))
+    return tuple(math.prod(sizes[inner] for inner in order[order.index(dim) + 1 :]) for dim in range(len(sizes)))
+
+
+def _order(tensor: Any) -> Order | None:
+    """None for what repeats its elements: that is a view, which PyTorch makes in any case."""
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        return None
+    sizes, strides = _numbers(tensor.shape), _numbers(tensor.stride())
+    if 0 in sizes or 0 in strides:
+        return None
+    return tuple(sorted(range(len(sizes)), key=lambda dim: (-strides[dim], sizes[dim] == 1)))
+
+
+def _kind(sizes: Sequence[int], strides: Sequence[int]) -> object:
+    """What PyTorch's rules look at: the order of the strides, zeros among them, sizes of 0 and 1, and gaps."""
+    ranks = tuple(sum(other < stride for other in strides) if stride else -1 for stride in strides)
+    return ranks, tuple(min(size, 2) for size in sizes), _extent(sizes, strides) == math.prod(sizes)
+
+
+def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """`clone` keeps strides only where they leave no gaps."""
+    if tensor.is_contiguous():
+        return tensor.clone()
+    memory = tensor.as_strided((_extent(tensor.shape, tensor.stride()),), (1,))
+    return memory.clone().as_strided(tensor.shape, tensor.stride())
+
+
+def _extent(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    return all(sizes) * (1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)))
+
+
+def _numbers(sizes: Sequence[Any]) -> tuple[int, ...]:
+    """While torch.compile traces, the present values of symbols."""
+    return tuple(size if isinstance(size, int) else size.node.hint for size in sizes)
