@@ -116,6 +116,110 @@ def test_the_compiler_speaks_of_the_templates_line(tmp_path, swish_plan, old, ne
     assert Builder.build(None, source, "host", "").error.startswith(f"mine.cu.j2:{line}:")
 
 
+STRIDED = """{#
+[knobs]
+THREADS = [64, 32]
+
+[[launch]]
+kernel = "negate"
+grid = 1
+block = "THREADS"
+arguments = ["x", "out", "x.numel"]
+#}
+DEFINITION
+__global__ void negate(const float* x, float* out, int count) {
+  for (int i = threadIdx.x; i < count; i += THREADS) out[i] = -x[i];
+}
+"""
+NEGATION = problem_of("-x", "torch.randn(3, 90)")
+
+
+def strided(path, definition, kernel="negate", knobs=""):
+    text = STRIDED.replace("DEFINITION", definition).replace('"negate"', f'"{kernel}"')
+    path.write_text(text.replace("32]\n", f"32]\n{knobs}"))
+    return Template.read(path)
+
+
+def source_of(template, **knobs):
+    [(name, stage)] = with_template(plan_of(NEGATION), template).stages.items()
+    return Candidate(name, stage, space_of(stage, Target()).defaults()[0] | knobs).body
+
+
+def test_a_knob_is_the_macro_that_the_file_asks_for(tmp_path, device):
+    """With a stride of 64, 32 threads would skip half of the elements."""
+    template = strided(tmp_path / "mine.cu.j2", "#ifndef THREADS\n#define THREADS 64\n#endif")
+    Export(NEGATION, device, choose=lambda stage: {"THREADS": 32}, template=template).agrees()
+
+
+@pytest.mark.parametrize(
+    ("definition", "is_macro"),
+    [
+        ("", True),
+        ("#if !defined(THREADS)  // a default\n#  define THREADS 64\n#endif", True),
+        ("#ifdef THREADS\n#else\n#if 1\nconstexpr int THREADS = 64;\n#endif\n#endif", True),
+        ("#ifndef THREADS\n#define THREADS {{ THREADS }}\n#endif", True),
+        ("// #define THREADS 64\n/* int THREADS = 64; */\n#if 0\n#define THREADS 64\n#endif", True),
+        ("#define TILE THREADS\n#if TILE > 32\n#endif\nconstexpr int A = 2 * THREADS, B = max(A, THREADS);", True),
+        ("__device__ int twice() { return THREADS; }\nstatic_assert({{ THREADS }} == THREADS);", True),
+        ("#define THREADS ({{ THREADS }})\n#if THREADS > 32\n#endif", False),
+        ("constexpr int ONE = 1, THREADS = {{ THREADS }};", False),
+        ("constexpr int WARPS = {{ THREADS // 32 }};\nconstexpr int THREADS = 32 * WARPS;", False),
+        ("{% if THREADS == 64 %}\nenum { THREADS = 64 };\n{% else %}\nenum { THREADS = 32 };\n{% endif %}", False),
+        ("#define THREADS blockDim.x", False),
+        ("template <int N> struct Block { static constexpr int THREADS = N; };", False),
+        ("__device__ float at(const float* THREADS, int i) { return THREADS[i]; }", False),
+        ("__device__ void count() { for (int THREADS = 0; THREADS < 4; ++THREADS); }", False),
+    ],
+)
+def test_a_knob_is_a_macro_unless_the_file_declares_it(tmp_path, definition, is_macro):
+    source = source_of(strided(tmp_path / "mine.cu.j2", definition), THREADS=32)
+    assert ("#define THREADS 32\n" in source.partition("namespace own {")[0]) == is_macro
+
+
+@pytest.mark.parametrize("head", ["template <int THREADS>", "template <int THREADS = 64>"])
+def test_a_knob_may_name_a_template_parameter(tmp_path, head):
+    source = source_of(strided(tmp_path / "mine.cu.j2", head, kernel="negate<THREADS>"))
+    assert "#define THREADS" not in source and "negate<knob_THREADS>" in source
+
+
+def test_strings_and_switches_are_macros_too(tmp_path):
+    knobs = 'SUM = ["float", "double"]\nFAST = [true, false]\nEXACT = [true, false]\n'
+    definition = "#ifdef FAST\nconst SUM zero = 0;\n#endif\n#ifndef EXACT\n#define EXACT 1\n#endif"
+    template = strided(tmp_path / "mine.cu.j2", definition, knobs=knobs)
+    assert "#define SUM float\n#define FAST 1\n#define EXACT 1\n" in source_of(template)
+    assert "#define SUM double\n#define EXACT 0\n" in source_of(template, SUM="double", FAST=False, EXACT=False)
+
+
+@pytest.mark.parametrize(
+    ("definition", "message"),
+    [
+        ("#define THREADS 64", "11: THREADS is a knob, but has one value"),
+        ("#ifndef BLOCK\n#define THREADS \\\n 64\n#endif", "12: THREADS is a knob, but has one value"),
+        ("#ifdef THREADS\n#undef THREADS\n#endif\n#define THREADS 64", "14: THREADS is a knob, but has one value"),
+        ("{% for i in range(9) %}\n//\n{% endfor %}\nconstexpr int THREADS = 64;", "14: THREADS is a knob, but has"),
+        ("static const unsigned ONE = {{ THREADS }},\n  THREADS{64};", "12: THREADS is a knob, but has one value"),
+        ("#define WARPS 2\nconstexpr int THREADS = int(32 * WARPS);", "12: THREADS is a knob, but has one value"),
+        ("constexpr int THREADS = {{ x.shape[1] }};  // {{ THREADS }}", "11: THREADS is a knob, but has one value"),
+        ("enum : int { ONE = 1, THREADS = 64 };", "11: THREADS is a knob, but has one value"),
+        ("enum { NONE, THREADS };", "11: THREADS is a knob, but has one value"),
+        ("#undef THREADS\n#ifndef THREADS\n#define THREADS 64\n#endif", "11: THREADS is a knob, and loses its value"),
+        ("template <int THREADS = 64>", "11: THREADS is a knob, but no launch gives it"),
+        ("constexpr int THREADS = {{ THREADS }};\n#if THREADS > 32\n#endif", "12: the preprocessor cannot see THREADS"),
+    ],
+)
+def test_a_knob_that_the_file_defines_otherwise_is_refused(tmp_path, definition, message):
+    with pytest.raises(InputError, match=f"mine.cu.j2:{message}"):
+        source_of(strided(tmp_path / "mine.cu.j2", definition))
+
+
+@pytest.mark.parametrize(
+    "definition", ["", "// UNROLL is {{ UNROLL }} {# UNROLL #}", "template <int UNROLL> __device__ void step() {}"]
+)
+def test_a_knob_that_reaches_nothing_is_refused(tmp_path, definition):
+    with pytest.raises(InputError, match="mine.cu.j2:4: the knob UNROLL reaches neither the code nor a launch"):
+        source_of(strided(tmp_path / "mine.cu.j2", definition, knobs="UNROLL = [1, 2]\n"))
+
+
 def test_more_knob_values_leave_the_stage_as_it_was(tmp_path, swish_plan):
     first = candidate_of(swish_plan, tmp_path / "a.cu.j2", SWISH)
     second = candidate_of(swish_plan, tmp_path / "b.cu.j2", SWISH.replace("4, 8]", "4, 8,\n  16]"))

@@ -1,9 +1,10 @@
 """Rendering a user's CUDA so that Jinja and the compiler both speak of the template's own lines."""
 
+import functools
 import json
 import re
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jinja2
@@ -11,6 +12,7 @@ from jinja2.ext import Extension
 from jinja2.lexer import Token, TokenStream
 
 from autotune.errors import InputError
+from autotune.own.knobs import Lines, macros
 from autotune.own.stage import Own
 from autotune.plan.space import Config
 
@@ -33,6 +35,43 @@ class _MarkLines(Extension):
 def render(own: Own, config: Config) -> dict[str, Any]:
     """What templates/own/kernel.cu.j2 needs. Includes are lifted out, as the rest goes into a namespace."""
     template = own.template
+    file = json.dumps(re.sub(r"[^\w.+-]", "_", template.path.name, flags=re.ASCII))
+    code = [
+        (_DYNAMIC_SHARED.sub(r"\1\2* const \3 = shared_memory<\2>();", line), number)
+        for line, number in _lines(own, config)
+    ]
+    includes = [(line, number) for line, number in code if re.match(r"\s*#\s*include", line)]
+    code = [("" if entry in includes else entry[0], entry[1]) for entry in code]
+    includes = [(line, number) for line, number in includes if not re.search(r"<cuda(_runtime)?\.h>", line)]
+    return {
+        "includes": _with_line_directives(includes, file),
+        "macros": macros(template, config, functools.partial(_lines, own)),
+        "code": _with_line_directives(code, file),
+        "launch_lines": [f"#line {template.line_of(launch['written'])} {file}" for launch in own.launches],
+        "numbers": {name: value + 0 for name, value in config.items() if not isinstance(value, str)},
+    }
+
+
+def _lines(own: Own, config: Config) -> Lines:
+    skipped = own.template.first_body_line - 1
+    try:
+        text = _compiled(own.body).render(_with_hints(own.variables) | dict(config))
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == "<template>"]
+        line = getattr(error, "lineno", None) or (lines[-1] if lines else None) or 1
+        raise InputError(f"{own.template.path}:{line + skipped}: {type(error).__name__}: {error}") from None
+    # An expression may give several lines, and only the last has the mark.
+    numbered, number = [], own.body.count("\n")
+    for marked in reversed(text.removesuffix("\n").split("\n")):
+        code, _, mark = marked.partition(_MARK)
+        number = int(mark or number)
+        numbered.append((code, number + skipped))
+    return numbered[::-1]
+
+
+@functools.lru_cache(maxsize=1)
+def _compiled(body: str) -> jinja2.Template:
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -40,37 +79,17 @@ def render(own: Own, config: Config) -> dict[str, Any]:
         extensions=[_MarkLines],
         finalize=lambda value: str(value).lower() if isinstance(value, bool) else value,
     )
-    skipped = template.first_body_line - 1
-    try:
-        text = environment.from_string(own.body).render(_with_hints(own.variables) | dict(config))
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == "<template>"]
-        line = getattr(error, "lineno", None) or (lines[-1] if lines else None) or 1
-        raise InputError(f"{template.path}:{line + skipped}: {type(error).__name__}: {error}") from None
-
-    file = json.dumps(re.sub(r"[^\w.+-]", "_", template.path.name, flags=re.ASCII))
-    numbered = [line.partition(_MARK)[::2] for line in text.removesuffix("\n").split("\n")]
-    code = [(_DYNAMIC_SHARED.sub(r"\1\2* const \3 = shared_memory<\2>();", line), number) for line, number in numbered]
-    includes = [(line, number) for line, number in code if re.match(r"\s*#\s*include", line)]
-    code = [("" if entry in includes else entry[0], entry[1]) for entry in code]
-    includes = [(line, number) for line, number in includes if not re.search(r"<cuda(_runtime)?\.h>", line)]
-    return {
-        "includes": _with_line_directives(includes, file, skipped),
-        "code": _with_line_directives(code, file, skipped),
-        "launch_lines": [f"#line {template.line_of(launch['written'])} {file}" for launch in own.launches],
-        "numbers": {name: value + 0 for name, value in config.items() if not isinstance(value, str)},
-    }
+    return environment.from_string(body)
 
 
-def _with_line_directives(lines: Iterable[tuple[str, str]], file: str, skipped: int) -> str:
+def _with_line_directives(lines: Lines, file: str) -> str:
     written: list[str] = []
     expected = -1
     for line, number in lines:
         continues_a_macro = bool(written) and written[-1].endswith("\\")
-        if number and int(number) != expected and not continues_a_macro:
-            written.append(f"#line {int(number) + skipped} {file}")
-            expected = int(number)
+        if number != expected and not continues_a_macro:
+            written.append(f"#line {number} {file}")
+            expected = number
         written.append(line)
         expected += 1
     return "\n".join(written)

@@ -1,0 +1,120 @@
+"""What C++ text says about a name: where it defines, declares and tests it.
+
+Patterns, not a parser. A declaration that they miss becomes a compiler's error, since the name is then a macro.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+COMMENT = r"//.*|/\*(?s:.*?)\*/"
+LITERAL = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
+_REST_OF_DIRECTIVE = r"(?:.*\\\n)*.*"
+_VALUE = r"(?:[^,;(){}]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))*"
+_TEMPLATE_HEAD = r"\btemplate\s*<(?:[^<>]|<[^<>]*>)*>"
+_NO_TYPE = r"(?:return|case|else|do|sizeof|new|const|volatile|and|or|not)\b"
+_POINTEE = r"(?:const\s+\w+|float\d?|double\d?|int\d?|char|bool|void|auto|\w+_t|Element|B?Float16|__half|__nv_bfloat16)"
+_INDICES = {"threadIdx", "blockIdx", "blockDim", "gridDim"}
+
+
+@dataclass(frozen=True)
+class Definition:
+    at: int
+    value: str
+    is_macro: bool = False
+
+
+class Code:
+    """Positions count from the start of `text`, which has the lines of what was given."""
+
+    def __init__(self, text: str, macro: str) -> None:
+        """Leaves out comments, literals, and the lines that the preprocessor skips once `macro` is defined."""
+        text = re.sub(f"{LITERAL}|{COMMENT}", _blank, text)
+        self.text = "\n".join(_compiled_lines(text, macro))
+        # What is left reads as statements: a macro's body, but not its name.
+        directive = rf"^[ \t]*#[ \t]*(?:define[ \t]+\w+|{_REST_OF_DIRECTIVE})"
+        statements = re.sub(directive, _blank, self.text, flags=re.MULTILINE)
+        # A template parameter's default defines nothing.
+        self._statements = re.sub(_TEMPLATE_HEAD, lambda head: re.sub(r"=[^,>]*", _blank, head[0]), statements)
+
+    def line(self, at: int) -> int:
+        """From 0."""
+        return self.text.count("\n", 0, at)
+
+    def mentions(self, name: str) -> list[int]:
+        return _starts(rf"(?<![.\w])(?<!->)(?<!::)({name})\b", self.text)
+
+    def conditions(self, name: str) -> list[int]:
+        """Where `#if` and its kin ask about it."""
+        return _starts(rf"#[ \t]*(?:el)?if(?:.*\\\n)*?.*?\b({name})\b", self.text)
+
+    def tests_of_presence(self, name: str) -> list[int]:
+        return _starts(rf"(?:#[ \t]*ifn?def\s+|\bdefined\b[\s(]*)({name})\b", self.text)
+
+    def removals(self, name: str) -> list[int]:
+        return _starts(rf"#[ \t]*undef\s+({name})\b", self.text)
+
+    def kernel_parameters(self, name: str) -> list[int]:
+        """Where it is a template parameter of a `__global__` function."""
+        heads = re.finditer(rf"{_TEMPLATE_HEAD}(?=[^;{{]*\b__global__\b)", self._statements)
+        return [head.start() + at for head in heads for at in _starts(rf"\w\s+({name})\s*[,>]", head[0])]
+
+    def declarations(self, name: str) -> list[int]:
+        """Those with no value: parameters, members and variables."""
+        declared = rf"\b(?:(?!{_NO_TYPE})[A-Za-z_]\w*\s+(?:\w+\s*,\s*)*|{_POINTEE}\s*[*&]+\s*)({name})\s*[,;)>\[]"
+        return _starts(declared, self._statements)
+
+    def definitions(self, name: str) -> list[Definition]:
+        macros = re.finditer(rf"#[ \t]*define[ \t]+({name})\b({_REST_OF_DIRECTIVE})", self.text)
+        forms = (
+            rf"(?<![.\w])(?<!->)({name})\s*=(?!=)({_VALUE})",
+            rf"\bconst(?:expr)?\s[\w\s:]*(?:={_VALUE},)?\s*\b({name})\s*[{{(]({_VALUE})[}})]\s*[;,]",
+            rf"\benum\b[^;{{]*\{{(?:[^}}]*,)?\s*({name})()\s*[,}}]",
+        )
+        others = (found for form in forms for found in re.finditer(form, self._statements))
+        return [
+            *(Definition(found.start(1), found[2], is_macro=True) for found in macros),
+            *(Definition(found.start(1), found[2]) for found in others),
+        ]
+
+    def constants(self, name: str) -> set[tuple[int, tuple[str, ...]]]:
+        """Its definitions that depend on no parameter or index: the place of each among them, and all that it uses."""
+        if re.search(rf"(?:\+\+|--)\s*{name}\b|\b{name}\s*(?:\+\+|--|(?:[-+*/%&|^]|<<|>>)=)", self._statements):
+            return set()
+        uses = (self._used_by(definition) for definition in self.definitions(name))
+        return {(place, texts) for place, texts in enumerate(uses) if texts}
+
+    def _used_by(self, definition: Definition) -> tuple[str, ...] | None:
+        texts, seen = [definition.value], set()
+        for text in texts:
+            for word in re.findall(r"(?<![.\w])[A-Za-z_]\w*", text):
+                if word not in seen:
+                    seen.add(word)
+                    if word in _INDICES or self.declarations(word):
+                        return None
+                    texts += [each.value for each in self.definitions(word)]
+        return tuple(texts)
+
+
+def _compiled_lines(text: str, macro: str) -> Iterator[str]:
+    present = rf"defined\b[ (]*{macro}\b[ )]*"
+    truths: list[bool | None] = []  # of the branches around a line; None where only the compiler knows
+    for line in text.split("\n"):
+        directive = " ".join(line.strip()[1:].split()) if line.lstrip().startswith("#") else ""
+        if directive.startswith("endif"):
+            truths = truths[:-1]
+        elif directive.startswith(("else", "elif")) and truths:
+            truths[-1] = False if truths[-1] else None
+        yield "" if False in truths else line
+        if re.fullmatch(rf"ifndef {macro}|if[ (]*![ (]*{present}|if 0", directive):
+            truths.append(False)
+        elif directive.startswith("if"):
+            truths.append(True if re.fullmatch(rf"ifdef {macro}|if[ (]+{present}", directive) else None)
+
+
+def _blank(found: re.Match[str]) -> str:
+    return re.sub(r".", " ", found[0])
+
+
+def _starts(pattern: str, text: str) -> list[int]:
+    return [found.start(1) for found in re.finditer(pattern, text)]
