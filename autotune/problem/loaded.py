@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autotune.digest import digest
 from autotune.errors import InputError
+from autotune.precision import allow_tf32_products
 from autotune.problem.source import Problem, blaming
 
 META = torch.device("meta")
@@ -32,7 +33,7 @@ class LoadedProblem:
         sys.modules[module.__name__] = module
         if (folder := str(problem.path.resolve().parent)) not in sys.path:
             sys.path.append(folder)
-        torch.backends.cuda.matmul.allow_tf32 = problem.tf32
+        allow_tf32_products(problem.tf32)
         self._execute(problem, vars(module))
 
     def at(self, sizes: Mapping[str, int], device: torch.device | None = None) -> "LoadedProblem":

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from autotune.plan.stage import PRODUCTS
+from autotune.precision import products_use_tf32, without_tf32
 from autotune.verdict.compare import measure_errors
 
 Layer = tuple[int, ...]  # a weight's shape
@@ -66,7 +67,7 @@ class _Convolution:
         return self.function(self.x, self.weight, **self.options)
 
     def in_arithmetic(self, arithmetic: str) -> torch.Tensor:
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with without_tf32():
             return self.function(rounded(self.x, arithmetic), rounded(self.weight, arithmetic), **self.options)
 
     def nearest_arithmetic(self, result: torch.Tensor) -> str:
@@ -122,11 +123,8 @@ class Declared(_Convolutions):
 
         first = 1 if name == "einsum" else _LEFT_FACTORS[name][0]
         factors = tree_map_only(torch.Tensor, factor, tuple(args[first : first + 2]))
-        allowed, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, False
-        try:
+        with without_tf32():
             return func(*args[:first], *factors, *args[first + 2 :], **(kwargs or {}))
-        finally:
-            torch.backends.cuda.matmul.allow_tf32 = allowed
 
     def on_convolution(self, call: _Convolution) -> torch.Tensor:
         declared = self.arithmetic.get(call.layer)
@@ -149,7 +147,7 @@ class Probe(_Convolutions):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
         if terms := _terms_of_product(getattr(func, "__name__", ""), args, kwargs or {}):
-            tf32 = torch.backends.cuda.matmul.allow_tf32
+            tf32 = products_use_tf32()
             self.arithmetic |= {PRODUCTS: "tf32_even"} if tf32 else {}
             self._count(result.numel() * terms, tf32=tf32, half=result.element_size() < 4)
         return result

@@ -1,0 +1,50 @@
+"""PyTorch's flags for TF32.
+
+Each has two spellings, `allow_tf32` and `fp32_precision`. Setting either one sets `fp32_precision`, which PyTorch's
+kernels obey. But reading `allow_tf32` raises once a problem has set the other, so nothing here reads it.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+_MATMUL: Any = torch.backends.cuda.matmul
+_CUDNN: Any = torch.backends.cudnn
+
+
+def allow_tf32_products(allowed: bool) -> None:
+    """Without TF32 they are as in a new process, where they follow `torch.backends.fp32_precision`."""
+    _MATMUL.allow_tf32 = allowed
+    _MATMUL.fp32_precision = "tf32" if allowed else "none"
+
+
+def products_use_tf32() -> bool:
+    return bool(_MATMUL.fp32_precision == "tf32")
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """For matrix products and convolutions."""
+    flags = [flag for flag in (_MATMUL, _CUDNN.conv) if flag.fp32_precision == "tf32"]
+    for flag in flags:
+        flag.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for flag in flags:
+            flag.fp32_precision = "none"  # it may have had its value from a more general flag
+            if flag.fp32_precision != "tf32":
+                flag.fp32_precision = "tf32"
+
+
+def traceable_precision() -> contextlib.AbstractContextManager[object]:
+    """torch.export switches cuDNN off through `set_flags`, which also reads `allow_tf32` and resets the precision."""
+
+    def set_enabled(enabled: bool) -> tuple[bool]:
+        before, _CUDNN.enabled = _CUDNN.enabled, enabled
+        return (before,)
+
+    return mock.patch.object(_CUDNN, "set_flags", set_enabled)
