@@ -4,12 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from harness import PROBLEMS, SMALL, problem_text, sets
 from sandbox import autotune
 
 from autotune.build.result import first_error, resources
+from autotune.build.toolchain import remedy_for
 
 
 def test_search_resume_export_and_eval(tmp_path, device):
@@ -97,6 +99,34 @@ def test_doctor_says_how_to_mend_what_is_missing(tmp_path):
     assert report["ready"] == {"cpu": True, "cuda": False} and report["extras"].keys() == {"ray", "postgres"}
 
 
+def test_doctor_and_search_tell_the_linkers_own_error(tmp_path):
+    (compiler := tmp_path / "g++").write_text('#!/bin/sh\nexec g++ "$@" -lmislaid\n')
+    compiler.chmod(0o755)
+    here = {"cwd": tmp_path, "env": {**os.environ, "CXX": str(compiler), "AUTOTUNE_CACHE": str(tmp_path / "cache")}}
+    report = autotune("doctor", status=2, **here)
+    [kernel] = [check for check in report["checks"] if check["name"] == "host kernel"]
+    assert not report["ready"]["cpu"] and kernel["found"] is None
+    error = autotune("search", PROBLEMS / "23.py", "--device", "cpu", status=2, **here)["error"]
+    assert all("cannot find -lmislaid" in text and "LIBRARY_PATH" in text for text in (kernel["remedy"], error))
+    assert autotune("show", PROBLEMS / "23.py", **here)["trials"] == 0  # no configuration takes the blame
+
+
+@pytest.mark.gpu
+def test_doctor_runs_a_kernel_on_the_gpu():
+    report = autotune("doctor")
+    assert report["ready"]["cuda"] and report["checks"][-1]["found"].endswith("and run")
+
+
+@pytest.mark.nvcc
+def test_the_remedy_names_the_toolkit_behind_a_wrapper(tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "nvcc").write_text(f'#!/bin/sh\nexec {shutil.which("nvcc")} "$@"\n')
+    (tmp_path / "bin" / "nvcc").chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    taken, _, toolkit = remedy_for("/usr/bin/ld: cannot find -lcudart").partition("which nvcc says is ")
+    assert f"torch takes {tmp_path} " in taken and Path(toolkit.rstrip("."), "bin", "nvcc.profile").exists()
+
+
 def test_help_imports_next_to_nothing():
     """That is what keeps it under half a second."""
     done = subprocess.run([sys.executable, "-X", "importtime", "-m", "autotune", "--help"], capture_output=True)
@@ -119,3 +149,19 @@ FAILED: cuda.cuda.o
 1 error detected in the compilation of "/tmp/k/cuda.cu"."""
     assert first_error(log) == 'cuda.cu(29): error: namespace "at::cuda" has no member "getCurrentCUDAStream"'
     assert resources("8 bytes spill stores\nUsed 128 registers\n0 bytes spill stores\nUsed 40 registers") == (128, 8)
+
+
+@pytest.mark.parametrize(
+    ("line", "remedy"),
+    [
+        ("/usr/bin/ld: cannot find -lcudart: No such file or directory", "CUDA_HOME"),
+        ("/usr/bin/x86_64-linux-gnu-ld.bfd: cannot find -lcudart", "CUDA_HOME"),
+        ("sh: 1: cicc: not found", "CUDA_HOME"),
+        ("nvcc fatal   : Unsupported gpu architecture 'compute_120'", "does not know the GPU"),
+        ("main.cpp:(.text+0x5): undefined reference to `f()'", None),
+    ],
+)
+def test_the_cause_is_told_and_not_the_linkers_exit_status(line, remedy):
+    noise = "/usr/bin/ld: warning: a.o: no note\n/usr/bin/ld: main.o: in function `run':"
+    assert first_error(f"{noise}\n{line}\ncollect2: error: ld returned 1 exit status") == line
+    assert remedy in remedy_for(line) if remedy else remedy_for(line) is None

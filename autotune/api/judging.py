@@ -6,6 +6,7 @@ from pathlib import Path
 
 from autotune import reports
 from autotune.api.files import DEFAULTS, PathLike, Settings
+from autotune.build.toolchain import HOST_KERNEL
 from autotune.errors import InputError
 from autotune.problem.source import Problem, read_python
 from autotune.process.remote import Nursery
@@ -69,6 +70,6 @@ def doctor() -> Report:
     with Nursery() as nursery:
         checks = call_once(nursery, WORKER, Path("torch"), "examine")
     found = {check.name for check in checks if check.found}
-    ready = {"cpu": {"ninja", "C++ compiler"} <= found, "cuda": len(found) == len(checks)}
+    ready = {"cpu": HOST_KERNEL in found, "cuda": len(found) == len(checks)}
     extras = {extra: importlib.util.find_spec(module) is not None for extra, module in _EXTRAS.items()}
     return {"checks": [asdict(check) for check in checks], "ready": ready, "extras": extras}

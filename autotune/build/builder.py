@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -17,6 +16,7 @@ from autotune import runtime
 from autotune.build.binary import fingerprint
 from autotune.build.cache import cache_folder, private_folder
 from autotune.build.result import Build, first_error, resources
+from autotune.build.toolchain import remedy_for
 from autotune.digest import digest
 from autotune.errors import InputError
 
@@ -33,7 +33,7 @@ class Builder:
         key = digest(source, arch, compiler, str(torch.__version__), *recipe)
         entry = cache_folder() / key
         try:
-            return _cached(entry) or _compile(source, arch, entry)
+            return _cached(entry) or _publish(source, arch, entry)
         except OSError as error:
             raise InputError(f"Cannot write to the build cache {cache_folder()}: {error.strerror or error}.") from None
 
@@ -44,7 +44,7 @@ class Builder:
             exec(text, {})
         except Exception as error:  # anything but a compiler's error will happen again in the worker, and be told there
             if "Error building extension" in str(error):
-                return Build(None, first_error(str(error)))
+                return _failed(first_error(str(error)))
         return Build(extensions)
 
     def packed(self, method: str, *arguments: str) -> Build:
@@ -65,26 +65,42 @@ def _cached(entry: Path) -> Build | None:
     return None
 
 
-def _compile(source: str, arch: str, entry: Path) -> Build:
+def compile_in(folder: Path, source: str, arch: str) -> Build:
+    """Past the cache. Raises OSError where the disk is full."""
+    log_path = folder / "log"
+    try:
+        with _output_to(log_path):
+            library = runtime.compile_library(source, arch, str(folder), verbose=True)
+    except (RuntimeError, OSError) as error:
+        log = log_path.read_text(errors="replace")
+        if cause := next((text for text in _OUT_OF_SPACE if text in f"{log}{error}"), None):
+            raise OSError(cause) from None
+        if shutil.disk_usage(folder).free < 1 << 20:  # then the log could not be written either
+            raise OSError(_OUT_OF_SPACE[0]) from None
+        return Build(None, first_error(log if isinstance(error, RuntimeError) else str(error.__cause__ or error)))
+    registers, spill_bytes = resources(log_path.read_text(errors="replace"))
+    return Build(library, registers=registers, spill_bytes=spill_bytes, binary=fingerprint(Path(library)))
+
+
+def _publish(source: str, arch: str, entry: Path) -> Build:
     with private_folder() as folder:
-        log_path = folder / "log"
-        try:
-            with _output_to(log_path):
-                library = Path(runtime.compile_library(source, arch, str(folder), verbose=True))
-        except (RuntimeError, OSError) as error:
-            log = log_path.read_text(errors="replace")
-            if cause := next((text for text in _OUT_OF_SPACE if text in f"{log}{error}"), None):
-                raise OSError(cause) from None
-            if shutil.disk_usage(folder).free < 1 << 20:  # then the log could not be written either
-                raise OSError(_OUT_OF_SPACE[0]) from None
-            return Build(None, first_error(log if isinstance(error, RuntimeError) else str(error)))
-        registers, spill_bytes = resources(log_path.read_text(errors="replace"))
-        facts: dict[str, Any] = {"registers": registers, "spill_bytes": spill_bytes, "binary": fingerprint(library)}
+        build = compile_in(folder, source, arch)
+        if build.library is None:
+            return _failed(build.error)
+        library = Path(build.library)
+        facts = {name: getattr(build, name) for name in ("registers", "spill_bytes", "binary")}
         record = {"checksum": _checksum(library), "facts": facts}
         (folder / "record").write_text(json.dumps(record))
         published = library.replace(entry.with_name(f"{entry.name}-{record['checksum']}.so"))
         (folder / "record").replace(entry.with_suffix(".json"))
-    return Build(str(published), **facts)
+    return replace(build, library=str(published))
+
+
+def _failed(error: str) -> Build:
+    """A study would keep the toolchain's fault as the candidate's, and never try that one again."""
+    if remedy := remedy_for(error):
+        raise InputError(f"No kernel can be built here: {error.rstrip('.')}. {remedy}")
+    return Build(None, error)
 
 
 def _checksum(path: Path) -> str:

@@ -3,6 +3,12 @@
 import re
 from dataclasses import dataclass, field
 
+_COMPLAINT = re.compile(
+    r"""\berror\b[^:'"]{0,24}:|\bfatal\s*:|undefined reference|multiple definition|: (command )?not found$"""
+    r"|^\S*\bld(\.\w+)?: (?!skipping|.*\b(warning|note):|.*:$)",  # the linker does not call its errors so
+    re.IGNORECASE,
+)
+
 
 @dataclass(frozen=True)
 class Build:
@@ -18,12 +24,12 @@ class Build:
 def first_error(log: str) -> str:
     """The compiler's first complaint, without the path of a folder that is gone."""
     lines = [line.strip() for line in log.splitlines() if line.strip()]
-    complaint = re.compile(r"\berror\b[^:'\"]{0,24}:|\bfatal\s*:|undefined reference", re.IGNORECASE)
     for line in lines:
         # ninja also prints each command, whose flags may hold these words.
-        if complaint.search(line) and not re.search(r" -[co] ", line):
+        if _COMPLAINT.search(line) and not re.search(r" -[co] ", line):
             return re.sub(r"^/.*?/(?=[^/]+[(:]\d+)", "", line)[:400]
-    return lines[-1][:400] if lines else "the compiler gave no message"
+    said = [line for line in lines if not line.startswith("ninja: build stopped")]
+    return said[-1][:400] if said else "the compiler gave no message"
 
 
 def resources(log: str) -> tuple[int | None, int | None]:

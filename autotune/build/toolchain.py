@@ -1,12 +1,15 @@
 """The programs that a build needs, and how to get the missing ones."""
 
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.errors import InputError
+
+HOST_KERNEL, CUDA_KERNEL = "host kernel", "CUDA kernel"  # the checks that build one and run it
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,39 @@ def cxx() -> Check:
 
 
 def nvcc() -> Check:
-    """Looks where torch's extension builder looks."""
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    program = str(Path(home, "bin", "nvcc")) if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     remedy = "Install the CUDA toolkit, and put nvcc on PATH or set CUDA_HOME. `--device cpu` works without it."
-    return Check("nvcc", version_of(program, containing="release"), remedy)
+    return Check("nvcc", version_of(str(_nvcc_path()), containing="release"), remedy)
+
+
+def remedy_for(error: str) -> str | None:
+    """For a build's error that is the toolchain's, and that any kernel would meet."""
+    if re.search(r"-lcudart|cuda_runtime\.h: No such|(cicc|cudafe\+\+|ptxas|fatbinary): (command )?not found", error):
+        return (
+            f"torch takes {_nvcc_path().parents[1]} for the CUDA toolkit. "
+            f"Set CUDA_HOME to the folder with its bin, include and lib64{_toolkit_hint()}."
+        )
+    if "Unsupported gpu architecture" in error:
+        return "This nvcc does not know the GPU. Install a CUDA toolkit that does, and set CUDA_HOME to it."
+    if re.search(r"unsupported (GNU|clang) version", error):
+        return "Name a compiler that this nvcc supports in CC."
+    if re.search(r"cannot find -l|unable to find library", error):
+        return "Install that library, or add its folder to LIBRARY_PATH."
+    if "cannot open shared object file" in error:
+        return "Add that library's folder to LD_LIBRARY_PATH."
+    return None
+
+
+def _nvcc_path() -> Path:
+    """Where torch's extension builder looks."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    return (Path(home, "bin", "nvcc") if home else Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc")).absolute()
+
+
+def _toolkit_hint() -> str:
+    """Behind a wrapper or a link, nvcc still knows where it lives."""
+    steps = output_of(str(_nvcc_path().resolve()), "--dryrun", "-E", "-x", "cu", os.devnull, stream="stderr")
+    top = re.search(r"^#\$ TOP=(.+)", steps or "", re.MULTILINE)
+    return f", which nvcc says is {Path(top[1]).resolve()}" if top else ""
 
 
 def require_compiler(device_type: str) -> str:
@@ -46,8 +77,8 @@ def version_of(program: str, containing: str = "") -> str | None:
     return next((line.strip() for line in output.splitlines() if containing in line), None)
 
 
-def output_of(*command: str) -> str | None:
+def output_of(*command: str, stream: str = "stdout") -> str | None:
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
+        return str(getattr(subprocess.run(command, capture_output=True, text=True, timeout=30, check=True), stream))
     except (OSError, subprocess.SubprocessError):
         return None

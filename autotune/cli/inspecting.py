@@ -136,7 +136,7 @@ def replay(
 
 @command()
 def doctor(*, as_json: bool) -> None:
-    """Check GPU, driver, nvcc, torch and ninja."""
+    """Check GPU, driver, nvcc, torch and ninja, and build and run a kernel."""
     from autotune.cli import display
 
     report = autotune.doctor()

@@ -7,9 +7,10 @@ import torch
 
 from autotune import runtime
 from autotune.build import toolchain
-from autotune.build.toolchain import Check
+from autotune.build.toolchain import CUDA_KERNEL, HOST_KERNEL, Check
 from autotune.errors import InputError
 from autotune.plan.space import Target
+from autotune.verdict import smoke
 from autotune.verdict.results import Device
 
 BUSY_PERCENT = 10
@@ -49,7 +50,8 @@ def other_users(gpu: str) -> tuple[str, ...]:
 
 def examine() -> list[Check]:
     """Everything that tuning on a GPU needs."""
-    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    # NVML also counts the GPUs of a driver that is too old for CUDA to start.
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count()) if torch.cuda.is_available()]
     nvcc = toolchain.nvcc()
     built_for = torch.version.cuda
     if built_for and nvcc.found and f"release {built_for.partition('.')[0]}." not in nvcc.found:
@@ -58,17 +60,31 @@ def examine() -> list[Check]:
             None,
             f"torch was built for CUDA {built_for}, but nvcc is: {nvcc.found}. Match their major versions.",
         )
+    ninja, cxx = toolchain.ninja(), toolchain.cxx()
+    host = smoke.on_host() if ninja.found and cxx.found else _untried(HOST_KERNEL, "ninja and a C++ compiler")
+    can_build = host.found and built_for and nvcc.found
+    cuda = smoke.on_gpus(gpus) if can_build else _untried(CUDA_KERNEL, "a host kernel, CUDA in torch and nvcc")
     return [
-        toolchain.ninja(),
-        toolchain.cxx(),
+        ninja,
+        cxx,
         Check("torch", str(torch.__version__), ""),
+        host,
         Check("CUDA in torch", built_for, _CUDA_TORCH),
         nvcc,
         Check(
             "driver", _nvidia_smi("driver_version"), "Install NVIDIA's driver; `nvidia-smi` should then list the GPU."
         ),
-        Check("GPU", ", ".join(gpus) or None, "Check the driver, the build of torch and CUDA_VISIBLE_DEVICES."),
+        Check(
+            "GPU",
+            ", ".join(map(torch.cuda.get_device_name, gpus)) or None,
+            "Check the driver, the build of torch and CUDA_VISIBLE_DEVICES.",
+        ),
+        cuda,
     ]
+
+
+def _untried(name: str, needs: str) -> Check:
+    return Check(name, None, f"Not tried: it needs {needs}.")
 
 
 def _nvidia_smi(query: str, *options: str) -> str | None:
