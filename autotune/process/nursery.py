@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import gc
 import importlib
+import logging
 import os
 import select
 import signal
@@ -19,6 +20,7 @@ import sysconfig
 import time
 import traceback
 import warnings
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -31,13 +33,11 @@ _caller: list[Connection] = []  # in a child, its one connection
 def main(control_descriptor: int) -> None:
     control = socket.socket(fileno=control_descriptor)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # only until there may be children to look after
-    # Asking CUDA itself whether there is a GPU would make it unusable after a fork.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # for ninja, where no venv is activated
-    importlib.import_module("autotune.runtime")
+    with _without_gpus():
+        importlib.import_module("autotune.runtime")
     gc.freeze()
     gc.enable()  # it is off from the start, for the imports
-    del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     _prctl(_PR_SET_PDEATHSIG, 0)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
@@ -66,6 +66,24 @@ def announce(phase: str) -> None:
     """From a child: it is alive and begins that phase, so its caller starts that phase's time-out."""
     for connection in _caller:
         connection.send(phase)
+
+
+@contextlib.contextmanager
+def _without_gpus() -> Iterator[None]:
+    """torch's extension builder asks whether there is a GPU, and CUDA is unusable after a fork once it was asked.
+
+    torch can ask NVML instead, but turns to CUDA for a MIG device or where NVML fails. With no GPU visible, it
+    asks neither.
+    """
+    hiding = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "CUDA_VISIBLE_DEVICES": ""}
+    given = {name: os.environ[name] for name in hiding if name in os.environ}
+    os.environ.update(hiding)
+    logging.disable(logging.WARNING)  # that it finds no GPU
+    yield
+    logging.disable(logging.NOTSET)
+    for name in hiding:
+        del os.environ[name]
+    os.environ.update(given)
 
 
 def _prctl(option: int, value: int) -> None:

@@ -1,7 +1,10 @@
 """Turning whatever a candidate raises into a cause."""
 
+import functools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -9,7 +12,10 @@ from autotune.build.result import first_error
 from autotune.errors import InputError
 from autotune.verdict.results import Cause, RejectedError
 
-_DEVICE_FAULTS = ("CUDA error", "illegal", "misaligned address", "launch failure", "device-side assert")
+_DEVICE_FAULTS = re.compile(
+    "(CUDA|CUDA driver|cuDNN) error|unknown error|illegal|misaligned address|launch failure|device-side assert"
+)
+_LAST_CUDA_ERROR = 999
 
 
 class RaisedError(RejectedError):
@@ -29,11 +35,32 @@ def blaming_candidate() -> Iterator[None]:
             raise RejectedError(Cause.MEMORY, line) from None
         if "Error building extension" in message:
             raise RejectedError(Cause.COMPILE, first_error(message)) from None
-        if any(fault in line for fault in _DEVICE_FAULTS):
+        if isinstance(error, torch.AcceleratorError) or _DEVICE_FAULTS.search(line) or _is_context_lost():
             raise RejectedError(Cause.CRASH, line) from None
-        cause = Cause.LAUNCH if "cannot launch" in line or "too many resources" in line else Cause.WRONG
+        is_refused = "cannot launch" in line or "too many resources" in line or line.endswith(_cuda_messages())
+        cause = Cause.LAUNCH if is_refused else Cause.WRONG
         raise RaisedError(cause, f"it raises {type(error).__name__}: {line}") from None
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    in_words = re.search(r"can't allocate memory|^(CUDA error: )?out of memory$", str(error), re.MULTILINE)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(in_words)
+
+
+def _is_context_lost() -> bool:
+    """After a sticky error every call fails, whatever the candidate made of the first."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
+@functools.cache
+def _cuda_messages() -> tuple[str, ...]:
+    """All that cudaGetErrorString says. A launch raises its words as they are."""
+    if not torch.version.cuda:
+        return ()
+    cudart: Any = torch._C._cudart  # type: ignore[attr-defined]
+    return tuple({cudart.cudaGetErrorString(cudart.cudaError(code)) for code in range(1, _LAST_CUDA_ERROR + 1)})
