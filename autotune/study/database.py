@@ -17,6 +17,7 @@ from autotune.digest import digest
 from autotune.errors import InputError, StorageError
 from autotune.study.dialects import DIALECTS, SQLITE
 from autotune.study.lock import holds_file
+from autotune.study.read_only import copy_if_read_only
 from autotune.study.rows import ERRORS, OURS, Storage, root_cause, studies_under
 from autotune.study.url import Url
 
@@ -69,8 +70,16 @@ def _address(url: Url) -> sqlalchemy.URL:
 
 @contextlib.contextmanager
 def _connect(url: Url, *, writing: bool) -> Iterator[sqlalchemy.Connection]:
+    with contextlib.ExitStack() as stack:
+        address = _address(url)
+        if not writing and (file := sqlite_file(url)):
+            address = address.set(database=str(stack.enter_context(copy_if_read_only(file))))
+        yield stack.enter_context(_connect_to(address, url, writing=writing))
+
+
+@contextlib.contextmanager
+def _connect_to(address: sqlalchemy.URL, url: Url, *, writing: bool) -> Iterator[sqlalchemy.Connection]:
     """Puts what goes wrong with the database, inside the block too, into words that hold no password."""
-    address = _address(url)
     dialect = DIALECTS[address.get_backend_name()]
     arguments = {name: value for name, value in dialect.connect_arguments.items() if name not in address.query}
     if address.get_driver_name() not in dialect.drivers:

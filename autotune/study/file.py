@@ -8,6 +8,7 @@ from pathlib import Path
 
 from autotune.errors import InputError
 from autotune.study.lock import only_writer
+from autotune.study.read_only import copy_if_read_only, is_read_only
 from autotune.study.rows import ERRORS, Storage, root_cause
 
 APPLICATION_ID = 0x41545545
@@ -20,11 +21,12 @@ def open_study(path: Path, *, writing: bool) -> Iterator[Storage]:
     with contextlib.ExitStack() as stack:
         if writing:
             stack.enter_context(_only_writer(path))
+        file = path if writing else stack.enter_context(copy_if_read_only(path))
         try:
             if writing and not holds_anything(path):
                 _create(path)
-            _require_ours(path)
-            storage = _connect(path)
+            _require_ours(path, file)
+            storage = _connect(file)
             stack.callback(storage.close)
             yield storage
         except ERRORS as error:
@@ -47,6 +49,11 @@ def require_known_format(study: str, version: int) -> None:
 def _only_writer(path: Path) -> contextlib.AbstractContextManager[None]:
     if path.is_dir():
         raise InputError(f"{path} is a folder. --study names a file, such as {path / 'study.db'}.")
+    if is_read_only(path):
+        raise InputError(
+            f"Cannot write to the study {path}: it or its folder is read-only. "
+            "Give another --study, which may be a copy of this one and of its -wal file."
+        )
     return only_writer(path, Path(f"{path.resolve()}.lock"))
 
 
@@ -64,10 +71,11 @@ def _create(path: Path) -> None:
     os.replace(draft, path.resolve())
 
 
-def _require_ours(path: Path) -> None:
+def _require_ours(path: Path, file: Path) -> None:
+    """`file` is the study at `path`, or a copy of it."""
     if not holds_anything(path):
         raise InputError(f"There is no study at {path}. Run `autotune search` first.")
-    with contextlib.closing(sqlite3.connect(path, timeout=30)) as database:
+    with contextlib.closing(sqlite3.connect(file, timeout=30)) as database:
         owner, version, health = (
             database.execute(f"PRAGMA {name}").fetchone()[0]
             for name in ("application_id", "user_version", "quick_check")
