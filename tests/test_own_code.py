@@ -182,6 +182,11 @@ def test_a_knob_may_name_a_template_parameter(tmp_path, head):
     assert "#define THREADS" not in source and "negate<knob_THREADS>" in source
 
 
+def test_a_string_reaches_a_launch_as_a_type(tmp_path):
+    template = strided(tmp_path / "mine.cu.j2", "template <class SUM>", "negate<SUM>", 'SUM = ["float", "double"]\n')
+    Export(NEGATION, "cpu", template=template).agrees()
+
+
 def test_strings_and_switches_are_macros_too(tmp_path):
     knobs = 'SUM = ["float", "double"]\nFAST = [true, false]\nEXACT = [true, false]\n'
     definition = "#ifdef FAST\nconst SUM zero = 0;\n#endif\n#ifndef EXACT\n#define EXACT 1\n#endif"

@@ -49,6 +49,7 @@ def render(own: Own, config: Config) -> dict[str, Any]:
         "code": _with_line_directives(code, file),
         "launch_lines": [f"#line {template.line_of(launch['written'])} {file}" for launch in own.launches],
         "numbers": {name: value + 0 for name, value in config.items() if not isinstance(value, str)},
+        "strings": {name: value for name, value in config.items() if isinstance(value, str)},
     }
 
 
