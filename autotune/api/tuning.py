@@ -28,6 +28,7 @@ from autotune.rig import Options, open_rig
 from autotune.session import Session
 from autotune.study import known
 from autotune.study.place import Place, open_study, require_reachable
+from autotune.study.read_only import copy_if_read_only
 from autotune.study.records import Run, Winner
 from autotune.submission.finals import Finals
 
@@ -119,7 +120,9 @@ def open_tuning(
         conditions, spaces = tuning.conditions, tuning.spaces
         if resuming and (changed := reports.differences(resuming.conditions, conditions)):
             raise InputError(f"The trials in {path} differ from today in: {changed}. Run `autotune search` again.")
-        with open_study(path, writing=True) as storage:
+        # An export need not keep the winner that it finds.
+        usable = copy_if_read_only(path) if resuming and isinstance(path, Path) else contextlib.nullcontext(path)
+        with usable as place, open_study(place, writing=True) as storage:
             name, seed, sampler = str(source.path), options.seed, options.sampler
             yield (
                 tuning,

@@ -42,6 +42,7 @@ from autotune.plan.graph import (
 from autotune.plan.memory import Memory, reshapes, writes
 from autotune.plan.respell import CUMULATIVE, LossesByRow, OneBatch, RealConstants, SeenContiguous, traceable_momentum
 from autotune.plan.small_sizes import with_small_sizes_refused
+from autotune.precision import traceable_precision
 from autotune.problem.loaded import PROBLEM_MODULE
 from autotune.problem.recurrences import WholeRecurrences, original
 from autotune.runtime.guards import ABSENT
@@ -72,6 +73,7 @@ def trace(
     with (
         _quiet(),
         torch.no_grad(),
+        traceable_precision(),
         traceable_momentum(model),
         RealConstants(),
         LossesByRow(),
