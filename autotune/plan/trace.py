@@ -27,6 +27,7 @@ from autotune.plan.graph import DEVICE, Code, Graph, Op, Size, Value, counts_a_b
 from autotune.plan.memory import Memory, reshapes, writes
 from autotune.plan.respell import CUMULATIVE, LossesByRow, OneBatch, RealConstants, traceable_momentum
 from autotune.plan.small_sizes import with_small_sizes_refused
+from autotune.problem.lost_arguments import keeping_arguments
 from autotune.problem.recurrences import WholeRecurrences, original
 
 MAX_OPERATIONS = 20_000
@@ -44,6 +45,7 @@ def trace(model: torch.nn.Module, inputs: Sequence[Any], varying: Mapping[tuple[
     attributes = _compiled_in_attributes(model)
     with (
         _quiet(),
+        keeping_arguments(),
         traceable_momentum(model),
         RealConstants(),
         LossesByRow(),
