@@ -20,7 +20,7 @@ from autotune.verdict.arithmetic import Declared, Layer
 from autotune.verdict.compare import Reference, chunks
 from autotune.verdict.failures import blaming_candidate
 from autotune.verdict.guards import run_guarded
-from autotune.verdict.like_gpu import like_gpu
+from autotune.verdict.like_gpu import like_gpu, unaltered
 from autotune.verdict.results import RejectedError, Verdict
 from autotune.verdict.timing import Timer, Work
 
@@ -52,7 +52,7 @@ class Bench:
             stage, loaded = self._load(name, code, library)
             unchanged = [None if position in self._updated else value for position, value in enumerate(self._arguments)]
             outputs, copies = run_guarded(stage, self._arguments, self.device, unchanged)
-            errors = self._reference.check(outputs, like_evaluator=True)
+            errors = self._reference.check(tensors_in(outputs), like_evaluator=True)
             del outputs
             ms = timer.trial(lambda: stage(*copies), best_ms)
         shared_bytes, occupancy = ctypes.c_int64(0), ctypes.c_int64(0)
@@ -92,7 +92,7 @@ class Bench:
 
     def _present_checksum(self) -> int:
         tensors = tensors_in((self._arguments, self._reference.outputs))
-        parts = (part.contiguous() for tensor in tensors for (part,) in chunks(tensor))
+        parts = (part.resolve_conj().resolve_neg().contiguous() for tensor in tensors for (part,) in chunks(tensor))
         words = {1: torch.uint8, 2: torch.int16}
         return sum(int(part.view(words.get(part.itemsize, torch.int32)).sum()) for part in parts)
 
@@ -106,7 +106,7 @@ class RangeBench:
         """`arithmetic` is the reference's at the high end. cuDNN's changes with the shape, and a kernel's does not."""
         highest, *others = timed_sizes(problem)
         self._benches = {described([highest]): Bench(problem, stage, seed, input_seed)}
-        with Declared(arithmetic):
+        with unaltered(), Declared(arithmetic):
             self._benches |= {described([each]): Bench(problem.at(each), stage, seed, input_seed) for each in others}
 
     def measure(self, name: str, code: str, library: str, timer: Timer, best_ms: float | None) -> Verdict:

@@ -49,7 +49,7 @@ class Reference:
         worst = Errors()
         for position, (got, wanted) in enumerate(zip(outputs, self.outputs, strict=True)):
             errors = measure_errors(got, wanted, self._scales[position], half=self._half)
-            if errors.largest and not (wanted.is_floating_point() or wanted.is_complex()):
+            if errors.largest and not _is_inexact(wanted):
                 raise self._miss(position, got, errors, "integers and masks must be equal")
             if like_evaluator and errors.evaluator > 1:
                 raise self._miss(position, got, errors, f"{errors.evaluator:.3g} times the evaluator's tolerance")
@@ -66,8 +66,11 @@ class Reference:
     def check_no_overflow(self, outputs: Sequence[torch.Tensor]) -> None:
         self.check_layout(outputs)
         for got, wanted in zip(outputs, self.outputs, strict=True):
+            if not _is_inexact(wanted):
+                continue
             ours = theirs = 0
             for got_part, wanted_part in chunks(got, wanted):
+                got_part, wanted_part = _computable(got_part), _computable(wanted_part)
                 is_finite = wanted_part.isfinite() if wanted.dtype == torch.float16 else wanted_part.abs() < 1e30
                 ours, theirs = ours + int((is_finite & ~got_part.isfinite()).sum()), theirs + int((~is_finite).sum())
             # Sums reach the end of float16 with ease, and one rounding decides which of them go over it.
@@ -95,7 +98,7 @@ class Reference:
 
         So where the reference is not finite, an element may have the true value instead.
         """
-        if not got.is_floating_point() or self._exact is None:
+        if not got.is_floating_point() or got.itemsize == 1 or self._exact is None:
             return False
         scale, largest = self._scales[position], torch.finfo(got.dtype).max
 
@@ -141,8 +144,8 @@ def measure_errors(
     tolerance, relative = (HALF_TOLERANCE, 10 * RELATIVE) if half else (FLOAT_TOLERANCE, RELATIVE)
     parts = []
     for ours, theirs in chunks(got, wanted):
-        if theirs.is_floating_point() or theirs.is_complex():
-            ours, theirs = (ours.float(), theirs.float()) if theirs.dtype in HALVES else (ours, theirs)
+        if _is_inexact(theirs):
+            ours, theirs = _computable(ours), _computable(theirs)
             difference, size = (ours - theirs).abs(), theirs.abs()
             if not math.isfinite(difference.sum()):
                 same = (ours == theirs) | (ours.isnan() & theirs.isnan())
@@ -161,16 +164,27 @@ def measure_errors(
 
 def root_mean_square(tensor: torch.Tensor) -> float:
     """Of the finite elements."""
-    if not tensor.is_floating_point() or not tensor.numel():
+    if not _is_inexact(tensor) or not tensor.numel():
         return 0.0
     return math.sqrt(sum(_sum_of_squares(part) for (part,) in chunks(tensor)) / tensor.numel())
 
 
 def _sum_of_squares(part: torch.Tensor) -> float:
     """In one pass over memory, where float32 has the range for it."""
-    part = part.float() if part.dtype in HALVES else part
+    part = _computable(part).abs() if part.is_complex() else _computable(part)
     quick = float(part @ part) if part.dtype == torch.float32 else 0.0
     return quick if 1e-25 < quick < math.inf else float(part.double().nan_to_num(0, 0, 0).square().sum())
+
+
+def _is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _computable(part: torch.Tensor) -> torch.Tensor:
+    """In float32 at least: narrower types round a difference, and float8 has no arithmetic at all."""
+    if part.is_complex():
+        return part.to(torch.complex64) if part.itemsize < 8 else part
+    return part.float() if part.itemsize < 4 else part
 
 
 def identical(first: torch.Tensor, second: torch.Tensor) -> bool:

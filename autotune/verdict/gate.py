@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,20 +22,20 @@ from autotune.verdict.compare import (
     any_is_half,
     identical,
     measure_errors,
-    root_mean_square,
 )
+from autotune.verdict.evaluator import CANNOT, cast_inputs, random_state
 from autotune.verdict.failures import RaisedError, blaming_candidate, is_out_of_memory
 from autotune.verdict.guards import run_guarded
-from autotune.verdict.like_gpu import like_gpu
+from autotune.verdict.like_gpu import like_gpu, unaltered
 from autotune.verdict.results import Cause, RejectedError
+from autotune.verdict.state import SharedState, Snapshot, cast_for_now, cast_wholly
+from autotune.verdict.structure import Structure
 from autotune.verdict.ties import settle_ties
 
 SEEDS, SEEDS_WHERE_SHAPES_VARY = 5, 24
 COMFORTABLE = 0.8  # of the evaluator's tolerance
 OTHER_BATCHES = (1, 3)
 OWN_INPUTS = "the problem's own inputs"
-
-_Snapshot = dict[str, tuple[torch.Tensor, torch.Tensor]]  # the model's, then the submission's
 
 
 class Gate:
@@ -48,12 +48,13 @@ class Gate:
         self.model = problem.model(seed)
         self.checks: list[str] = []
         self.notes: list[str] = []
-        self._state = _paired_state(self.model, submission)
+        self._state = SharedState(self.model, submission)
         self._buffers = {name for name, _ in self.model.named_buffers()}
+        self._is_random = False
 
     def run(self) -> Errors:
         """Raises RejectedError at the first miss. Returns the errors on the problem's own inputs."""
-        initial = self._snapshot()
+        initial = self._state.snapshot(with_parameters=True)
         errors = self._own_inputs()
         self._across_ranges(gated_sizes(self.problem), both_modes=True)
         inputs = self.problem.inputs(self.seed)
@@ -62,18 +63,26 @@ class Gate:
                 self._compare(_signed(inputs, scale))
         self._other_mode("", inputs)
         self._redrawn_state(inputs)
-        self._restore(initial)
+        self._state.restore(initial)
         self._other_batches(inputs)
         if not self.model.training and any("running_" in name for name in self._buffers):
             with self._in_other_mode():  # only training shows how the running statistics are kept
                 self._other_batches(inputs)
-            self._restore(initial)
+            self._state.restore(initial)
         with self._check("repeated runs"):
             for _ in range(2):
                 self._compare(inputs, like_evaluator=True)
+        precision = self.problem.dtype or torch.float32
+        if any(torch.is_tensor(value) and value.dtype != precision for value in inputs):
+            inputs, notes = cast_inputs(inputs, precision)  # in place of the others, which may be gigabytes
+            self._as_evaluator_casts(inputs, precision, notes)
+            self._state.restore(initial)
+            inputs = self.problem.inputs(self.seed)
+        if self._is_random:
+            self._note_unseeded_calls(inputs)
         with self._check("signed inputs times 100, for overflow"):
             self._overflow(_signed(inputs, 100.0))
-        self._restore(initial)
+        self._state.restore(initial)
         return errors
 
     def run_first_check(self) -> Errors:
@@ -126,15 +135,15 @@ class Gate:
                 module.training = mode
 
     def _redrawn_state(self, inputs: Sequence[Any]) -> None:
-        if self._state is None:
+        if not self._state.is_paired:
             self.notes.append(
                 "Its state_dict differs from the model's, so parameters were not redrawn nor buffers compared."
             )
-        if not self._state:
+        if not any(self._state.pairs()):
             return
         for may_flip in (False, True):
             seed_everything(self.seed + may_flip)
-            for name, (theirs, ours) in self._state.items():
+            for name, theirs, ours in self._state.pairs():
                 is_mask = name in self._buffers and "running_" not in name and not _is_data(theirs)
                 if theirs.is_floating_point() and not is_mask:
                     ours.copy_(theirs.copy_(_redrawn(theirs, may_flip and "var" not in name.rpartition(".")[2])))
@@ -147,17 +156,41 @@ class Gate:
             resized = with_batch(inputs, batch)
             if shapes_of(resized) == shapes_of(inputs):
                 continue
+            before = self._state.snapshot()
             # From zero, a running statistic shows this batch's alone: there a bias of 1/n is visible.
-            for name, pair in (self._state or {}).items():
+            for name, *pair in self._state.pairs():
                 for tensor in pair if "running_" in name and self.model.training else ():
                     tensor.zero_()
-            before = self._snapshot()
             try:
                 with self._check("other batch sizes", f": {batch}"):
                     self._compare(resized, buffer_bound=FLOAT_TOLERANCE)
             except RaisedError as refusal:
                 self.notes.append(f"It refuses a batch of {batch}: {refusal.detail.partition('it raises ')[2]}")
-                self._restore(before)
+            self._state.restore(before)  # state may have taken this batch's size
+
+    def _as_evaluator_casts(self, inputs: Sequence[Any], precision: torch.dtype, notes: Sequence[str]) -> None:
+        """`inputs` are cast already, and `notes` hold where the model takes them."""
+        refusal = f"{CANNOT} run this problem: it casts every input to {precision}, which the model itself refuses"
+        check = self._check(f"every input cast to {precision}, as by KernelBench's evaluator", refusal=refusal)
+        with cast_for_now(self.model, precision), cast_for_now(self.submission, precision), check:
+            self._compare(inputs, like_evaluator=True)
+            self.notes += notes
+
+    def _note_unseeded_calls(self, inputs: Sequence[Any]) -> None:
+        """The evaluator does not seed again between the model and the submission."""
+        before = Snapshot(self.model)
+        first = self._run_model(inputs)[0].tensors
+        before.restore()
+        second = self._run_model(inputs, reseed=False)[0].tensors
+        before.restore()
+        half = any_is_half(self._sources(inputs))
+        if shapes_of(first) != shapes_of(second) or any(
+            measure_errors(*pair, 1.0, half=half).evaluator > 1 for pair in zip(first, second, strict=True)
+        ):
+            self.notes.append(
+                f"{CANNOT} accept any submission for this problem: the model is random, so that two calls differ by "
+                "more than the tolerance, and the evaluator does not seed again between the model and the submission."
+            )
 
     def _compare(
         self,
@@ -167,18 +200,20 @@ class Gate:
         at_tuned_shape: bool = True,
         buffer_bound: float = RELATIVE,
     ) -> Errors:
-        before = self._snapshot(buffers_only=True)
+        before = Snapshot(self.model)
         wanted, changed = self._run_model(inputs)
-        outputs, copies = self._run_submission(inputs, changed)
+        self._state.note_changes(before)
+        got, copies = self._run_submission(inputs, changed, before)
         sources = self._sources(inputs)
 
-        def check(wanted: list[torch.Tensor]) -> Errors:
-            reference = Reference(wanted, lambda: self._run_spare(inputs, before, torch.float64), sources)
-            settled = (
-                outputs if like_evaluator else settle_ties(outputs, wanted, lambda: self._run_spare(inputs, before))
-            )
-            errors = reference.check(settled, like_evaluator=like_evaluator)
-            self._check_buffers(buffer_bound, half=any_is_half(sources))
+        def check(wanted: Structure) -> Errors:
+            got.require_like(wanted)
+            reference = Reference(wanted.tensors, lambda: self._run_spare(inputs, before, torch.float64), sources)
+            outputs = got.tensors
+            if not like_evaluator:
+                outputs = settle_ties(outputs, wanted.tensors, lambda: self._run_spare(inputs, before))
+            errors = reference.check(outputs, like_evaluator=like_evaluator)
+            self._state.check(buffer_bound, half=any_is_half(sources))
             return errors
 
         for position, result in changed.items():
@@ -189,83 +224,77 @@ class Gate:
             # cuDNN's arithmetic changes with the shape and the host has no TF32, while the submission's stays.
             if not self.arithmetic or (like_evaluator and at_tuned_shape and self.problem.device.type == "cuda"):
                 raise
-            for name, (theirs, _) in before.items():
-                self.model.get_buffer(name).copy_(theirs)
+            before.restore()
             try:
-                with Declared(self.arithmetic):
+                with unaltered(), Declared(self.arithmetic):
                     wanted, _ = self._run_model(inputs)
                 return check(wanted)
             except RejectedError:
                 raise miss from None
 
     def _overflow(self, inputs: Sequence[Any]) -> None:
+        before = Snapshot(self.model)
         wanted, changed = self._run_model(inputs)
-        Reference(wanted, list).check_no_overflow(self._run_submission(inputs, changed)[0])
+        Reference(wanted.tensors, list).check_no_overflow(self._run_submission(inputs, changed, before)[0].tensors)
 
-    def _check_buffers(self, bound: float, *, half: bool) -> None:
-        """In half precision one rounding comes near the relative bound, so that is never tightened."""
-        most, least_error = (1.0, 1e-5) if half else (bound / RELATIVE, 1e-7)
-        for name, (theirs, ours) in (self._state or {}).items():
-            errors = measure_errors(ours, theirs, root_mean_square(theirs), half=half)
-            # The reference's own mean is only as exact as the spread of its data allows.
-            if errors.relative > most and (errors.largest > least_error or "mean" not in name):
-                raise RejectedError(Cause.WRONG, f"afterwards {name} is off by up to {errors.largest:.4g}")
-
-    def _run_model(self, inputs: Sequence[Any]) -> tuple[list[torch.Tensor], dict[int, torch.Tensor]]:
-        """The outputs, and the inputs that the model itself changes, by position."""
-        copies = tree_map_only(torch.Tensor, torch.clone, list(inputs))
-        seed_everything(self.seed)
-        with blaming(self.problem.path), like_gpu(self.problem.device, self._sources(inputs)):
-            outputs = tensors_in(self.model(*copies))
+    def _run_model(self, inputs: Sequence[Any], *, reseed: bool = True) -> tuple[Structure, dict[int, torch.Tensor]]:
+        """What it returns, and the inputs that the model itself changes, by position."""
+        copies, device = tree_map_only(torch.Tensor, torch.clone, list(inputs)), self.problem.device
+        if reseed:
+            seed_everything(self.seed)
+        undrawn = random_state(device)
+        with blaming(self.problem.path), like_gpu(device, self._sources(inputs)):
+            returned = self.model(*copies)
+        self._is_random |= random_state(device) != undrawn
         pairs = enumerate(zip(copies, inputs, strict=True))
-        return outputs, {
+        return Structure(returned), {
             at: after for at, (after, given) in pairs if torch.is_tensor(given) and not identical(after, given)
         }
 
     def _run_submission(
-        self, inputs: Sequence[Any], changed: Mapping[int, object]
-    ) -> tuple[list[torch.Tensor], list[Any]]:
+        self, inputs: Sequence[Any], changed: Mapping[int, object], model_before: Snapshot
+    ) -> tuple[Structure, list[Any]]:
         announce("checking")
         seed_everything(self.seed)
         unchanged = [None if position in changed else value for position, value in enumerate(inputs)]
-        with blaming_candidate(), like_gpu(self.problem.device, self._sources(inputs)):
-            return run_guarded(self.submission, inputs, self.problem.device, unchanged)
+        try:
+            with blaming_candidate(), like_gpu(self.problem.device, self._sources(inputs)):
+                returned, copies = run_guarded(self.submission, inputs, self.problem.device, unchanged)
+        except RaisedError:
+            model_before.restore()  # or it would be one call ahead
+            raise
+        return Structure(returned), copies
 
     def _run_spare(
-        self, inputs: Sequence[Any], before: _Snapshot, dtype: torch.dtype | None = None
+        self, inputs: Sequence[Any], before: Snapshot, dtype: torch.dtype | None = None
     ) -> list[torch.Tensor]:
         """On a copy of the model as it was before the call."""
         spare = copy.deepcopy(self.model)
-        spare.load_state_dict({name: theirs for name, (theirs, _) in before.items()}, strict=False)
+        before.rewind_copy(spare)
+        if dtype:
+            cast_wholly(spare, dtype)
         cast = tree_map_only(
             torch.Tensor, lambda t: t.to(dtype if t.is_floating_point() else None, copy=True), list(inputs)
         )
         seed_everything(self.seed)
         with like_gpu(self.problem.device, self._sources(inputs)):
-            return tensors_in(spare.to(dtype)(*cast))
+            return Structure(spare(*cast)).tensors
 
     def _sources(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         return tensors_in((inputs, self.model.state_dict()))
 
-    def _snapshot(self, *, buffers_only: bool = False) -> _Snapshot:
-        kept = {name: pair for name, pair in (self._state or {}).items() if name in self._buffers or not buffers_only}
-        return {name: (theirs.clone(), ours.clone()) for name, (theirs, ours) in kept.items()}
-
-    def _restore(self, snapshot: _Snapshot) -> None:
-        for name, saved_pair in snapshot.items():
-            for tensor, saved in zip((self._state or {})[name], saved_pair, strict=True):
-                tensor.copy_(saved)
-
     @contextlib.contextmanager
-    def _check(self, name: str, case: str = "") -> Iterator[None]:
-        before = self._snapshot(buffers_only=True)
+    def _check(self, name: str, case: str = "", *, refusal: str = "") -> Iterator[None]:
+        """`refusal` opens the note where the model itself raises."""
+        before = Snapshot(self.model)
         try:
             yield
         except InputError as error:
             if name == OWN_INPUTS or is_out_of_memory(error.__cause__):
                 raise
-            self.notes.append(f"Not checked with {name}, which the model itself refuses: {error}")
-            self._restore(before)
+            refusal = refusal or f"Not checked with {name}, which the model itself refuses"
+            self.notes.append(f"{refusal}: {error}")
+            before.restore()
             return
         except RejectedError as miss:
             miss.detail = f"With {name}{case}, {miss.detail}" if miss.cause != Cause.COMPILE else miss.detail
@@ -280,7 +309,7 @@ def has_constant_output(problem: LoadedProblem, model: torch.nn.Module, seed: in
     def outputs(draw: int) -> list[torch.Tensor]:
         inputs = problem.inputs(seed + 1 + draw)  # on the CPU, the model's own seed would draw its weights again
         seed_everything(seed)
-        return tensors_in(model(*inputs))
+        return Structure(model(*inputs)).tensors
 
     first = [output.clone() for output in outputs(0)]
     if not all(_are_alike(first, outputs(draw)) for draw in range(1, SEEDS)):
@@ -298,19 +327,6 @@ def _are_alike(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) ->
         return all(bool((tensor == one.flatten()[0]).all()) for tensor in (one, other))
 
     return len(first) == len(second) and all(map(alike, first, second))
-
-
-def _paired_state(model: torch.nn.Module, submission: torch.nn.Module) -> _Snapshot | None:
-    """Each tensor of the model with the submission's: by name or, failing that, by its seeded value."""
-    theirs, ours = model.state_dict(), submission.state_dict()
-    by_name = theirs.keys() == ours.keys()
-    if len(theirs) != len(ours):
-        return None
-    pairs = dict(
-        zip(theirs, zip(theirs.values(), map(ours.get, theirs) if by_name else ours.values(), strict=True), strict=True)
-    )
-    alike: Callable[[Any, Any], bool] = (lambda a, b: a.shape == b.shape) if by_name else identical
-    return pairs if all(alike(*pair) for pair in pairs.values()) else None  # type: ignore[return-value]
 
 
 def _is_data(tensor: torch.Tensor) -> bool:

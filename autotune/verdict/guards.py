@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autotune.problem.loaded import tensors_in
 from autotune.verdict.compare import identical
 from autotune.verdict.results import Cause, RejectedError
 from autotune.verdict.timing import synchronize
@@ -27,6 +26,8 @@ _ALLOCATORS = (
 
 class Guards(TorchDispatchMode):
     """Inside it every `empty` tensor, from Python or C++, is poisoned and has a band on each side."""
+
+    only_allocates = True  # exports run under no other dispatch mode, which could not see their kernels
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -71,21 +72,21 @@ def run_guarded(
     arguments: Sequence[Any],
     device: torch.device,
     expected_after: Sequence[Any] | None = None,
-) -> tuple[list[torch.Tensor], list[Any]]:
-    """Calls on copies of the arguments, and returns the outputs and those copies.
+) -> tuple[Any, list[Any]]:
+    """Calls on copies of the arguments, and returns the result and those copies.
 
     Each copy must end as it began, except where `expected_after` holds None.
     """
     guards = Guards()
     copies = [guards.copy_of(value) if isinstance(value, torch.Tensor) else value for value in arguments]
     with guards:
-        outputs = tensors_in(function(*copies))
+        result = function(*copies)
     synchronize(device)
     guards.check()
     for position, (copy, wanted) in enumerate(zip(copies, expected_after or arguments, strict=True)):
         if isinstance(wanted, torch.Tensor) and not identical(copy, wanted):
             raise RejectedError(Cause.STRAY_WRITE, f"it changes its argument {position}")
-    return outputs, copies
+    return result, copies
 
 
 def _layout(tensor: torch.Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]:

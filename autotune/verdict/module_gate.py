@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from autotune.build.cache import private_folder
 from autotune.problem.loaded import LoadedProblem, seed_everything, tensors_in
@@ -16,15 +17,19 @@ from autotune.verdict.compare import any_is_half, measure_errors, root_mean_squa
 from autotune.verdict.failures import RaisedError, blaming_candidate
 from autotune.verdict.results import Cause, Judgement, RejectedError, Setup
 from autotune.verdict.standalone import small_inputs
+from autotune.verdict.state import attributes_of
+from autotune.verdict.structure import Structure
 
 
 @dataclass(frozen=True)
 class _Step:
     """What a forward and a backward leave."""
 
+    returned: Structure
     outputs: dict[str, torch.Tensor]
     gradients: dict[str, torch.Tensor]
     buffers: dict[str, torch.Tensor]
+    attributes: dict[str, torch.Tensor]  # the tensors that are neither parameters nor buffers
     fallback: str | None
 
 
@@ -60,8 +65,10 @@ class ModuleGate:
             self._notes.append(f"Gradients in {mode} were not checked, because Model has none: {refusal.detail}")
             return
         half, eager = any_is_half(tensors_in((inputs, theirs.state_dict()))), self._step(ours, inputs)
+        eager.returned.require_like(wanted.returned, f"with gradients in {mode}, ")
         _require_close(f"in {mode}, the gradient of", eager.gradients, wanted.gradients, half)
         _require_close(f"after a backward in {mode},", eager.buffers, wanted.buffers, half)
+        _require_close(f"after a backward in {mode},", eager.attributes, wanted.attributes, half)
         self._checks.append(f"gradients in {mode}")
         if eager.fallback:
             self._notes.append(f"With gradients in {mode}, {eager.fallback}")
@@ -75,7 +82,8 @@ class ModuleGate:
                 self._notes.append(f"torch.compile(fullgraph=True) takes neither this nor Model in {mode}.")
                 return
             raise
-        for what, part in (("", "outputs"), (" the gradient of", "gradients"), ("", "buffers")):
+        compiled.returned.require_like(eager.returned, f"compiled in {mode}, ")
+        for what, part in (("", "outputs"), (" the gradient of", "gradients"), ("", "buffers"), ("", "attributes")):
             _require_close(f"compiled in {mode},{what}", getattr(compiled, part), getattr(eager, part), half)
         self._checks.append(f"torch.compile in {mode}")
 
@@ -93,15 +101,26 @@ class ModuleGate:
         self._namespace["WARNED"].clear()
         with blaming_candidate(), warnings.catch_warnings(record=True, action="always") as warned:
             seed_everything(self._seed)
-            outputs = tensors_in(call(*given))
+            returned = Structure(call(*given))
+            outputs = returned.tensors
             if ends := [output for output in outputs if output.requires_grad]:
                 seed_everything(self._seed)
                 torch.autograd.backward(ends, [torch.randn(end.shape, device=end.device).to(end.dtype) for end in ends])
         leaves |= dict(model.named_parameters())
+        buffers = dict(model.named_buffers())
+        registered = {id(tensor) for tensor in (*model.parameters(), *buffers.values())}
+        attributes = {
+            name + keystr(path): leaf.detach()
+            for name, value in attributes_of(model).items()
+            for path, leaf in tree_leaves_with_path(value)
+            if torch.is_tensor(leaf) and id(leaf) not in registered
+        }
         return _Step(
+            returned,
             {f"output {at}": output.detach() for at, output in enumerate(outputs)},
             {name: leaf.grad.to_dense() for name, leaf in leaves.items() if leaf.grad is not None},
-            dict(model.named_buffers()),
+            buffers,
+            attributes,
             next((str(each.message) for each in warned if str(each.message).startswith("ModelNew falls")), None),
         )
 
@@ -115,6 +134,8 @@ def _require_close(what: str, got: dict[str, torch.Tensor], wanted: dict[str, to
     scales = {name: root_mean_square(tensor) for name, tensor in wanted.items()}
     for name, tensor in wanted.items():
         scale = max(scales[name], 0.1 * max(scales.values()))
-        errors = measure_errors(got.get(name, torch.zeros_like(tensor)), tensor, scale, half=half)
+        if (ours := got.get(name, torch.zeros_like(tensor))).shape != tensor.shape:
+            raise RejectedError(Cause.WRONG, f"{what} {name} has shape {tuple(ours.shape)}, not {tuple(tensor.shape)}")
+        errors = measure_errors(ours, tensor, scale, half=half)
         if errors.relative > 1:
             raise RejectedError(Cause.WRONG, f"{what} {name} is off by up to {errors.largest:.4g}")

@@ -7,6 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from autotune.verdict.compare import FLOAT_TOLERANCE, HALVES
+from autotune.verdict.like_gpu import unaltered
 
 _CHOOSERS = ("argmax", "argmin", "max", "min")
 
@@ -36,7 +37,7 @@ def settle_ties(
     for position, (ours, theirs) in enumerate(zip(outputs, wanted, strict=False)):
         if not (ours.dtype == theirs.dtype == torch.int64 and ours.shape == theirs.shape) or torch.equal(ours, theirs):
             continue
-        with _Choices() as choices:
+        with unaltered(), _Choices() as choices:
             rerun()
         for values, dim, chosen in choices.made:
             if torch.equal(chosen.flatten(), theirs.flatten()) and 0 <= ours.min() <= ours.max() < values.shape[dim]:

@@ -19,6 +19,7 @@ from autotune.candidate.python import StageReference
 from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.problem.loaded import LoadedProblem, tensors_in
+from autotune.problem.lost_arguments import keeping_arguments
 from autotune.problem.ranges import Sizes, require_run_time_sizes, timed_sizes
 from autotune.problem.source import blaming, describe_error
 from autotune.process.nursery import announce
@@ -28,6 +29,7 @@ from autotune.verdict.bench import Bench, RangeBench, each_over_range, over_rang
 from autotune.verdict.failures import blaming_candidate, is_out_of_memory
 from autotune.verdict.gate import Gate, has_constant_output
 from autotune.verdict.results import Baseline, Cause, Device, Hearing, Judgement, RejectedError, Setup, Verdict
+from autotune.verdict.structure import Structure
 from autotune.verdict.timing import Timer, Work, synchronize
 
 BASELINE_BUDGET_MS = 100  # where there is a submission, eager is timed again beside it
@@ -207,7 +209,7 @@ class Worker:
                 model = self._problem.model(setup.seed) if model is None else model
                 inputs = self._problem.at(sizes or {}).inputs(setup.seed)
                 with Probe() as probe:
-                    outputs = model(*inputs)
+                    outputs = Structure(model(*inputs)).tensors
             moved = sum(tensor.nbytes for tensor in tensors_in((inputs, model.state_dict(), outputs)))
             self._surveys[key] = _Survey(probe.arithmetic, moved, probe.bfloat16_operations)
         return self._surveys[key]
@@ -241,7 +243,7 @@ class Worker:
         """For code that runs the reference; a candidate's rejection goes through."""
         rejection = None
         try:
-            with blaming(self._problem.path):
+            with blaming(self._problem.path), keeping_arguments():
                 try:
                     yield
                 except RejectedError as miss:
