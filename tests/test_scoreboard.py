@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from autotune import reports
 from autotune.cli.commands import app
 from autotune.study import known
 from autotune.study.records import Run, StageResult, Trial, Winner
+from autotune.suite import provenance
 from autotune.suite.entrants import find_entrants
 from autotune.suite.row import Demand, Row
 from autotune.suite.score import scoreboard
@@ -35,7 +37,7 @@ def stored(folder, rows, on_gpu=True):
     entrants, _ = find_entrants([folder / name for name in rows], {}, autotune.Options(), outside=folder / "suite")
     standings = Standings(entrants, folder / "suite", GPU, None, on_gpu=on_gpu)
     for entrant, row in zip(entrants, rows.values(), strict=True):
-        standings.keep(entrant, row, None)
+        standings.keep(entrant, row, "# gated\nModelNew = Model\n" if row.status == "tuned" else None)
     return standings
 
 
@@ -122,6 +124,60 @@ def test_a_row_without_peak_memory_still_counts(tmp_path):
     [file] = tmp_path.glob("suite/gpu/*.json")
     file.write_text("\n".join(line for line in file.read_text().splitlines() if "peak_bytes" not in line))
     assert read(tmp_path)["rows"][0]["speedup"] == 4.0
+
+
+def test_a_row_is_outdated_by_its_own_families_and_by_the_runtime(tmp_path, monkeypatch):
+    templates = shutil.copytree(provenance.TEMPLATES, tmp_path / ".templates")
+    monkeypatch.setattr("autotune.candidate.cuda.TEMPLATES", templates)
+    monkeypatch.setattr(provenance, "PACKAGE", tmp_path / ".package")
+    (runtime := tmp_path / ".package" / "runtime" / "launch.py").parent.mkdir(parents=True)
+    runtime.write_text("one = 1\n")
+    rows = {f"{family}.py": tuned(1.0, 2.0, families=[family]) for family in ("pointwise", "scan")}
+    stored(tmp_path, rows | {"uncovered.py": Row(status="not_covered")})
+
+    def outdated():
+        return [row["outdated"] for row in read(tmp_path)["rows"]]
+
+    runtime.write_bytes(b"one = 1\r\n")
+    assert outdated() == [False, False, False] and read(tmp_path, refresh=True)["stopped"] == "done"
+    (templates / "scan" / "kernel.cu.j2").write_text("// edited")
+    assert outdated() == [False, True, True]
+    runtime.write_text("one = 2\n")
+    assert outdated() == [True, True, True]
+
+
+def test_a_row_that_does_not_say_what_made_it_is_whole_and_outdated(tmp_path):
+    stored(tmp_path, {"1_a.py": tuned(1.0, 4.0)})
+    [file] = tmp_path.glob("suite/gpu/*.json")
+    row = json.loads(file.read_text())["row"]
+    older = {name: row[name] for name in row.keys() - {"families", "made_by", "checksum"}}
+    file.write_text(json.dumps({"format": 1, "row": older}))
+    board = read(tmp_path)
+    assert (board["rows"][0]["speedup"], board["summary"]["outdated"], board["warnings"]) == (4.0, 1, [])
+    assert (board["stopped"], read(tmp_path, refresh=True)["stopped"]) == ("done", "timeout")
+    shown = CliRunner().invoke(app, ["suite", str(tmp_path), "--study", str(tmp_path / "suite"), "--device", "cuda"])
+    assert all(
+        "tuned, outdated" in text and "--refresh" in text
+        for text in (shown.stdout, Path(board["markdown"]).read_text())
+    )
+    assert next(csv.DictReader(Path(board["csv"]).read_text().splitlines()))["outdated"].lower() == "true"
+    with pytest.raises(autotune.NoKernelError, match="1_a.py: It is outdated.*suite --refresh"):
+        autotune.export(tmp_path, tmp_path / "run", format="kernelbench-run", level=1, study=tmp_path / "suite")
+
+
+def test_an_export_that_changed_or_is_gone_is_not_handed_out(tmp_path):
+    stored(tmp_path, {f"{name}.py": tuned(1.0, 4.0) for name in ("1_copied", "2_edited", "3_gone")})
+    copied, edited, gone = sorted(tmp_path.glob("suite/gpu/*.py"))
+    gated = copied.read_bytes()
+    copied.write_bytes(gated.replace(b"\n", b"\r\n"))
+    edited.write_bytes(gated.replace(b"gated", b"gaten"))
+    gone.unlink()
+    board = read(tmp_path)
+    assert [row["status"] for row in board["rows"]] == ["tuned", "pending", "pending"]
+    assert board["stopped"] == "timeout" and len(board["warnings"]) == 2
+    found = autotune.export(tmp_path, tmp_path / "run", format="kernelbench-run", level=1, study=tmp_path / "suite")
+    assert [file.read_bytes() for file in (tmp_path / "run").iterdir()] == [gated]
+    assert "has changed since" in found["missing"]["2_edited.py"] and "Cannot read" in found["missing"]["3_gone.py"]
 
 
 def test_names_and_reasons_stay_text(tmp_path):

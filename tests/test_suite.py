@@ -18,6 +18,7 @@ from sandbox import wait_until
 import autotune
 from autotune.build.result import Build
 from autotune.problem.loaded import LoadedProblem
+from autotune.suite import provenance
 from autotune.suite.builds import Share, SharedBuilds
 from autotune.suite.entrants import find_entrants
 from autotune.verdict.gate import has_constant_output
@@ -85,6 +86,23 @@ def test_a_suite_survives_its_problems_a_kill_and_a_move(tmp_path, device):
     assert (again["new_rows"], again["rows"]) == (0, board["rows"])
     assert autotune.suite(problems, trials=2, timeout=0, study=folder, options=options)["stopped"] == "timeout"
     assert json.loads(json.dumps(board))["summary"]["failed"] == 3
+
+
+def test_refresh_makes_the_export_again_and_repeats_no_trial(tmp_path, monkeypatch):
+    problems = write_all(tmp_path / "problems", {"mask.py": problem_text("x > 0.5", "torch.rand(3, 50)")})
+
+    def run(**more):
+        options = autotune.Options(device="cpu", jobs=1)
+        board = autotune.suite(problems, trials=1, study=tmp_path / "suite", options=options, **more)
+        [row] = board["rows"]
+        return board["new_rows"], row["outdated"], row["trials"], Path(row["export"]).read_text().endswith("# older\n")
+
+    with monkeypatch.context() as older:
+        older.setattr(provenance, "PACKAGE", tmp_path)
+        older.setattr("autotune.submission.finals.with_header", lambda lines, text: text + "# older\n")
+        assert run() == (1, False, 1, True)
+    assert run() == (0, True, 1, True)
+    assert run(refresh=True) == (1, False, 1, False)
 
 
 def test_problems_are_named_apart_and_in_natural_order(tmp_path):

@@ -39,6 +39,7 @@ def suite(
     timeout: float | None = None,
     compile: bool = False,
     retry: bool = False,
+    refresh: bool = False,
     record: PathLike | None = None,
     csv: PathLike | None = None,
     markdown: PathLike | None = None,
@@ -47,8 +48,9 @@ def suite(
 ) -> Report:
     """Tunes every problem in the files and folders, and returns the scoreboard.
 
-    `study` is the suite's folder. A problem's finished row there is kept unless more is asked of it, or unless it
-    has no submission and `retry` is set. `on_progress` gets each new row.
+    `study` is the suite's folder. A problem's finished row there is kept unless more is asked of it, its export has
+    changed, it has no submission and `retry` is set, or older templates made it and `refresh` is set.
+    `on_progress` gets each new row.
     """
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     _require_usable(trials, options)
@@ -77,7 +79,7 @@ def suite(
         if compile and not on_gpu:
             standings.warnings.append("--compile is left out on the host, where its time would say nothing.")
         demand = Demand(trials=trials, compile=compile and on_gpu)
-        work = standings.unfinished(demand, retry=retry)
+        work = standings.unfinished(demand, retry=retry, refresh=refresh)
         left = {entrant.key for entrant, _ in work}
 
         def on_row(entrant: Entrant, row: Row, submission: str | None) -> None:

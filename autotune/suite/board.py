@@ -17,6 +17,7 @@ CSV_COLUMNS = (
     *("problem", "status", "device", "mode", "eager_ms", "compile_ms", "ms", "floor_ms", "speedup", "arithmetic"),
     *("launches", "library_call", "library_ops", "constant_output", "slower_than_eager", "error", "trials"),
     *("seconds", "torch", "reason", "compile_failure", "notes", "export", "peak_bytes", "eager_peak_bytes"),
+    "outdated",
 )
 
 
@@ -49,7 +50,7 @@ def _mean(heading: str, key: str, count: str, needs: str) -> _Column:
 
 def result_of(line: Report) -> str:
     marks = ["slower than eager"] * bool(line["slower_than_eager"]) + ["constant"] * bool(line["constant_output"])
-    return ", ".join([line["status"].replace("_", " "), *marks])
+    return ", ".join([line["status"].replace("_", " "), *marks, *["outdated"] * line["outdated"]])
 
 
 _PROBLEMS = (
@@ -118,6 +119,8 @@ def legend(board: Report) -> list[str]:
         board["tf32"] and "Matrix products could use TF32, in the baselines too.",
         board.get("vary") and f"With {' '.join(vary_flags(board['vary']))}: times are geometric means over the range.",
         board["settings"] and f"With {' '.join(f'{name}={value}' for name, value in board['settings'].items())}.",
+        summary["outdated"]
+        and f"{summary['outdated']} rows are outdated, made by older templates: --refresh measures them again.",
         summary[Status.PENDING] and f"{summary[Status.PENDING]} problems are pending: the same command goes on.",
     ]
     return list(filter(None, lines))

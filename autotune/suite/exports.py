@@ -9,10 +9,10 @@ from autotune import reports
 from autotune.api.files import runs_in
 from autotune.errors import InputError, NoKernelError
 from autotune.options import Options
-from autotune.problem.source import Problem, read_text
+from autotune.problem.source import Problem
 from autotune.suite.entrants import Entrant, find_entrants
 from autotune.suite.folder import Shelf
-from autotune.suite.row import Status
+from autotune.suite.row import Row, Status
 
 
 @dataclass
@@ -39,14 +39,29 @@ def suite_exports(problems: Path, folder: Path, settings: Mapping[str, Any], opt
     found = Exports(on_gpu, shelf.warnings)
     found.warnings += ["These were not tuned on a GPU, and each file says so."] * (not on_gpu)
     for entrant in entrants:
-        row = rows.get(entrant.name)
-        if entrant.problem and row and row.status == Status.TUNED:
-            found.texts.append((entrant.problem, read_text(shelf.export(entrant.key))))
-        else:
-            found.missing[entrant.name] = (row.reason or row.status) if row else entrant.unreadable or "not run"
+        if not (entrant.problem and (row := rows.get(entrant.name))):
+            found.missing[entrant.name] = entrant.unreadable or "not run"
+            continue
+        try:
+            found.texts.append((entrant.problem, _submission(shelf, entrant.key, row)))
+        except NoKernelError as error:
+            found.missing[entrant.name] = str(error)
     if not found.texts:
-        raise NoKernelError(f"No problem of {problems} has a submission in {folder}.")
+        reasons = {why: name for name, why in reversed(found.missing.items())}
+        listed = "".join(f"\n{name}: {why}" for why, name in reversed(reasons.items()))
+        raise NoKernelError(f"No problem of {problems} has a submission in {folder}.{listed}")
     return found
+
+
+def _submission(shelf: Shelf, key: str, row: Row) -> str:
+    if row.status != Status.TUNED:
+        raise NoKernelError(row.reason or row.status)
+    if shelf.is_outdated(row):
+        raise NoKernelError("It is outdated, made by older templates: `autotune suite --refresh` makes it again.")
+    try:
+        return shelf.submission(key, row)
+    except InputError as error:
+        raise NoKernelError(f"{error} `autotune suite` makes it again.") from None
 
 
 def _held_instead(folder: Path, entrants: Sequence[Entrant]) -> str:

@@ -4,21 +4,27 @@ import contextlib
 import json
 import types
 import typing
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from autotune.api.files import write
 from autotune.errors import InputError
+from autotune.problem.source import read_text
 from autotune.rig import Options
 from autotune.study.known import Entry
 from autotune.study.lock import only_writer
 from autotune.study.place import InDatabase, Place
 from autotune.study.url import Url
+from autotune.suite.provenance import Provenance, checksum
 from autotune.suite.row import Row, Status
 
 FORMAT_VERSION = 1
-_MAY_BE_MISSING = dict.fromkeys(("peak_bytes", "eager_peak_bytes"))  # from a row of this format
+# From a row of this format.
+_MAY_BE_MISSING: dict[str, Any] = {
+    "families": [],
+    **dict.fromkeys(("peak_bytes", "eager_peak_bytes", "made_by", "checksum")),
+}
 
 
 class Shelf:
@@ -32,6 +38,7 @@ class Shelf:
         self.path = folder / ("gpu" if on_gpu else "host")
         self.url = None if options.storage is None else Url.parse(options.storage)
         self.warnings: list[str] = []
+        self._provenance = Provenance()
 
     def study(self, key: str) -> Place:
         """In a database it is named after the folder alone, which may lie elsewhere on another machine."""
@@ -59,16 +66,36 @@ class Shelf:
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
         except (ValueError, KeyError, TypeError, RecursionError) as error:
-            self.warnings.append(f"{path} is damaged ({error}), so its problem counts as not yet run.")
+            warning = f"{path} is damaged ({error}), so its problem counts as not yet run."
+            self.warnings += [warning] * (warning not in self.warnings)
             return None
 
-    def keep(self, key: str, row: Row, submission: str | None) -> None:
-        """The row goes last, so that a kill leaves none without its export."""
+    def is_outdated(self, row: Row) -> bool:
+        return row.made_by != self._provenance.digest(row.families)
+
+    def submission(self, key: str, row: Row) -> str:
+        """A tuned row's export. Raises InputError unless that is the file which passed the gate."""
+        text = read_text(self.export(key))
+        if row.checksum not in (None, checksum(text)):
+            raise InputError(f"{self.export(key)} has changed since it passed the gate.")
+        return text
+
+    def present_submission(self, key: str) -> str | None:
+        """The export, if today's templates made it and it is whole."""
+        with contextlib.suppress(InputError):
+            if (row := self.read(key)) and row.status == Status.TUNED and not self.is_outdated(row):
+                return self.submission(key, row)
+        return None
+
+    def keep(self, key: str, row: Row, submission: str | None) -> Row:
+        """Returns the row as it is stored. It goes last, so that a kill leaves none without its export."""
+        row = replace(row, made_by=self._provenance.digest(row.families), checksum=submission and checksum(submission))
         if submission:
             write(self.export(key), submission)
         write(self.row_file(key), json.dumps({"format": FORMAT_VERSION, "row": asdict(row)}, indent=1) + "\n")
         if not submission:
             self.export(key).unlink(missing_ok=True)
+        return row
 
 
 def only_suite_in(folder: Path) -> contextlib.AbstractContextManager[None]:

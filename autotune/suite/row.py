@@ -47,6 +47,9 @@ class Row:
     seconds: float = 0.0  # for which it had the device
     asked: Demand = Demand(trials=0)
     known: list[dict[str, str]] = field(default_factory=list)  # its lines for the table of best known configurations
+    families: list[str] = field(default_factory=list)  # that competed for the stages of its submission
+    made_by: str | None = None  # the digest of their templates and of the runtime
+    checksum: str | None = None  # of its export
 
     def meets(self, demand: Demand, *, retry: bool = False) -> bool:
         """Whether measuring it again would add nothing that is asked for."""

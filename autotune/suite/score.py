@@ -1,7 +1,7 @@
 """The scoreboard's figures. Every problem counts, and one without a submission counts as eager's time."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import PurePath
 from statistics import geometric_mean
@@ -11,11 +11,12 @@ from autotune.suite.row import Row, Status
 from autotune.verdict.results import TIE
 
 _GPU_ONLY = ("fast_1", "fast_2", "speedup", "over_compile", "compile_speedup", "floor_speedup")
+_NOT_SHOWN = ("asked", "known", "families", "made_by", "checksum")
 
 
-def scoreboard(rows: Mapping[str, Row], *, on_gpu: bool) -> Report:
-    """`rows` is by the problem's name. Where there are several folders or cards, each also gets a summary."""
-    lines = [_line(name, row, on_gpu) for name, row in rows.items()]
+def scoreboard(rows: Mapping[str, Row], *, on_gpu: bool, outdated: Collection[str] = ()) -> Report:
+    """`rows` and `outdated` go by the problem's name. Of several folders or cards, each also gets a summary."""
+    lines = [_line(name, row, on_gpu) | {"outdated": name in outdated} for name, row in rows.items()]
 
     def summaries(groups: Sequence[str | None]) -> Report:
         names = list(dict.fromkeys(filter(None, groups)))
@@ -34,7 +35,7 @@ def scoreboard(rows: Mapping[str, Row], *, on_gpu: bool) -> Report:
 def _line(name: str, row: Row, on_gpu: bool) -> Report:
     is_tuned = row.status == Status.TUNED
     speedup = row.eager_ms / row.ms if is_tuned and row.eager_ms and row.ms else 1.0
-    stored = {key: value for key, value in asdict(row).items() if key not in ("asked", "known")}
+    stored = {key: value for key, value in asdict(row).items() if key not in _NOT_SHOWN}
     return {
         "problem": name,
         **stored,
@@ -53,6 +54,7 @@ def _summary(lines: Sequence[Report], on_gpu: bool) -> Report:
         **{status.value: statuses[status] for status in Status},
         "no_library_call": sum(line["library_call"] is False for line in lines),
         "constant_output": sum(bool(line["constant_output"]) for line in lines),
+        "outdated": sum(line["outdated"] for line in lines),
         "devices": sorted({line["device"] for line in lines if line["device"]}),
         "with_compile": len(compiled),
         "with_floor": len(floored),

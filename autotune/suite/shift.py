@@ -88,7 +88,7 @@ class Shift:
 
     def _tune(self, case: Case, deadline: float) -> None:
         with self._on_device(case.entrant, turn := self._held[case]):
-            turn.tune(deadline)
+            turn.tune(deadline, self._shared.shelf.present_submission(case.entrant.key))
         self._finish(case)
 
     def _finish(self, case: Case) -> None:

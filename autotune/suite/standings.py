@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune.api.files import PathLike, Settings, write
+from autotune.errors import InputError
 from autotune.reports import Report
 from autotune.rig import Options
 from autotune.study.known import Entry
@@ -35,17 +36,20 @@ class Standings:
         # Copies of one problem in several folders are measured once.
         self._distinct = {entrant.key: entrant for entrant in reversed(entrants) if entrant.problem}
         self._rows = {key: row for key in self._distinct if (row := self.shelf.read(key))}
+        self._damaged = {key: why for key, row in self._rows.items() if (why := self._damage(key, row))}
+        self.warnings += [f"{why} Its problem counts as not yet run." for why in self._damaged.values()]
         self._stem = folder / "-".join(filter(None, ["scoreboard", options.dtype, "host" * (not on_gpu)]))
         gpus = Shelf(folder, options, on_gpu=True)
         if not on_gpu and (count := sum(gpus.row_file(key).exists() for key in self._distinct)):
             self.warnings.append(f"{count} rows from a GPU are kept apart: `--device cuda --timeout 0` shows them.")
 
-    def unfinished(self, demand: Demand, *, retry: bool) -> list[tuple[Entrant, Demand]]:
+    def unfinished(self, demand: Demand, *, retry: bool, refresh: bool = False) -> list[tuple[Entrant, Demand]]:
         """A row that is measured again keeps what was asked of it before."""
         work = []
         for entrant in self._entrants:
             old = self._rows.get(entrant.key)
-            if self._distinct.get(entrant.key) is entrant and not (old and old.meets(demand, retry=retry)):
+            is_void = entrant.key in self._damaged or (refresh and old and self.shelf.is_outdated(old))
+            if self._distinct.get(entrant.key) is entrant and (is_void or not (old and old.meets(demand, retry=retry))):
                 before = old.asked if old else demand
                 trials, with_compile = max(demand.trials, before.trials), demand.compile or before.compile
                 work.append((entrant, replace(demand, trials=trials, compile=with_compile)))
@@ -53,11 +57,11 @@ class Standings:
 
     def keep(self, entrant: Entrant, row: Row, submission: str | None) -> None:
         old = self._rows.get(entrant.key)
-        if row.status == Status.FAILED and old and old.status == Status.TUNED:
+        if row.status == Status.FAILED and old and old.status == Status.TUNED and entrant.key not in self._damaged:
             self.warnings.append(f"{entrant.name} keeps its earlier row, because it failed this time: {row.reason}")
             return
-        self.shelf.keep(entrant.key, row, submission)
-        self._rows[entrant.key] = row
+        self._rows[entrant.key] = self.shelf.keep(entrant.key, row, submission)
+        self._damaged.pop(entrant.key, None)
 
     def entries(self) -> list[Entry]:
         return [Entry.of_cells(cells) for row in self._rows.values() for cells in row.known]
@@ -66,7 +70,11 @@ class Standings:
         """Writes the scoreboard into the folder, and to the given files too."""
         files = {"csv": f"{self._stem}.csv", "markdown": f"{self._stem}.md"}
         rows = {entrant.name: self._row_of(entrant) for entrant in self._entrants}
-        report: Report = scoreboard(rows, on_gpu=self._on_gpu) | self._about | files | {"warnings": self.warnings}
+        stale = {key for key, row in self._rows.items() if self.shelf.is_outdated(row)} - self._damaged.keys()
+        outdated = {entrant.name for entrant in self._entrants if entrant.key in stale}
+        report: Report = (
+            scoreboard(rows, on_gpu=self._on_gpu, outdated=outdated) | self._about | files | {"warnings": self.warnings}
+        )
         for line, entrant in zip(report["rows"], self._entrants, strict=True):
             study, export = self.shelf.study(entrant.key), self.shelf.export(entrant.key)
             line["study"] = name_of(study) if (study.exists() if isinstance(study, Path) else line["trials"]) else None
@@ -82,4 +90,13 @@ class Standings:
     def _row_of(self, entrant: Entrant) -> Row:
         if entrant.problem is None:
             return Row(status=Status.FAILED.value, reason=entrant.unreadable)
-        return self._rows.get(entrant.key) or Row()
+        return Row() if entrant.key in self._damaged else self._rows.get(entrant.key) or Row()
+
+    def _damage(self, key: str, row: Row) -> str | None:
+        """Why its export cannot be used."""
+        try:
+            if row.status == Status.TUNED:
+                self.shelf.submission(key, row)
+        except InputError as error:
+            return str(error)
+        return None

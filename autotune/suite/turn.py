@@ -78,9 +78,13 @@ class Turn:
             self._share.start(session.job_of(for_other_mode))
         self.is_searching = True
 
-    def tune(self, deadline: float) -> None:
-        """At the deadline the row stays pending, and the trials so far are in the study."""
+    def tune(self, deadline: float, present: str | None) -> None:
+        """At the deadline the row stays pending, and the trials so far are in the study.
+
+        The study's winner may carry an older runtime, so it stands only where it is the row's `present` submission.
+        """
         row, run, session = self.row, self._ledger.run, self._session
+        rules = session.rig.options.rules
         try:
             row.stopped = self._search.run(deadline=deadline, hangs=HANGS).value
         finally:
@@ -89,7 +93,7 @@ class Turn:
             return
         if row.stopped == Stop.HANGING:
             row.notes.append(f"Its search was given up after {HANGS} trials had hung.")
-        if not run.is_decided(session.rig.options.rules):
+        if not (present and run.winner and run.winner.submission == present and run.is_decided(rules)):
             self._ledger.crown(Finals(session, run).winner())
         winner, report = run.winner, reports.of_run(run, self._study)
         if not (winner and winner.submission and winner.judgement):
@@ -102,6 +106,7 @@ class Turn:
         row.launches = sum(stage.for_config(ours[stage.key]).launches for stage in stages if stage.key in ours)
         row.arithmetic, row.error = report["best"]["arithmetic"], winner.judgement.verdict.error
         row.notes += winner.judgement.verdict.notes
+        row.families = sorted({name for stage in (*stages, *session.plan.other.stages) for name in stage.by_template})
         row.known = [entry.cells() for entry in session.entries(run)]
         self._note_times(winner.judgement)
         row.status, self.submission = Status.TUNED.value, winner.submission
