@@ -41,9 +41,8 @@ class _Widened(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, given = getattr(func, "__name__", ""), (args, kwargs or {})
         tensors = tensors_in(given) if name.startswith(_COARSE) else []
-        if not any_is_half(tensors[:1]) or given[1].get("out") is not None:
-            return func(*args, **(kwargs or {}))
-        if any(isinstance(leaf, torch.dtype) for leaf in tree_leaves(given)):
+        is_coarse = any_is_half(tensors[:1]) and given[1].get("out") is None
+        if not is_coarse or any(isinstance(leaf, torch.dtype) for leaf in tree_leaves(given)):
             return func(*args, **(kwargs or {}))
         wide = tree_map_only(torch.Tensor, lambda tensor: tensor.float() if tensor.dtype in HALVES else tensor, given)
         result = func(*wide[0], **wide[1])

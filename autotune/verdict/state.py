@@ -12,6 +12,7 @@ from autotune.verdict.compare import RELATIVE, identical, measure_errors, root_m
 from autotune.verdict.results import Cause, RejectedError
 from autotune.verdict.structure import Structure
 
+_SCALARS = frozenset((bool, int, float, str, type(None)))
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
@@ -39,7 +40,7 @@ class Snapshot:
         self._model = model
         self._bound = {name: _with_new_containers(value) for name, value in attributes_of(model).items()}
         self._copies = {
-            name: [(tensor, tensor.detach().clone()) for tensor in tensors_in(value) if is_kept(name, tensor)]
+            name: [(tensor, tensor.detach().clone()) for tensor in _tensors_of(value) if is_kept(name, tensor)]
             for name, value in self._bound.items()
         }
 
@@ -49,7 +50,7 @@ class Snapshot:
         return {
             name
             for name in (now.keys() | self._bound.keys()).difference(ignoring)
-            if self._is_rebound(name, now) or not all(_is_unchanged(*pair) for pair in self._copies[name])
+            if self._is_rebound(name, now) or not all(_are_same(*pair) for pair in self._copies[name])
         }
 
     def restore(self, names: Collection[str] | None = None) -> None:
@@ -143,7 +144,9 @@ class SharedState:
                 if our.shape != their.shape or our.is_floating_point() != their.is_floating_point():
                     layouts = (f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in (our, their))
                     raise RejectedError(Cause.WRONG, f"afterwards {name} is {', not '.join(layouts)}")
-                errors = measure_errors(our.to(their.device), their, root_mean_square(their), half=half)
+                if _are_same(our := our.to(their.device), their):  # as most are, and that is quicker to see
+                    continue
+                errors = measure_errors(our, their, root_mean_square(their), half=half)
                 # The reference's own mean is only as exact as the spread of its data allows.
                 if errors.relative > most and (errors.largest > (1e-5 if half else 1e-7) or "mean" not in name):
                     raise RejectedError(Cause.WRONG, f"afterwards {name} is off by up to {errors.largest:.4g}")
@@ -197,10 +200,18 @@ def _owner_of(model: torch.nn.Module, name: str) -> tuple[torch.nn.Module, str]:
     return model.get_submodule(prefix), attribute
 
 
+def _tensors_of(value: Any) -> list[torch.Tensor]:
+    """As `tensors_in`, which is too slow for every number and size of every layer."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    parts = value if isinstance(value, tuple) else [value]
+    return [] if all(type(part) in _SCALARS for part in parts) else tensors_in(value)
+
+
 def _with_new_containers(value: Any) -> Any:
     """The same leaves, out of reach of a later `append`."""
     return tree_map(lambda leaf: leaf, value) if isinstance(value, list | dict) else value
 
 
-def _is_unchanged(tensor: torch.Tensor, saved: torch.Tensor) -> bool:
-    return tensor.dtype == saved.dtype and identical(tensor, saved)
+def _are_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.dtype == other.dtype and identical(one, other)
