@@ -48,7 +48,7 @@ def suite_exports(problems: Path, folder: Path, settings: Mapping[str, Any], opt
             found.missing[entrant.name] = str(error)
     if not found.texts:
         reasons = {why: name for name, why in reversed(found.missing.items())}
-        listed = "".join(f"\n{name}: {why}" for why, name in reversed(reasons.items()))
+        listed = "".join(f" {name}: {why.rstrip('.')}." for why, name in reversed(reasons.items()))
         raise NoKernelError(f"No problem of {problems} has a submission in {folder}.{listed}")
     return found
 
