@@ -21,6 +21,14 @@ def allow_tf32_products(allowed: bool) -> None:
     _MATMUL.fp32_precision = "tf32" if allowed else "none"
 
 
+def keep_host_exact() -> None:
+    """The host stands in for a GPU. Under a problem's flags, some CPUs would multiply in bfloat16 or TF32."""
+    mkldnn: Any = torch.backends.mkldnn
+    for flag in (mkldnn.matmul, mkldnn.conv, mkldnn.rnn):
+        if flag.fp32_precision not in ("none", "ieee"):
+            flag.fp32_precision = "ieee"
+
+
 def products_use_tf32() -> bool:
     return bool(_MATMUL.fp32_precision == "tf32")
 

@@ -114,8 +114,7 @@ def test_it_keeps_the_constructor_the_state_and_the_gated_kernels(norm):
     ours, theirs = norm.pair()
     assert str(inspect.signature(type(ours))) == "(channels, scale=2.0)"
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=0, rtol=0)
-    gated = norm.export.text
-    assert gated[gated.index("CUDA_FLAGS") : gated.index("from torch import nn")].strip() in norm.text
+    assert norm.export.program.kernels_source() in norm.text
     assert "import autotune" not in norm.text and "from autotune" not in norm.text
     for clone in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         assert_same_step(clone, copy.deepcopy(theirs), norm.x())
@@ -206,7 +205,7 @@ def _hooked(model):
         ("scale to be", lambda model: setattr(model, "scale", 3.0), lambda x: [x]),
         ("0.training to be", lambda model: model.layers.eval(), lambda x: [x]),
         ("layers.0 to be", _hooked, lambda x: [x]),
-        ("layers to be", lambda model: model.layers.append(nn.Tanh()), lambda x: [x]),
+        ("layers._modules to be", lambda model: model.layers.append(nn.Tanh()), lambda x: [x]),
     ],
     ids=["shape", "dtype", "argument", "attribute", "one mode", "hook", "another layer"],
 )

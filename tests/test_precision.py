@@ -41,6 +41,7 @@ def plan_and_probe(line):
     plain = problem_of(*LAYERS)
     problem = Problem(plain.path, f"{plain.text}\n{line}")
     loaded = LoadedProblem(problem, torch.device("cpu"))
+    assert torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
     before = flags()
     with Probe() as probe:
         loaded.model()(*loaded.inputs())

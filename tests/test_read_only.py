@@ -55,6 +55,7 @@ def test_it_is_read_whole_and_left_as_it_was(searched, tmp_path, suffixes, modes
 def test_it_is_exported_and_reported_but_not_searched(searched, tmp_path):
     here = read_only(searched, tmp_path, ["-wal"])
     assert autotune("export", "p.py", "-o", "best.py", **here)["trials"] == 2
+    assert autotune("export", "p.py", "-o", "first.py", "--trial", 0, **here)["best"]["trials"] == [0]
     assert autotune("report", "p.py", "-o", "page.html", **here)["trials"] == 2
     assert autotune("show", "--storage", "sqlite:///studies/p.db", **here)["studies"] == []
     assert "its folder is read-only" in autotune("search", "p.py", "--device", "cpu", status=2, **here)["error"]

@@ -44,6 +44,7 @@ from autotune.plan.respell import CUMULATIVE, LossesByRow, OneBatch, RealConstan
 from autotune.plan.small_sizes import with_small_sizes_refused
 from autotune.precision import traceable_precision
 from autotune.problem.loaded import PROBLEM_MODULE
+from autotune.problem.lost_arguments import keeping_arguments
 from autotune.problem.recurrences import WholeRecurrences, original
 from autotune.runtime.guards import ABSENT
 
@@ -74,6 +75,7 @@ def trace(
         _quiet(),
         torch.no_grad(),
         traceable_precision(),
+        keeping_arguments(),
         traceable_momentum(model),
         RealConstants(),
         LossesByRow(),

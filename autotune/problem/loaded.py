@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autotune.digest import digest
 from autotune.errors import InputError
-from autotune.precision import allow_tf32_products
+from autotune.precision import allow_tf32_products, keep_host_exact
 from autotune.problem.source import Problem, blaming
 
 META = torch.device("meta")
@@ -53,6 +53,7 @@ class LoadedProblem:
         seed_everything(0)
         with blaming(self.path), _CudaMeans(torch.device("cpu") if self.device == META else self.device):
             exec(compile(problem.tree(), str(problem.path), "exec"), self.namespace)
+        keep_host_exact()
         namespace.setdefault("get_init_inputs", list)
         for name in ("Model", "get_inputs", "get_init_inputs"):
             if not callable(self.namespace.get(name)):
@@ -78,6 +79,7 @@ class LoadedProblem:
             return model_class(*arguments)
 
         model = (self._without_allocating(build) if self._weights_on_device else build()).to(self.device)
+        keep_host_exact()
         if self.dtype:
             model = model.to(self.dtype)
         if self._mode == "eval":
