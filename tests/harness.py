@@ -7,7 +7,7 @@ import torch
 from sandbox import autotune as autotune
 
 from autotune.candidate.cuda import Candidate
-from autotune.codegen.program import Program
+from autotune.codegen.program import Program, all_stages
 from autotune.codegen.submission import submission_text
 from autotune.own.stage import with_template
 from autotune.plan.families import space_of
@@ -64,6 +64,12 @@ def nearest(stage, knobs):
     return next(variant.nearest({name: value for name, value in wanted.items() if name != "VARIANT"}))
 
 
+def cast_defaults(plan):
+    """For the stages that only inputs as the evaluator casts them have."""
+    own = {stage.key for cover in (plan.tuned, plan.other) for stage in cover.stages}
+    return {name: nearest(stage, {}) for name, stage in all_stages(plan).items() if stage.key not in own}
+
+
 class Export:
     """A problem's model beside its export, with `choose(stage)` or the given knobs for each stage."""
 
@@ -71,7 +77,8 @@ class Export:
         self.plan = with_template(plan_of(problem), template) if template else plan_of(problem)
         choose = choose or (lambda stage: nearest(stage, knobs))
         candidates = [Candidate(name, stage, choose(stage)) for name, stage in self.plan.stages.items()]
-        self.program = Program(self.plan, candidates, device)
+        configs = {candidate.name: candidate.config for candidate in candidates}
+        self.program = Program.of(self.plan, configs | cast_defaults(self.plan), device)
         self.text = submission_text(self.program)
         self.problem = LoadedProblem(problem, torch.device(device))
         namespace = {}

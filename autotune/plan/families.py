@@ -57,7 +57,3 @@ def variant_names(stage: Stage, target: Target) -> Sequence[str]:
 def space_of(stage: Stage, target: Target) -> Space:
     spaces = {name: families()[name].space(each, target) for name, each in stage.by_template.items()}
     return Space(tuple(replace(variant, template=name) for name, space in spaces.items() for variant in space.variants))
-
-
-def architectures(stage: Stage, config: Config) -> tuple[int, int | None]:
-    return 0, None

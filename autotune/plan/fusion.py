@@ -9,6 +9,7 @@ from autotune.plan.graph import Graph, Op, Value, counts_a_batch, values_in
 from autotune.plan.loops.lazy import Lazy
 from autotune.plan.loops.lowering import lowered_alone
 from autotune.plan.pointwise import FLOATS, expression
+from autotune.plan.strides import VIEW_OR_COPY
 
 
 class Neighbourhood:
@@ -152,6 +153,8 @@ class Neighbourhood:
     def _can_compute(self, op: Op) -> bool:
         if op.mutates:
             return self._only_counts(op)
+        if op.name in VIEW_OR_COPY and op.result.name in self.graph.strided:  # only the call will show which it is
+            return False
         source = self.producer(op.operands[0]) if op.name == "getitem" else None
         return isinstance(self.lowered(source), list) if source else self.lowered(op) is not None
 

@@ -34,6 +34,13 @@ class ValueGuard:
         self.expected = expected
 
     def miss(self, value: Any) -> str:
+        if is_dynamo_compiling() and hasattr(value, "shape"):  # it is then an input of the graph, with any values
+            found = torch.as_tensor(value)
+            same = found == torch.tensor(self.expected, dtype=found.dtype, device=found.device)
+            torch._assert_async(
+                same.all(), "ModelNew needs the model's arrays to hold what they held when it was tuned"
+            )
+            return ""
         return "" if outline(value) == self.expected else _instead(self.expected, value)
 
 
@@ -203,7 +210,11 @@ def outline(value: Any) -> Any:
         return f"{type(value).__name__}.{value.name}"
     if callable(value):
         return name_of(value)
-    return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x\w+", "", repr(value))
+    return value.tolist() if hasattr(value, "tolist") else text_of(value)
+
+
+def text_of(value: Any) -> str:
+    return re.sub(r" at 0x\w+", "", repr(value))
 
 
 def name_of(value: Any) -> str:

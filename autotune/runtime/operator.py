@@ -18,11 +18,11 @@ from typing import Any
 import torch
 
 from autotune.runtime import comparable
-from autotune.runtime.guards import ModelGuard, TensorGuard, has_source, is_named, missed, name_of
+from autotune.runtime.guards import ModelGuard, TensorGuard, has_source, is_named, missed, name_of, text_of
 from autotune.runtime.layouts import Layouts, copy_with_strides, dense_strides, in_order
 
 WARNED: list[str] = []
-for _function in (has_source, is_named, name_of):  # they depend on nothing but their arguments
+for _function in (has_source, is_named, name_of, text_of):  # they depend on nothing but their arguments
     torch.compiler.assume_constant_result(_function)
 
 
