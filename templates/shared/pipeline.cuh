@@ -120,11 +120,17 @@ Error describe_tensor(TensorMap& map, const T* base, const int64_t (&sizes)[RANK
   cuuint32_t box_extents[RANK], steps[RANK];
   for (int d = 0; d < RANK; ++d) extents[d] = sizes[d], stride_bytes[d] = sizeof(T) * strides[d], box_extents[d] = box[d], steps[d] = 1;
   constexpr auto TYPE = sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  const bool failed = !encode || encode(&map, TYPE, RANK, const_cast<T*>(base), extents, stride_bytes + 1,
-                                        box_extents, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                        swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                                        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return failed ? "cannot launch: the copy engine cannot address this tensor" : nullptr;
+  const auto encoded = [&] {
+    return encode && !encode(&map, TYPE, RANK, const_cast<T*>(base), extents, stride_bytes + 1, box_extents, steps,
+                             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  if (encoded()) return nullptr;
+  // The driver needs a current context, and a new thread has none until the runtime binds its device's.
+  int device = 0;
+  cudaGetDevice(&device);
+  cudaSetDevice(device);
+  return encoded() ? nullptr : "cannot launch: the copy engine cannot address this tensor";
 }
 
 // What lies outside the tensor arrives as zeros, and counts as bytes too. The box starts at a multiple of 16 bytes.
