@@ -4,6 +4,7 @@
 // a cluster, runs as far ahead of the others as its barriers let it, their order flips from block
 // to block, and shared memory is NaN before and after its block, with a guard band behind it.
 #include <math.h>
+#include <pthread.h>
 #include <setjmp.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -63,6 +64,13 @@ static int64_t widest_shared_bytes;
 static int current;
 static bool reversed, progressed;
 alignas(1024) static unsigned char shared[MAX_CLUSTER][MAX_SHARED_BYTES + GUARD_BYTES];
+
+// A library has one set of fibers and of shared memory, so launches from several threads run one after another.
+struct LaunchLock {
+  static inline pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+  LaunchLock() { pthread_mutex_lock(&mutex); }
+  ~LaunchLock() { pthread_mutex_unlock(&mutex); }
+};
 
 __attribute__((noinline)) static void wait(State state) {
   Fiber& fiber = fibers[current];
@@ -307,6 +315,7 @@ Error launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, int64_t share
   if (threads < 1 || threads > MAX_THREADS) return "cannot launch: a block has 1 to 1024 threads";
   if (!grid.x || !grid.y || !grid.z || grid.x >> 31 || grid.y >> 16 || grid.z >> 16) return "cannot launch: invalid grid";
   if (CLUSTER > 1 && (CLUSTER > MAX_CLUSTER || grid.y != CLUSTER)) return "cannot launch: invalid cluster";
+  const LaunchLock lock;
   for (int each = 0; each < CLUSTER; ++each)
     if (!stacks[each]) stacks[each] = static_cast<char*>(malloc(size_t(MAX_THREADS) * STACK_BYTES));
   auto call = [&] { kernel(parameters...); };
