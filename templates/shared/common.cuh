@@ -35,6 +35,21 @@ DEVICE Pack<T, N> spread(T value) {
 template <int N, class T>
 DEVICE void store(T* address, const Pack<T, N>& pack) { *reinterpret_cast<Pack<T, N>*>(address) = pack; }
 
+// To nearest even. Before sm_80, and on the host, no instruction does it.
+DEVICE uint32_t pack_bf16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  uint32_t packed;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+#else
+  const auto rounded = [](float v) -> uint32_t {
+    const uint32_t bits = __float_as_uint(v);
+    return v != v ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  };
+  return rounded(low) | rounded(high) << 16;
+#endif
+}
+
 // The two half-precision types only hold a number: it is read as a float, and rounded to nearest even when written.
 template <bool BRAIN>
 struct Half {

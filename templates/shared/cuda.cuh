@@ -130,12 +130,6 @@ __device__ __forceinline__ float min_or_nan(float a, float b) {
 #endif
 }
 
-__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
-  uint32_t packed;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
-  return packed;
-}
-
 __device__ __forceinline__ uint32_t pack_f16(float low, float high) {
   uint32_t packed;
 #if __CUDA_ARCH__ >= 800

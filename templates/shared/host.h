@@ -264,14 +264,6 @@ void store_global_if(bool wanted, float* address, const float (&v)[N]) {
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 
-inline uint32_t pack_bf16(float low, float high) {
-  const auto rounded = [](float v) -> uint32_t {
-    const uint32_t bits = __float_as_uint(v);
-    return v != v ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  };
-  return rounded(low) | rounded(high) << 16;
-}
-
 inline uint32_t pack_f16(float low, float high) {
   const auto rounded = [](float v) -> uint32_t {
     const uint32_t sign = __float_as_uint(v) >> 16 & 0x8000, bits = __float_as_uint(fabsf(v)) - (112 << 23);
@@ -285,11 +277,6 @@ inline float unpack_f16(uint16_t bits) {
   const uint32_t size = bits & 0x7FFF;
   const float v = size < 0x400 ? size * 0x1p-24f : __uint_as_float((size << 13) + ((size < 0x7C00 ? 112 : 224) << 23));
   return bits >> 15 ? -v : v;
-}
-
-inline uint32_t pack_finite_bf16(float low, float high) {
-  const auto finite = [](float v) { return fabsf(v) > 0x1.FEp127f ? copysignf(0x1.FEp127f, v) : v; };
-  return pack_bf16(finite(low), finite(high));
 }
 
 #define BF16_PAIR(word) __uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000u)
