@@ -12,7 +12,7 @@ from autotune.plan.loops.index import Bound, Index, Place, flattened, unflattene
 from autotune.plan.loops.lazy import Indices, Lazy, Point, Rows
 from autotune.plan.loops.lowering import deep_recursion, lower
 from autotune.plan.loops.passes import Store
-from autotune.plan.loops.scalars import ROW, STEP, Loop, UnfusableError, needed_for, stored_as
+from autotune.plan.loops.scalars import ROW, STEP, Loop, UnfusableError, keep_infinite_means, needed_for, stored_as
 from autotune.plan.loops.sizes import times
 from autotune.plan.pointwise import HALVES
 
@@ -147,6 +147,7 @@ class _Grower:
             stores.append(self._update(buffer, updates[buffer], loop, Index.variable(ROW, times(*self.rows.across))))
         if self.rows and all(scalar.phase == 0 for _, scalar in stores):
             raise UnfusableError
+        keep_infinite_means([scalar for _, scalar in stores])
         return Region(members, ops, outputs, stores, self.rows)
 
     def _store(self, value: Value, lazy: Lazy, loop: Loop) -> Store:

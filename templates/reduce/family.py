@@ -27,7 +27,8 @@ KNOBS = {
     "UNROLL": (1, 2, 4, 8, 16),
 }
 THREADS_TO_FILL_A_GPU = 1 << 18
-WORDS = {"Sum<int64_t>": 2, "FirstLargest": 4, "Exponentials": 2, "Moments": 4, "int64_t": 2}  # all else has one
+# All else has one.
+WORDS = {"Sum<int64_t>": 2, "FirstLargest": 4, "Exponentials": 2, "Moments": 4, "MomentsAndSum": 5, "int64_t": 2}
 LONGEST_WALK = 1 << 14  # packs a thread: more would cost accuracy, and take an age
 
 

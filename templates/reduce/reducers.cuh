@@ -76,3 +76,12 @@ struct Moments {
   DEVICE float mean(float length) const { return pivot + sum / length; }
   DEVICE float squared_deviations() const { return maximum(squares - sum * (sum / fmaxf(count, 1.f)), 0.f); }
 };
+
+// Sums about a pivot turn an infinity into NaN. Where that would show, a plain sum runs beside them.
+struct MomentsAndSum : Moments {
+  float plain = 0.f;
+  DEVICE void add(float value, Step k) { Moments::add(value, k), plain += value; }
+  DEVICE void merge(const MomentsAndSum& other) { Moments::merge(other), plain += other.plain; }
+  DEVICE float total() const { return fabsf(Moments::total()) < INFINITY ? Moments::total() : plain; }
+  DEVICE float mean(float length) const { return fabsf(Moments::mean(length)) < INFINITY ? Moments::mean(length) : plain / length; }
+};

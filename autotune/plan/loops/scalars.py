@@ -1,7 +1,7 @@
 """The values that one turn of a loop computes. Each is made once, however often it is asked for."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,13 @@ ROW, STEP = "row", "k"  # the variables of a loop with statistics: which row, an
 MAX_SCALARS = 8000
 DIFFERENCE, QUOTIENT, SQUARE, EXPONENTIAL = "{0} - {1}", "{0} / {1}", "{0} * {0}", "expf({0})"
 MEAN, TOTAL, LARGEST = "{0}.mean({1})", "{0}.total()", "{0}.largest()"
+DEVIATIONS, FINITE_MEAN = "{0}.squared_deviations()", "fabsf({0}) < INFINITY ? {0} : NAN"
 CHOICE = "{0} ? {1} : {2}"
 ROUNDINGS = {f"round_to<{STORAGE_TYPES[half]}>({{0}})": half for half in sorted(HALVES)}
 # What hands one of its operands on, but for the sign, and so needs no rounding.
 _SELECTION = re.compile(r"(-?((maximum|minimum|fabsf)\()*(\{\d\}|[06]\.f)\)*(, |$))+|Largest|Exponentials")
+# What is NaN if any of its operands is.
+_ARITHMETIC = re.compile(r"(\{\d\}|[-+*/(), \d]|\.f|r?sqrtf|maximum|divide_by_constant|(round_to|group_moment)<\w+>)+")
 
 
 class UnfusableError(Exception):
@@ -77,7 +80,7 @@ class Loop:
                 if (term.code, centre.code) == (EXPONENTIAL, LARGEST):
                     earlier.code, total = "Exponentials", self.scalar("{0}.exponentials()", dtype, earlier)
                 elif (term.code, centre.code) == (SQUARE, MEAN):
-                    earlier.code, total = "Moments", self.scalar("{0}.squared_deviations()", dtype, earlier)
+                    earlier.code, total = "Moments", self.scalar(DEVIATIONS, dtype, earlier)
                 else:
                     total = None
                 if total:
@@ -94,6 +97,25 @@ def _fitting_halves(scalar: Scalar) -> frozenset[str]:
         return HALVES if re.fullmatch(r"\(?-?\d\d?\.[05]f\)?", scalar.code) else frozenset()
     selects = scalar.code in (CHOICE, LARGEST) or _SELECTION.fullmatch(scalar.code)
     return HALVES.intersection(*(each.fits for each in scalar.sources)) if selects and scalar.sources else frozenset()
+
+
+def keep_infinite_means(results: Sequence[Scalar]) -> None:
+    """The mean of `Moments` is NaN on a row with an infinity. Adds a plain sum wherever a result would show that.
+
+    A norm's does not, because its variance is NaN too.
+    """
+    scalars = list(needed_for(results))
+    for moments in (scalar for scalar in scalars if scalar.code == "Moments"):
+        nan_anyway, affected = set[Scalar](), {moments}
+        for scalar in scalars:
+            is_nan = scalar.code == DEVIATIONS and scalar.sources == [moments]
+            hands_on = scalar.dtype == "float32" and _ARITHMETIC.fullmatch(scalar.code)
+            if is_nan or (hands_on and nan_anyway.intersection(scalar.sources)):
+                nan_anyway.add(scalar)
+            elif affected.intersection(scalar.sources) and scalar.code != FINITE_MEAN:
+                affected.add(scalar)
+        if affected.intersection(results):
+            moments.code = "MomentsAndSum"
 
 
 def stored_as(scalar: Scalar, dtype: str | None) -> Scalar:

@@ -6,7 +6,7 @@ from typing import Any
 
 from autotune.plan.loops.lazy import Lazy, apply, cast
 from autotune.plan.loops.rules import Call, rule
-from autotune.plan.loops.scalars import TOTAL, UnfusableError
+from autotune.plan.loops.scalars import FINITE_MEAN, TOTAL, UnfusableError
 from autotune.plan.loops.sizes import quotient, times
 from autotune.plan.pointwise import HALVES, STORAGE_TYPES
 
@@ -66,7 +66,8 @@ def _spread(call: Call) -> Lazy | list[Lazy]:
     freedom = apply("fmaxf({0} - {1}, 0.f)", x.count(dim), 1 if correction is None else correction)
     variance = (x - x.mean(dim)).square().sum(dim) / freedom
     spread = _kept(call, variance if call.name.startswith("var") else apply("sqrtf({0})", variance))
-    return [spread, _kept(call, x.mean(dim))] if call.name.endswith("mean") else spread
+    # PyTorch takes this mean from Welford's algorithm, in which an infinity becomes NaN.
+    return [spread, _kept(call, apply(FINITE_MEAN, x.mean(dim)))] if call.name.endswith("mean") else spread
 
 
 @rule("linalg_vector_norm linalg_norm norm")
