@@ -180,6 +180,11 @@ _ALIASES = {
 
 
 def expression(op: Op) -> str | None:
+    """The formula of an operation that cannot fail. Any family may fuse it, and compute it on padding too."""
+    return None if may_divide_by_zero(op) else formula(op)
+
+
+def formula(op: Op) -> str | None:
     """The operation as a format over its argument names, or None where it cannot be fused."""
     rule = (_INTEGER_RULES if "int" in (op.result.dtype or "") else _RULES).get(_ALIASES.get(op.name, op.name))
     if rule is None or not op.function.startswith("aten.") or op.mutates or op.result.dtype not in RESULT_TYPES:
@@ -191,6 +196,14 @@ def expression(op: Op) -> str | None:
     operands = [op.arguments.get(name) for name in argument_names(text)]
     usable = all(map(_is_operand, operands)) and (op.result.dtype in FLOATS or not _wraps_a_number(operands))
     return text if usable else None
+
+
+def may_divide_by_zero(op: Op) -> bool:
+    """Of integers, which have no infinity to give."""
+    divides = _ALIASES.get(op.name, op.name) in ("floor_divide", "div", "remainder")
+    divisor = op.arguments.get("other")
+    number = divisor.constant if isinstance(divisor, Value) else divisor
+    return divides and "int" in (op.result.dtype or "") and not (isinstance(number, int) and number)
 
 
 def computed_type(dtype: str | None) -> str:

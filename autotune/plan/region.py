@@ -147,7 +147,12 @@ class _Grower:
             stores.append(self._update(buffer, updates[buffer], loop, Index.variable(ROW, times(*self.rows.across))))
         if self.rows and all(scalar.phase == 0 for _, scalar in stores):
             raise UnfusableError
-        keep_infinite_means([scalar for _, scalar in stores])
+        results = [scalar for _, scalar in stores]
+        checks = [check for op in members for check in getattr(lowered[op.result.name], "checks", ())]
+        # A bad index fails also where its result is sliced away, and does so before it reaches a buffer.
+        if checks and (updates or not all(check.is_complete(set(needed_for(results))) for check in checks)):
+            raise UnfusableError
+        keep_infinite_means(results)
         return Region(members, ops, outputs, stores, self.rows)
 
     def _store(self, value: Value, lazy: Lazy, loop: Loop) -> Store:

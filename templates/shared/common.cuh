@@ -13,6 +13,13 @@ DEVICE uint64_t natural(int64_t index) { return index; }
 template <class T> DEVICE T natural(T index) { return index; }
 DEVICE bool within(int64_t index, int64_t size) { return uint64_t(index) < uint64_t(size); }
 
+// The value, unless its operation was given what PyTorch refuses.
+template <class T>
+DEVICE T checked(T value, bool is_valid, const char* message) {
+  if (!is_valid) fail(message);
+  return value;
+}
+
 // N neighbours that move in one instruction.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
@@ -158,7 +165,10 @@ DEVICE float minimum(float a, float b) { return min_or_nan(a, b); }
 
 DEVICE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 DEVICE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-DEVICE int64_t floored_quotient(int64_t a, int64_t b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
+DEVICE int64_t floored_quotient(int64_t a, int64_t b) {
+  if (!ON_GPU && b == -1) return -uint64_t(a);  // a CPU traps on the one quotient that overflows
+  return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0;
+}
 
 // With the divisor's sign, as Python's %.
 DEVICE float floored_remainder(float a, float b) {

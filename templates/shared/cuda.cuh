@@ -1,4 +1,5 @@
 // What only a GPU can do. host.h gives every name here a second life on the CPU.
+#include <assert.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
 
@@ -11,6 +12,9 @@ __device__ __forceinline__ T* shared_memory() {
   extern __shared__ __align__(16) unsigned char dynamic_shared_memory[];
   return reinterpret_cast<T*>(dynamic_shared_memory);
 }
+
+// A device-side assert, as in PyTorch's kernels. Unlike `assert`, it stays under NDEBUG.
+__device__ __forceinline__ void fail(const char* message) { __assert_fail(message, __FILE__, __LINE__, "autotune"); }
 
 // A shuffle of any struct, by a whole warp.
 template <class T>

@@ -61,6 +61,7 @@ static void (*body)(void*);
 static void* closure;
 static char* stacks[MAX_CLUSTER];
 static int64_t widest_shared_bytes;
+static Error failure;  // the first of this launch
 static int current;
 static bool reversed, progressed;
 alignas(1024) static unsigned char shared[MAX_CLUSTER][MAX_SHARED_BYTES + GUARD_BYTES];
@@ -161,7 +162,7 @@ static Error run_cluster(int blocks, int used, int64_t shared_bytes) {
   for (int block = 0; block < blocks; ++block)
     for (int i = 0; i < GUARD_BYTES; ++i)
       if (shared[block][shared_bytes + i] != 0xFF) return "a write past the end of shared memory";
-  return nullptr;
+  return failure;
 }
 
 // Every lane offers one value and gets all 32. Two buffers take turns, so one barrier is enough.
@@ -225,6 +226,8 @@ template <class T> const T* in_block(const T* shared, int block) {
   return reinterpret_cast<const T*>(host::shared[block] + (reinterpret_cast<const char*>(shared) - shared_memory<char>()));
 }
 inline void cluster_sync() { host::wait(host::AT_CLUSTER_BARRIER); }
+// The block runs to its end, and then the launch returns the message.
+inline void fail(Error message) { host::failure = host::failure ? host::failure : message; }
 inline int afresh(int v) { return v; }
 inline float exp2_approx(float v) { return v < -126.f ? 0.f : exp2f(v); }
 inline float divide_by_constant(float v, float constant) { return v / constant; }
@@ -307,7 +310,7 @@ Error launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, int64_t share
     if (!stacks[each]) stacks[each] = static_cast<char*>(malloc(size_t(MAX_THREADS) * STACK_BYTES));
   auto call = [&] { kernel(parameters...); };
   body = [](void* function) { (*static_cast<decltype(call)*>(function))(); };
-  closure = &call, gridDim = grid, blockDim = block;
+  closure = &call, gridDim = grid, blockDim = block, failure = nullptr;
   widest_shared_bytes = max(widest_shared_bytes, shared_bytes);
   Error error = nullptr;
   for (blockIdx.z = 0; blockIdx.z < grid.z; ++blockIdx.z)

@@ -1,9 +1,9 @@
 """Indices as sums of digits, so that a reshape and its inverse cancel and neighbours in memory can be seen."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import permutations
+from itertools import combinations, permutations
 
 from autotune.plan.graph import Size, Value
 from autotune.plan.loops.sizes import at_most, is_negative, minus, plus, quotient, times
@@ -90,9 +90,24 @@ class Index:
 
     def lies_within(self, size: Size) -> bool:
         """Whether 0 <= index < size is certain."""
+        lowest, highest = self._ends()
+        return at_most(0, lowest) and at_most(highest, minus(size, 1))
+
+    def spans(self, size: Size) -> bool:
+        """Whether it is certain to take every value from 0 to size - 1, if its digits are independent."""
+        counts = {times(weight, -1 if is_negative(weight) else 1): digit.count for digit, weight in self.terms}
+        reach: Size = 1
+        for _ in self.terms:
+            if reach not in counts:
+                return False
+            reach = times(reach, counts[reach])
+        lowest, highest = self._ends()
+        return at_most(lowest, 0) and at_most(minus(size, 1), highest)
+
+    def _ends(self) -> tuple[Size, Size]:
         ends = [(times(weight, minus(digit.count, 1)), is_negative(weight)) for digit, weight in self.terms]
         lowest, highest = (plus(self.constant, *(end for end, down in ends if down == side)) for side in (True, False))
-        return at_most(0, lowest) and at_most(highest, minus(size, 1))
+        return lowest, highest
 
     def divided(self, size: Size, count: Size) -> tuple["Index", "Index"]:
         """The quotient by `size`, which is under `count`, and the remainder."""
@@ -164,6 +179,21 @@ def unflattened(index: Index, shape: Sequence[Size]) -> tuple[Index, ...]:
         index, last = (Index(), index) if outer == 1 else index.divided(shape[dim], outer)
         indices.insert(0, Index() if shape[dim] == 1 else last)
     return tuple(indices)
+
+
+def meets_all(bounds: Collection[Bound]) -> bool:
+    """Whether a loop is certain to meet every combination of indices within the bounds."""
+
+    def are_independent(one: Digit, other: Digit) -> bool:
+        above = (quotient(high.divisor, times(low.divisor, low.count)) for low, high in permutations((one, other)))
+        return one.source != other.source or any(above)
+
+    digits = [digit for bound in bounds for digit, _ in bound.index.terms]
+    return (
+        all(isinstance(digit.source, str) for digit in digits)
+        and all(are_independent(*pair) for pair in combinations(digits, 2))
+        and all(bound.index.spans(bound.size) for bound in bounds)
+    )
 
 
 def _summed(terms: Iterable[tuple[Digit, Size]], constant: Size) -> Index:

@@ -223,14 +223,15 @@ def _diff(call: Call) -> Lazy:
 
 @rule("embedding")
 def _embedding(call: Call) -> Lazy:
-    return looked_up(call.weight, 0, call.indices)
+    return call.checked(*looked_up(call.weight, 0, call.indices))
 
 
 @rule("index_select")
 def _index_select(call: Call) -> Lazy:
     if not call.self.shape:
         raise UnfusableError
-    return looked_up(call.self, call.dim % len(call.self.shape), call.index.reshaped([times(*call.index.shape)]))
+    rows = call.index.reshaped([times(*call.index.shape)])
+    return call.checked(*looked_up(call.self, call.dim % len(call.self.shape), rows))
 
 
 @rule("index")
@@ -239,7 +240,7 @@ def _index(call: Call) -> Lazy:
     given = [(dim, rows) for dim, rows in enumerate(call.indices) if rows is not None]
     if len(given) != 1:
         raise UnfusableError
-    return looked_up(call.self, *given[0], wraps=True)
+    return call.checked(*looked_up(call.self, *given[0], wraps=True))
 
 
 @rule("gather")
@@ -247,7 +248,7 @@ def _gather(call: Call) -> Lazy:
     if not call.self.shape or len(call.index.shape) != len(call.self.shape):
         raise UnfusableError
     dim = call.dim % len(call.self.shape)
-    return looked_up(call.self, dim, call.index).viewed(
+    return call.checked(*looked_up(call.self, dim, call.index)).viewed(
         call.result_shape, lambda point: point.at([*point.indices[:dim], *point.indices, *point.indices[dim + 1 :]])
     )
 
@@ -292,9 +293,9 @@ def _eye(call: Call) -> Lazy:
 def _one_hot(call: Call) -> Lazy:
     if call.result_dtype != "int64":  # the number of classes depends on the data
         raise UnfusableError
-    return apply(
-        "{0} == {1}", call.self.reshaped([*call.self.shape, 1]), positions(call.result_shape, -1), dtype="int64"
-    )
+    label = call.self.reshaped([*call.self.shape, 1])
+    hot = apply("{0} == {1}", label, positions(call.result_shape, -1), dtype="int64")
+    return call.checked(hot, apply("within({0}, {1})", label, hot.count(-1, "int64"), dtype="bool"))
 
 
 @rule("arange")

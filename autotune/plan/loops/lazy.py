@@ -1,12 +1,13 @@
 """Tensors that are never stored: each is a function from an index to a scalar."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autotune.plan.graph import Code, Size, Value
-from autotune.plan.loops.index import Bound, Index, Place, flattened, unflattened
+from autotune.plan.loops.index import Bound, Index, Place, flattened, meets_all, unflattened
 from autotune.plan.loops.scalars import (
+    CHECKED,
     CHOICE,
     DIFFERENCE,
     EXPONENTIAL,
@@ -40,6 +41,10 @@ class Point:
     def at(self, indices: Sequence[Index]) -> "Point":
         return Point(self.loop, tuple(indices), self.bounds)
 
+    def broadcast_from(self, shape: Shape) -> "Point":
+        trailing = self.indices[len(self.indices) - len(shape) :]
+        return self.at([Index() if size == 1 else index for index, size in zip(trailing, shape, strict=True)])
+
     def moved(self, dim: int, index: Index) -> "Point":
         return self.at((*self.indices[:dim], index, *self.indices[dim + 1 :]))
 
@@ -72,6 +77,7 @@ class Lazy:
     rows: Rows | None = None  # of a statistic that went into it
     stored: Value | None = None  # the tensor in memory that it is
     updates: "tuple[tuple[Value | None, Lazy], ...]" = ()  # buffers that its operation writes to
+    checks: "tuple[Check, ...]" = ()  # of its operation's operands
     _known: dict[Point, Scalar] = field(default_factory=dict, init=False)
 
     def __call__(self, point: Point) -> Scalar:
@@ -105,19 +111,15 @@ class Lazy:
         return self.viewed(new, source)
 
     def broadcast(self, shape: Sequence[Size]) -> "Lazy":
-        def source(point: Point) -> Point:
-            trailing = point.indices[len(point.indices) - len(self.shape) :]
-            return point.at([Index() if size == 1 else i for i, size in zip(trailing, self.shape, strict=True)])
-
-        return self if tuple(shape) == self.shape else self.viewed(shape, source)
+        return self if tuple(shape) == self.shape else self.viewed(shape, lambda at: at.broadcast_from(self.shape))
 
     def dims(self, dims: int | Sequence[int] | None) -> tuple[int, ...]:
         """Counted from the front. None and [] mean all."""
         given = [dims] if isinstance(dims, int) else dims or range(len(self.shape))
         return tuple(sorted({dim % len(self.shape) for dim in given})) if self.shape else ()
 
-    def count(self, dims: int | Sequence[int] | None) -> "Lazy":
-        return constant(Code(str(times(*(self.shape[dim] for dim in self.dims(dims)))), is_size=True))
+    def count(self, dims: int | Sequence[int] | None, dtype: str = "float32") -> "Lazy":
+        return constant(Code(str(times(*(self.shape[dim] for dim in self.dims(dims)))), is_size=True), dtype)
 
     def statistic(self, reducer: str, result: str, dims: Any, dtype: str = "float32") -> "Lazy":
         """The dimensions stay, with a size of 1."""
@@ -162,6 +164,33 @@ class Lazy:
 
     def __truediv__(self, other: Any) -> "Lazy":
         return apply(QUOTIENT, self, other)
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """What PyTorch requires of every element of an operand. A kernel that finds it false fails with the message."""
+
+    holds: Lazy
+    message: str
+    _made: dict[Scalar, Point] = field(default_factory=dict, init=False)
+
+    def on(self, result: Lazy) -> Lazy:
+        """`result`, which makes the check as its elements are computed, so that no load waits for it."""
+
+        def element(point: Point) -> Scalar:
+            own, outside = point.broadcast_from(self.holds.shape), range(2, 2 + len(point.bounds))
+            valid = " || ".join(["{1}", *(f"!{{{bound}}}" for bound in outside)])
+            code = f'{CHECKED}, {valid}, "{self.message}")'
+            scalar = point.loop.scalar(code, result.dtype, result(point), self.holds(own), *point.bounds)
+            self._made[scalar] = own
+            return scalar
+
+        return Lazy(result.shape, result.dtype, element, result.rows)
+
+    def is_complete(self, computed: Collection[Scalar]) -> bool:
+        """Whether a loop that computes these scalars checks every element."""
+        points = (point for scalar, point in self._made.items() if scalar in computed)
+        return any(meets_all({*map(Bound, point.indices, self.holds.shape), *point.bounds}) for point in points)
 
 
 def in_memory(value: Value) -> Lazy:
@@ -231,23 +260,33 @@ def placed(inner: Lazy, dim: int, start: Size, around: Lazy) -> Lazy:
     return Lazy(around.shape, around.dtype, element, inner.rows or around.rows)
 
 
-def looked_up(table: Lazy, dim: int, rows: Lazy, *, wraps: bool = False) -> Lazy:
-    """`table` with the dimensions of `rows` in place of `dim`. A row that it lacks is NaN."""
+def looked_up(table: Lazy, dim: int, rows: Lazy, *, wraps: bool = False) -> tuple[Lazy, Lazy]:
+    """`table` with the dimensions of `rows` in place of `dim`, and whether it has each row. No other row is read."""
     size, end = table.shape[dim], dim + len(rows.shape)
 
-    def element(point: Point) -> Scalar:
-        place = rows(point.at(point.indices[dim:end])).place
+    def readings(point: Point) -> list[Bound]:
+        """The row, and if it `wraps` also the row counted from the end."""
+        place = rows(point).place
         if place is None:  # it is computed, and so has to be the output of an earlier stage
             raise UnfusableError
-        row, result = Index.variable(place, UNKNOWN), point.loop.scalar("NAN", "float32")
-        for bound in [Bound(row + size, size)] * wraps + [Bound(row, size)]:
-            at = Point(point.loop, (*point.indices[:dim], bound.index, *point.indices[end:]), (*point.bounds, bound))
-            result = point.loop.scalar(CHOICE, "float32", bound, table(at), result)
-        return result
+        row = Index.variable(place, UNKNOWN)
+        return [Bound(row, size), *[Bound(row + size, size)] * wraps]
+
+    def element(point: Point) -> Scalar:
+        before, after, bounds = point.indices[:dim], point.indices[end:], readings(point.at(point.indices[dim:end]))
+        found = [table(Point(point.loop, (*before, each.index, *after), (*point.bounds, each))) for each in bounds]
+        return point.loop.scalar(CHOICE, "float32", bounds[0], *found) if wraps else found[0]
+
+    def exists(point: Point) -> Scalar:
+        return point.loop.scalar("{0} || {1}" if wraps else "{0}", "bool", *readings(point))
 
     if table.dtype != "float32" or rows.dtype not in ("int32", "int64"):
         raise UnfusableError
-    return Lazy((*table.shape[:dim], *rows.shape, *table.shape[dim + 1 :]), "float32", element, table.rows)
+    trailing = table.shape[dim + 1 :]
+    return (
+        Lazy((*table.shape[:dim], *rows.shape, *trailing), "float32", element, table.rows),
+        Lazy(rows.shape, "bool", exists).reshaped([*rows.shape, *[1] * len(trailing)]),
+    )
 
 
 def common_shape(tensors: Sequence[Lazy]) -> Shape:

@@ -33,7 +33,11 @@ def _divergence(call: Call) -> Lazy:
 @rule("binary_cross_entropy")
 def _binary_entropy(call: Call) -> Lazy:
     code = "({1} - 1.f) * maximum(log1pf(-{0}), -100.f) - {1} * maximum(logf({0}), -100.f)"
-    return _reduced(call, _weighted(apply(code, call.self, call.target), call.weight))
+    loss = apply(code, call.self, call.target)
+    for name, share in (("input", call.self), ("target", call.target)):
+        is_valid = apply("{0} >= 0.f && {0} <= 1.f", share, dtype="bool")
+        loss = call.checked(loss, is_valid, f"all elements of {name} should be between 0 and 1")
+    return _reduced(call, _weighted(loss, call.weight))
 
 
 @rule("binary_cross_entropy_with_logits")
@@ -71,7 +75,7 @@ def _poisson(call: Call) -> Lazy:
 
 @rule("cross_entropy_loss nll_loss_nd")
 def _cross_entropy(call: Call) -> Lazy:
-    """The label's score is summed out of its row, so a bad label gives NaN and reads nothing that it should not."""
+    """The label's score is summed out of its row, so a bad label reads nothing that it should not."""
     x, target, smoothing = call.self, call.target, call.get("label_smoothing", 0)
     dim = min(1, len(x.shape) - 1)
     top = constant(0) if call.name == "nll_loss_nd" else x.max(dim)
@@ -89,8 +93,9 @@ def _cross_entropy(call: Call) -> Lazy:
     loss = _weighted(top - at_label(x) + log_total, None if weight is None else at_label(weight))
     if smoothing:
         loss = loss * (1 - smoothing) - _weighted(log_softmax(x, dim), weight).mean(dim) * smoothing
-    code = "{1} == {2} ? 0.f : {1} < 0 || {1} >= {3} ? NAN : {0}"
-    return _by_row(call, apply(code, loss, label, constant(call.ignore_index, "int64"), x.count(dim)))
+    is_ignored = apply("{0} == {1}", label, constant(call.ignore_index, "int64"), dtype="bool")
+    is_valid = apply("{0} || within({1}, {2})", is_ignored, label, x.count(dim, "int64"), dtype="bool")
+    return _by_row(call, call.checked(apply("{0} ? 0.f : {1}", is_ignored, loss), is_valid))
 
 
 @rule("triplet_margin_loss")

@@ -8,10 +8,18 @@ from typing import Any
 
 from autotune.plan.graph import Op, Value, counts_a_batch
 from autotune.plan.loops import layouts, losses, products, statistics  # noqa: F401  they fill RULES
-from autotune.plan.loops.lazy import Lazy, Point, apply, canonical, cast, constant, in_memory
+from autotune.plan.loops.lazy import Check, Lazy, Point, apply, canonical, cast, constant, in_memory
 from autotune.plan.loops.rules import RULES, Call
 from autotune.plan.loops.scalars import Scalar, UnfusableError
-from autotune.plan.pointwise import HALVES, RESULT_TYPES, STORAGE_TYPES, argument_names, computed_type, expression
+from autotune.plan.pointwise import (
+    HALVES,
+    RESULT_TYPES,
+    STORAGE_TYPES,
+    argument_names,
+    computed_type,
+    formula,
+    may_divide_by_zero,
+)
 
 Lowered = dict[str, Any]  # a Lazy, or a list of them, by the name of its value
 # Most operations take a Python number in float32. These first round it to the tensors' half-precision type.
@@ -63,17 +71,19 @@ def _lowered(op: Op, arguments: Mapping[str, Any]) -> Lazy | list[Lazy]:
     if counts_a_batch(op):
         counted = apply("{0} + 1", arguments["self"], dtype="int64")
         return replace(counted, updates=((arguments["self"].stored, counted),))
-    if code := expression(op):
-        return _named(_pointwise(op, code, arguments), op)
+    if code := formula(op):
+        pointwise = _pointwise(op, code, arguments)
+        return _named(_by_nonzero(pointwise, op, arguments["other"]) if may_divide_by_zero(op) else pointwise, op)
     fits = all(value.dtype in STORAGE_TYPES or value.constant is not None for value in op.operands)
     if op.name not in RULES or not op.function.startswith("aten.") or op.mutates or not fits:
         raise UnfusableError
-    result = RULES[op.name](Call(op, arguments))
+    call = Call(op, arguments)
+    result = RULES[op.name](call)
     if isinstance(result, list):
         return [_noted(each, op.name) for each in result]
     if op.result.dtype not in RESULT_TYPES or result.dtype != computed_type(op.result.dtype):
         raise UnfusableError
-    return _named(result, op)
+    return _named(replace(result, checks=tuple(call.checks)), op)
 
 
 def _pointwise(op: Op, code: str, arguments: Mapping[str, Any]) -> Lazy:
@@ -101,6 +111,13 @@ def _pointwise(op: Op, code: str, arguments: Mapping[str, Any]) -> Lazy:
     if dtype == "bool":  # PyTorch compares in the tensors' type: 0.1 in bfloat16 equals 0.1
         operands = [each.rounded(_common_float(op)) for each in operands]
     return apply(positional, *operands, dtype=dtype).broadcast(canonical(op.result.shape))
+
+
+def _by_nonzero(quotient: Lazy, op: Op, divisor: Any) -> Lazy:
+    """Only on the CPU does PyTorch refuse to divide integers by zero."""
+    divisor = divisor if isinstance(divisor, Lazy) else constant(divisor, "int64")
+    check = Check(apply("ON_GPU || {0} != 0", divisor, dtype="bool"), f"ZeroDivisionError in {op.name}")
+    return replace(check.on(quotient), checks=(check,))
 
 
 def _common_float(op: Op) -> str | None:

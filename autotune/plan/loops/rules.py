@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from autotune.plan.graph import Op
-from autotune.plan.loops.lazy import Lazy, canonical
+from autotune.plan.loops.lazy import Check, Lazy, canonical
 from autotune.plan.loops.scalars import UnfusableError
 from autotune.plan.pointwise import computed_type
 
@@ -18,7 +18,13 @@ class Call:
         self.name, self.result_shape = op.name, canonical(op.result.shape)
         self.stored_dtype, self.result_dtype = op.result.dtype, computed_type(op.result.dtype)
         self.arguments, self.get = list(arguments.values()), arguments.get
+        self.checks: list[Check] = []
         self._by_name = arguments
+
+    def checked(self, result: Lazy, holds: Lazy, fault: str = "index out of range") -> Lazy:
+        """`result`, or a failure where `holds` is false. On the host the default fault becomes an IndexError."""
+        self.checks.append(Check(holds, f"{fault} in {self.name}"))
+        return self.checks[-1].on(result)
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._by_name:  # an overload that the rule was not written for

@@ -15,6 +15,7 @@ DIFFERENCE, QUOTIENT, SQUARE, EXPONENTIAL = "{0} - {1}", "{0} / {1}", "{0} * {0}
 MEAN, TOTAL, LARGEST = "{0}.mean({1})", "{0}.total()", "{0}.largest()"
 DEVIATIONS, FINITE_MEAN = "{0}.squared_deviations()", "fabsf({0}) < INFINITY ? {0} : NAN"
 CHOICE = "{0} ? {1} : {2}"
+CHECKED = "checked({0}"  # how the code of a check begins
 ROUNDINGS = {f"round_to<{STORAGE_TYPES[half]}>({{0}})": half for half in sorted(HALVES)}
 # What hands one of its operands on, but for the sign, and so needs no rounding.
 _SELECTION = re.compile(r"(-?((maximum|minimum|fabsf)\()*(\{\d\}|[06]\.f)\)*(, |$))+|Largest|Exponentials")
@@ -95,7 +96,7 @@ def _fitting_halves(scalar: Scalar) -> frozenset[str]:
         return HALVES & {scalar.place.tensor.dtype if scalar.place else ROUNDINGS[scalar.code]}
     if not scalar.operands:
         return HALVES if re.fullmatch(r"\(?-?\d\d?\.[05]f\)?", scalar.code) else frozenset()
-    selects = scalar.code in (CHOICE, LARGEST) or _SELECTION.fullmatch(scalar.code)
+    selects = scalar.code in (CHOICE, LARGEST) or scalar.code.startswith(CHECKED) or _SELECTION.fullmatch(scalar.code)
     return HALVES.intersection(*(each.fits for each in scalar.sources)) if selects and scalar.sources else frozenset()
 
 
