@@ -1,6 +1,7 @@
 """Finding the kernel families: each folder of templates/ that holds a family.py."""
 
 import importlib.util
+import itertools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from typing import Any
 
 from autotune.plan.fusion import Neighbourhood
 from autotune.plan.graph import Op
-from autotune.plan.space import Config, Space, Target
+from autotune.plan.space import SHARED_KB, Config, Space, Target
 from autotune.plan.stage import Stage
 
 _PACKAGE = Path(__file__).parents[1]
@@ -27,6 +28,8 @@ class Family:
     merit: Callable[[Stage], int] = lambda stage: 0  # of competing stages that fuse the same, the best is tried first
     # Where a space is slow to make: the names of its variants, or none if no configuration is allowed.
     variant_names: Callable[[Stage, Target], Sequence[str]] | None = None
+    # Whether a configuration from another GPU launches on this one, where that takes less than its space asks.
+    launches_on: Callable[[Stage, Config, Target], bool] | None = None
 
 
 @cache
@@ -52,6 +55,25 @@ def variant_names(stage: Stage, target: Target) -> Sequence[str]:
     # Showing that a variant allows nothing takes all its points, so the smallest goes first.
     can_run = any(variant.defaults() for variant in sorted(variants, key=lambda variant: variant.points))
     return [str(variant.knobs[0].default) for variant in variants if can_run]
+
+
+def architectures(stage: Stage, config: Config) -> list[tuple[int, int | None]]:
+    """The compute capabilities on which a configuration runs, as ranges that include both ends.
+
+    There can be gaps, because a newer GPU may have less shared memory. 0 and None mean that no limit is known.
+    """
+    stage, arithmetic = stage.for_config(config), str(config.get("ARITHMETIC"))
+    family, reference = families()[stage.template], arithmetic if arithmetic.startswith("tf32") else "float32"
+
+    def runs(capability: int) -> bool:
+        target = Target(SHARED_KB[capability] << 10, capability, reference_arithmetic=reference)
+        if family.launches_on:
+            return family.launches_on(stage, config, target)
+        return family.space(stage, target).allows(config)
+
+    spans = [list(span) for can_run, span in itertools.groupby(SHARED_KB, runs) if can_run]
+    oldest, newest = min(SHARED_KB), max(SHARED_KB)
+    return [(0 if oldest in span else span[0], None if newest in span else span[-1]) for span in spans]
 
 
 def space_of(stage: Stage, target: Target) -> Space:

@@ -12,6 +12,8 @@ Config = Mapping[str, KnobValue]
 MAX_LISTED = 1_000_000  # points; a larger space is only ever sampled
 REGISTERS_PER_SM, THREADS_PER_SM = 1 << 16, 2048
 SMS = 132  # of an H100. Only defaults and estimates may assume it.
+# The most shared memory that a block can have, by compute capability.
+SHARED_KB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 101: 227, 103: 227, 110: 227, 120: 99}
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class Target:
     capability: int = 90
     split: bool = True
     reference_arithmetic: str = "float32"
+
+    @property
+    def largest_cluster(self) -> int:
+        """8 blocks are portable. Only the data-centre GPUs take 16."""
+        return 16 if self.capability in (90, 100, 103) else 8 if self.capability >= 90 else 1
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,12 @@ class Space:
 
     def __contains__(self, config: Config) -> bool:
         return any(config in variant for variant in self.variants)
+
+    def allows(self, config: Config) -> bool:
+        """By the constraints of its variant alone, since a user may give a knob values that it does not list."""
+        labels = ((variant, variant.knobs[0]) for variant in self.variants)
+        own = (variant for variant, label in labels if label.name != "VARIANT" or config["VARIANT"] in label.values)
+        return any(variant.allows(config) for variant in own)
 
     def variant_of(self, config: Config) -> Variant:
         """By the first knob alone, so that it also works on a part of a configuration."""

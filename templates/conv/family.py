@@ -15,7 +15,7 @@ from autotune.plan.space import Config, Space, Target
 from autotune.plan.stage import Stage, StageBuilder
 from autotune.plan.tails import Needs, fuse_tail
 
-from .knobs import space_for, tilings_of, variant_names_for
+from .knobs import engines_of, space_for, tilings_of, variant_names_for
 from .layer import Axis, Layer
 
 FUNCTION = re.compile(r"aten\.conv(_transpose)?([123])d\.(?:default|padding|input)")
@@ -89,6 +89,14 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     return {**config, **of_tiling, "least_ratio": BORROWING_RATIO * _borrows(stage)}
 
 
+def launches_on(stage: Stage, config: Config, target: Target) -> bool:
+    """One block has to fit, with as many slabs of weights as were compiled in."""
+    tiling = tilings_of(Layer.of(stage.facts), stage.facts["tail"].needs).of(config)
+    assert tiling
+    slabs = tiling.stages(int(config["MIN_BLOCKS"]), int(config["SHARED_KB"]) << 10)
+    return config["ENGINE"] in engines_of(target) and tiling.stages(1, target.shared_bytes) >= slabs
+
+
 def merit(stage: Stage) -> int:
     """Against the direct kernel, which is the better one while a 2-D filter is small."""
     layer = Layer.of(stage.facts)
@@ -121,4 +129,6 @@ def _axes(op: Op, transposed: bool, pads: Sequence[int], around: Neighbourhood) 
     return tuple(axes[-3:])
 
 
-FAMILY = Family(match, space, rank=10, variables=variables, merit=merit, variant_names=variant_names)
+FAMILY = Family(
+    match, space, rank=10, variables=variables, merit=merit, variant_names=variant_names, launches_on=launches_on
+)

@@ -108,8 +108,13 @@ class Tilings:
 tilings_of = lru_cache(maxsize=16)(Tilings)
 
 
+def engines_of(target: Target) -> list[str]:
+    """The fastest first. All need sm_80's asynchronous copies."""
+    return [*["wgmma"] * (target.capability == 90), "mma", "fma"] if target.capability >= 80 else []
+
+
 def variant_names_for(layer: Layer, tail: Tail, target: Target) -> tuple[str, ...]:
-    can_run = target.capability >= 80 and tilings_of(layer, tail.needs).has_any(target.shared_bytes >> 10 << 10)
+    can_run = engines_of(target) and tilings_of(layer, tail.needs).has_any(target.shared_bytes >> 10 << 10)
     return ("single", "series", "plain") if can_run else ()
 
 
@@ -138,7 +143,7 @@ def space_for(layer: Layer, tail: Tail, target: Target, dtype: str) -> Space:
 
         label = Knob("VARIANT", (name,), name)
         own = [option for option in promising if option.knobs["BOXES"] in boxes]
-        if not own or not arithmetics or target.capability < 80:
+        if not own or not arithmetics or not engines_of(target):
             return Variant((label,), lambda knobs: False)
         values = tilings.values | {"BOXES": boxes, "MIN_BLOCKS": MIN_BLOCKS}
         for knob, most in MOST_VALUES.items():
@@ -154,7 +159,7 @@ def space_for(layer: Layer, tail: Tail, target: Target, dtype: str) -> Space:
         runners_up = [option.knobs for option in favourites if option.knobs["BOXES"] in boxes and name != "plain"]
         return Variant(knobs, allows, runners_up=tuple(runners_up[1:]))
 
-    engines = ["wgmma", "mma"] if target.capability == 90 else ["mma"]
+    engines = [engine for engine in engines_of(target) if engine != "fma"]
     arithmetics = unsplit + ["split_bf16"] * (target.split and not is_half)
     fast = [variant("single", engines, arithmetics, (1,)), variant("series", engines, arithmetics, (4, 16))]
     if favourites and favourites[0].knobs["BOXES"] > 1:

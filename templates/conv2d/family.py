@@ -174,6 +174,10 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     return {**config} if "depth" in stage.facts else {**config, "depth": Depth()._asdict()}
 
 
+def launches_on(stage: Stage, config: Config, target: Target) -> bool:
+    return space(stage, target).allows({**config, "MIN_BLOCKS": 1})
+
+
 def _leading_shifts(convolution: Op, tail: list[Op], around: Neighbourhood) -> list[Op]:
     """Additions of a constant that can go into the bias, where they cost nothing an output."""
     shifts = [convolution]
@@ -201,4 +205,4 @@ def _three(given: Any, rank: int, missing: int) -> list[Any]:
     return [missing] * (3 - rank) + (list(given) * rank if isinstance(given, list | tuple) else [given] * rank)[:rank]
 
 
-FAMILY = Family(match, space, rank=10, variables=variables)
+FAMILY = Family(match, space, rank=10, variables=variables, launches_on=launches_on)

@@ -155,7 +155,9 @@ class _Work:
         threads, team, cluster, split = (knobs[name] for name in ("THREADS", "TEAM", "CLUSTER", "SPLIT"))
         if threads < max(team, 32) or any(size < 1 or size & size - 1 for size in (threads, team, cluster, split)):
             return False
-        if cluster > 1 and (split > 1 or self.target.capability < 90 or (self.along_rows and team < threads)):
+        if cluster > self.target.largest_cluster or (
+            cluster > 1 and (split > 1 or (self.along_rows and team < threads))
+        ):
             return False
         if knobs["VEC"] not in self.widths or self.facts["widest_pack"] % knobs["VEC"] or knobs["UNROLL"] < 1:
             return False

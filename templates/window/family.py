@@ -318,13 +318,26 @@ def _pitches(
 
 def space(stage: Stage, target: Target) -> Space:
     layer = Layer(stage)
-    if target.capability < 80 or any(window.adaptive for window in layer.windows):
+    if not _can_tile(layer, target):
         return Space((_direct(layer),))
     direct, tiled = _direct(layer), _tiled(layer, target.shared_bytes)
     overlaps = any(each.kernel > each.stride // math.gcd(each.stride, each.dilation) for each in layer.windows)
     # The lanes of direct read neighbouring packs where a window's row is about one pack, or long enough for a team.
     coalesces = not 2 * layer.pack < layer.width.kernel < 16 or layer.out_width == 1
     return Space((direct, tiled) if coalesces and not overlaps else (tiled, direct))
+
+
+def launches_on(stage: Stage, config: Config, target: Target) -> bool:
+    if config["VARIANT"] == "direct":
+        return True
+    layer = Layer(stage)
+    run, rows, threads, stages = (int(config[name]) for name in ("RUN", "ROWS", "THREADS", "STAGES"))
+    blocks = layer.resident_blocks(layer.tile(run, rows, threads), run * rows, stages, target.shared_bytes)
+    return _can_tile(layer, target) and blocks > 0
+
+
+def _can_tile(layer: Layer, target: Target) -> bool:
+    return target.capability >= 80 and not any(window.adaptive for window in layer.windows)
 
 
 def _direct(layer: Layer) -> Variant:
@@ -401,4 +414,4 @@ def _evened(count: int, most: int) -> int:
     return ceil_div(count, ceil_div(count, most))
 
 
-FAMILY = Family(match, space, rank=20, variables=variables)
+FAMILY = Family(match, space, rank=20, variables=variables, launches_on=launches_on)
