@@ -9,6 +9,9 @@ from harness import nearest, plan_of, problem_of
 from autotune.build.result import first_error
 from autotune.build.toolchain import output_of
 from autotune.candidate.cuda import Candidate, prelude
+from autotune.own.stage import with_template
+from autotune.own.starter import starter
+from autotune.own.template import Template
 from autotune.plan.families import architectures, families, space_of
 from autotune.plan.space import SHARED_KB, Target
 from autotune.runtime import CUDA_FLAGS
@@ -67,6 +70,12 @@ def test_a_configuration_says_where_it_runs(problem, family, knobs, ranges):
     [stage] = plan_of(problem).stages.values()
     config = nearest(stage, knobs)
     assert (stage.for_config(config).template, architectures(stage, config)) == (family, ranges)
+
+
+def test_a_template_of_the_users_has_no_known_limit(tmp_path):
+    (tmp_path / "own.cu.j2").write_text(starter(plan_of(POOL)))
+    [stage] = with_template(plan_of(POOL), Template.read(tmp_path / "own.cu.j2")).stages.values()
+    assert (stage.template, architectures(stage, nearest(stage, {}))) == ("own", [(0, None)])
 
 
 @pytest.mark.parametrize("capability", [75, 86, 90, 120])

@@ -67,4 +67,8 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     return half_knobs.variables(stage, config) if stage.dtype in HALVES else float_knobs.variables(stage, config)
 
 
-FAMILY = Family(match, space, rank=15, variables=variables)
+def launches_on(stage: Stage, config: Config, target: Target) -> bool:
+    return float_knobs.launches_on(config, target)
+
+
+FAMILY = Family(match, space, rank=15, variables=variables, launches_on=launches_on)

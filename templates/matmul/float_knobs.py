@@ -58,6 +58,16 @@ class _Workload:
         return waves * (m_tiles * (max(tile_n, 48) + 14) + 10) * (self.slabs / split + 2 + 8 * (split > 1))
 
 
+def launches_on(knobs: Mapping[str, Any], target: Target) -> bool:
+    """In any precision: the GPU has the instructions, and room for the ring."""
+    rows = 64 * knobs["WARPGROUPS"] * knobs.get("M_TILES", 1) + knobs["TILE_N"]
+    return bool(
+        target.capability >= (90 if knobs.get("COPIES") == "engine" else 80)
+        and (target.capability == 90 or not knobs["VARIANT"].startswith("wgmma"))
+        and knobs["STAGES"] * rows * SLAB_ROW_BYTES + BARRIER_BYTES <= target.shared_bytes
+    )
+
+
 def space(stage: Stage, target: Target) -> Space:
     work, is_hopper, tf32 = _Workload(stage), target.capability == 90, target.reference_arithmetic in TF32
     arithmetics = (*TF32 * tf32, *["split_bf16"] * target.split)
@@ -72,9 +82,8 @@ def space(stage: Stage, target: Target) -> Space:
         # Three warpgroups share the registers evenly, unless the one that copies can hand its own over.
         budget = 255 if knobs["WARPGROUPS"] == 1 else 240 if is_hopper else 168
         return bool(
-            target.capability >= (90 if knobs.get("COPIES") == "engine" else 80)
+            launches_on(knobs, target)
             and registers <= budget
-            and knobs["STAGES"] <= most_stages(tile_m, tile_n)
             and (tile_n < 2 * b["largest_rows"] or tile_n == narrowest)
             and (knobs["SPLIT"] == 1 or knobs["SPLIT"] <= min(work.slabs, 8 * SMS / tiles))
             and (knobs.get("CLUSTER", 1) == 1 or a["largest_rows"] > tile_m)

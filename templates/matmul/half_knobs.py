@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from autotune.plan.space import SMS, Config, Knob, Space, Target, Variant, at_most, ceil_div
 from autotune.plan.stage import Stage
 
-from .float_knobs import BARRIER_BYTES, GROUPS, L2_BYTES, SLAB_ROW_BYTES, SPLITS, STAGES
+from .float_knobs import BARRIER_BYTES, GROUPS, L2_BYTES, SLAB_ROW_BYTES, SPLITS, STAGES, launches_on
 
 SLAB_K, TILE_NS, STAGED_BOX_BYTES = 64, (64, 128, 192, 256), 16 * 128
 # Bytes a cycle on an H100. Only the defaults assume them.
@@ -87,7 +87,7 @@ def space(stage: Stage, target: Target) -> Space:
         tiling = Tiling.of(knobs)
         return (
             work.suits(tiling)
-            and knobs["STAGES"] * tiling.slab_bytes + BARRIER_BYTES <= target.shared_bytes
+            and launches_on(knobs, target)
             and (knobs.get("CLUSTER", 1) == 1 or work.rows > tiling.rows)
             and (
                 knobs["STORES"] != "staged"
@@ -113,7 +113,7 @@ def space(stage: Stage, target: Target) -> Space:
 
         values = {"WARPGROUPS": (2, 1), "M_TILES": (1, 2), "TILE_N": tile_ns, "SPLIT": SPLITS}
         tilings = sorted(filter(work.suits, map(Tiling._make, product(*values.values()))), key=work.cycles)
-        first, *others = filter(fits, map(suggested, tilings))
+        first, *others = (each for each in map(suggested, tilings) if fits({"VARIANT": engine, **each}))
         choices = values | {
             "WARPGROUPS": (1, 2),
             "STAGES": STAGES,
