@@ -7,7 +7,6 @@ from typing import Any
 
 from autotune.candidate.cuda import Candidate
 from autotune.plan.cover import Cover
-from autotune.plan.families import architectures
 from autotune.plan.graph import DEVICE, Code, Graph, Op, Size, Value, product, values_in
 from autotune.plan.stage import Stage
 
@@ -22,8 +21,8 @@ class StageReference:
     updated: tuple[int, ...]  # positions of the arguments that the stage writes to
 
 
-def launch_code(candidate: Candidate) -> str:
-    """Defines the kernel, and the function that runs it."""
+def launch_code(candidate: Candidate, runs_on: Sequence[tuple[int, int | None]] = ()) -> str:
+    """Defines the kernel, and the function that runs it. `runs_on` holds ranges of compute capabilities."""
     stage, kernel = candidate.rendered, candidate.name.upper()
     operands = []
     for name, value in stage.inputs.items():
@@ -37,8 +36,7 @@ def launch_code(candidate: Candidate) -> str:
         "return " + ", ".join(f"forward_only({', '.join([name, *stage.inputs])})" for name in stage.outputs),
     ]
     definition = function(candidate.function, _parameters(stage), lines)
-    oldest, newest = architectures(candidate.stage, candidate.config)
-    limits = f", oldest={oldest}" * bool(oldest) + f", newest={newest}" * bool(newest)
+    limits = f", runs_on={list(runs_on)}" if runs_on else ""
     return f"{kernel} = Kernel(PRELUDES, {text_block(candidate.body)}{limits})\n\n\n{definition}"
 
 

@@ -12,7 +12,7 @@ from autotune.candidate.cuda import Candidate, platform_header, shared_header
 from autotune.candidate.python import launch_code, step_lines, text_block
 from autotune.codegen.user_code import names_bound_in
 from autotune.plan.cover import Cover, Plan
-from autotune.plan.families import space_of
+from autotune.plan.families import architectures, space_of
 from autotune.plan.graph import values_in
 from autotune.plan.space import Config, Target
 from autotune.plan.stage import Stage
@@ -53,7 +53,7 @@ class Program:
                 *(f"{name} = {text_block(platform_header(platform))}\n" for platform, name in platforms.items()),
                 f"COMMON_HEADER = {text_block(shared_header('common.cuh'))}\n",
                 f"PRELUDES = {{{preludes}}}\n",
-                *map(launch_code, self.kernels),
+                *(launch_code(kernel, architectures(kernel.stage, kernel.config)) for kernel in self.kernels),
             ]
         )
 

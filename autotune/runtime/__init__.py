@@ -127,20 +127,18 @@ def library_for(source: str, device: torch.device) -> str:
 class Kernel:
     """The CUDA of one stage, built at its first call on a device."""
 
-    def __init__(self, preludes: Mapping[str, str], body: str, oldest: int = 0, newest: int | None = None) -> None:
-        """`oldest` and `newest` are the compute capabilities between which it runs."""
-        self.preludes, self.body, self.oldest, self.newest = preludes, body, oldest, newest
+    def __init__(
+        self, preludes: Mapping[str, str], body: str, runs_on: Sequence[tuple[int, int | None]] = ((0, None),)
+    ) -> None:
+        """`runs_on` holds ranges of compute capabilities, with both their ends."""
+        self.preludes, self.body, self.runs_on = preludes, body, runs_on
         self.entries: dict[torch.device, tuple[Any, Any]] = {}
 
     def load(self, device: torch.device, path: str | None = None) -> ctypes.CDLL:
         if path is None:
             require(device.type in self.preludes, f"tensors on {' or '.join(self.preludes)}, not on {device}")
             if device.type == "cuda":
-                found = int(architecture(device))
-                wanted = f"sm_{self.oldest}" + {None: " or later", self.oldest: ""}.get(
-                    self.newest, f" to {self.newest}"
-                )
-                require(self.oldest <= found <= (self.newest or found), f"a GPU with {wanted}, not sm_{found}")
+                self.require_architecture(int(architecture(device)))
             path = library_for(self.preludes[device.type] + self.body, device)
         library = ctypes.PyDLL(path)
         library.python_entry.restype = ctypes.py_object
@@ -148,6 +146,14 @@ class Kernel:
         entry = library.python_entry
         self.entries[device] = entry(library.run), workspace_bytes and entry(workspace_bytes)
         return library
+
+    def require_architecture(self, found: int) -> None:
+        wanted = " or ".join(
+            f"sm_{low}" + ("" if high == low else f" to sm_{high}" if high else " on") for low, high in self.runs_on
+        )
+        require(
+            any(low <= found <= (high or found) for low, high in self.runs_on), f"a GPU of {wanted}, not sm_{found}"
+        )
 
     def launch(self, device: torch.device, *words: int) -> None:
         """Fills the kernel's `Arguments` with pointers and sizes, adds the workspace, and runs it."""

@@ -13,6 +13,13 @@ DEVICE uint64_t natural(int64_t index) { return index; }
 template <class T> DEVICE T natural(T index) { return index; }
 DEVICE bool within(int64_t index, int64_t size) { return uint64_t(index) < uint64_t(size); }
 
+// The value, unless its operation was given what PyTorch refuses.
+template <class T>
+DEVICE T checked(T value, bool is_valid, const char* message) {
+  if (!is_valid) fail(message);
+  return value;
+}
+
 // N neighbours that move in one instruction.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
@@ -34,6 +41,21 @@ DEVICE Pack<T, N> spread(T value) {
 
 template <int N, class T>
 DEVICE void store(T* address, const Pack<T, N>& pack) { *reinterpret_cast<Pack<T, N>*>(address) = pack; }
+
+// To nearest even. Before sm_80, and on the host, no instruction does it.
+DEVICE uint32_t pack_bf16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  uint32_t packed;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+#else
+  const auto rounded = [](float v) -> uint32_t {
+    const uint32_t bits = __float_as_uint(v);
+    return v != v ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  };
+  return rounded(low) | rounded(high) << 16;
+#endif
+}
 
 // The two half-precision types only hold a number: it is read as a float, and rounded to nearest even when written.
 template <bool BRAIN>
@@ -143,7 +165,10 @@ DEVICE float minimum(float a, float b) { return min_or_nan(a, b); }
 
 DEVICE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 DEVICE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-DEVICE int64_t floored_quotient(int64_t a, int64_t b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
+DEVICE int64_t floored_quotient(int64_t a, int64_t b) {
+  if (!ON_GPU && b == -1) return -uint64_t(a);  // a CPU traps on the one quotient that overflows
+  return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0;
+}
 
 // With the divisor's sign, as Python's %.
 DEVICE float floored_remainder(float a, float b) {

@@ -1,4 +1,5 @@
 // What only a GPU can do. host.h gives every name here a second life on the CPU.
+#include <assert.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
 
@@ -11,6 +12,9 @@ __device__ __forceinline__ T* shared_memory() {
   extern __shared__ __align__(16) unsigned char dynamic_shared_memory[];
   return reinterpret_cast<T*>(dynamic_shared_memory);
 }
+
+// A device-side assert, as in PyTorch's kernels. Unlike `assert`, it stays under NDEBUG.
+__device__ __forceinline__ void fail(const char* message) { __assert_fail(message, __FILE__, __LINE__, "autotune"); }
 
 // A shuffle of any struct, by a whole warp.
 template <class T>
@@ -128,12 +132,6 @@ __device__ __forceinline__ float min_or_nan(float a, float b) {
 #else
   return a < b || a != a ? a : b;
 #endif
-}
-
-__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
-  uint32_t packed;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
-  return packed;
 }
 
 __device__ __forceinline__ uint32_t pack_f16(float low, float high) {

@@ -4,6 +4,7 @@
 // a cluster, runs as far ahead of the others as its barriers let it, their order flips from block
 // to block, and shared memory is NaN before and after its block, with a guard band behind it.
 #include <math.h>
+#include <pthread.h>
 #include <setjmp.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -60,9 +61,17 @@ static void (*body)(void*);
 static void* closure;
 static char* stacks[MAX_CLUSTER];
 static int64_t widest_shared_bytes;
+static Error failure;  // the first of this launch
 static int current;
 static bool reversed, progressed;
 alignas(1024) static unsigned char shared[MAX_CLUSTER][MAX_SHARED_BYTES + GUARD_BYTES];
+
+// A library has one set of fibers and of shared memory, so launches from several threads run one after another.
+struct LaunchLock {
+  static inline pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+  LaunchLock() { pthread_mutex_lock(&mutex); }
+  ~LaunchLock() { pthread_mutex_unlock(&mutex); }
+};
 
 __attribute__((noinline)) static void wait(State state) {
   Fiber& fiber = fibers[current];
@@ -153,7 +162,7 @@ static Error run_cluster(int blocks, int used, int64_t shared_bytes) {
   for (int block = 0; block < blocks; ++block)
     for (int i = 0; i < GUARD_BYTES; ++i)
       if (shared[block][shared_bytes + i] != 0xFF) return "a write past the end of shared memory";
-  return nullptr;
+  return failure;
 }
 
 // Every lane offers one value and gets all 32. Two buffers take turns, so one barrier is enough.
@@ -217,6 +226,8 @@ template <class T> const T* in_block(const T* shared, int block) {
   return reinterpret_cast<const T*>(host::shared[block] + (reinterpret_cast<const char*>(shared) - shared_memory<char>()));
 }
 inline void cluster_sync() { host::wait(host::AT_CLUSTER_BARRIER); }
+// The block runs to its end, and then the launch returns the message.
+inline void fail(Error message) { host::failure = host::failure ? host::failure : message; }
 inline int afresh(int v) { return v; }
 inline float exp2_approx(float v) { return v < -126.f ? 0.f : exp2f(v); }
 inline float divide_by_constant(float v, float constant) { return v / constant; }
@@ -256,14 +267,6 @@ void store_global_if(bool wanted, float* address, const float (&v)[N]) {
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 
-inline uint32_t pack_bf16(float low, float high) {
-  const auto rounded = [](float v) -> uint32_t {
-    const uint32_t bits = __float_as_uint(v);
-    return v != v ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  };
-  return rounded(low) | rounded(high) << 16;
-}
-
 inline uint32_t pack_f16(float low, float high) {
   const auto rounded = [](float v) -> uint32_t {
     const uint32_t sign = __float_as_uint(v) >> 16 & 0x8000, bits = __float_as_uint(fabsf(v)) - (112 << 23);
@@ -277,11 +280,6 @@ inline float unpack_f16(uint16_t bits) {
   const uint32_t size = bits & 0x7FFF;
   const float v = size < 0x400 ? size * 0x1p-24f : __uint_as_float((size << 13) + ((size < 0x7C00 ? 112 : 224) << 23));
   return bits >> 15 ? -v : v;
-}
-
-inline uint32_t pack_finite_bf16(float low, float high) {
-  const auto finite = [](float v) { return fabsf(v) > 0x1.FEp127f ? copysignf(0x1.FEp127f, v) : v; };
-  return pack_bf16(finite(low), finite(high));
 }
 
 #define BF16_PAIR(word) __uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000u)
@@ -307,11 +305,12 @@ Error launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, int64_t share
   if (threads < 1 || threads > MAX_THREADS) return "cannot launch: a block has 1 to 1024 threads";
   if (!grid.x || !grid.y || !grid.z || grid.x >> 31 || grid.y >> 16 || grid.z >> 16) return "cannot launch: invalid grid";
   if (CLUSTER > 1 && (CLUSTER > MAX_CLUSTER || grid.y != CLUSTER)) return "cannot launch: invalid cluster";
+  const LaunchLock lock;
   for (int each = 0; each < CLUSTER; ++each)
     if (!stacks[each]) stacks[each] = static_cast<char*>(malloc(size_t(MAX_THREADS) * STACK_BYTES));
   auto call = [&] { kernel(parameters...); };
   body = [](void* function) { (*static_cast<decltype(call)*>(function))(); };
-  closure = &call, gridDim = grid, blockDim = block;
+  closure = &call, gridDim = grid, blockDim = block, failure = nullptr;
   widest_shared_bytes = max(widest_shared_bytes, shared_bytes);
   Error error = nullptr;
   for (blockIdx.z = 0; blockIdx.z < grid.z; ++blockIdx.z)
