@@ -60,7 +60,7 @@ def test_results_keep_their_types(device):
         x = torch.randn(3, 8, device=device)
         pair, output, table, space = export(x)
         kinds = pair, pair.first, output, table, table["{a}"], space
-        assert [type(each).__name__ for each in kinds] == "Pair Doubled Output OrderedDict max Plain".split()
+        assert [type(each).__name__ for each in kinds] == ["Pair", "Doubled", "Output", "OrderedDict", "max", "Plain"]
         assert (pair.second, pair.first.note, list(output)) == ([None, 3, torch.float32], "{braces}", ["logits"])
         y = x.tanh()
         torch.testing.assert_close((pair.first.value, output.logits, space.y), (2 * y, y + 1, y - 1))
