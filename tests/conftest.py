@@ -11,10 +11,28 @@ from hypothesis.internal.conjecture import providers
 from sandbox import Sandbox, WarmCommand
 
 from autotune.candidate.cuda import shared_header
+from autotune.plan.families import families
 
 # Hypothesis mixes in the literals of whichever of our modules are loaded, so even with a seed its examples would
 # change with any edit, and with the tests that a worker happened to run before.
 providers.is_local_module_file = lambda path: False
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--without-families",
+        metavar="NAME,...|all",
+        help="switch kernel families off in the tests' process: every test of theirs should then fail",
+    )
+
+
+def pytest_configure(config):
+    if given := config.getoption("--without-families"):
+        names = set(families() if given == "all" else given.split(","))
+        if unknown := names - families().keys():
+            raise pytest.UsageError(f"No family is called {min(unknown)!r}. There are: {', '.join(families())}.")
+        for name in names:
+            del families()[name]
 
 
 def pytest_collection_modifyitems(items):

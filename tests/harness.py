@@ -1,8 +1,11 @@
 """Problems from a few lines, and their exports, made in this process."""
 
 import textwrap
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 from sandbox import autotune as autotune
 
@@ -63,18 +66,54 @@ def nearest(stage, knobs):
     return next(variant.nearest({name: value for name, value in wanted.items() if name != "VARIANT"}))
 
 
-class Export:
-    """A problem's model beside its export, with `choose(stage)` or the given knobs for each stage."""
+def outline(problem):
+    """Each stage's family and operations, and the operations that stay in PyTorch."""
+    plan = plan_of(problem)
+    return [(stage.template, *stage.op_names) for stage in plan.tuned.stages], plan.library_ops
 
-    def __init__(self, problem, device, choose=None, template=None, **knobs):
+
+def stage_of(problem, family):
+    """The only stage of a problem, which has to be that family's."""
+    stages = list(plan_of(problem).stages.values())
+    _require("the stages", [stage.template for stage in stages], [family])
+    return stages[0]
+
+
+def candidates_of(plan, choose=None, *, family=None, beside="", library="", **knobs):
+    """A kernel for each stage, from `choose(stage)` or the knobs. Without any, PyTorch would be compared with itself.
+
+    `family` names the templates that have to be rendered, as in "conv2d reduce". All work is then theirs, but for what
+    the families in `beside` may take and the operations in `library`, and each knob has to reach a kernel.
+    """
+    if not plan.stages:
+        pytest.fail(f"The plan has no kernel: PyTorch computes {plan.library_ops}.")
+    choose = choose or (lambda stage: nearest(stage, knobs))
+    candidates = [Candidate(name, stage, choose(stage)) for name, stage in plan.stages.items()]
+    if family:
+        rendered = {each.rendered.template for each in candidates}
+        _require("the families", rendered - {*beside.split()}, {*family.split()})
+        _require("the library calls", {*plan.library_ops}, {*library.split()})
+        _require("the knobs", dict(item for each in candidates for item in each.config.items() & knobs.items()), knobs)
+    return candidates
+
+
+def _require(subject, found, meant):
+    """Raises no AssertionError, which a test may be expecting of a comparison."""
+    if found != meant:
+        pytest.fail(f"The test means {subject} to be {meant}, but they are {found}.")
+
+
+class Export:
+    """A problem's model beside its export. `candidates_of` takes the keywords, and checks the kernels."""
+
+    def __init__(self, problem, device, choose=None, template=None, *, family=None, **wanted):
         self.plan = with_template(plan_of(problem), template) if template else plan_of(problem)
-        choose = choose or (lambda stage: nearest(stage, knobs))
-        candidates = [Candidate(name, stage, choose(stage)) for name, stage in self.plan.stages.items()]
-        self.text = submission_text(self.plan, candidates, device)
+        self.family, self.candidates = family, candidates_of(self.plan, choose, family=family, **wanted)
+        self.text = submission_text(self.plan, self.candidates, device)
         self.problem = LoadedProblem(problem, torch.device(device))
         namespace = {}
         exec(self.text, namespace)
-        self.model_class = namespace["ModelNew"]
+        self.model_class, self.kernel_class = namespace["ModelNew"], namespace["Kernel"]
         self.reset()
 
     def reset(self):
@@ -82,12 +121,26 @@ class Export:
         self.inputs = self.problem.inputs()
         return self
 
+    @contextmanager
+    def launching(self):
+        """Fails unless the block launches a kernel, and each of them if the test names their families."""
+        with mock.patch.object(self.kernel_class, "launch", autospec=True, side_effect=self.kernel_class.launch) as spy:
+            yield
+        launched = {call.args[0].body for call in spy.call_args_list}
+        idle = [each.name for each in self.candidates if each.body not in launched]
+        if not launched or (idle and self.family):
+            pytest.fail(f"The export did not launch {', '.join(idle)}.")
+
+    def run(self, *inputs):
+        with self.launching():
+            return self.ours(*inputs or self.inputs)
+
     @torch.no_grad()
     def agrees(self, *inputs, tolerance=1e-4):
         inputs = inputs or self.inputs
         wanted = self.model(*(value.clone() if torch.is_tensor(value) else value for value in inputs))
         close = {"atol": tolerance, "rtol": tolerance, "equal_nan": True}
-        torch.testing.assert_close(self.ours(*inputs), wanted, **close)
+        torch.testing.assert_close(self.run(*inputs), wanted, **close)
         torch.testing.assert_close(self.ours.state_dict(), self.model.state_dict(), **close)
 
     def agrees_on_a_side_stream(self):

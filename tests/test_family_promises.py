@@ -26,9 +26,9 @@ FAMILIES = {
 @pytest.fixture(scope="module", params=FAMILIES)
 def built(request, device):
     forward, layer, shape, knobs = FAMILIES[request.param]
-    export = Export(problem_of(forward, f"torch.randn({shape})", f"self.f = {layer}"), device, **knobs)
-    [stage] = export.plan.tuned.steps
-    assert stage.template == request.param.partition("-")[0]
+    problem = problem_of(forward, f"torch.randn({shape})", f"self.f = {layer}")
+    export = Export(problem, device, family=request.param.partition("-")[0], **knobs)
+    assert len(export.plan.tuned.steps) == 1
     return export
 
 
@@ -70,7 +70,7 @@ def test_a_side_stream_and_a_cuda_graph(export):
     [x], graph = export.inputs, torch.cuda.CUDAGraph()
     export.agrees_on_a_side_stream()
     with torch.cuda.graph(graph):
-        out = export.ours(x)
+        out = export.run(x)
     for _ in range(3):  # each replay finds the workspace as the last one left it
         x.normal_()
         graph.replay()
@@ -82,7 +82,7 @@ def test_a_side_stream_and_a_cuda_graph(export):
 LARGE = {
     "pointwise": ("x * self.f", "nn.Parameter(torch.randn(1024, 1))", "1, 1024, 1024", {}),
     "reduce": ("x.sum(3)", "None", "1, 1024, 1024", {}),
-    "norm": ("self.f(x)", "nn.GroupNorm(4, 16)", "16, 256, 256", {}),
+    "reduce-norm": ("self.f(x)", "nn.GroupNorm(4, 16)", "16, 256, 256", {}),
     "scan": ("x.cumsum(2) / 16", "None", "16, 256, 256", {}),
     "window": ("F.max_pool2d(x, 3, 1, 1)", "None", "16, 256, 256", {}),
     "conv2d-mma": ("self.f(x)", "nn.Conv2d(1, 1, 1)", "1, 1024, 1024", {"VARIANT": "mma"}),
@@ -102,12 +102,11 @@ def test_the_last_of_more_than_2_to_the_31_elements_are_right(name):
     problem, tolerance = problem_of(forward, f"torch.rand(2, {image})", f"self.f = {layer}"), 1e-4
     if name.endswith("half"):
         problem, tolerance = replace(problem, dtype="bfloat16"), 1e-2
-    export = Export(problem, "cuda", **knobs)
-    assert not export.plan.library_ops
+    export = Export(problem, "cuda", family=name.partition("-")[0], **knobs)
     [small] = export.inputs
     x = small.new_empty(2051, *small.shape[1:]).uniform_()
     try:
-        torch.testing.assert_close(export.ours(x)[-4:], export.model(x[-4:]), atol=tolerance, rtol=tolerance)
+        torch.testing.assert_close(export.run(x)[-4:], export.model(x[-4:]), atol=tolerance, rtol=tolerance)
     finally:
         del x
         torch.cuda.empty_cache()

@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from harness import PROBLEMS, Export, nearest, plan_of, problem_of
+from harness import PROBLEMS, Export, nearest, plan_of, problem_of, stage_of
 
 from autotune.plan.families import space_of, variant_names
 from autotune.plan.space import Target
@@ -47,6 +47,7 @@ def drawn(device, seed):
 
     def choose(stage):
         rng, variants = random.Random(seed), space_of(stage, target_of(device)).variants
+        assert "conv" in stage.by_template  # or the draws would never end
         while True:
             variant = rng.choice(variants)
             if (config := variant.draw(rng)) in variant and variant.template == "conv":
@@ -59,9 +60,9 @@ def default(device, arithmetic="float32"):
     return lambda stage: space_of(stage, target_of(device, arithmetic)).defaults()[0]
 
 
-def fused(problem, device, choose):
-    export = Export(problem, device, choose)
-    assert ([stage.template for stage in export.plan.stages.values()], export.plan.library_ops) == (["conv"], [])
+def fused(problem, device, choose=None, **knobs):
+    export = Export(problem, device, choose, family="conv", **knobs)
+    assert len(export.plan.stages) == 1
     return export
 
 
@@ -88,7 +89,7 @@ def test_any_geometry_in_any_configuration(device, name):
 def test_weights_that_do_not_fit_go_round_a_ring(device, knobs, layer):
     is_ampere = target_of(device).capability != 90 and knobs["VARIANT"] != "plain"
     problem = problem_of("self.conv(x)", "torch.randn(3, 40, 9, 10)", f"self.conv = nn.{layer}")
-    export = fused(problem, device, lambda stage: nearest(stage, knobs | {"ENGINE": "mma"} if is_ampere else knobs))
+    export = fused(problem, device, **(knobs | {"ENGINE": "mma"} if is_ampere else knobs))
     slabs, chunks, stages = (int(re.search(rf"{name} = (\d+)", export.text)[1]) for name in SIZES_OF_A_RING)
     assert stages < slabs * -(-40 // chunks)
     agrees_exactly(export)
@@ -103,7 +104,7 @@ def test_weights_that_do_not_fit_go_round_a_ring(device, knobs, layer):
 )
 def test_a_bare_layer_keeps_its_packed_weights_in_its_output(device, layer, shape, monkeypatch):
     problem = problem_of("self.conv(x)", f"torch.randn({shape})", f"self.conv = nn.{layer}")
-    export = Export(problem, device, lambda stage: nearest(stage, {"VARIANT": "single", "PHASE_AXES": 3}))
+    export = fused(problem, device, lambda stage: nearest(stage, {"VARIANT": "single", "PHASE_AXES": 3}))
     [x] = export.inputs
     agrees_exactly(export, x[:1])
     names, sizes = export.model_class.forward.__globals__, []
@@ -142,7 +143,7 @@ def test_nan_and_infinity_come_out_where_pytorch_puts_them(device, name):
     [x] = export.inputs
     x[0, 0, 0, 0, 0], x[0, 2, 3, 4, 6], x[1, 1, 2, 3, 3] = math.inf, -math.inf, math.nan
     wanted = export.model.cpu().double()(x.cpu().double()).float()  # some of cuDNN's algorithms smear a NaN
-    torch.testing.assert_close(export.ours(x).cpu(), wanted, atol=1e-4, rtol=1e-4, equal_nan=True)
+    torch.testing.assert_close(export.run(x).cpu(), wanted, atol=1e-4, rtol=1e-4, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,7 @@ def test_which_family_gets_a_layer(layer, forward, template):
 
 
 def test_the_search_starts_with_several_unlike_tilings_on_the_tensor_cores():
-    [stage] = plan_of(Problem.read(PROBLEMS / "87_pointwise.py")).stages.values()
+    stage = stage_of(Problem.read(PROBLEMS / "87_pointwise.py"), "conv")
     for capability, engine in ((90, "wgmma"), (80, "mma")):
         space = space_of(stage, Target(99 << 10, capability, reference_arithmetic="tf32_even"))
         starts = space.defaults()[:4]
@@ -177,5 +178,5 @@ def test_an_output_of_2_to_the_31_elements_is_one_stage():
 
 @pytest.mark.parametrize("target", [Target(), Target(99 << 10, 86), Target(64 << 10, 75)])
 def test_the_variants_are_known_without_ranking_the_tilings(target):
-    [stage] = plan_of(layer_problem("transposed-3d")).stages.values()
+    stage = stage_of(layer_problem("transposed-3d"), "conv")
     assert {*variant_names(stage, target)} == {config["VARIANT"] for config in space_of(stage, target).defaults()}

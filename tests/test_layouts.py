@@ -1,15 +1,8 @@
 """Views, joins and padding inside a stage."""
 
-import itertools
-
 import pytest
 import torch
 from harness import Export, problem_of
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
-from autotune.plan.loops.index import Index, flattened, unflattened
-from autotune.plan.loops.sizes import plus, quotient, times
 
 
 @pytest.mark.parametrize(
@@ -38,50 +31,49 @@ from autotune.plan.loops.sizes import plus, quotient, times
     ],
 )
 def test_these_are_one_launch(device, forward):
-    export = Export(problem_of(forward, "torch.randn(3, 6, 5, 16), torch.randn(3, 6, 5, 16)", "", "x, y"), device)
-    assert (len(export.plan.tuned.stages), export.plan.library_ops) == (1, [])
+    problem = problem_of(forward, "torch.randn(3, 6, 5, 16), torch.randn(3, 6, 5, 16)", "", "x, y")
+    export = Export(problem, device, family="pointwise")
+    assert len(export.plan.tuned.stages) == 1
     export.agrees()
     export.agrees(*(tensor.repeat(2, 1, 1, 1)[1:] for tensor in export.inputs))
 
 
 @pytest.mark.parametrize(
-    "forward",
+    ("forward", "family"),
     [
-        "F.layer_norm(self.table(ids) + self.table.weight[:5], (12,))",
-        "x * self.table.weight[ids - 9] + x.index_select(1, ids[0] * 0 + 4)",
-        "x.log_softmax(-1).gather(2, ids[..., None])",
-        "F.pad(x.gather(2, ids[:, :4, None].expand(-1, -1, 3)), (0, 0, 1, 1))",
+        ("F.layer_norm(self.table(ids) + self.table.weight[:5], (12,))", "reduce"),
+        ("x * self.table.weight[ids - 9] + x.index_select(1, ids[0] * 0 + 4)", "pointwise"),
+        ("x.log_softmax(-1).gather(2, ids[..., None])", "reduce"),
+        ("F.pad(x.gather(2, ids[:, :4, None].expand(-1, -1, 3)), (0, 0, 1, 1))", "pointwise"),
     ],
 )
-def test_rows_are_looked_up_inside_a_stage(device, forward):
+def test_rows_are_looked_up_inside_a_stage(device, forward, family):
     inputs = "torch.randn(3, 5, 12), torch.randint(0, 9, (3, 5))"
-    export = Export(problem_of(forward, inputs, "self.table = nn.Embedding(9, 12)", "x, ids"), device)
-    assert export.plan.library_ops == []
-    export.agrees()
+    Export(problem_of(forward, inputs, "self.table = nn.Embedding(9, 12)", "x, ids"), device, family=family).agrees()
 
 
 @pytest.mark.parametrize(
-    "forward",
+    ("forward", "library"),
     [
-        "z = x * 2\nseen = z[:, :3]\nz[:, 1:] = 7\nreturn seen + 1, z",
-        "z = x * 2\nseen = z[:, :3]\nz[:, 1:] = 7\nreturn seen",
-        "z = x * 2\nz.view(-1)[::3] = 7\nreturn z + 1",
-        "z = x * 2\npart = z[:, :2].mul_(3)\npart.add_(1)\nreturn z + 1",
-        "z = x * 2\npart = z[:, :2].mul_(3)\nz[:, 1] = 5\nreturn part + 1, z",
-        "z = x * 2\nold = z + 1\nz[0] = 5\nw = z.exp()\nw[:, 1] = z[:, 2]\nz[:, 2] = w[:, 3]\nreturn old, z, w",
-        "z = x * 2\nz[:, :2] = 1\nz[z > 1] = 0\nreturn z + 1",
-        "z = x * 2\nz[:, 2:9] = 1\nz[:, 7:] = 2\nz[1:] = x[:-1]\nreturn z + 1",
+        ("z = x * 2\nseen = z[:, :3]\nz[:, 1:] = 7\nreturn seen + 1, z", "copy"),
+        ("z = x * 2\nseen = z[:, :3]\nz[:, 1:] = 7\nreturn seen", "copy"),
+        ("z = x * 2\nz.view(-1)[::3] = 7\nreturn z + 1", "copy"),
+        ("z = x * 2\npart = z[:, :2].mul_(3)\npart.add_(1)\nreturn z + 1", "mul add"),
+        ("z = x * 2\npart = z[:, :2].mul_(3)\nz[:, 1] = 5\nreturn part + 1, z", "mul copy"),
+        ("z = x * 2\nold = z + 1\nz[0] = 5\nw = z.exp()\nw[:, 1] = z[:, 2]\nz[:, 2] = w[:, 3]\nreturn old, z, w", ""),
+        ("z = x * 2\nz[:, :2] = 1\nz[z > 1] = 0\nreturn z + 1", "index_put"),
+        ("z = x * 2\nz[:, 2:9] = 1\nz[:, 7:] = 2\nz[1:] = x[:-1]\nreturn z + 1", ""),
     ],
 )
-def test_every_view_sees_a_write_to_a_slice(device, forward):
-    export = Export(problem_of(forward, "torch.randn(3, 5)"), device)
+def test_every_view_sees_a_write_to_a_slice(device, forward, library):
+    export = Export(problem_of(forward, "torch.randn(3, 5)"), device, family="pointwise", library=library)
     export.agrees()
     export.agrees(export.inputs[0].repeat(2, 1))
 
 
 def test_a_gather_joins_the_softmax_before_it(device):
     inputs = "torch.randn(3, 5, 12), torch.randint(0, 9, (3, 5, 1))"
-    export = Export(problem_of("x.log_softmax(-1).gather(2, ids)", inputs, "", "x, ids"), device)
+    export = Export(problem_of("x.log_softmax(-1).gather(2, ids)", inputs, "", "x, ids"), device, family="reduce")
     assert len(export.plan.tuned.steps) == 1
     export.agrees()
 
@@ -91,7 +83,8 @@ def test_a_gather_joins_the_softmax_before_it(device):
     [("3, 72, 20", {}), ("2, 17, 67", {"ACROSS": 2, "THREADS": 64}), ("2, 36, 9", {"VEC": 2, "UNROLL": 4})],
 )
 def test_a_transposition_goes_by_tiles(device, shape, knobs):
-    export = Export(problem_of("(x.mT + 1).contiguous()", f"torch.randn({shape})"), device, VARIANT="tiles", **knobs)
+    problem = problem_of("(x.mT + 1).contiguous()", f"torch.randn({shape})")
+    export = Export(problem, device, family="pointwise", VARIANT="tiles", **knobs)
     assert "ACROSS" in export.text
     export.agrees()
     export.agrees(export.inputs[0].repeat(3, 1, 1)[1:])
@@ -100,89 +93,42 @@ def test_a_transposition_goes_by_tiles(device, shape, knobs):
 def test_integers_are_divided_and_clamped_as_in_pytorch(device):
     forward = "x // y, x % y, x.div(-7, rounding_mode='floor'), (x - y).abs().clamp(2, 2**40), torch.max(x, y)"
     inputs = "torch.randint(-50, 50, (3, 99)) + 2**41 * torch.arange(3)[:, None], 2 * torch.randint(-4, 4, (3, 99)) + 1"
-    export = Export(problem_of(f"return torch.stack([{forward}])", inputs, "", "x, y"), device)
-    assert export.plan.library_ops == []
-    assert torch.equal(export.ours(*export.inputs), export.model(*export.inputs))
-
-
-def test_a_row_that_a_table_lacks_is_nan(device):
-    export = Export(problem_of("self.table(x)", "torch.arange(4)", "self.table = nn.Embedding(4, 8)"), device)
-    found = export.ours(torch.tensor([3, 4, -1, 2**40], device=device))
-    assert found.isnan().all(1).tolist() == [False, True, True, True]
+    export = Export(problem_of(f"return torch.stack([{forward}])", inputs, "", "x, y"), device, family="pointwise")
+    assert torch.equal(export.run(), export.model(*export.inputs))
 
 
 def test_packs_give_way_where_a_run_time_size_breaks_them(device):
     inputs = "torch.randn(3, 2, 8 + int(torch.randint(0, 9, (), device='cpu')))"
-    export = Export(problem_of("x[:, 1] * x[:, 0, :1]", inputs), device, THREADS=64, UNROLL=1)
+    export = Export(problem_of("x[:, 1] * x[:, 0, :1]", inputs), device, family="pointwise", THREADS=64, UNROLL=1)
     for length in (400, 401):
         export.agrees(torch.randn(3, 2, length, device=device))
 
 
 def test_a_stage_does_not_move_past_a_write_to_what_it_reads(device):
     forward = "y = x.sort()[0]\nbefore = y * 2\nreturn before + y.lgamma_().square_() + x.sum(1, True)"
-    Export(problem_of(forward, "torch.randn(3, 5)"), device).agrees()
+    Export(problem_of(forward, "torch.randn(3, 5)"), device, family="reduce", library="sort lgamma").agrees()
 
 
 def test_a_result_that_pytorch_needs_early_ends_its_stage(device):
     forward = "y = x + 1\nz = y.t().sort()[0].t()\nreturn (y * z).softmax(1), y[0]"
-    Export(problem_of(forward, "torch.randn(3, 5)"), device).agrees()
-
-
-def test_sizes_are_compared_as_polynomials():
-    assert times("(-2) + h", "2*w") == plus("2*h*w", "-4*w")
-    assert quotient(times("h - 2", "w - 2", 6), "2*w - 4") == plus("3*h - 6")
-    assert quotient("6 * batch", 4) is None and quotient("batch // 2", "batch") is None
-
-
-def test_a_reshape_and_its_inverse_cancel():
-    flat = Index.variable("row", "batch * 8") * 96 + Index.variable("k", 96)
-    assert flattened(unflattened(flat, ("batch", 32, 4, 6)), ("batch", 32, 4, 6)) == flat
-
-
-@settings(max_examples=300, derandomize=True, deadline=None)
-@given(st.lists(st.sampled_from([1, 2, 3, 4, 6, 8]), min_size=1, max_size=3), st.data())
-def test_an_index_finds_the_element_that_pytorch_finds(shape, data):
-    tensor = torch.arange(times(*shape)).view(shape)
-    undo = []
-    for _ in range(3):
-        dim = data.draw(st.integers(0, tensor.dim() - 1))
-        start = data.draw(st.sampled_from([0, tensor.shape[dim] // 2]))
-        tensor = tensor.narrow(dim, start, tensor.shape[dim] - start).transpose(0, dim)
-        undo.insert(0, (dim, start, tensor.shape, shape := data.draw(st.permutations(tensor.shape))))
-        tensor = tensor.reshape(shape)
-    indices = unflattened(Index.variable("i", tensor.numel()), shape)
-    for dim, start, old, new in undo:
-        indices = list(unflattened(flattened(indices, new), old))
-        indices[0], indices[dim] = indices[dim], indices[0]
-        indices[dim] += start
-        shape = [*old]
-        shape[0], shape[dim] = shape[dim], shape[0]
-        shape[dim] += start
-    offset = flattened(indices, shape)
-    code = offset.text(str).replace("/", "//")
-    found = [eval(code, {"natural": int, "int64_t": int, "i": i}) for i in range(tensor.numel())]
-    assert found == tensor.flatten().tolist()
-
-    step, multiples = offset.along("i")
-    if step in (0, 1) and not any(size % 4 for size in multiples):
-        for first, e in itertools.product(range(0, len(found) - 3, 4), range(4)):
-            assert found[first + e] == found[first] + e * step and (step == 0 or found[first] % 4 == 0)
+    Export(problem_of(forward, "torch.randn(3, 5)"), device, family="pointwise reduce", library="sort").agrees()
 
 
 def test_integers_keep_their_width(device):
     forward = "x.int() * torch.full_like(x, 10**9), (x + 2**40).masked_fill(x > 0, 1.0), (x.byte() == -1).long()"
-    export = Export(problem_of(f"return torch.stack([{forward}])", "torch.arange(-4, 5)"), device)
-    assert torch.equal(export.ours(*export.inputs), export.model(*export.inputs))
+    problem = problem_of(f"return torch.stack([{forward}])", "torch.arange(-4, 5)")
+    export = Export(problem, device, family="pointwise", library="eq")  # -1 is no byte
+    assert torch.equal(export.run(), export.model(*export.inputs))
 
 
 def test_a_constant_is_broadcast_in_full(device):
     forward = "torch.broadcast_tensors(x, torch.tensor(0.5, device=x.device))[1].msort()"
-    Export(problem_of(forward, "torch.rand(3, 4)"), device).agrees()
+    Export(problem_of(forward, "torch.rand(3, 4)"), device, family="pointwise", library="msort").agrees()
 
 
 def test_a_run_time_size_is_chunked_in_two(device):
     forward = "first, second = x.chunk(2, -1)\nreturn torch.cat([second.exp(), first], -1) + first.sum(-1, True)"
-    export = Export(problem_of(forward, "torch.randn(3, int(torch.randint(20, 40, (), device='cpu')))"), device)
-    assert export.plan.library_ops == []
+    problem = problem_of(forward, "torch.randn(3, int(torch.randint(20, 40, (), device='cpu')))")
+    export = Export(problem, device, family="reduce pointwise")
     for width in (2, 21, 24, 44, 1001):
         export.agrees(torch.randn(3, width, device=device))

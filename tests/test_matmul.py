@@ -6,13 +6,12 @@ from itertools import cycle
 
 import pytest
 import torch
-from harness import Export, nearest, plan_of, problem_of
+from harness import Export, nearest, outline, problem_of, stage_of
 
 from autotune.plan.families import space_of
 from autotune.plan.space import Target
 from autotune.plan.stage import PRODUCTS
-from autotune.problem.loaded import LoadedProblem
-from autotune.verdict.arithmetic import Declared, Probe
+from autotune.verdict.arithmetic import Declared
 
 WGMMA, IN_PLACE, MMA, FMA = ({"VARIANT": name} for name in ("wgmma", "wgmma_in_place", "mma", "fma"))
 THREADS = {"COPIES": "threads"}
@@ -39,19 +38,19 @@ def product(forward, shapes):
     return problem_of(forward, f"*(torch.randn(shape) / 3 for shape in [{shapes}])", parameters="x, y")
 
 
-def export_of(problem, device, knobs):
+def export_of(problem, device, knobs, beside=""):
     capability = "{}{}".format(*torch.cuda.get_device_capability()) if device == "cuda" else "90"
-    if capability != "90" and knobs.get("COPIES") != "threads":
+    copies_by_threads = knobs.get("COPIES") == "threads" or (problem.dtype and knobs["VARIANT"] == "mma")
+    if capability != "90" and not copies_by_threads:
         pytest.skip("it needs sm_90")
-    return Export(problem, device, **knobs)
+    return Export(problem, device, family="matmul", beside=beside, **knobs)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_product_and_its_tail_are_one_stage_that_agrees(device, case):
     forward, shapes, knobs = CASES[case]
     export = export_of(product(forward, shapes), device, knobs)
-    assert [stage.template for stage in export.plan.stages.values()] == ["matmul"]
-    assert not export.plan.library_ops
+    assert len(export.plan.stages) == 1
     assert ("encode_slabs" in export.text) == case.startswith("in-place")
     export.agrees()
     if case == "linear":
@@ -75,11 +74,11 @@ HALF_CASES = {
     ),
     "odd-batches": ("x @ y", "(3, 70, 131), (3, 131, 141)", WGMMA | {"TILE_N": 192, "WARPGROUPS": 1, "CLUSTER": 2}),
     "split": ("torch.addmm(y[0], x[:, 8:-3], y).relu()", "(9, 216), (205, 40)", WGMMA | {"SPLIT": 3}),
-    "broadcast": ("x @ y.mT + x[..., :1]", "(2, 1, 50, 6), (3, 19, 6)", MMA | THREADS),
+    "broadcast": ("x @ y.mT + x[..., :1]", "(2, 1, 50, 6), (3, 19, 6)", MMA),
     "mma-transposed": (
         "x.T @ y[:, ::2]",
         "(200, 136), (200, 140)",
-        MMA | THREADS | {"TILE_N": 128, "M_TILES": 2, "STAGES": 2},
+        MMA | {"TILE_N": 128, "M_TILES": 2, "STAGES": 2},
     ),
 }
 
@@ -89,11 +88,11 @@ HALF_CASES = {
 def test_in_half_precision_exact_sums_are_rounded_as_pytorch_rounds_them(device, case, dtype):
     forward, shapes, knobs = HALF_CASES[case]
     export = export_of(replace(product(forward, shapes), dtype=dtype), device, knobs)
-    assert ([stage.template for stage in export.plan.stages.values()], export.plan.library_ops) == (["matmul"], [])
+    assert len(export.plan.stages) == 1
     x, y = ((tensor * 64).round().clamp(-63, 63) / 64 for tensor in export.inputs)  # float32 holds each of their sums
     others = [(x[:0], y), (x[:1], y), (x[:70], y[:13])] * (case == "linear")
     for left, right in [(x, y), *others]:
-        found, wanted = export.ours(left, right), export.model(left.cpu(), right.cpu()).to(device)
+        found, wanted = export.run(left, right), export.model(left.cpu(), right.cpu()).to(device)
         torch.testing.assert_close(found, wanted, **({} if "gelu" in forward else {"atol": 0, "rtol": 0}))
 
 
@@ -106,7 +105,7 @@ def long_sum(device):
 @torch.no_grad()
 def test_a_long_sum_of_positive_terms_does_not_drift(long_sum):
     x, y = (tensor.abs() for tensor in long_sum.inputs)
-    torch.testing.assert_close(long_sum.ours(x, y).double(), x.double() @ y.double(), rtol=1e-5, atol=0)
+    torch.testing.assert_close(long_sum.run(x, y).double(), x.double() @ y.double(), rtol=1e-5, atol=0)
 
 
 def test_infinities_and_nan_come_out_where_pytorchs_do(long_sum):
@@ -122,19 +121,9 @@ def test_tf32_rounds_as_declared(device, knobs):
     with pytest.raises(AssertionError):
         export.agrees(tolerance=1e-5)
     with torch.no_grad():
-        found = export.ours(*export.inputs)
+        found = export.run()
         with Declared({PRODUCTS: knobs["ARITHMETIC"]}):
             torch.testing.assert_close(found, export.model(*export.inputs), atol=1e-5, rtol=1e-5)
-
-
-def test_tf32_is_switched_on_for_the_reference_and_kept_apart_in_studies():
-    exact = product("x @ y", "(4, 5), (5, 6)")
-    for problem, expected in ((replace(exact, tf32=True), {PRODUCTS: "tf32_even"}), (exact, {})):
-        loaded = LoadedProblem(problem, torch.device("cpu"))
-        with Probe() as probe:
-            loaded.model()(*loaded.inputs())
-        assert probe.arithmetic == expected
-    assert replace(exact, tf32=True).digest != exact.digest
 
 
 @pytest.mark.parametrize(
@@ -147,14 +136,13 @@ def test_tf32_is_switched_on_for_the_reference_and_kept_apart_in_studies():
     ],
 )
 def test_the_machine_and_the_options_decide_the_variants(target, expected):
-    [stage] = plan_of(product("x @ y", "(1024, 8192), (8192, 8192)")).stages.values()
+    stage = stage_of(product("x @ y", "(1024, 8192), (8192, 8192)"), "matmul")
     assert [f"{each['VARIANT']} {each['ARITHMETIC']}" for each in space_of(stage, target).defaults()] == expected
 
 
 def test_the_defaults_stream_the_larger_operand_and_split_a_long_sum():
     def default(shapes):
-        [stage] = plan_of(product("x @ y", shapes)).stages.values()
-        return nearest(stage, WGMMA)
+        return nearest(stage_of(product("x @ y", shapes), "matmul"), WGMMA)
 
     assert default("(128, 8192), (8192, 32768)")["STREAMED"] == "right"
     assert default("(32768, 1024), (1024, 4096)")["STREAMED"] == "left"
@@ -171,7 +159,7 @@ def test_the_defaults_stream_the_larger_operand_and_split_a_long_sum():
     ],
 )
 def test_the_defaults_in_half_precision_follow_the_shape_and_the_machine(shapes, target, expected):
-    [stage] = plan_of(replace(product("x @ y", shapes), dtype="bfloat16")).stages.values()
+    stage = stage_of(replace(product("x @ y", shapes), dtype="bfloat16"), "matmul")
     assert space_of(stage, target).defaults()[0].items() >= (expected | {"ARITHMETIC": "bfloat16"}).items()
 
 
@@ -184,14 +172,14 @@ def test_the_defaults_in_half_precision_follow_the_shape_and_the_machine(shapes,
         ("torch.einsum('ik,kj,kl->ijl', x, y, y)", [], ["einsum"]),
     ],
 )
-def test_what_is_no_plain_product_goes_elsewhere(forward, templates, library_ops):
-    plan = plan_of(product(forward, "(30, 40), (40, 50)"))
-    assert ([stage.template for stage in plan.stages.values()], plan.library_ops) == (templates, library_ops)
+def test_what_is_no_plain_product_goes_elsewhere_and_a_plain_one_beside_it_does_not(forward, templates, library_ops):
+    stages, library = outline(product(f"x @ x.T, {forward}", "(30, 40), (40, 50)"))
+    assert ([stage[0] for stage in stages], library) == (["matmul", *templates], library_ops)
 
 
 @pytest.mark.parametrize(("bias", "beta"), [("y[0]", -2), ("y[0] / 0", 0)])
 def test_alpha_and_beta_are_fused_and_a_beta_of_zero_hides_the_bias(device, bias, beta):
     problem = product(f"torch.addmm({bias}, x, y, alpha=0.5, beta={beta}).tanh()", "(5, 8), (8, 6)")
-    export = export_of(problem, device, FMA | THREADS)
-    assert (export.plan.tuned.stages[-1].op_names[-2:], export.plan.library_ops) == (["addmm", "tanh"], [])
+    export = export_of(problem, device, FMA | THREADS, beside="pointwise")
+    assert export.plan.tuned.stages[-1].op_names[-2:] == ["addmm", "tanh"]
     export.agrees()

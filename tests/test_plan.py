@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import PROBLEMS, Export, plan_of, problem_of, problem_text
+from harness import PROBLEMS, Export, outline, plan_of, problem_of, problem_text
 
 from autotune.errors import InputError
 from autotune.plan import trace
@@ -15,11 +15,6 @@ from autotune.plan.space import Target
 from autotune.problem.source import Problem
 
 CONV = "self.conv = nn.Conv2d(4, 4, 3, padding=1)"
-
-
-def outline(problem):
-    plan = plan_of(problem)
-    return [(stage.template, *stage.op_names) for stage in plan.tuned.stages], plan.library_ops
 
 
 @pytest.mark.parametrize(
@@ -44,8 +39,9 @@ def test_what_is_fused_and_what_is_left(forward, stages, library):
 
 def test_library_calls_and_kernels_work_together_at_any_batch(device):
     layers = f"{CONV}; self.head = nn.Sequential(nn.Linear(64, 5), nn.ReLU())"
-    forward = "y = F.max_pool2d(self.conv(x).relu(), 2)\nreturn self.head(y.view(x.size(0), -1)).max(1)[0]"
-    export = Export(problem_of(forward, "torch.rand(1, 4, 8, 8)", layers), device, VARIANT="fma")
+    forward = "y = F.max_pool2d(self.conv(x).relu(), 2)\nreturn self.head(y.view(x.size(0), -1).msort()).max(1)[0]"
+    problem = problem_of(forward, "torch.rand(1, 4, 8, 8)", layers)
+    export = Export(problem, device, family="conv matmul reduce", library="msort", VARIANT="fma")
     export.agrees()
     export.agrees(export.inputs[0].repeat(3, 1, 1, 1))
 
@@ -163,10 +159,10 @@ def test_hidden_writes_and_aliases_reach_the_export():
     ],
 )
 def test_a_result_that_depends_on_the_inputs_strides_is_right_for_each(forward):
-    export = Export(problem_of(forward, "torch.randn(3, 4)"), "cpu")
-    [x] = export.inputs
+    export = Export(problem_of(f"{forward}, other + 1", "torch.randn(3, 4), torch.randn(3)", "", "x, other"), "cpu")
+    x, other = export.inputs
     for layout in (x, x.T.contiguous().T):
-        torch.testing.assert_close(export.ours(layout.clone()), export.model(layout.clone()))
+        torch.testing.assert_close(export.run(layout.clone(), other), export.model(layout.clone(), other))
 
 
 def test_a_write_to_a_reshaped_tensor_that_nothing_else_reads_is_fused():
@@ -212,8 +208,7 @@ def test_templates_that_fuse_the_same_share_one_space(device, channels, template
     assert list(stage.by_template) == templates
     narrowed = with_knobs({"stage": space_of(stage, Target())}, {"WAVES": [1]})["stage"]
     assert {variant.template for variant in narrowed.variants} == {"conv2d"}
-    export = Export(problem, device, VARIANT="fma" if channels == 32 else "plain")
-    assert ("implicit GEMM" in export.text) == (templates[1] == "conv")
+    export = Export(problem, device, family=templates[1], VARIANT="fma" if channels == 32 else "plain")
     for training in (True, False):
         export.model.train(training), export.ours.train(training)
         export.agrees()

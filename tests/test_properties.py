@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from harness import Export, problem_of
 from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
@@ -23,13 +24,20 @@ chains = st.lists(st.sampled_from(STEPS), min_size=1, max_size=6).map(
 seeds = st.integers(0, 2**16)
 
 
-def any_configuration(seed):
+def any_configuration(seed, family=None):
+    """Of that family, for a stage where it competes with others."""
+
     def choose(stage):
         rng, space = random.Random(seed), space_of(stage, Target())
-        variant = space.variant_of(rng.choice(space.defaults()))
+        variants = [space.variant_of(config) for config in space.defaults()]
+        variant = rng.choice([each for each in variants if each.template == family] or variants)
         return next(filter(variant.allows, iter(lambda: variant.draw(rng), None)))
 
     return choose
+
+
+def drawn(problem, device, seed, family, beside=""):
+    return Export(problem, device, any_configuration(seed, family), family=family, beside=beside)
 
 
 def broadcastable(data, shape):
@@ -41,7 +49,7 @@ def broadcastable(data, shape):
 @given(chains, st.lists(st.integers(1, 23), min_size=1, max_size=4), seeds, st.data())
 def test_chains(device, chain, shape, seed, data):
     inputs = f"torch.randn({shape}), torch.randn({broadcastable(data, shape)})"
-    Export(problem_of(chain + "return x", inputs, parameters="x, y"), device, any_configuration(seed)).agrees()
+    drawn(problem_of(chain + "return x", inputs, parameters="x, y"), device, seed, "pointwise").agrees()
 
 
 @QUICK
@@ -49,14 +57,15 @@ def test_chains(device, chain, shape, seed, data):
 def test_reductions(device, chain, shape, reduction, seed, data):
     forward = f"{chain}return x.{reduction}({data.draw(st.integers(0, len(shape) - 1))}) * 2"
     inputs = f"torch.randn({shape}), torch.randn({broadcastable(data, shape)})"
-    Export(problem_of(forward, inputs, parameters="x, y"), device, any_configuration(seed)).agrees()
+    drawn(problem_of(forward, inputs, parameters="x, y"), device, seed, "reduce").agrees()
 
 
 def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-@settings(QUICK, max_examples=9)
+@pytest.mark.parametrize("family", ["conv2d", "conv"])
+@settings(QUICK, max_examples=5)
 @given(
     chains,
     st.integers(1, 18),
@@ -69,33 +78,34 @@ def pairs(low, high):
     st.booleans(),
     seeds,
 )
-def test_convolutions(device, chain, in_channels, out_channels, kernel, stride, padding, dilation, image, normed, seed):
+def test_convolutions(
+    device, family, chain, in_channels, out_channels, kernel, stride, padding, dilation, image, normed, seed
+):
     assume(kernel != (1, 1) or in_channels > 1)  # a norm would magnify what little spread is left
     layers = f"self.conv = nn.Conv2d({in_channels}, {out_channels}, {kernel}, {stride}, {padding}, {dilation})"
     layers += f"; self.norm = nn.{'BatchNorm2d' if normed else 'Identity'}({out_channels})"
     layers += f"; self.y = nn.Parameter(torch.randn({out_channels}, 1, 1))"
     forward = f"x, y = self.norm(self.conv(x)), self.y\n{chain}return x"
-    export = Export(
-        problem_of(forward, f"torch.randn(3, {in_channels}, *{image})", layers), device, any_configuration(seed)
-    )
-    assert export.plan.library_ops == []
-    export.agrees(tolerance=3e-4)
+    problem = problem_of(forward, f"torch.randn(3, {in_channels}, *{image})", layers)
+    drawn(problem, device, seed, family).agrees(tolerance=3e-4)
+
+
+# The batch, m, k and n. With one row or one column, a product is a reduction.
+product_sizes = st.tuples(st.integers(1, 3), st.integers(2, 300), st.integers(1, 300), st.integers(2, 300))
 
 
 @settings(QUICK, max_examples=4)
-@given(chains, st.tuples(st.integers(1, 3), *[st.integers(1, 300)] * 3), st.booleans(), st.booleans(), seeds)
+@given(chains, product_sizes, st.booleans(), st.booleans(), seeds)
 def test_products(device, chain, sizes, transposes_left, transposes_right, seed):
     batch, m, k, n = sizes
     left, left_shape = ("x.mT", (batch, k, m)) if transposes_left else ("x", (batch, m, k))
     right, right_shape = ("self.w.T", (n, k)) if transposes_right else ("self.w", (k, n))
     layers = f"self.w, self.y = nn.Parameter(torch.randn{right_shape} / {k}**0.5), nn.Parameter(torch.randn({n}))"
     forward = f"x, y = {left} @ {right}, self.y\n{chain}return x"
-    export = Export(problem_of(forward, f"torch.randn{left_shape}", layers), device, any_configuration(seed))
-    assert export.plan.library_ops == []
-    export.agrees(tolerance=3e-4)
+    drawn(problem_of(forward, f"torch.randn{left_shape}", layers), device, seed, "matmul").agrees(tolerance=3e-4)
 
 
-TAILS = ["x", "x.softmax(1)", "x.amax(1)", "x.flatten(2).mean(2)", "F.max_pool{rank}d(x, 2)", "F.group_norm(x, 2)"]
+TAILS = ["x", "x.softmax(1)", "x.amax(1)", "x.mean({space})", "F.max_pool{rank}d(x, 2)", "F.group_norm(x, 2)"]
 
 
 @settings(QUICK, max_examples=4)
@@ -104,11 +114,11 @@ def test_layers_of_any_rank_with_a_tail(device, kind, rank, tail, seed, data):
     def each_axis(low, high):
         return data.draw(st.tuples(*[st.integers(low, high)] * rank))
 
-    groups, inputs, outputs = (data.draw(st.integers(1, most)) for most in (2, 20, 10))
+    groups, outputs = (data.draw(st.integers(1, most)) for most in (2, 10))
+    inputs = data.draw(st.integers(groups, 20))  # groups of one would make it depthwise
     geometry = f"{each_axis(1, 3)}, {each_axis(1, 2)}, {each_axis(0, 1)}, dilation={each_axis(1, 2)}, groups={groups}"
     layer = f"self.conv = nn.{kind}{rank}d({groups * inputs}, {groups * outputs * 2}, {geometry})"
     shape = (2, groups * inputs, *each_axis(8, 8 + 120 // rank**3))
-    forward = f"x = self.conv(x).tanh()\nreturn {tail.format(rank=rank)}"
-    export = Export(problem_of(forward, f"torch.randn{shape}", layer), device, any_configuration(seed))
-    assert export.plan.library_ops == []
-    export.agrees(tolerance=3e-4)
+    forward = f"x = self.conv(x).tanh()\nreturn {tail.format(rank=rank, space=tuple(range(2, 2 + rank)))}"
+    beside = "reduce" * (groups > 1)  # no box holds the channels of two groups
+    drawn(problem_of(forward, f"torch.randn{shape}", layer), device, seed, "conv", beside).agrees(tolerance=3e-4)

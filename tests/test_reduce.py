@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from harness import Export, plan_of, problem_of
+from harness import Export, problem_of, stage_of
 
 from autotune.plan.families import space_of
 from autotune.plan.space import Target
@@ -16,8 +16,8 @@ INPUTS = "torch.randn(3, 6, 5, 12), torch.randn(3, 6, 5, 12), torch.randint(0, 6
 
 
 def fused(forward, inputs, device, launches=1, layers="", parameters="x", **knobs):
-    export = Export(problem_of(forward, inputs, layers, parameters), device, **knobs)
-    assert (sum(stage.launches for stage in export.plan.tuned.stages), export.plan.library_ops) == (launches, [])
+    export = Export(problem_of(forward, inputs, layers, parameters), device, family="reduce", **knobs)
+    assert sum(stage.launches for stage in export.plan.tuned.stages) == launches
     export.agrees()
     return export
 
@@ -64,19 +64,12 @@ def test_these_are_one_launch(device, forward):
     ],
 )
 def test_these_losses_leave_nothing_to_pytorch(device, forward):
-    export = Export(problem_of(forward, INPUTS, NORMS, "x, y, labels"), device)
-    assert export.plan.library_ops == []
-    export.agrees()
-
-
-def test_a_label_out_of_range_gives_nan(device):
-    export = fused("F.cross_entropy(x, y)", "torch.randn(7, 33), torch.arange(7)", device, 2, parameters="x, y")
-    assert export.ours(export.inputs[0], export.inputs[1] + 27).isnan()
+    Export(problem_of(forward, INPUTS, NORMS, "x, y, labels"), device, family="reduce").agrees()
 
 
 def test_a_norm_by_hand_makes_as_few_passes_as_the_named_one():
     def passes(forward):
-        [stage] = plan_of(problem_of(forward, "torch.rand(8, 4096)")).stages.values()
+        stage = stage_of(problem_of(forward, "torch.rand(8, 4096)"), "reduce")
         return [[reducer[0] for reducer in each.reducers] for each in stage.facts["streaming"]]
 
     by_hand = "x = x - x.mean(1, True)\nreturn x / ((x * x).mean(1, True) + 1e-5).sqrt()"
@@ -126,7 +119,7 @@ def test_neither_a_large_mean_nor_an_outlier_spoils_a_variance(device, knobs):
     [x] = export.inputs
     x[0] += 1e4
     x[1, 0] = 1e5
-    torch.testing.assert_close(export.ours(x), x.double().var(1).float(), rtol=2e-5, atol=0)
+    torch.testing.assert_close(export.run(x), x.double().var(1).float(), rtol=2e-5, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -139,29 +132,29 @@ def test_batch_norm_keeps_its_running_statistics(device, shape, knobs):
     assert [stage.template for stage in export.plan.other.stages] == ["pointwise"]
 
 
-def test_a_norm_that_is_called_twice_updates_in_order(device):
-    layers = "self.norm = nn.BatchNorm1d(6)"
-    Export(
-        problem_of("self.norm(x) + self.norm(x * 3) + self.norm.running_var", "torch.randn(9, 6)", layers), device
-    ).agrees()
+def test_a_norm_that_is_called_twice_stays_in_pytorch_and_updates_in_order(device):
+    forward = "(self.norm(x) + self.norm(x * 3) + self.norm.running_var).softmax(1)"
+    problem = problem_of(forward, "torch.randn(9, 6)", "self.norm = nn.BatchNorm1d(6)")
+    Export(problem, device, family="reduce", beside="pointwise", library="add batch_norm").agrees()
 
 
 def test_every_size_may_vary_down_to_one_and_zero(device):
-    export = Export(problem_of("x.mean(0)", "torch.randn(*torch.randint(3, 9, (3,), device='cpu').tolist())"), device)
+    problem = problem_of("x.mean(0)", "torch.randn(*torch.randint(3, 9, (3,), device='cpu').tolist())")
+    export = Export(problem, device, family="reduce")
     for shape in [(4, 16, 48), (3, 13, 41), (1, 1, 1), (0, 2, 4), (2, 0, 3), (300, 1, 4)]:
         export.agrees(torch.randn(shape, device=device))
 
 
 @pytest.mark.parametrize("length", [3, 768, 4097, 65535, 393216, 2**31 + 8])
 def test_by_default_a_row_that_fits_on_chip_is_read_once(length):
-    [stage] = plan_of(problem_of("x.softmax(1)", f"torch.rand(4096, {length})")).stages.values()
+    stage = stage_of(problem_of("x.softmax(1)", f"torch.rand(4096, {length})"), "reduce")
     assert space_of(stage, Target()).defaults()[0]["KEEP"] == (length < 2**31)
     assert space_of(stage, Target(capability=80)).defaults()[0]["CLUSTER"] == 1
 
 
 @pytest.mark.gpu
 def test_a_row_of_over_2_to_the_31_elements():
-    export = Export(problem_of("x.argmax(1), x.mean(1)", "torch.rand(1, 2**31 + 8)"), "cuda")
+    export = Export(problem_of("x.argmax(1), x.mean(1)", "torch.rand(1, 2**31 + 8)"), "cuda", family="reduce")
     export.inputs[0][0, -2] = 2
     export.agrees()
 

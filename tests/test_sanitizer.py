@@ -40,6 +40,30 @@ ODD_PRODUCT = problem_of("self.f(x)", "torch.rand(150, 301)", "self.f = nn.Linea
 HALF_PRODUCT = replace(
     problem_of("self.f(x)", "torch.rand(150, 300)", "self.f = nn.Linear(300, 264)"), dtype="bfloat16"
 )
+CASES = {
+    "conv2d-mma": ("conv2d", NORMED, {"VARIANT": "mma", "STAGES": 2, "WAVES": 1, "WEIGHTS": "registers"}),
+    "conv2d-one-strip": (
+        "conv2d",
+        NORMED,
+        {"VARIANT": "mma", "STAGES": 1, "WAVES": 1, "WEIGHTS": "shared", "ARITHMETIC": "tf32_away"},
+    ),
+    "conv2d-fma": ("conv2d", NORMED, {"VARIANT": "fma", "WAVES": 1}),
+    "reduce-and-pointwise": ("reduce pointwise", SUMS, {}),
+    "reduce-cluster": ("reduce", STATISTICS, {"THREADS": 64, "TEAM": 64, "CLUSTER": 2}),
+    "reduce-split": ("reduce", STATISTICS, {"TEAM": 64, "SPLIT": 4}),
+    "scan": ("scan", SCANS, {}),
+    "window": ("window", WINDOWS, {}),
+    "conv": ("conv", LAYERS, {"VARIANT": "single", "CHUNK": 16}),
+    "conv-series": ("conv", LAYERS, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
+    "conv-borrowing": ("conv", BORROWING, {"VARIANT": "single"}),
+    "conv2d-half": ("conv2d", replace(NORMED, dtype="bfloat16"), {"VARIANT": "mma", "WAVES": 1}),
+    "conv-tails-half": ("conv", replace(TAILS, dtype="float16"), {"NORM": "store"}),
+    "conv-tails": ("conv", TAILS, {"NORM": "store"}),
+    "matmul-mma": ("matmul", PRODUCT, {"VARIANT": "mma", "COPIES": "threads", "STAGES": 2, "SPLIT": 2}),
+    "matmul-wgmma": ("matmul", PRODUCT, {"VARIANT": "wgmma", "STAGES": 2}),
+    "matmul-odd": ("matmul", ODD_PRODUCT, {"VARIANT": "wgmma", "STAGES": 2, "SPLIT": 1}),
+    "matmul-half": ("matmul", HALF_PRODUCT, {"VARIANT": "wgmma", "STAGES": 2, "STORES": "staged", "CLUSTER": 2}),
+}
 
 
 def sanitized(problem, text):
@@ -49,54 +73,14 @@ def sanitized(problem, text):
     return solo
 
 
-@pytest.mark.parametrize(
-    ("problem", "knobs"),
-    [
-        (NORMED, {"VARIANT": "mma", "STAGES": 2, "WAVES": 1, "WEIGHTS": "registers"}),
-        (NORMED, {"VARIANT": "mma", "STAGES": 1, "WAVES": 1, "WEIGHTS": "shared", "ARITHMETIC": "tf32_away"}),
-        (NORMED, {"VARIANT": "fma", "WAVES": 1}),
-        (SUMS, {}),
-        (STATISTICS, {"THREADS": 64, "TEAM": 64, "CLUSTER": 2}),
-        (STATISTICS, {"TEAM": 64, "SPLIT": 4}),
-        (SCANS, {}),
-        (WINDOWS, {}),
-        (LAYERS, {"VARIANT": "single", "CHUNK": 16}),
-        (LAYERS, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
-        (BORROWING, {"VARIANT": "single"}),
-        (replace(NORMED, dtype="bfloat16"), {"VARIANT": "mma", "WAVES": 1}),
-        (replace(TAILS, dtype="float16"), {"NORM": "store"}),
-        (TAILS, {"NORM": "store"}),
-        (PRODUCT, {"VARIANT": "mma", "COPIES": "threads", "STAGES": 2, "SPLIT": 2}),
-        (PRODUCT, {"VARIANT": "wgmma", "STAGES": 2}),
-        (ODD_PRODUCT, {"VARIANT": "wgmma", "STAGES": 2, "SPLIT": 1}),
-        (HALF_PRODUCT, {"VARIANT": "wgmma", "STAGES": 2, "STORES": "staged", "CLUSTER": 2}),
-    ],
-    ids=[
-        "mma",
-        "mma-one-strip",
-        "fma",
-        "reduce-and-pointwise",
-        "cluster",
-        "split",
-        "scan",
-        "window",
-        "conv",
-        "conv-series",
-        "conv-borrowing",
-        "mma-half",
-        "tails-half",
-        "tails",
-        "product",
-        "product-wgmma",
-        "product-odd",
-        "product-half",
-    ],
-)
-def test_every_template_is_clean(problem, knobs):
-    solo = sanitized(problem, Export(problem, "cuda", **knobs).text)
+@pytest.mark.parametrize("name", CASES)
+def test_every_template_is_clean(name):
+    family, problem, knobs = CASES[name]
+    solo = sanitized(problem, Export(problem, "cuda", family=family, **knobs).text)
     assert (solo.failure, solo.sanitized) == (None, ("memcheck", "racecheck"))
 
 
 def test_a_missing_barrier_is_found():
-    text = Export(NORMED, "cuda", VARIANT="mma").text.replace("__syncthreads();  // this strip", "// this strip")
+    export = Export(NORMED, "cuda", family="conv2d", VARIANT="mma")
+    text = export.text.replace("__syncthreads();  // this strip", "// this strip")
     assert sanitized(NORMED, text).failure.startswith("racecheck")

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from harness import Export, plan_of, problem_of
+from harness import Export, outline, plan_of, problem_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_properties import QUICK, any_configuration, seeds
@@ -12,8 +12,8 @@ IDENTITIES = {"cumsum": "0", "cumprod": "1", "logcumsumexp": "-torch.inf"}
 
 
 def single_scan(forward, inputs, device, choose=None, parameters="x", **knobs):
-    export = Export(problem_of(forward, inputs, parameters=parameters), device, choose, **knobs)
-    assert [step.template for step in export.plan.tuned.steps] == ["scan"]
+    export = Export(problem_of(forward, inputs, parameters=parameters), device, choose, family="scan", **knobs)
+    assert len(export.plan.tuned.steps) == 1
     return export
 
 
@@ -50,7 +50,7 @@ def test_long_masked_rows_keep_the_error_of_a_tree(device):
     x, mask = export.inputs
     for values in (x, x - 0.5, torch.full_like(x, 0.1)):
         exact = (values * mask).double().cumsum(1)
-        torch.testing.assert_close(export.ours(values, mask).double(), exact, rtol=5e-7, atol=1e-5)
+        torch.testing.assert_close(export.run(values, mask).double(), exact, rtol=5e-7, atol=1e-5)
 
 
 @pytest.mark.parametrize(("dim", "knobs"), [(1, {"THREADS": 64}), (0, {"SPLIT": 4})])
@@ -68,7 +68,7 @@ def test_products_leave_the_range_as_they_do_one_by_one(device, dim, knobs):
     x = x if dim else x.T
     export = single_scan(f"x.cumprod({dim})", f"torch.rand{tuple(x.shape)}", device, **knobs)
     wanted = x.double().cumprod(dim).float()
-    torch.testing.assert_close(export.ours(x.to(device)).cpu(), wanted, rtol=1e-6, atol=1e-44, equal_nan=True)
+    torch.testing.assert_close(export.run(x.to(device)).cpu(), wanted, rtol=1e-6, atol=1e-44, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_products_leave_the_range_as_they_do_one_by_one(device, dim, knobs):
 )
 def test_exclusive_spellings_are_one_stage(forward, reverse):
     [stage] = plan_of(problem_of(forward, "torch.rand(4, 9)")).tuned.steps
-    assert (stage.facts["exclusive"], stage.facts["reverse"]) == (True, reverse)
+    assert (stage.template, stage.facts["exclusive"], stage.facts["reverse"]) == ("scan", True, reverse)
     assert [value.name for value in stage.inputs.values()] == ["x"]
 
 
@@ -105,8 +105,8 @@ def test_lookalikes_stay_plain_scans(forward):
 
 
 def test_indices_and_integer_results_stay_in_pytorch():
-    plan = plan_of(problem_of("*x.cummax(1), x.long().cumsum(1)", "torch.rand(4, 9)"))
-    assert {"cummax", "cumsum"} <= set(plan.library_ops)
+    stages, library = outline(problem_of("x.cumprod(1), *x.cummax(1), x.long().cumsum(1)", "torch.rand(4, 9)"))
+    assert ([stage for stage in stages if stage[0] == "scan"], library) == ([("scan", "cumprod")], ["cummax", "cumsum"])
 
 
 @settings(QUICK, max_examples=4)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import Export, plan_of, problem_of
+from harness import Export, outline, problem_of, stage_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_properties import QUICK, any_configuration, seeds
@@ -13,8 +13,8 @@ VARYING = "*torch.randint(20, 30, (2,), device='cpu').tolist()"
 
 
 def fused_export(device, forward, shape, layers="", **knobs):
-    export = Export(problem_of(forward, f"torch.randn({shape})", layers), device, **knobs)
-    assert ([stage.template for stage in export.plan.tuned.stages], export.plan.library_ops) == (["window"], [])
+    export = Export(problem_of(forward, f"torch.randn({shape})", layers), device, family="window", **knobs)
+    assert len(export.plan.tuned.stages) == 1
     return export
 
 
@@ -50,7 +50,7 @@ def test_pools(device, forward, shape, knobs):
 @pytest.mark.parametrize(
     ("layer", "forward", "shape", "knobs"),
     [
-        ("Conv2d(37, 37, 7, padding=3, groups=37)", "F.gelu(self.conv(x)) + x", "3, 37, 7, 7", {**TILED, "WALK": 2}),
+        ("Conv2d(37, 37, 7, padding=3, groups=37)", "self.conv(x).tanh() + x", "3, 37, 7, 7", {**TILED, "WALK": 2}),
         ("Conv2d(3, 3, (12, 13), padding='same', groups=3)", "self.conv(x)", "2, 3, 10, 21", TILED),
         ("Conv1d(6, 6, 4, padding=3, groups=6)", "F.silu(self.conv(x)[:, :, :50])", "2, 6, 50", TILED),
         (
@@ -85,6 +85,7 @@ def test_sizes_may_vary_beyond_those_drawn(device, forward, knobs):
 
 def test_an_input_that_is_smaller_than_the_window_is_refused(device):
     export = fused_export(device, "F.avg_pool2d(x, 5)", f"2, 3, {VARYING}")
+    export.agrees()
     with pytest.raises((ValueError, RuntimeError), match="ModelNew needs|smaller than the window"):
         export.ours(torch.randn(2, 3, 4, 20, device=device))
 
@@ -92,16 +93,17 @@ def test_an_input_that_is_smaller_than_the_window_is_refused(device):
 @pytest.mark.parametrize(
     "forward",
     [
-        "return F.max_pool2d(x, 2, return_indices=True)",
-        "return F.adaptive_max_pool2d(x, 2, return_indices=True)[1] + 1",
+        "F.max_pool2d(x, 2, return_indices=True)",
+        "F.adaptive_max_pool2d(x, 2, return_indices=True)[1] + 1",
         "F.adaptive_avg_pool2d(x, 1)",
         "F.avg_pool2d(x.double(), 2)",
         "F.conv2d(x, self.weight, groups=2)",
     ],
 )
-def test_what_is_left_to_others(forward):
-    plan = plan_of(problem_of(forward, "torch.rand(2, 4, 8, 8)", "self.weight = nn.Parameter(torch.rand(4, 2, 3, 3))"))
-    assert "window" not in [stage.template for stage in plan.tuned.stages]
+def test_what_is_left_to_others_beside_a_plain_pool(forward):
+    layers = "self.weight = nn.Parameter(torch.rand(4, 2, 3, 3))"
+    stages, _ = outline(problem_of(f"return F.avg_pool2d(x, 3), {forward}", "torch.rand(2, 4, 8, 8)", layers))
+    assert [stage for stage in stages if stage[0] == "window"] == [("window", "avg_pool2d")]
 
 
 @pytest.mark.parametrize(
@@ -109,8 +111,7 @@ def test_what_is_left_to_others(forward):
     [("F.max_pool2d(x, 2)", "direct"), ("F.max_pool2d(x, 3, 2, 1)", "tiled"), ("F.avg_pool2d(x, 11)", "tiled")],
 )
 def test_a_large_pool_has_a_small_space_that_starts_with_the_fitting_variant(forward, variant):
-    [stage] = plan_of(problem_of(forward, "torch.rand(16, 64, 2048, 2048)")).stages.values()
-    space = space_of(stage, Target())
+    space = space_of(stage_of(problem_of(forward, "torch.rand(16, 64, 2048, 2048)"), "window"), Target())
     assert space.defaults()[0]["VARIANT"] == variant
     assert space.count() < 100
 
