@@ -38,7 +38,7 @@ class Output(collections.OrderedDict):
     loss: object = None
 
     def __post_init__(self):
-        self.update({name: value for name, value in vars(self).items() if value is not None})
+        self.update({name: getattr(self, name) for name in ("logits", "loss") if getattr(self, name) is not None})
 """
 NESTED = (
     "y = x.tanh()\nreturn Pair(Doubled(y), [None, x.shape[0], x.dtype]), Output(logits=y + 1), "
@@ -158,7 +158,8 @@ def test_a_submission_takes_inputs_as_the_evaluator_casts_them(device, forward, 
 def with_helpers(tmp_path):
     """A problem whose layers, and the class of its result, come from a module and a package beside it."""
     files = {
-        "gated_blocks.py": "import collections\nfrom gated_parts.scale import Scale\nOut = collections.namedtuple('Out', 'y')\n",
+        "gated_blocks.py": "import collections\nfrom gated_parts.scale import Scale\n"
+        "Out = collections.namedtuple('Out', 'y')\n",
         "gated_parts/numbers.py": "GAIN = 3\n",
         "gated_parts/scale.py": "import torch\nfrom . import numbers\n"
         "class Scale(torch.nn.Module):\n    '''A forward pass.'''\n"

@@ -12,8 +12,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
+from autotune.codegen.submission import escaped
 from autotune.reports import HOST_NOTICE, Report, size_and_type_flags
-from autotune.submission.text import escaped
 from autotune.suite import board
 
 __all__ = ["Console"]

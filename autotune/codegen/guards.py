@@ -26,7 +26,7 @@ def guard_source(training: Graph, evaluating: Graph, code: UserCode, device_type
         return {text: start + test.replace(f"== {DEVICE.text}", f"== {device_type!r}") for text, test in found}
 
     models = as_exported(first.model), as_exported(second.model)
-    constants = writer.table(*map(writer.renamed, (first.constants, second.constants)))
+    constants = writer.table(writer.renamed(first.constants), writer.renamed(second.constants))
     tests = writer.table(conditions(training), conditions(evaluating), missing="lambda *_: True")
     if constants == tests == "{}" and not any(model.attributes or model.methods for model in models):
         return None

@@ -228,7 +228,7 @@ class _Rewriter(ast.NodeTransformer):
             isinstance(getattr(each, "value", 0), str | bytes) or type(each) is ast.JoinedStr for each in inside
         ):
             return self.generic_visit(node)
-        template, values = "", []
+        template, values = "", list[ast.expr]()
         for part in node.values:
             if isinstance(part, ast.FormattedValue):
                 conversion = f"!{chr(part.conversion)}" if part.conversion > 0 else ""

@@ -73,13 +73,13 @@ class PythonState(TorchFunctionMode):
     def __enter__(self) -> "PythonState":
         self._watch(self.model, "self")
         self._generators, self._profiler = _generators(), sys.getprofile()
-        super().__enter__()
+        TorchFunctionMode.__enter__(self)
         self._record(True)
         return self
 
     def __exit__(self, *details: Any) -> None:
         self._record(False)
-        super().__exit__(*details)
+        TorchFunctionMode.__exit__(self, *details)
         for kind, own in self._patched.items():
             setattr(kind, "__getattribute__", own) if own else delattr(kind, "__getattribute__")  # noqa: B010
 

@@ -34,7 +34,8 @@ class ValueGuard:
         self.expected = expected
 
     def miss(self, value: Any) -> str:
-        if is_dynamo_compiling() and hasattr(value, "shape"):  # it is then an input of the graph, with any values
+        if is_dynamo_compiling() and not isinstance(value, enum.Enum) and hasattr(value, "shape"):
+            # An array is then an input of the graph, with any values.
             found = torch.as_tensor(value)
             same = found == torch.tensor(self.expected, dtype=found.dtype, device=found.device)
             torch._assert_async(

@@ -16,7 +16,7 @@ class Provenance:
     def __init__(self) -> None:
         names = (path.parent.name for path in TEMPLATES.glob("*/family.py"))
         self._templates = {name: template_digest(name) for name in names}
-        paths = sorted([*PACKAGE.glob("runtime*.py"), *PACKAGE.glob("runtime*/**/*.py")])
+        paths = sorted(PACKAGE.glob("runtime/*.py"))
         self._runtime = digest([path.read_text(encoding="utf-8-sig") for path in paths])
 
     def digest(self, families: Sequence[str]) -> str:
