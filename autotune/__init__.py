@@ -28,9 +28,10 @@ if TYPE_CHECKING:
     from autotune.api.scoring import suite
     from autotune.api.tuning import search
 else:
-    # The first import of the folder `suite` binds that name, which belongs to the function.
-    importlib.import_module("autotune.suite")
-    del globals()["suite"]
+    # The first import of a folder binds its name, and these belong to functions.
+    for _name in ("report", "search", "suite"):
+        importlib.import_module(f"autotune.{_name}")
+        del globals()[_name]
 
     def __getattr__(name: str) -> object:
         """A function is imported when it is first used, so that `--help` answers at once."""

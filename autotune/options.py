@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from autotune.devices import device_specs
 from autotune.errors import InputError
-from autotune.problem.source import DTYPES, MODES, Problem, require_range
+from autotune.frontend.problem.source import DTYPES, MODES, Problem, require_range
+from autotune.workers.devices import device_specs
 
 SAMPLERS = ("gp", "tpe", "random", "grid")  # the first is the default
 SUITE_TRIALS = 16

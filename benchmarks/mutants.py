@@ -18,17 +18,18 @@ from pathlib import Path
 import bugs
 from bugs import Mutant
 
-from autotune.candidate.cuda import Candidate
+from autotune.codegen.cuda import Candidate
 from autotune.codegen.program import Program
 from autotune.codegen.submission import submission_text
-from autotune.plan.cover import Plan
-from autotune.plan.families import space_of
-from autotune.plan.space import Target
-from autotune.problem.source import Problem
-from autotune.process.remote import LostError, Nursery, Remote
-from autotune.rig import PLANNER
-from autotune.verdict.referee import WORKER, Referee
-from autotune.verdict.results import Setup, Verdict
+from autotune.frontend.plan import Plan
+from autotune.frontend.problem.source import Problem
+from autotune.fusion.space import Target
+from autotune.kernels.families import space_of
+from autotune.measure.client import WorkerClient
+from autotune.measure.results import Setup, TrialResult
+from autotune.search.rig import PLANNER
+from autotune.workers.calls import WORKER
+from autotune.workers.remote import ForkServer, LostError, Remote
 
 PROBLEM = """
 import torch
@@ -60,8 +61,8 @@ class PlainCheck:
     def passes(self, setup: Setup, text: str, arithmetic: Mapping[tuple[int, ...], str]) -> bool:
         import torch
 
-        from autotune.problem.loaded import LoadedProblem
-        from autotune.verdict.arithmetic import Declared
+        from autotune.frontend.problem.loaded import LoadedProblem
+        from autotune.measure.arithmetic import Declared
 
         problem = LoadedProblem(setup.problem, torch.device(setup.device))
         namespace = dict(problem.namespace)
@@ -73,18 +74,18 @@ class PlainCheck:
 
 
 class Laboratory:
-    def __init__(self, nursery: Nursery, device: str) -> None:
-        self._nursery, self._device = nursery, "cuda:0" if device == "cuda" else device
-        self._planner = Remote(nursery, PLANNER)  # one for all subjects: a new one imports the tracer again
+    def __init__(self, fork_server: ForkServer, device: str) -> None:
+        self._fork_server, self._device = fork_server, "cuda:0" if device == "cuda" else device
+        self._planner = Remote(fork_server, PLANNER)  # one for all subjects: a new one imports the tracer again
         self._original = cache(self._render)
 
-    def gate(self, subject: str, mutant: Mutant | None = None) -> Verdict:
+    def gate(self, subject: str, mutant: Mutant | None = None) -> TrialResult:
         setup, text, arithmetic = self._case(subject, mutant)
-        with contextlib.closing(Remote(self._nursery, WORKER)) as worker:
-            return Referee(worker, setup, timeout=10).judge(text, Path(subject), arithmetic=arithmetic).verdict
+        with contextlib.closing(Remote(self._fork_server, WORKER)) as worker:
+            return WorkerClient(worker, setup, timeout=10).judge(text, Path(subject), arithmetic=arithmetic).verdict
 
     def plain_check_passes(self, mutant: Mutant) -> bool:
-        with contextlib.closing(Remote(self._nursery, "mutants:PlainCheck")) as check:
+        with contextlib.closing(Remote(self._fork_server, "mutants:PlainCheck")) as check:
             try:
                 return check.call("passes", *self._case(mutant.subject, mutant), timeout=300)
             except (LostError, RuntimeError):
@@ -110,8 +111,8 @@ class Laboratory:
 
 @contextlib.contextmanager
 def laboratory(device: str) -> Iterator[Laboratory]:
-    with Nursery() as nursery:
-        yield Laboratory(nursery, device)
+    with ForkServer() as fork_server:
+        yield Laboratory(fork_server, device)
 
 
 def main() -> None:

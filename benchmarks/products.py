@@ -15,15 +15,15 @@ from pathlib import Path
 import torch
 
 from autotune import runtime
-from autotune.candidate.cuda import Candidate
-from autotune.candidate.python import launch_code
-from autotune.plan.families import space_of
-from autotune.plan.planner import Planner
-from autotune.plan.space import Target
-from autotune.problem.source import Problem
-from autotune.verdict.bench import define
-from autotune.verdict.machine import describe_device
-from autotune.verdict.timing import Timer
+from autotune.codegen.cuda import Candidate
+from autotune.codegen.python import launch_code
+from autotune.frontend.planner import Planner
+from autotune.frontend.problem.source import Problem
+from autotune.fusion.space import Target
+from autotune.kernels.families import space_of
+from autotune.measure.bench import define
+from autotune.measure.machine import describe_device
+from autotune.measure.timing import Timer
 
 PROBLEM = """import torch
 

@@ -19,9 +19,9 @@ from typing import Any
 
 import torch
 
-from autotune.problem.loaded import LoadedProblem, tensors_in
-from autotune.problem.source import Problem
-from autotune.verdict.timing import Timer
+from autotune.frontend.problem.loaded import LoadedProblem, tensors_in
+from autotune.frontend.problem.source import Problem
+from autotune.measure.timing import Timer
 
 
 def autotune(cache: Path, *arguments: object) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from sandbox import ROOT, Sandbox, wait_until
+
+from tests.helpers.sandbox import ROOT, Sandbox, wait_until
 
 
 def kills(folder: Path, device: str, count: int = 20, trials: int = 240) -> dict[str, Any]:
@@ -106,11 +107,11 @@ def long(folder: Path, device: str, marks: tuple[int, ...] = (200, 500, 1000, 15
         peak = 0
         while (finished := sandbox.count()) < trials:
             with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(child.memory_full_info().uss for child in nursery.children()))
+                peak = max(peak, sum(child.memory_full_info().uss for child in fork_server.children()))
             time.sleep(0.5)
         return finished, sum(coordinator.cpu_times()[:2]), peak
 
-    [nursery] = coordinator.children()
+    [fork_server] = coordinator.children()
     first, before, _ = watch_until(20)
     for mark in marks:
         last, after, peak = watch_until(mark)

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis.internal.conjecture import providers
-from sandbox import Sandbox, WarmCommand
 
-from autotune.candidate.cuda import shared_header
-from autotune.plan.families import families
+from autotune.codegen.cuda import shared_header
+from autotune.kernels.families import families
+from tests.helpers.sandbox import Sandbox, WarmCommand
 
 # Hypothesis mixes in the literals of whichever of our modules are loaded, so even with a seed its examples would
 # change with any edit, and with the tests that a worker happened to run before.
@@ -62,7 +62,7 @@ def quick_host_builds(tmp_path_factory):
     if "CXX" not in os.environ and shutil.which("g++") and not torch.cuda.is_available():
         headers = tmp_path_factory.mktemp("headers") / "system.h"
         headers.write_text("".join(re.findall(r"^#include <.*\n", shared_header("host.h"), re.MULTILINE)))
-        os.environ.update(CXX=str(Path(__file__).with_name("quick-c++")), QUICK_CXX_HEADERS=str(headers))
+        os.environ.update(CXX=str(Path(__file__).parent / "helpers" / "quick-c++"), QUICK_CXX_HEADERS=str(headers))
 
 
 @pytest.fixture(autouse=True)

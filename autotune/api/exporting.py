@@ -5,8 +5,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from autotune import reports
-from autotune.api.files import (
+from autotune.api.judging import judge_text
+from autotune.api.tuning import Tuning, current_winner, open_tuning, prepare_tuning
+from autotune.codegen.module import module_text
+from autotune.codegen.program import Program, all_stages
+from autotune.codegen.submission import split_header, submission_text
+from autotune.errors import InputError, NoKernelError
+from autotune.frontend.custom.stage import with_template
+from autotune.frontend.custom.template import Template
+from autotune.frontend.problem.source import Problem
+from autotune.report import summaries as reports
+from autotune.report.files import (
     DEFAULTS,
     STUDIES,
     PathLike,
@@ -16,23 +25,14 @@ from autotune.api.files import (
     study_place,
     write,
 )
-from autotune.api.judging import judge_text
-from autotune.api.tuning import Tuning, current_winner, open_tuning, prepare_tuning
-from autotune.codegen.module import module_text
-from autotune.codegen.program import Program, all_stages
-from autotune.codegen.submission import split_header, submission_text
-from autotune.errors import InputError, NoKernelError
-from autotune.own.stage import with_template
-from autotune.own.template import Template
-from autotune.problem.source import Problem
-from autotune.process.remote import Nursery
-from autotune.reports import Report
-from autotune.rig import Options
-from autotune.session import Session, plan_digest, plan_in_child
-from autotune.study.records import Run, Winner
-from autotune.submission.finals import Finals
-from autotune.submission.kernelbench_run import run_file_name
+from autotune.report.summaries import Report
+from autotune.search.rig import Options
+from autotune.search.selection import Selection
+from autotune.search.session import Session, plan_digest, plan_in_child
+from autotune.search.store.records import Run, Winner
 from autotune.suite.exports import suite_exports
+from autotune.suite.kernelbench_run import run_file_name
+from autotune.workers.remote import ForkServer
 
 FORMATS = ("submission", "module", "kernelbench-run")
 _GATED_AGAIN = (
@@ -155,7 +155,7 @@ def _single_trial(tuning: Tuning, run: Run, number: int) -> Winner:
     trial = run.trial(number)
     if trial is None:
         raise InputError(f"There is no finished trial {number}; `autotune show` lists the best ones.")
-    winner = Finals(tuning, run).with_trial(trial) if isinstance(tuning, Session) else tuning.with_trial(run, trial)
+    winner = Selection(tuning, run).with_trial(trial) if isinstance(tuning, Session) else tuning.with_trial(run, trial)
     assert winner.judgement is not None
     if not (verdict := winner.judgement.verdict).passed:
         raise NoKernelError(f"Trial {number} fails ({verdict.cause}): {verdict.detail}")
@@ -164,7 +164,7 @@ def _single_trial(tuning: Tuning, run: Run, number: int) -> Winner:
 
 def _gated_again(tuning: Tuning, run: Run) -> Winner:
     assert isinstance(tuning, Session)
-    winner = Finals(tuning, run).gated_again()
+    winner = Selection(tuning, run).gated_again()
     if winner.judgement and not (verdict := winner.judgement.verdict).passed:
         raise NoKernelError(
             f"The stored winner fails now ({verdict.cause}): {verdict.detail} Run `autotune search` again."
@@ -200,8 +200,8 @@ def _stored_program(source: Problem, run: Run) -> Program | None:
     winner, device_type = run.winner, run.conditions["device_type"]
     if not (winner and winner.submission and winner.kernels):
         return None
-    with Nursery() as nursery:
-        plan = plan_in_child(nursery, source, for_host=device_type == "cpu")
+    with ForkServer() as fork_server:
+        plan = plan_in_child(fork_server, source, for_host=device_type == "cpu")
     if winner.template:
         plan = with_template(plan, Template(**{**winner.template, "path": Path(winner.template["path"])}))
     if winner.is_damaged or plan_digest(plan) != run.conditions["plan"] or winner.kernels.keys() - all_stages(plan):

@@ -4,18 +4,19 @@ import importlib.util
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from autotune import reports
-from autotune.api.files import DEFAULTS, PathLike, Settings
-from autotune.build.toolchain import HOST_KERNEL
 from autotune.errors import InputError
-from autotune.problem.source import Problem, read_python
-from autotune.process.remote import Nursery
-from autotune.reports import Report
-from autotune.rig import Options, open_rig
-from autotune.verdict.referee import STANDALONE, WORKER, call_once
-from autotune.verdict.results import Cause, Judgement, Solo, Verdict
+from autotune.frontend.problem.source import Problem, read_python
+from autotune.measure.build.toolchain import HOST_KERNEL
+from autotune.measure.client import STANDALONE
+from autotune.measure.results import Cause, ModelResult, Solo, TrialResult
+from autotune.report import summaries as reports
+from autotune.report.files import DEFAULTS, PathLike, Settings
+from autotune.report.summaries import Report
+from autotune.search.rig import Options, open_rig
+from autotune.workers.calls import WORKER, call_once
+from autotune.workers.remote import ForkServer
 
-MODULE_GATE = "autotune.verdict.module_gate:ModuleGate"
+MODULE_GATE = "autotune.measure.gate.module:ModuleGate"
 
 _EXTRAS = {"ray": "ray", "postgres": "psycopg"}  # and the module that each brings
 
@@ -44,15 +45,18 @@ def judge_text(
     against_compile: bool = False,
 ) -> Report:
     options = replace(options, ray=None)  # a submission builds itself, and is judged, on this machine
-    with Nursery() as nursery, open_rig(nursery, source, options, compiles="load_inline" in text) as (rig, _):
-        solo = call_once(nursery, STANDALONE, path, "run", rig.setup, text, sanitize) if alone else Solo()
+    with (
+        ForkServer() as fork_server,
+        open_rig(fork_server, source, options, compiles="load_inline" in text) as (rig, _),
+    ):
+        solo = call_once(fork_server, STANDALONE, path, "run", rig.setup, text, sanitize) if alone else Solo()
         if solo.failure:
-            judgement = Judgement(Verdict(Cause.WRONG.value, solo.failure))
+            judgement = ModelResult(TrialResult(Cause.WRONG.value, solo.failure))
         else:
-            judgement = rig.referee.judge(text, path, against_compile=against_compile)
+            judgement = rig.client.judge(text, path, against_compile=against_compile)
         if as_module and judgement.verdict.passed:
-            rig.referee.start_afresh()  # which frees the device's memory
-            judgement = call_once(nursery, MODULE_GATE, path, "run", rig.setup, text, judgement)
+            rig.client.start_afresh()  # which frees the device's memory
+            judgement = call_once(fork_server, MODULE_GATE, path, "run", rig.setup, text, judgement)
     device = rig.device
     if judgement.verdict.cause == Cause.MEMORY:
         raise InputError(f"{path} ran out of memory on {device.name}, so it has no verdict: {judgement.verdict.detail}")
@@ -67,8 +71,8 @@ def judge_text(
 
 
 def doctor() -> Report:
-    with Nursery() as nursery:
-        checks = call_once(nursery, WORKER, Path("torch"), "examine")
+    with ForkServer() as fork_server:
+        checks = call_once(fork_server, WORKER, Path("torch"), "examine")
     found = {check.name for check in checks if check.found}
     ready = {"cpu": HOST_KERNEL in found, "cuda": len(found) == len(checks)}
     extras = {extra: importlib.util.find_spec(module) is not None for extra, module in _EXTRAS.items()}

@@ -4,30 +4,30 @@ import contextlib
 from dataclasses import replace
 from pathlib import Path
 
-from autotune import reports
-from autotune.api.files import DEFAULTS, PathLike, Settings, write
+from autotune.codegen.starter import starter
 from autotune.errors import InputError
-from autotune.own.stage import with_template
-from autotune.own.starter import starter
-from autotune.own.template import Template
-from autotune.plan.families import space_of
-from autotune.plan.knobs import with_knobs
-from autotune.plan.space import Target
-from autotune.plan.stage import PRODUCTS
-from autotune.problem.source import Problem
-from autotune.process.remote import Nursery, Remote
-from autotune.reports import Report
-from autotune.rig import PLANNER, Options
-from autotune.session import plan_in_child
-from autotune.verdict.referee import call_users_code
+from autotune.frontend.custom.stage import with_template
+from autotune.frontend.custom.template import Template
+from autotune.frontend.problem.source import Problem
+from autotune.fusion.space import Target
+from autotune.fusion.stage import PRODUCTS
+from autotune.kernels.families import space_of
+from autotune.report import summaries as reports
+from autotune.report.files import DEFAULTS, PathLike, Settings, write
+from autotune.report.summaries import Report
+from autotune.search.knobs import with_knobs
+from autotune.search.rig import PLANNER, Options
+from autotune.search.session import plan_in_child
+from autotune.workers.calls import call_users_code
+from autotune.workers.remote import ForkServer, Remote
 
 
 def make_plan(problem: PathLike, *, settings: Settings = None, options: Options = DEFAULTS) -> Report:
     """At the problem's full size, unless the device is "cpu". Needs no GPU and allocates no input."""
     source = options.problem(problem, settings)
     template = Template.read(Path(options.template)) if options.template else None
-    with Nursery() as nursery:
-        plan = plan_in_child(nursery, source, for_host=options.device_type == "cpu")
+    with ForkServer() as fork_server:
+        plan = plan_in_child(fork_server, source, for_host=options.device_type == "cpu")
     plan = with_template(plan, template) if template else plan
     exact = Target(split=options.split)
     products = replace(exact, reference_arithmetic="tf32_even") if options.tf32 else exact
@@ -43,7 +43,7 @@ def new(problem: PathLike, output: PathLike | None = None, *, settings: Settings
     path = Path(output or f"{source.path.stem}.cu.j2")
     if path.is_file() or path.is_dir():
         raise InputError(f"{path} exists, and is left as it was. Name another file with -o.")
-    with Nursery() as nursery, contextlib.closing(Remote(nursery, PLANNER)) as planner:
+    with ForkServer() as fork_server, contextlib.closing(Remote(fork_server, PLANNER)) as planner:
         full, small = (call_users_code(planner, source.path, "plan", source, for_host) for for_host in (False, True))
     # The host's plan takes the sizes that shrink at run time, so its starter serves on both.
     write(path, starter(small if small.constructor_arguments == full.constructor_arguments else full))

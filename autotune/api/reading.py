@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
-from autotune import reports
-from autotune.api.files import (
+from autotune.api.judging import judge_text
+from autotune.errors import InputError, StorageError
+from autotune.options import Options
+from autotune.report import summaries as reports
+from autotune.report.files import (
     DEFAULTS,
     STUDIES,
     PathLike,
@@ -14,12 +17,9 @@ from autotune.api.files import (
     study_place,
     write,
 )
-from autotune.api.judging import judge_text
-from autotune.errors import InputError, StorageError
-from autotune.options import Options
-from autotune.reports import Report
-from autotune.study.place import InDatabase, Place, name_of, require_no_url
-from autotune.study.url import Url
+from autotune.report.summaries import Report
+from autotune.search.store.location import InDatabase, Place, name_of, require_no_url
+from autotune.url import Url
 
 # Optuna, scipy and scikit-learn are slow to import, so the modules that need them are imported where they are used.
 
@@ -33,7 +33,7 @@ def show(
 ) -> Report:
     """One problem's latest run or, with no problem, a list of all runs."""
     if problem is not None:
-        from autotune.page.insights import knob_importance, limit
+        from autotune.report.insights import knob_importance, limit
 
         source = options.problem(problem, settings)
         run = latest_run(source, path := study_place(source, study, options), options)
@@ -58,7 +58,7 @@ def _places(study: PathLike | None, options: Options) -> list[Place]:
     given = [require_no_url(Path(study))] if study else []
     if options.storage is None:
         return [*(given or sorted(STUDIES.glob("*.db")))]
-    from autotune.study.database import study_names
+    from autotune.search.store.database import study_names
 
     url = Url.parse(options.storage)
     return [InDatabase(url, str(name)) for name in given or study_names(url)]
@@ -68,7 +68,7 @@ def trials_csv(
     problem: PathLike, *, study: PathLike | None = None, settings: Settings = None, options: Options = DEFAULTS
 ) -> str:
     """The latest run, in the form that `replay` reads."""
-    from autotune.study.space_csv import to_csv
+    from autotune.search.samplers.space_csv import to_csv
 
     source = options.problem(problem, settings)
     return to_csv(latest_run(source, study_place(source, study, options), options))
@@ -84,7 +84,7 @@ def report(
     options: Options = DEFAULTS,
 ) -> Report:
     """Writes one page. With `measure`, and on the study's own GPU, the winner first races torch.compile."""
-    from autotune.page.html import page
+    from autotune.report.html import page
 
     source, output = options.problem(problem, settings), Path(output)
     path = study_place(source, study, options)
@@ -117,6 +117,6 @@ def replay(
     stage: str | None = None,
 ) -> Report:
     """Runs a sampler on a recorded space."""
-    from autotune.study.replay import replay as run_replay
+    from autotune.search.samplers.replay import replay as run_replay
 
     return run_replay(Path(space), trials=trials, seeds=seeds, batch=batch, sampler=sampler, seed=seed, stage=stage)

@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from autotune.api.files import (
+from autotune.errors import InputError
+from autotune.options import SUITE_TRIALS, Options
+from autotune.report.files import (
     DEFAULTS,
     STUDIES,
     PathLike,
@@ -16,14 +18,12 @@ from autotune.api.files import (
     require_recordable,
     require_writable,
 )
-from autotune.errors import InputError
-from autotune.options import SUITE_TRIALS, Options
-from autotune.reports import Report
-from autotune.study import known
-from autotune.study.place import require_no_url, require_reachable
-from autotune.study.records import require_sampler
-from autotune.suite.entrants import Entrant, find_entrants
-from autotune.suite.folder import only_suite_in
+from autotune.report.summaries import Report
+from autotune.search import known
+from autotune.search.store.location import require_no_url, require_reachable
+from autotune.search.store.records import require_sampler
+from autotune.suite.problems import SuiteProblem, find_entrants
+from autotune.suite.result_store import only_suite_in
 from autotune.suite.row import Demand, Row
 from autotune.suite.runner import Runner
 from autotune.suite.score import scoreboard
@@ -67,7 +67,7 @@ def suite(
     with only_suite_in(folder), contextlib.ExitStack() as stack:
         runner = Runner(stack, options, [] if options.cold else known.read_table(options.known))
         # A named device need not be here: its finished rows can be read anywhere.
-        on_gpu = (options.device_type or runner.fleet.device.type) == "cuda"
+        on_gpu = (options.device_type or runner.device_pool.device.type) == "cuda"
         require_recordable(record, options, on_gpu=on_gpu)
         standings = Standings(entrants, folder, options, settings, on_gpu=on_gpu)
         if options.storage is not None:
@@ -82,7 +82,7 @@ def suite(
         work = standings.unfinished(demand, retry=retry, refresh=refresh)
         left = {entrant.key for entrant, _ in work}
 
-        def on_row(entrant: Entrant, row: Row, submission: str | None) -> None:
+        def on_row(entrant: SuiteProblem, row: Row, submission: str | None) -> None:
             standings.keep(entrant, row, submission)
             left.remove(entrant.key)
             [line] = scoreboard({entrant.name: row}, on_gpu=on_gpu)["rows"]
@@ -93,10 +93,10 @@ def suite(
         if work and time.monotonic() < deadline:
             try:
                 runner.run(work, standings.shelf, deadline, on_row)
-                standings.warnings += [*runner.fleet.left_out, *runner.fleet.losses]
+                standings.warnings += [*runner.device_pool.left_out, *runner.device_pool.losses]
             finally:
                 report = standings.publish(csv, markdown)
-            report["workers"] = runner.fleet.workers
+            report["workers"] = runner.device_pool.workers
         report.setdefault("workers", [])
         report |= {"new_rows": len(work) - len(left), "stopped": "timeout" if left else "done"}
         return report | (record_entries(Path(record), standings.entries()) if record else {})

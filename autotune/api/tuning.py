@@ -8,8 +8,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autotune import reports
-from autotune.api.files import (
+from autotune.errors import InputError
+from autotune.frontend.custom.template import Template
+from autotune.frontend.problem.source import Problem
+from autotune.measure.build.cache import private_folder
+from autotune.report import summaries as reports
+from autotune.report.files import (
     DEFAULTS,
     PathLike,
     Settings,
@@ -17,25 +21,21 @@ from autotune.api.files import (
     require_recordable,
     study_place,
 )
-from autotune.build.cache import private_folder
-from autotune.errors import InputError
-from autotune.own.constants import ConstantTuning
-from autotune.own.template import Template
-from autotune.problem.source import Problem
-from autotune.process.remote import Nursery
-from autotune.reports import Report
-from autotune.rig import Options, open_rig
-from autotune.session import Session
-from autotune.study import known
-from autotune.study.place import Place, open_study, require_reachable
-from autotune.study.read_only import copy_if_read_only
-from autotune.study.records import Run, Winner
-from autotune.submission.finals import Finals
+from autotune.report.summaries import Report
+from autotune.search import known
+from autotune.search.constants import ConstantTuning
+from autotune.search.rig import Options, open_rig
+from autotune.search.selection import Selection
+from autotune.search.session import Session
+from autotune.search.store.location import Place, open_study, require_reachable
+from autotune.search.store.read_only import copy_if_read_only
+from autotune.search.store.records import Run, Winner
+from autotune.workers.remote import ForkServer
 
 # Optuna is slow to import, so the modules that need it are imported where they are used:
-# by then the nursery is importing torch beside them.
+# by then the fork server is importing torch beside them.
 if TYPE_CHECKING:
-    from autotune.study.ledger import Ledger
+    from autotune.search.store.trials import TrialStore
 
 Tuning = Session | ConstantTuning
 
@@ -62,23 +62,27 @@ def search(
     if record and (options.template or options.submission):
         raise InputError("--record is for the built-in templates, so it goes with neither --template nor --submission.")
     with open_tuning(source, path, options) as (tuning, ledger):
-        from autotune.study.search import Search
+        from autotune.search.loop import Search
 
         require_recordable(record, options, on_gpu=tuning.rig.device.is_gpu)
         if isinstance(tuning, Session):
             ledger.start_with(tuning.starts(table))
-        run, before, fleet = ledger.run, len(ledger.run.trials), tuning.rig.fleet
-        warnings = [*fleet.left_out, *fleet.disturbances, *reports.changed_conditions(run, ledger.other_runs)]
+        run, before, device_pool = ledger.run, len(ledger.run.trials), tuning.rig.device_pool
+        warnings = [
+            *device_pool.left_out,
+            *device_pool.disturbances,
+            *reports.changed_conditions(run, ledger.other_runs),
+        ]
 
         def on_trial(run: Run) -> None:
-            on_progress(reports.progress(run, warnings + fleet.losses))
+            on_progress(reports.progress(run, warnings + device_pool.losses))
 
         on_trial(run)
         with tuning.pool() as pool:
             stopped = Search(tuning, ledger, pool, trials=trials).run(deadline=deadline, on_trial=on_trial)
         current_winner(tuning, ledger)
         extras: Report = {"new_trials": len(run.trials) - before, "stopped": stopped.value}
-        extras |= {"warnings": warnings + fleet.losses, "workers": fleet.workers}
+        extras |= {"warnings": warnings + device_pool.losses, "workers": device_pool.workers}
         if record and isinstance(tuning, Session):
             extras |= record_entries(Path(record), tuning.entries(run))
         return reports.of_run(run, path) | extras
@@ -93,9 +97,9 @@ def prepare_tuning(
         raise InputError("Give --template or --submission, not both.")
     template = Template.read(Path(options.template)) if options.template else None
     with contextlib.ExitStack() as stack:
-        nursery = stack.enter_context(Nursery())
+        fork_server = stack.enter_context(ForkServer())
         meanwhile()
-        rig, planner = stack.enter_context(open_rig(nursery, source, options))
+        rig, planner = stack.enter_context(open_rig(fork_server, source, options))
         tuning: Tuning
         if options.submission:
             tuning = ConstantTuning(rig, Path(options.submission), stack.enter_context(private_folder()))
@@ -109,13 +113,13 @@ def prepare_tuning(
 @contextlib.contextmanager
 def open_tuning(
     source: Problem, path: Place, options: Options, resuming: Run | None = None
-) -> Iterator[tuple[Tuning, "Ledger"]]:
+) -> Iterator[tuple[Tuning, "TrialStore"]]:
     def reach_study() -> None:
-        importlib.import_module("autotune.study.ledger")
+        importlib.import_module("autotune.search.store.trials")
         require_reachable(path)
 
     with prepare_tuning(source, options, reach_study) as tuning:
-        from autotune.study.ledger import Ledger
+        from autotune.search.store.trials import TrialStore
 
         conditions, spaces = tuning.conditions, tuning.spaces
         if resuming and (changed := reports.differences(resuming.conditions, conditions)):
@@ -126,13 +130,13 @@ def open_tuning(
             name, seed, sampler = str(source.path), options.seed, options.sampler
             yield (
                 tuning,
-                Ledger(storage, problem=name, conditions=conditions, spaces=spaces, seed=seed, sampler=sampler),
+                TrialStore(storage, problem=name, conditions=conditions, spaces=spaces, seed=seed, sampler=sampler),
             )
 
 
-def current_winner(tuning: Tuning, ledger: "Ledger") -> Winner:
+def current_winner(tuning: Tuning, ledger: "TrialStore") -> Winner:
     run = ledger.run
     if not run.is_decided(tuning.rig.options.rules):
-        ledger.crown(Finals(tuning, run).winner() if isinstance(tuning, Session) else tuning.winner(run))
+        ledger.set_winner(Selection(tuning, run).winner() if isinstance(tuning, Session) else tuning.winner(run))
     assert run.winner is not None
     return run.winner

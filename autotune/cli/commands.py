@@ -7,7 +7,7 @@ import typer
 from autotune.cli import exporting, inspecting, tuning
 from autotune.cli.outcome import exit_status
 from autotune.errors import InputError
-from autotune.study.url import LOOKS_LIKE_URL, MISPLACED
+from autotune.url import LOOKS_LIKE_URL, MISPLACED
 
 app = typer.Typer(
     help="Tunes CUDA templates for a PyTorch problem file, behind a correctness gate.",

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from autotune.codegen.submission import escaped
-from autotune.reports import HOST_NOTICE, Report, size_and_type_flags
+from autotune.report.summaries import HOST_NOTICE, Report, size_and_type_flags
 from autotune.suite import board
 
 __all__ = ["Console"]

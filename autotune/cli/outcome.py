@@ -12,7 +12,7 @@ import typer
 
 from autotune.cli.options import FLAGS, AsJson, default_of, options_of
 from autotune.errors import InputError, NoKernelError
-from autotune.study.url import hide_in_command_line
+from autotune.url import hide_in_command_line
 
 Command = Callable[..., None]
 

@@ -21,7 +21,7 @@ from autotune.cli.options import (
 )
 from autotune.cli.outcome import command, finish
 from autotune.options import SUITE_TRIALS, Options
-from autotune.study.url import Url
+from autotune.url import Url
 
 
 @command(

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.codegen.user_code import UserCode
-from autotune.plan.graph import DEVICE, Graph
-from autotune.plan.guards import UNREAD, FunctionSpec, ItemsSpec, ObjectSpec, Spec
+from autotune.ir.graph import DEVICE, Graph
+from autotune.ir.guards import UNREAD, FunctionSpec, ItemsSpec, ObjectSpec, Spec
 
 WIDTH = 100  # of what stays on one line
 

@@ -3,10 +3,10 @@
 import re
 from dataclasses import replace
 
-from autotune.candidate.python import function, literal, step_lines
-from autotune.plan.cover import Cover
-from autotune.plan.graph import DEVICE, Code, Graph, Op, values_in
-from autotune.plan.pointwise import expression
+from autotune.codegen.python import function, literal, step_lines
+from autotune.fusion.cover import Cover
+from autotune.ir.graph import DEVICE, Code, Graph, Op, values_in
+from autotune.ir.pointwise import expression
 
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm"}
 

@@ -6,16 +6,16 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from autotune.candidate.python import function, input_lines, literal
 from autotune.codegen.guards import guard_source
 from autotune.codegen.layouts import keeps_contiguous
 from autotune.codegen.program import Program, by_mode, in_mode_order, runtime_source
+from autotune.codegen.python import function, input_lines, literal
 from autotune.codegen.submission import NEEDS
 from autotune.codegen.user_code import UserCode
 from autotune.digest import digest
 from autotune.errors import InputError
-from autotune.plan.cover import Cover
-from autotune.plan.graph import Code, Value, values_in
+from autotune.fusion.cover import Cover
+from autotune.ir.graph import Code, Value, values_in
 
 _OPENING = f"""\
 # A PyTorch module, written by autotune. {NEEDS}

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from autotune.candidate.cuda import Candidate, platform_header, shared_header
-from autotune.candidate.python import launch_code, step_lines, text_block
+from autotune.codegen.cuda import Candidate, platform_header, shared_header
+from autotune.codegen.python import launch_code, step_lines, text_block
 from autotune.codegen.user_code import names_bound_in
-from autotune.plan.cover import Cover, Plan
-from autotune.plan.families import architectures, space_of
-from autotune.plan.graph import values_in
-from autotune.plan.space import Config, Target
-from autotune.plan.stage import Stage
+from autotune.frontend.plan import Plan
+from autotune.fusion.cover import Cover
+from autotune.fusion.space import Config, Target
+from autotune.fusion.stage import Stage
+from autotune.ir.graph import values_in
+from autotune.kernels.families import architectures, space_of
 
 _RUNTIME = Path(__file__).parents[1] / "runtime"
 _USES = {"guards": "Guard(", "layouts": "Layouts(|dense_strides(", "helpers": "HelperModules(", "operator": "Operator("}

@@ -5,13 +5,13 @@ import re
 import textwrap
 from collections.abc import Callable, Sequence
 
-from autotune.candidate.python import function, input_lines, literal
 from autotune.codegen.guards import guard_source
 from autotune.codegen.layouts import has_layouts, layout_lines, layouts_source
 from autotune.codegen.program import Program, by_mode, in_mode_order, indented, runtime_source
+from autotune.codegen.python import function, input_lines, literal
 from autotune.codegen.user_code import UserCode
-from autotune.plan.cover import Cover
-from autotune.plan.graph import DEVICE, Graph, Value
+from autotune.fusion.cover import Cover
+from autotune.ir.graph import DEVICE, Graph, Value
 
 NEEDS = "It needs only torch, ninja and nvcc."
 

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from autotune.candidate.python import text_block, values_check
-from autotune.plan.cover import Plan
-from autotune.problem.helpers import helpers_digest, imports
-from autotune.problem.source import assigned_names
+from autotune.codegen.python import text_block, values_check
+from autotune.frontend.plan import Plan
+from autotune.frontend.problem.helpers import helpers_digest, imports
+from autotune.frontend.problem.source import assigned_names
 
 _FORWARDING_CONSTRUCTOR = "def __init__(self, *args, **kwargs):\n    super().__init__(*args, **kwargs)"
 

@@ -20,8 +20,8 @@ from autotune.frontend.python_state import (
     is_recordable,
     members_of,
 )
-from autotune.plan.graph import DEVICE, attribute_path
-from autotune.plan.guards import UNREAD, Assumptions, FunctionSpec, ItemsSpec, ObjectSpec, Spec
+from autotune.ir.graph import DEVICE, attribute_path
+from autotune.ir.guards import UNREAD, Assumptions, FunctionSpec, ItemsSpec, ObjectSpec, Spec
 from autotune.runtime.guards import ABSENT, HOOKS, has_source, method_of, name_of, outline
 
 # How nn.Module gets from a call to forward. `hooks` stands for these.

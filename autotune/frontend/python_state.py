@@ -20,7 +20,7 @@ import numpy
 import torch
 from torch.overrides import TorchFunctionMode
 
-from autotune.plan.graph import attribute_path
+from autotune.ir.graph import attribute_path
 from autotune.runtime.guards import ABSENT, variable
 
 REGISTRIES = ("_modules", "_parameters", "_buffers")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autotune.plan.graph import Returned, attribute_path
+from autotune.ir.graph import Returned, attribute_path
 
 _LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, bool, int, float, str, type(None))
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.codegen.submission import escaped
-from autotune.problem.source import vary_flags
-from autotune.reports import HOST_NOTICE, Report
-from autotune.study.space_csv import to_cell
+from autotune.frontend.problem.source import vary_flags
+from autotune.report.summaries import HOST_NOTICE, Report
+from autotune.search.samplers.space_csv import to_cell
 from autotune.suite.row import Status
 
 CSV_COLUMNS = (

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Self
 
-from autotune.build.pool import BuildPool, Job
-from autotune.build.result import Build
+from autotune.measure.build.pool import BuildPool, Job
+from autotune.measure.build.result import Build
 
 if TYPE_CHECKING:
-    from autotune.study.ledger import Pending
+    from autotune.search.store.trials import Pending
 
 POLL_SECONDS = 0.1
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from autotune import reports
-from autotune.api.files import runs_in
 from autotune.errors import InputError, NoKernelError
+from autotune.frontend.problem.source import Problem
 from autotune.options import Options
-from autotune.problem.source import Problem
-from autotune.suite.entrants import Entrant, find_entrants
-from autotune.suite.folder import Shelf
+from autotune.report import summaries as reports
+from autotune.report.files import runs_in
+from autotune.suite.problems import SuiteProblem, find_entrants
+from autotune.suite.result_store import ResultStore
 from autotune.suite.row import Row, Status
 
 
@@ -27,7 +27,7 @@ def suite_exports(problems: Path, folder: Path, settings: Mapping[str, Any], opt
     """Those of a GPU, if it has any and the device is not the host. The two are never mixed."""
     entrants, _ = find_entrants([problems], settings, options, outside=folder)
     for on_gpu in (True, False) if options.device is None else (options.device_type != "cpu",):
-        shelf = Shelf(folder, options, on_gpu=on_gpu)
+        shelf = ResultStore(folder, options, on_gpu=on_gpu)
         if rows := {each.name: row for each in entrants if each.problem and (row := shelf.read(each.key))}:
             break
     else:
@@ -53,7 +53,7 @@ def suite_exports(problems: Path, folder: Path, settings: Mapping[str, Any], opt
     return found
 
 
-def _submission(shelf: Shelf, key: str, row: Row) -> str:
+def _submission(shelf: ResultStore, key: str, row: Row) -> str:
     if row.status != Status.TUNED:
         raise NoKernelError(row.reason or row.status)
     if shelf.is_outdated(row):
@@ -64,7 +64,7 @@ def _submission(shelf: Shelf, key: str, row: Row) -> str:
         raise NoKernelError(f"{error} `autotune suite` makes it again.") from None
 
 
-def _held_instead(folder: Path, entrants: Sequence[Entrant]) -> str:
+def _held_instead(folder: Path, entrants: Sequence[SuiteProblem]) -> str:
     """The runs of one problem show which options those were."""
     names = {entrant.key.rpartition("-")[0] for entrant in entrants}
     studies = [study for study in sorted(folder.glob("*/*.db")) if study.stem.rpartition("-")[0] in names]

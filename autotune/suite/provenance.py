@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from autotune.candidate.cuda import template_digest
+from autotune.codegen.cuda import template_digest
 from autotune.digest import digest
-from autotune.plan.families import TEMPLATES
+from autotune.kernels.families import TEMPLATES
 
 PACKAGE = Path(__file__).parents[1]
 
@@ -14,7 +14,7 @@ class Provenance:
     """Of a row that is made now."""
 
     def __init__(self) -> None:
-        names = (path.parent.name for path in TEMPLATES.glob("*/family.py"))
+        names = (path.parent.name for path in TEMPLATES.glob("*/kernel.cu.j2"))
         self._templates = {name: template_digest(name) for name in names}
         paths = sorted(PACKAGE.glob("runtime/*.py"))
         self._runtime = digest([path.read_text(encoding="utf-8-sig") for path in paths])

@@ -8,22 +8,22 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from autotune.build.pool import BUILDS_PER_PROCESS, BuildPool
-from autotune.fleet import Fleet
+from autotune.measure.build.pool import BUILDS_PER_PROCESS, BuildPool
+from autotune.measure.client import CHECK_TRIALS
 from autotune.options import Options
-from autotune.process.remote import Nursery
-from autotune.rig import open_fleet
-from autotune.study.known import Entry
+from autotune.search.known import Entry
+from autotune.search.rig import open_device_pool
 from autotune.suite.builds import SharedBuilds
-from autotune.suite.docket import Case, Docket
-from autotune.suite.entrants import Entrant
-from autotune.suite.folder import Shelf
+from autotune.suite.planner_pool import PlannerPool
+from autotune.suite.problem_queue import Case, ProblemQueue
+from autotune.suite.problems import SuiteProblem
+from autotune.suite.result_store import ResultStore
 from autotune.suite.row import Demand
-from autotune.suite.scouts import Scouts
-from autotune.verdict.referee import CHECK_TRIALS
+from autotune.workers.device_pool import DevicePool
+from autotune.workers.remote import ForkServer
 
 if TYPE_CHECKING:
-    from autotune.suite.shift import OnRow
+    from autotune.suite.device_loop import OnRow
 
 CORES_PER_PLANNER = 6
 
@@ -35,22 +35,29 @@ class Runner:
         self._stack, self._options, self._table = stack, options, table
 
     @cached_property
-    def fleet(self) -> Fleet:
-        return open_fleet(self._stack, self._nursery, self._options, spare=True)
+    def device_pool(self) -> DevicePool:
+        return open_device_pool(self._stack, self._fork_server, self._options, spare=True)
 
-    def run(self, work: Sequence[tuple[Entrant, Demand]], shelf: Shelf, deadline: float, on_row: "OnRow") -> None:
+    def run(
+        self, work: Sequence[tuple[SuiteProblem, Demand]], shelf: ResultStore, deadline: float, on_row: "OnRow"
+    ) -> None:
         """It returns or raises only when no thread is writing, so Ctrl-C leaves nothing half done."""
         options = self._options
-        fleet = self.fleet.with_compiler()  # a machine without one is an error, and not a failure of every problem
-        docket = Docket(self._start_planning(work), len(fleet.stations))
+        device_pool = (
+            self.device_pool.with_compiler()
+        )  # a machine without one is an error, and not a failure of every problem
+        docket = ProblemQueue(self._start_planning(work), len(device_pool.stations))
         pool: BuildPool[Any] = BuildPool(
-            fleet.builders, timeout=options.build_timeout, builds_per_process=BUILDS_PER_PROCESS
+            device_pool.builders, timeout=options.build_timeout, builds_per_process=BUILDS_PER_PROCESS
         )
         builds = self._stack.enter_context(SharedBuilds(self._stack.enter_context(pool)))
-        from autotune.suite.shift import Shared, Shift  # Optuna is slow to import, and the planners are busy meanwhile
+        from autotune.suite.device_loop import (  # Optuna is slow to import, and the planners are busy meanwhile
+            DeviceLoop,
+            Shared,
+        )
 
-        shared = Shared(options, self._table, fleet, builds, docket, shelf, on_row, threading.Lock())
-        shifts = [Shift(station, shared) for station in fleet.stations]
+        shared = Shared(options, self._table, device_pool, builds, docket, shelf, on_row, threading.Lock())
+        shifts = [DeviceLoop(station, shared) for station in device_pool.stations]
         if len(shifts) == 1:
             shifts[0].run(deadline)
             return
@@ -61,14 +68,14 @@ class Runner:
             finally:
                 docket.close()
                 builds.stop()
-                for station in fleet.stations:
+                for station in device_pool.stations:
                     station.worker.dismiss()
 
-    def _start_planning(self, work: Sequence[tuple[Entrant, Demand]]) -> list[Case]:
-        cores = min(len(self.fleet.builders), os.cpu_count() or 1)  # planners stay on this machine
+    def _start_planning(self, work: Sequence[tuple[SuiteProblem, Demand]]) -> list[Case]:
+        cores = min(len(self.device_pool.builders), os.cpu_count() or 1)  # planners stay on this machine
         count = max(1, min(len(work), cores // CORES_PER_PLANNER))
         timeout = CHECK_TRIALS * self._options.trial_timeout
-        scouts = Scouts(self._nursery, count, for_host=not self.fleet.device.is_gpu, timeout=timeout)
+        scouts = PlannerPool(self._fork_server, count, for_host=not self.device_pool.device.is_gpu, timeout=timeout)
         self._stack.enter_context(scouts)
         return [
             Case(entrant, demand, scouts.plan(entrant.problem, is_tidy=entrant.is_tidy))
@@ -77,5 +84,5 @@ class Runner:
         ]
 
     @cached_property
-    def _nursery(self) -> Nursery:
-        return self._stack.enter_context(Nursery())
+    def _fork_server(self) -> ForkServer:
+        return self._stack.enter_context(ForkServer())

@@ -6,9 +6,9 @@ from dataclasses import asdict
 from pathlib import PurePath
 from statistics import geometric_mean
 
-from autotune.reports import Report
+from autotune.measure.results import TIE
+from autotune.report.summaries import Report
 from autotune.suite.row import Row, Status
-from autotune.verdict.results import TIE
 
 _GPU_ONLY = ("fast_1", "fast_2", "speedup", "over_compile", "compile_speedup", "floor_speedup")
 _NOT_SHOWN = ("asked", "known", "families", "made_by", "checksum")

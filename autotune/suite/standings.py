@@ -4,24 +4,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from autotune.api.files import PathLike, Settings, write
 from autotune.errors import InputError
-from autotune.reports import Report
-from autotune.rig import Options
-from autotune.study.known import Entry
-from autotune.study.place import name_of
+from autotune.report.files import PathLike, Settings, write
+from autotune.report.summaries import Report
+from autotune.search.known import Entry
+from autotune.search.rig import Options
+from autotune.search.store.location import name_of
 from autotune.suite import board
-from autotune.suite.entrants import Entrant
-from autotune.suite.folder import Shelf
+from autotune.suite.problems import SuiteProblem
+from autotune.suite.result_store import ResultStore
 from autotune.suite.row import Demand, Row, Status
 from autotune.suite.score import scoreboard
 
 
 class Standings:
     def __init__(
-        self, entrants: Sequence[Entrant], folder: Path, options: Options, settings: Settings, *, on_gpu: bool
+        self, entrants: Sequence[SuiteProblem], folder: Path, options: Options, settings: Settings, *, on_gpu: bool
     ) -> None:
-        self.shelf = Shelf(folder, options, on_gpu=on_gpu)
+        self.shelf = ResultStore(folder, options, on_gpu=on_gpu)
         self.warnings = self.shelf.warnings
         self._entrants, self._on_gpu = entrants, on_gpu
         self._about: Report = {
@@ -39,11 +39,11 @@ class Standings:
         self._damaged = {key: why for key, row in self._rows.items() if (why := self._damage(key, row))}
         self.warnings += [f"{why} Its problem counts as not yet run." for why in self._damaged.values()]
         self._stem = folder / "-".join(filter(None, ["scoreboard", options.dtype, "host" * (not on_gpu)]))
-        gpus = Shelf(folder, options, on_gpu=True)
+        gpus = ResultStore(folder, options, on_gpu=True)
         if not on_gpu and (count := sum(gpus.row_file(key).exists() for key in self._distinct)):
             self.warnings.append(f"{count} rows from a GPU are kept apart: `--device cuda --timeout 0` shows them.")
 
-    def unfinished(self, demand: Demand, *, retry: bool, refresh: bool = False) -> list[tuple[Entrant, Demand]]:
+    def unfinished(self, demand: Demand, *, retry: bool, refresh: bool = False) -> list[tuple[SuiteProblem, Demand]]:
         """A row that is measured again keeps what was asked of it before."""
         work = []
         for entrant in self._entrants:
@@ -55,7 +55,7 @@ class Standings:
                 work.append((entrant, replace(demand, trials=trials, compile=with_compile)))
         return work
 
-    def keep(self, entrant: Entrant, row: Row, submission: str | None) -> None:
+    def keep(self, entrant: SuiteProblem, row: Row, submission: str | None) -> None:
         old = self._rows.get(entrant.key)
         if row.status == Status.FAILED and old and old.status == Status.TUNED and entrant.key not in self._damaged:
             self.warnings.append(f"{entrant.name} keeps its earlier row, because it failed this time: {row.reason}")
@@ -87,7 +87,7 @@ class Standings:
                 write(Path(path), text)
         return report
 
-    def _row_of(self, entrant: Entrant) -> Row:
+    def _row_of(self, entrant: SuiteProblem) -> Row:
         if entrant.problem is None:
             return Row(status=Status.FAILED.value, reason=entrant.unreadable)
         return Row() if entrant.key in self._damaged else self._rows.get(entrant.key) or Row()

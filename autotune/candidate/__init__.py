@@ -1,1 +1,0 @@
-"""Plan to Candidate: knobs, rendered CUDA and the Python that launches it."""

@@ -1,0 +1,187 @@
+"""The Python around the kernels. Trials and exports run the same text."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.codegen.cuda import Candidate
+from autotune.fusion.cover import Cover
+from autotune.fusion.stage import Stage
+from autotune.ir.graph import DEVICE, Code, Graph, Op, Size, Value, product, values_in
+
+_ANY_STRIDES = {"aten.view.default": "aten.reshape.default", "aten.view_as.default": "aten.reshape_as.default"}
+
+
+@dataclass(frozen=True)
+class StageReference:
+    """Source of `arguments(model, *inputs)`, which runs up to a stage, and of `reference(*arguments)`."""
+
+    code: str
+    updated: tuple[int, ...]  # positions of the arguments that the stage writes to
+
+
+def launch_code(candidate: Candidate, runs_on: Sequence[tuple[int, int | None]] = ()) -> str:
+    """Defines the kernel, and the function that runs it. `runs_on` holds ranges of compute capabilities."""
+    stage, kernel = candidate.rendered, candidate.name.upper()
+    operands = []
+    for name, value in stage.inputs.items():
+        wanted = [_shape(value.shape), f"torch.{value.dtype}", DEVICE.text, *["updated=True"] * (name in stage.updated)]
+        operands.append(f"{name} = dense({name}, {', '.join(wanted)})")
+    pointers = [f"{name}.data_ptr()" for name in (*stage.inputs, *stage.outputs)]
+    lines = [
+        *operands,
+        *(f"{name} = {_allocation(value)}" for name, value in stage.outputs.items()),
+        f"{kernel}.launch({', '.join([DEVICE.text, *pointers, *stage.sizes.values(), *stage.flags])})",
+        "return " + ", ".join(f"forward_only({', '.join([name, *stage.inputs])})" for name in stage.outputs),
+    ]
+    definition = function(candidate.function, _parameters(stage), lines)
+    limits = f", runs_on={list(runs_on)}" if runs_on else ""
+    return f"{kernel} = Kernel(PRELUDES, {text_block(candidate.body)}{limits})\n\n\n{definition}"
+
+
+def stage_reference(cover: Cover, stage: Stage) -> StageReference:
+    graph = cover.graph
+    before = cover.steps[: next(position for position, step in enumerate(cover.steps) if step is stage)]
+    arguments = [
+        *input_lines(graph),
+        *step_lines(before, {}, keep=list(stage.inputs.values())),
+        f"return [{', '.join(_arguments(stage))}]",
+    ]
+    fields = {value.name: f"{name}_argument" for name, value in stage.inputs.items()}
+    # Operands that give only their shape or dtype, as in zeros_like, are not the kernel's inputs.
+    made = {op.result.name for op in stage.ops}
+    for value in (value for op in stage.ops for value in op.operands):
+        if value.name not in fields.keys() | made and value.constant is None:
+            fields[value.name] = _allocation(value)
+    parameters = [f"{name}_argument" if name in stage.inputs else name for name in _parameters(stage)]
+    outputs = list(stage.outputs.values())
+    reference = [*step_lines(stage.ops, {}, keep=outputs, rename=fields), f"return [{_names(outputs)}]"]
+    code = function("arguments", ["self", *graph.inputs], arguments) + function("reference", parameters, reference)
+    return StageReference(code, tuple(_parameters(stage).index(name) for name in stage.updated))
+
+
+def input_lines(graph: Graph) -> list[str]:
+    """Checks the inputs, and names the device and the run-time sizes."""
+    tensors = list(values_in(graph.inputs))
+    lines = []
+    for value in tensors:
+        fixed = tuple((dim, size) for dim, size in enumerate(value.shape) if isinstance(size, int))
+        call = f"shape_of({value.name}, {value.name!r}, torch.{value.dtype}, {len(value.shape)}, {fixed})"
+        names = [size if isinstance(size, str) else "_" for size in value.shape]
+        lines.append(f"[{', '.join(names)}] = {call}" if len(fixed) < len(names) else call)
+    constants = {name: value for name, value in graph.inputs.items() if not isinstance(value, Value)}
+    lines += values_check(constants)
+    lines += [f"require({condition}, {'sizes with ' + condition!r})" for condition in graph.conditions]
+    return [*lines, f"{DEVICE.text} = {max(tensors, key=lambda value: bool(value.shape)).name}.device"]
+
+
+def values_check(compiled_in: Mapping[str, Any]) -> list[str]:
+    """`compiled_in` maps expressions to the values that they must have."""
+    if not compiled_in:
+        return []
+    rows = (list(compiled_in), list(map(Code, compiled_in)), list(map(_as_lists, compiled_in.values())))
+    return ["require_values(", *(f"    {literal(row)}," for row in rows), ")"]
+
+
+def step_lines(
+    steps: Sequence[Stage | Op],
+    kernels: Mapping[str, str],
+    *,
+    keep: Sequence[Value],
+    rename: Mapping[str, str] | None = None,
+) -> list[str]:
+    """A stage whose key is in `kernels` calls the function of that name; all else calls PyTorch."""
+    calls: list[tuple[list[Value], str, list[Value]]] = []
+    for step in steps:
+        if isinstance(step, Stage) and step.key in kernels:
+            call = f"{kernels[step.key]}({', '.join(_arguments(step))})"
+            calls.append((list(step.outputs.values()), call, list(step.inputs.values())))
+        else:
+            ops = step.ops if isinstance(step, Stage) else [step]
+            calls += [([op.result], _call(op, rename or {}), op.operands) for op in ops]
+
+    # Each intermediate goes as soon as it can, as it would in the original forward.
+    last_use: dict[str, int] = {}
+    for position, (results, _, operands) in enumerate(calls):
+        last_use.update((value.name, position) for value in results)
+        last_use.update((value.name, position) for value in operands if value.name in last_use)
+    for value in keep:
+        last_use.pop(value.name, None)
+    dying: dict[int, list[str]] = {}
+    for name, position in last_use.items():
+        dying.setdefault(position, []).append(name)
+    lines = []
+    for position, (results, call, _) in enumerate(calls):
+        lines.append(f"{_names(results)} = {call}")
+        if position in dying and position < len(calls) - 1:
+            lines.append(f"del {', '.join(dying[position])}")
+    return lines
+
+
+def function(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
+    return f"def {name}({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def literal(value: Any, rename: Mapping[str, str] | None = None) -> str:
+    if isinstance(value, Value):
+        return (rename or {}).get(value.name, value.name)
+    if isinstance(value, Code):
+        text = value.text
+        for name, new in (rename or {}).items():
+            text = text.replace(name, new) if name.startswith(("self.", "getattr(")) else text
+        return text
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {literal(item, rename)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        items = ", ".join(literal(item, rename) for item in value)
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)
+
+
+def text_block(text: str) -> str:
+    """A literal that reads as the text itself wherever that is safe."""
+    return repr(text) if '"""' in text or not text.endswith("\n") else f'r"""{text}"""'
+
+
+def _as_lists(value: Any) -> Any:
+    return list(map(_as_lists, value)) if isinstance(value, list | tuple) else value
+
+
+def _call(op: Op, rename: Mapping[str, str]) -> str:
+    texts = [literal(value, rename) for value in op.arguments.values()]
+    keywords = [
+        f"{name}={text}"
+        for name, text in list(zip(op.arguments, texts, strict=True))[op.positional :]
+        if text != "None"
+    ]
+    # A kernel's output is contiguous where PyTorch's may not have been, so a view may no longer fit.
+    name = _ANY_STRIDES.get(op.function, op.function)
+    prefix = "" if op.is_python else "torch.ops."
+    return f"{prefix}{name}({', '.join([*texts[: op.positional], *keywords])})"
+
+
+def _parameters(stage: Stage) -> list[str]:
+    return [DEVICE.text, *stage.inputs, *stage.symbols, *stage.flags]
+
+
+def _arguments(stage: Stage) -> list[str]:
+    return [
+        DEVICE.text,
+        *(value.name for value in stage.inputs.values()),
+        *stage.symbols,
+        *map(str, stage.flags.values()),
+    ]
+
+
+def _allocation(value: Value) -> str:
+    strides = [product(value.shape[dim + 1 :]) for dim in range(len(value.shape))]
+    return f"uninitialised({_shape(value.shape)}, {_shape(strides)}, torch.{value.dtype}, {DEVICE.text})"
+
+
+def _names(values: Iterable[Value]) -> str:
+    return ", ".join(value.name for value in values)
+
+
+def _shape(shape: Sequence[Size]) -> str:
+    return literal(tuple(Code(str(size)) for size in shape))

@@ -1,0 +1,99 @@
+"""The expressions in a template's head: Python's syntax over knobs, tensors and their sizes."""
+
+import ast
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.frontend.custom.template import Template
+from autotune.ir.graph import Size, Value, product
+
+FUNCTIONS = {"cdiv": lambda a, b: -(-a // b), "min": min, "max": max}
+_ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod, ast.USub, ast.Constant)
+_LOGIC = (ast.Compare, ast.BoolOp, ast.IfExp, ast.Tuple, ast.cmpop, ast.boolop, ast.Not, ast.Load, ast.Div, ast.Pow)
+
+
+def spelled(name: str) -> str:
+    """As a template's author writes it: `self.conv.weight` is `conv.weight`."""
+    while "getattr(" in name:
+        name, count = re.subn(
+            r"getattr\(([^()]*), '([^']*)'\)", lambda m: f"{m[1]}[{m[2] if m[2].isdigit() else repr(m[2])}]", name
+        )
+        if not count:
+            break
+    return name.removeprefix("self.")
+
+
+@dataclass(frozen=True)
+class Scope:
+    template: Template
+    tensors: Mapping[str, Value]
+    numbers: Mapping[str, Any]  # the model's own scalars
+
+    def as_cpp(self, text: object, size: Callable[[Size], str], others: Mapping[str, str]) -> str:
+        """`others` gives the C++ of further names."""
+        names = {knob.name: f"knob_{knob.name}" for knob in self.template.knobs} | dict(others)
+        return ast.unparse(self._resolved(text, size, names, _ARITHMETIC)).replace("//", "/")
+
+    def as_python(self, text: object, size: Callable[[Size], int]) -> str:
+        """With only knobs and FUNCTIONS left in it."""
+        names = {knob.name: knob.name for knob in self.template.knobs}
+        return ast.unparse(self._resolved(text, size, names, _ARITHMETIC + _LOGIC))
+
+    def for_jinja(self) -> dict[str, Any]:
+        """Nested by name. None stands for a size that is only known at run time."""
+        root: dict[str, Any] = {}
+        described = {
+            name: {"shape": list(map(_fixed, value.shape)), "numel": _fixed(product(value.shape))}
+            for name, value in self.tensors.items()
+        }
+        for name, leaf in {**self.numbers, **described}.items():
+            *path, last = [int(part) if part.isdigit() else part for part in re.findall(r"[^.\[\]']+", name)]
+            branch: Any = root
+            for part in path:
+                branch = branch.setdefault(part, {})
+            branch[last] = leaf
+        return root
+
+    def _resolved(
+        self, text: object, size: Callable[[Size], object], names: Mapping[str, str], allowed: tuple[type, ...]
+    ) -> ast.AST:
+        def resolve(node: Any) -> Any:
+            if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+                return ast.Name(self._lookup(text, ast.unparse(node), size, names))
+            if isinstance(node, ast.Call) and ast.unparse(node.func) in FUNCTIONS and len(node.args) == 2:
+                return ast.Call(node.func, list(map(resolve, node.args)), [])
+            if not issubclass(type(node), allowed):
+                raise self.template.mistake(text, f"cannot read {text!r}: use + - * // %, cdiv(a, b), min and max.")
+            for field, value in ast.iter_fields(node):
+                if isinstance(value, list | ast.AST):
+                    setattr(node, field, list(map(resolve, value)) if isinstance(value, list) else resolve(value))
+            return node
+
+        try:
+            return resolve(ast.parse(str(text).strip(), mode="eval").body)  # type: ignore[no-any-return]
+        except SyntaxError as error:
+            raise self.template.mistake(text, f"cannot read {text!r}: {error.msg}.") from None
+
+    def _lookup(self, text: object, name: str, size: Callable[[Size], object], names: Mapping[str, str]) -> str:
+        if name in names:
+            return names[name]
+        if name in self.numbers:
+            return f"({self.numbers[name] + 0!r})"
+        measured = re.fullmatch(r"(.*)\.(?:numel|shape\[(-?\d+)\])", name)
+        if measured and measured[1] in self.tensors:
+            shape = self.tensors[measured[1]].shape
+            if measured[2] is None:
+                return str(size(product(shape)))
+            if -len(shape) <= int(measured[2]) < len(shape):
+                return str(size(shape[int(measured[2])]))
+            raise self.template.mistake(text, f"{measured[1]} has {len(shape)} dimensions, so there is no {name}.")
+        known = ", ".join(dict.fromkeys([*names, *self.numbers, *self.tensors]))
+        raise self.template.mistake(
+            text, f"{name} is not known here. Known are: {known}; a tensor has .numel and .shape[i]."
+        )
+
+
+def _fixed(size: Size) -> int | None:
+    return size if isinstance(size, int) else None

@@ -1,0 +1,43 @@
+"""The modules and packages beside a problem that it imports, directly or not."""
+
+import ast
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from autotune.digest import digest
+from autotune.frontend.problem.source import Problem, read_python
+
+USUAL_IMPORTS = {"torch", "numpy", "kernelbench", *sys.stdlib_module_names} - {"os", "sys", "importlib"}
+
+
+def helpers_of(problem: Problem) -> dict[str, str]:
+    """Their texts, by their paths below the problem's folder."""
+    helpers: dict[str, str] = {}
+    _add_helpers(problem.tree(), problem.path.resolve().parent, helpers)
+    return helpers
+
+
+def sources_of(problem: Problem, helpers: Mapping[str, str]) -> dict[str, ast.Module]:
+    """The problem and its helpers, by the file names that their functions report."""
+    folder = problem.path.resolve().parent
+    return {str(problem.path): problem.tree()} | {str(folder / name): ast.parse(text) for name, text in helpers.items()}
+
+
+def helpers_digest(helpers: Mapping[str, str]) -> str:
+    """Unchanged by comments and layout."""
+    return digest(sorted((name, ast.unparse(ast.parse(text))) for name, text in helpers.items()))
+
+
+def imports(tree: ast.Module) -> set[str]:
+    names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module]
+    return {name.partition(".")[0] for name in names}
+
+
+def _add_helpers(tree: ast.Module, folder: Path, helpers: dict[str, str]) -> None:
+    for module in sorted(imports(tree) - USUAL_IMPORTS):
+        for file in (*folder.glob(f"{module}.py"), *sorted(folder.glob(f"{module}/**/*.py"))):
+            if (name := str(file.relative_to(folder))) not in helpers:
+                helpers[name] = read_python(file)
+                _add_helpers(ast.parse(helpers[name]), folder, helpers)

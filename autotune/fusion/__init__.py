@@ -1,0 +1,1 @@
+"""Covering a graph with stages."""

@@ -1,0 +1,234 @@
+"""What a producer of tiles can fuse behind itself: the Python side of templates/include/sinks."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from autotune.fusion.batch_norm import norm_parameters
+from autotune.fusion.epilogue_links import SPATIAL, Link, Triple, links_after
+from autotune.fusion.neighbourhood import Neighbourhood
+from autotune.fusion.region import SECTOR
+from autotune.fusion.space import Knob, ceil_div
+from autotune.fusion.stage import StageBuilder
+from autotune.ir.graph import Op, Value
+from autotune.ir.pointwise import HALVES, float_literal
+
+Parameters = Mapping[str, Any]
+
+BYTES_PER_MS, LAUNCH_MS = 2.8e9, 0.02
+ESTIMATE_MARGIN = 1.1
+PARTIAL_SECTOR_COST = 3  # in whole ones: it is read before it is written, and that by two boxes
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a tail asks of the producer's tiles."""
+
+    multiple: Triple = (1, 1, 1)  # of which the box is one
+    whole_rows: bool = False
+    all_channels: bool = False
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Of the tensor between two steps."""
+
+    extent: tuple[str, ...]  # depth, height and width, in C++
+    window: Triple  # how many of the producer's pixels went into one
+    has_channels: bool
+    largest: tuple[int, ...]  # images, channels, depth, height and width
+
+    @property
+    def ms(self) -> float:
+        """To read or write it once."""
+        return 4 * math.prod(self.largest) / BYTES_PER_MS
+
+    def store_ms(self, box: Sequence[int], steps: Sequence[int], folded: Sequence[str] = ()) -> float:
+        """With one value a box along the `folded` axes."""
+        sizes = dict(zip(SPATIAL, self.largest[2:], strict=True))
+        sides = {axis: min(sizes[axis], box[i] // self.window[i]) or 1 for i, axis in enumerate(SPATIAL)}
+        share = math.prod(ceil_div(sizes[axis], sides[axis]) / max(1, sizes[axis]) for axis in folded)
+        whole_rows = sides["w"] >= sizes["w"] and steps[1] == 1
+        run = sides["w"] * (sides["h"] if whole_rows and "h" not in folded else 1)
+        alignment = math.gcd(SECTOR, run, sizes["w"] * (sizes["h"] if whole_rows else 1))
+        return self.ms * share * (1 + PARTIAL_SECTOR_COST * (SECTOR - alignment) / run)
+
+
+@dataclass(frozen=True)
+class Tail:
+    """The steps that a tile goes through. A norm cuts them in two, and a reduction beyond the box ends them."""
+
+    needs: Needs
+    images: str
+    groups: int
+    source: Shape
+    steps: list[Parameters]
+    norm: Parameters | None
+    later_steps: list[Parameters]
+    last: Shape
+    reduction: Parameters | None
+    # These differ between stages that one kernel serves.
+    output: Value = field(repr=False)
+    launches: int = field(repr=False)
+
+    @property
+    def used(self) -> Shape:
+        """The part of the producer's output that reaches the result, where pooling drops a rest."""
+        shape: Shape = self.norm["shape"] if self.norm else self.last
+        extent = (f"({size} * {side})" for size, side in zip(shape.extent, shape.window, strict=True))
+        sizes = (size * side for size, side in zip(shape.largest[2:], shape.window, strict=True))
+        return Shape(tuple(extent), (1, 1, 1), True, (*self.source.largest[:2], *sizes))
+
+    def allows(self, box: Sequence[int], oc_tile: int, steps: Sequence[int] = (1, 1)) -> bool:
+        """`steps` lie between a box's planes, and between its rows."""
+        _, channels, _, _, width = self.source.largest
+        return (
+            all(side % multiple == 0 for side, multiple in zip(box, self.needs.multiple, strict=True))
+            and all(1 in pair for pair in zip(steps, self.needs.multiple, strict=False))
+            and (not self.needs.whole_rows or box[2] >= width)
+            and (not self.needs.all_channels or oc_tile >= channels)
+        )
+
+    def knobs(self, producer_ms: float) -> tuple[Knob, ...]:
+        """`producer_ms` is an estimate for one run of the producer, without its stores."""
+        if not self.norm:
+            return ()
+        normed, result = self.norm["shape"].ms, 0 if self.reduction else self.last.ms
+        stored, recomputed = max(producer_ms, normed) + normed + result, producer_ms + max(producer_ms, result)
+        return (Knob("NORM", ("recompute", "store"), "recompute" if recomputed < stored else "store"),)
+
+    def store_ms(self, box: Sequence[int], steps: Sequence[int] = (1, 1)) -> float:
+        """An estimate for what the tail moves through global memory, by which to compare boxes."""
+        if not self.reduction:
+            return self.last.store_ms(box, steps)
+        return 0 if self.reduction["whole_planes"] else 2 * self.last.store_ms(box, steps, self.reduction["axes"])
+
+
+def tile_bytes(box: Sequence[int], oc_tile: int) -> int:
+    """`tail::TILE_BYTES`."""
+    return 4 * oc_tile * ((math.prod(box) + 3) // 8 * 8 + 4)
+
+
+def fuse_tail(
+    convolution: Op,
+    around: Neighbourhood,
+    stage: StageBuilder,
+    fits: Callable[[Needs], bool],
+    producer_ms: Callable[[Needs], float],
+) -> tuple[list[Op], Tail]:
+    """The tail adds the convolution's bias, and gives `stage` its tensors.
+
+    It is the longest whose needs the producer `fits`, unless meeting them slows the producer down by more
+    than it costs to leave the end of the tail to another stage. `producer_ms` estimates a run without stores.
+    """
+    links, groups = list(links_after(convolution, around)), convolution.arguments.get("groups", 1)
+
+    def is_possible(links: Sequence[Link]) -> bool:
+        needs = _needs(links)
+        if links[-1].last.result.name in around.graph.strided or (needs.all_channels and groups > 1):
+            return False
+        has_fixed_width = isinstance(convolution.result.shape[-1], int)
+        return (has_fixed_width or not needs.whole_rows) and fits(needs)
+
+    starts = (links[:count] for count in range(len(links), 0, -1))
+    chosen = next(filter(is_possible, starts), links[:1])
+    for shorter in filter(is_possible, starts):
+        if _needs(shorter) == _needs(chosen):
+            continue
+        size = math.prod(map(around.graph.largest, shorter[-1].last.result.shape))
+        another_stage = LAUNCH_MS + 2 * 4 * size / BYTES_PER_MS
+        saving = producer_ms(_needs(chosen)) / ESTIMATE_MARGIN - another_stage
+        if saving > 0 and producer_ms(_needs(shorter)) < saving:
+            chosen = shorter
+    ops = [op for link in chosen for op in link.ops if op is not convolution]
+    return ops, _described(chosen, groups, around, stage)
+
+
+def _needs(links: Sequence[Link]) -> Needs:
+    d, h, w = (math.prod(sides) for sides in zip(*(link.window for link in links), strict=True))
+    kinds = {link.kind for link in links}
+    return Needs((d, h, w), "rows" in kinds, "channels" in kinds)
+
+
+def _described(links: Sequence[Link], groups: int, around: Neighbourhood, stage: StageBuilder) -> Tail:
+    steps, later_steps = list[Parameters](), list[Parameters]()
+    norm = reduction = None
+    source = shape = _shape(links[:1], around, stage)
+    for number, link in enumerate(links):
+        if link.kind == "reduction":
+            reduction = _reduction(link, shape, stage)
+            break
+        before, shape = shape, _shape(links[: number + 1], around, stage)
+        if link.kind == "norm":
+            fits_in_output = links[-1].last.result.shape == link.op.result.shape and links[-1].kind != "reduction"
+            norm = _norm(link, around, stage) | {"shape": shape, "fits_in_output": fits_in_output}
+        else:
+            (later_steps if norm else steps).extend(_steps(link, before, shape, stage))
+    norm_launches = (3 if stage.flags.get("training", True) else 1) if norm else 0
+    images, launches = stage.size(links[0].op.result.shape[0]), 1 + norm_launches + bool(reduction)
+    output = links[-1].last.result
+    return Tail(_needs(links), images, groups, source, steps, norm, later_steps, shape, reduction, output, launches)
+
+
+def _shape(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder) -> Shape:
+    """After the last of the links."""
+    sizes = dict(zip(links[-1].axes, links[-1].value.result.shape, strict=True))
+    return Shape(
+        tuple(_as_int(stage.size(sizes.get(axis, 1))) for axis in SPATIAL),
+        _needs(links).multiple,
+        not any("channel" in link.reduced for link in links),
+        tuple(around.graph.largest(sizes.get(axis, 1)) for axis in ("image", "channel", *SPATIAL)),
+    )
+
+
+def _as_int(size: str) -> str:
+    return size if size.isdigit() else f"int({size})"
+
+
+def _steps(link: Link, before: Shape, after: Shape, stage: StageBuilder) -> list[Parameters]:
+    given, affine, is_half = link.op.arguments, [], link.value.result.dtype in HALVES
+
+    def parameter(name: str, index: str) -> str:
+        return f"__ldg(args.{stage.writer().field(given[name])} + {index})"
+
+    steps: list[Parameters] = []
+    if link.kind == "convolution" and given["bias"] is not None:
+        stage.tensor("bias", given["bias"])
+        bias = "__ldg(args.bias + channel)"
+        affine = [f"value = with_bias(value, {bias});" if is_half else f"value += {bias};"]
+    elif link.kind == "pool":
+        scale = float_literal(1 / math.prod(link.window) if link.averages else 1)
+        steps = [{"kind": "pool", "reducer": link.reducer, "window": link.window, "scale": scale, "shape": after}]
+    elif link.kind == "channels":
+        scale = float_literal(1 / before.largest[1] if link.averages else 1)
+        steps = [{"kind": "channels", "reducer": link.reducer, "function": link.op.name, "scale": scale}]
+    elif link.kind == "rows":
+        steps = [{"kind": "rows", "width": link.op.result.shape[-1], "eps": float_literal(given["eps"])}]
+        signs = {"weight": "*", "bias": "+"}
+        affine = [f"value {sign}= {parameter(name, 'w')};" for name, sign in signs.items() if given[name] is not None]
+    if affine or link.pointwise or is_half:  # a chain rounds, even an empty one
+        chain = stage.chain(link.pointwise, link.value.result, dict.fromkeys(link.axes, 1))
+        steps.append({"kind": "pointwise", "affine": affine, "chain": chain})
+    return steps
+
+
+def _norm(link: Link, around: Neighbourhood, stage: StageBuilder) -> dict[str, Any]:
+    norm, channels = link.op, int(link.op.result.shape[1])
+    return norm_parameters(norm, around, stage) | {
+        "over_batch": norm.name == "batch_norm",
+        "group_size": channels // norm.arguments.get("num_groups", channels),
+        "needs_two_values": norm.name != "group_norm",
+        "chain": stage.chain(link.pointwise, norm.result, dict.fromkeys(link.axes, 1), unnormed=norm.operands[0]),
+    }
+
+
+def _reduction(link: Link, before: Shape, stage: StageBuilder) -> Parameters:
+    sizes = dict(zip(("channel", *SPATIAL), (str(before.largest[1]), *before.extent), strict=True))
+    return {
+        "axes": link.reduced,
+        "whole_planes": "w" in link.reduced,
+        "reducer": link.reducer,
+        "divisor": " * ".join(["1.f", *(sizes[axis] for axis in link.reduced if link.averages)]),
+        "chain": stage.chain(link.pointwise, link.value.result, {"i": len(link.axes)}),
+    }

@@ -1,0 +1,162 @@
+"""Which operations can join a stage."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache
+from itertools import accumulate
+
+from autotune.ir.graph import Graph, Op, Value, counts_a_batch, values_in
+from autotune.ir.loops.lazy import Lazy
+from autotune.ir.loops.lowering import lowered_alone
+from autotune.ir.pointwise import FLOATS, expression
+from autotune.ir.strides import VIEW_OR_COPY
+
+
+class Neighbourhood:
+    """A graph as families see it while it is being covered."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.claimed: set[Op] = set()
+        self.lowered = cache(lowered_alone)
+        self._runs_at: dict[Op, int] = {}
+        self._position = {op: position for position, op in enumerate(graph.ops)}
+        self._producer = {op.result.name: op for op in graph.ops}
+        self._users: dict[str, list[Op | None]] = defaultdict(list)  # None stands for the caller
+        for value in values_in(graph.outputs):
+            self._users[value.name].append(None)
+        for op in graph.ops:
+            for name in dict.fromkeys(value.name for value in op.operands):
+                self._users[name].append(op)
+        # Fusing moves an operation later, and it must not move past a write to what it reads.
+        writes = (int(op.mutates and not self._only_counts(op)) for op in graph.ops)
+        self._epoch = dict(zip(graph.ops, accumulate(writes), strict=True))
+
+    def in_order(self, ops: Iterable[Op]) -> list[Op]:
+        return sorted(set(ops), key=self._position.__getitem__)
+
+    def claim(self, ops: Sequence[Op], outputs: Collection[Value]) -> None:
+        """Views that a stage only reads through stay free: others may need them too."""
+        own = [op for op in ops if op.result in outputs or not self.is_transparent(op)]
+        self.claimed.update(own)
+        self._runs_at |= dict.fromkeys(own, self._position[ops[-1]])
+
+    def position(self, op: Op) -> int:
+        return self._runs_at.get(op, self._position[op])
+
+    def producer(self, value: Value) -> Op | None:
+        return self._producer.get(value.name)
+
+    def users(self, value: Value) -> set[Op | None]:
+        """None stands for the caller."""
+        return set(self._users[value.name])
+
+    def has_one_user(self, value: Value) -> bool:
+        return len(self._users[value.name]) == 1
+
+    def is_transparent(self, op: Op) -> bool:
+        """Whether it is a view whose source a loop can read in its place."""
+        return op.is_view and op not in self.claimed and self._can_compute(op)
+
+    def has_statistics(self, op: Op) -> bool:
+        lowered = self.lowered(op)
+        return any(
+            isinstance(each, Lazy) and each.rows for each in (lowered if isinstance(lowered, list) else [lowered])
+        )
+
+    def readers(self, value: Value) -> Iterator[Op]:
+        """Its users, seen through views."""
+        for user in filter(None, self._users[value.name]):
+            yield from self.readers(user.result) if self.is_transparent(user) else [user]
+
+    def is_needed_outside(self, value: Value, ops: Collection[Op]) -> bool:
+        outside = (user for user in self._users[value.name] if user not in ops)
+        return any(
+            not (user and self.is_transparent(user)) or self.is_needed_outside(user.result, ops) for user in outside
+        )
+
+    def views_behind(self, ops: Iterable[Op]) -> Iterator[Op]:
+        views = {
+            view for op in ops for value in op.operands if (view := self.producer(value)) and self.is_transparent(view)
+        }
+        yield from (*views, *self.views_behind(views)) if views else ()
+
+    def view_chains(self, value: Value) -> Iterator[list[Op]]:
+        """Ever longer runs of views, each the only user of the one before."""
+        chain: list[Op] = []
+        while self.has_one_user(value) and (view := self._users[value.name][0]) and self.is_transparent(view):
+            chain, value = [*chain, view], view.result
+            yield chain
+
+    def inseparable(self, op: Op) -> list[Op]:
+        """The operation with those that pick out its results, or that count its batches."""
+        source = self.producer(op.operands[0]) if op.name == "getitem" else op
+        if source is None or source.result.dtype or source.is_view:
+            return [op, *self.counting_for(op)]
+        return [source, *filter(None, self._users[source.result.name])]
+
+    def counting_for(self, norm: Op) -> list[Op]:
+        """A BatchNorm's `num_batches_tracked += 1`, if it has one and nothing else uses the count."""
+        mean = norm.arguments["running_mean"] if norm.name == "batch_norm" else None
+        users = self._users[mean.name.removesuffix("running_mean") + "num_batches_tracked"] if mean else []
+        counting = [op for op in users if op and op not in self.claimed and self._only_counts(op)]
+        return [op for op in counting if self._position[op] < self._position[norm]]
+
+    def can_join(self, op: Op, other: Op) -> bool:
+        return self.is_free_beside(op, other) and self._can_compute(op)
+
+    def sole_user(self, op: Op) -> Op | None:
+        users = self._users[op.result.name]
+        user = users[0] if len(users) == 1 else None
+        return user if user and self.is_free_beside(user, op) else None
+
+    def tail(self, anchor: Op, *, may_cast: bool = False) -> list[Op]:
+        """The most pointwise work after `anchor` that keeps its shape and leaves one result.
+
+        That has the anchor's type or, if it `may_cast`, any type of float.
+        """
+        dtypes = FLOATS if may_cast else {anchor.result.dtype}
+        region, longest = [anchor], 1
+        open_uses = set(self._users[anchor.result.name])
+
+        def fits(op: Op) -> bool:
+            is_pointwise = bool(expression(op)) or op.name in ("alias", "detach")
+            return self.is_free_beside(op, anchor) and op.result.shape == anchor.result.shape and is_pointwise
+
+        while joining := [op for op in open_uses if op and fits(op)]:
+            op = self.in_order(joining)[0]
+            region.append(op)
+            open_uses.discard(op)
+            if not open_uses and op.result.dtype in dtypes:
+                longest = len(region)
+            open_uses.update(self._users[op.result.name])
+        return self.with_head(region[1:longest])
+
+    def with_head(self, ops: Sequence[Op]) -> list[Op]:
+        """`ops`, and the pointwise work before them that nothing else needs."""
+        region, unvisited = set(ops), list(ops)
+        while unvisited:
+            user = unvisited.pop()
+            for value in user.operands:
+                op = self._producer.get(value.name)
+                # PReLU's weight runs along the channels, not along the last dimension.
+                if op is None or op in region or (user.name == "prelu" and value == user.arguments["weight"]):
+                    continue
+                if self.is_free_beside(op, user) and expression(op) and region.issuperset(self._users[value.name]):
+                    region.add(op)
+                    unvisited.append(op)
+        return self.in_order(region)
+
+    def _only_counts(self, op: Op) -> bool:
+        return counts_a_batch(op) and self.has_one_user(op.operands[0]) and not self._users[op.result.name]
+
+    def _can_compute(self, op: Op) -> bool:
+        if op.mutates:
+            return self._only_counts(op)
+        if op.name in VIEW_OR_COPY and op.result.name in self.graph.strided:  # only the call will show which it is
+            return False
+        source = self.producer(op.operands[0]) if op.name == "getitem" else None
+        return isinstance(self.lowered(source), list) if source else self.lowered(op) is not None
+
+    def is_free_beside(self, op: Op, other: Op) -> bool:
+        return op not in self.claimed and self._epoch[op] == self._epoch[other]

@@ -1,0 +1,198 @@
+"""Growing a stage around one operation, for as long as all of it fits one loop."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from autotune.fusion.neighbourhood import Neighbourhood
+from autotune.ir.graph import Op, Size, Value
+from autotune.ir.loops.index import Bound, Index, Place, flattened, unflattened
+from autotune.ir.loops.lazy import Indices, Lazy, Point, Rows
+from autotune.ir.loops.lowering import deep_recursion, lower
+from autotune.ir.loops.passes import Store
+from autotune.ir.loops.scalars import ROW, STEP, Loop, UnfusableError, keep_infinite_means, needed_for, stored_as
+from autotune.ir.loops.sizes import times
+from autotune.ir.pointwise import HALVES
+
+FLAT = "i"  # the variable of a loop without statistics
+MAX_OPERATIONS, MAX_ACCESSES = 1000, 64
+SECTOR = 8  # elements. Neighbours that lie this far apart share nothing that they fetch.
+
+
+@dataclass(frozen=True)
+class Region:
+    members: frozenset[Op]
+    ops: list[Op]  # the members, and the views through which they read
+    outputs: list[Value]
+    stores: list[Store]
+    rows: Rows | None
+
+    @cached_property
+    def places(self) -> list[Place]:
+        """Those that each turn of the innermost loop touches, loads first."""
+        loads = [scalar.place for scalar in needed_for(scalar for _, scalar in self.stores) if scalar.place]
+        places = [*loads, *(place for place, _ in self.stores)]
+        return [place for place in places if self.rows is None or STEP in place.variables]
+
+    @property
+    def has_halves(self) -> bool:
+        return any(place.tensor.dtype in HALVES for place in self.places)
+
+    @cached_property
+    def lane(self) -> str:
+        """The variable along which neighbouring threads should lie."""
+        if self.rows is None or times(*self.rows.across) == 1:
+            return STEP if self.rows else FLAT
+        written = [place for place, _ in self.stores if place in self.places]
+        wide = [place for place in (*self.places, *written) if ROW in place.variables]
+        return min((STEP, ROW), key=lambda lane: sum(_distance(place, lane) for place in wide))
+
+    @cached_property
+    def scattered_places(self) -> list[Place]:
+        return [place for place in self.places if _distance(place, self.lane) == SECTOR]
+
+    @property
+    def scattered_stores(self) -> int:
+        return sum(place in self.scattered_places for place, _ in self.stores)
+
+    @property
+    def scattered(self) -> int:
+        return len(self.scattered_places)
+
+
+def grow(seed: Op, around: Neighbourhood, *, with_statistics: bool) -> Region | None:
+    """A neighbour joins if the loop can compute it, unless that would scatter the accesses to memory."""
+    alone = around.lowered(seed)
+    first = alone[0] if isinstance(alone, list) else alone
+    if first is None or around.is_transparent(seed) or bool(first.rows) != with_statistics:
+        return None
+    grower = _Grower(around, first.rows, times(*first.shape))
+    with deep_recursion():
+        # Most pointwise work comes in at one go, which spares a long chain its many attempts.
+        region = grower.attempt([seed])
+        region = region and grower.better(region, around.with_head([seed]))
+        while region and (grown := grower.step(region)) is not region:
+            region = grown
+    return region
+
+
+@dataclass(frozen=True)
+class _Grower:
+    around: Neighbourhood
+    rows: Rows | None
+    count: Size  # of a loop without rows
+
+    def step(self, region: Region) -> Region:
+        for op in self.around.in_order(self._neighbours(region)):
+            region = self.better(region, [op])
+        for output in region.outputs:
+            # A permutation that the caller gets may be cheaper to write than what it permutes.
+            for views in self.around.view_chains(output):
+                adopted = self.attempt([*region.members, *views])
+                region = adopted if adopted and adopted.scattered < region.scattered else region
+        return region
+
+    def better(self, region: Region, joining: Iterable[Op]) -> Region:
+        new = [op for op in joining if op not in region.members and not self.around.is_transparent(op)]
+        grown = self.attempt([*region.members, *new]) if new else None
+        if grown is None or grown.scattered_stores > region.scattered_stores:
+            return region
+        # Pointwise work would read just as raggedly in a stage of its own; a statistic would choose its own order.
+        has_statistics = any(map(self.around.has_statistics, grown.members - region.members))
+        return region if has_statistics and grown.scattered > region.scattered else grown
+
+    def attempt(self, wanted: Sequence[Op]) -> Region | None:
+        with contextlib.suppress(UnfusableError):
+            region = self._fit(self._closed(wanted))
+            if len(region.places) <= MAX_ACCESSES:
+                return region
+        return None
+
+    def _neighbours(self, region: Region) -> Iterator[Op]:
+        around = self.around
+        for op in region.ops:
+            yield from around.readers(op.result) if op in region.members else ()
+            for value in op.operands:
+                yield from filter(None, [around.producer(value)])
+                if self.rows and value.name not in around.graph.state:  # another statistic of the same data
+                    yield from (reader for reader in around.readers(value) if around.has_statistics(reader))
+
+    def _closed(self, wanted: Sequence[Op]) -> frozenset[Op]:
+        """A stage runs where its last operation stood, so whatever needs a result before that must join."""
+        around, members, joining = self.around, set[Op](), set(wanted)
+        while joining:
+            members |= {each for op in joining for each in around.inseparable(op)}
+            if len(members) > MAX_OPERATIONS or not all(around.can_join(op, wanted[0]) for op in members):
+                raise UnfusableError
+            end = max(map(around.position, members))
+            readers = (reader for op in members for reader in around.readers(op.result))
+            joining = {reader for reader in readers if reader not in members and around.position(reader) < end}
+        return frozenset(members)
+
+    def _fit(self, members: frozenset[Op]) -> Region:
+        around = self.around
+        ops = around.in_order([*members, *around.views_behind(members)])
+        made = [op.result for op in ops if op in members]
+        outputs = [value for value in made if around.is_needed_outside(value, members)]
+        if not outputs or any(value.dtype is None for value in outputs):
+            raise UnfusableError
+        lowered, loop = lower(ops), Loop(times(*self.rows.along) if self.rows else None)
+        stores = [self._store(value, lowered[value.name], loop) for value in outputs]
+        updates = {buffer: new for op in members for buffer, new in getattr(lowered[op.result.name], "updates", ())}
+        for buffer in sorted(updates, key=str):
+            if buffer is None or not around.has_one_user(buffer) or not self.rows:
+                raise UnfusableError
+            stores.append(self._update(buffer, updates[buffer], loop, Index.variable(ROW, times(*self.rows.across))))
+        if self.rows and all(scalar.phase == 0 for _, scalar in stores):
+            raise UnfusableError
+        results = [scalar for _, scalar in stores]
+        checks = [check for op in members for check in getattr(lowered[op.result.name], "checks", ())]
+        # A bad index fails also where its result is sliced away, and does so before it reaches a buffer.
+        if checks and (updates or not all(check.is_complete(set(needed_for(results))) for check in checks)):
+            raise UnfusableError
+        keep_infinite_means(results)
+        return Region(members, ops, outputs, stores, self.rows)
+
+    def _store(self, value: Value, lazy: Lazy, loop: Loop) -> Store:
+        """Of the ways to spread the output over the loop, the first that writes it in order."""
+        found: list[Store] = []
+        for indices in self._coverings(lazy.shape, loop):
+            with contextlib.suppress(UnfusableError):
+                scalar = stored_as(lazy(Point(loop, indices)), value.dtype)
+                found.append((Place(value, flattened(indices, lazy.shape)), scalar))
+                if not Region(frozenset(), [], [], found[-1:], self.rows).scattered:
+                    return found[-1]
+        if not found:
+            raise UnfusableError
+        return found[0]
+
+    def _coverings(self, shape: tuple[Size, ...], loop: Loop) -> Iterator[Indices]:
+        """Indices that meet each element of the shape exactly once."""
+        if self.rows is None or loop.step is None:
+            if times(*shape) == self.count:
+                yield unflattened(Index.variable(FLAT, self.count), shape)
+            return
+        row = Index.variable(ROW, times(*self.rows.across))
+        if times(*shape) == times(*self.rows.across):
+            yield unflattened(row, shape)
+        elif times(*shape) == times(*self.rows.shape):
+            dims = list(
+                zip(self.rows.indices(unflattened(row, self.rows.across), loop.step), self.rows.shape, strict=True)
+            )
+            orders = itertools.islice(itertools.permutations(dims), 120)
+            for position, order in enumerate(orders):
+                indices, sizes = zip(*order, strict=True)
+                if position == 0 or sizes == shape:
+                    yield unflattened(flattened(indices, sizes), shape)
+
+    def _update(self, buffer: Value, lazy: Lazy, loop: Loop, row: Index) -> Store:
+        if lazy.shape:
+            return self._store(buffer, lazy, loop)
+        return Place(buffer, Index(), (Bound(row, 1),)), lazy(Point(loop, ()))
+
+
+def _distance(place: Place, lane: str) -> int:
+    step, _ = place.offset.along(lane)
+    return min(abs(step), SECTOR) if isinstance(step, int) else SECTOR

@@ -1,0 +1,390 @@
+"""Operations that only say where an element comes from: views, joins, padding, look-ups and constant tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from autotune.ir.graph import Code, Size
+from autotune.ir.loops.lazy import Lazy, Point, apply, cast, common_shape, constant, looked_up, placed, positions
+from autotune.ir.loops.rules import Call, rule
+from autotune.ir.loops.scalars import UnfusableError
+from autotune.ir.loops.sizes import is_negative, minus, plus, quotient, times
+
+
+@rule("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze ravel contiguous alias detach")
+def _reshape(call: Call) -> Lazy:
+    if call.get("dtype"):  # the same bits as another type
+        raise UnfusableError
+    return call.self.reshaped(call.result_shape)
+
+
+@rule("broadcast_to")
+def _broadcast(call: Call) -> Lazy:
+    return call.self.broadcast(call.result_shape)
+
+
+@rule("broadcast_tensors")
+def _broadcast_all(call: Call) -> list[Lazy]:
+    return [tensor.broadcast(common_shape(call.tensors)) for tensor in call.tensors]
+
+
+@rule("permute")
+def _permute(call: Call) -> Lazy:
+    return permuted(call.self, [dim % len(call.dims) for dim in call.dims])
+
+
+@rule("transpose swapaxes swapdims mT")
+def _transpose(call: Call) -> Lazy:
+    order = list(range(len(call.self.shape)))
+    first, second = call.arguments[1:] or (-2, -1)
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return permuted(call.self, order)
+
+
+@rule("t numpy_T")
+def _reverse_dims(call: Call) -> Lazy:
+    return permuted(call.self, range(len(call.self.shape))[::-1])
+
+
+@rule("movedim moveaxis")
+def _move(call: Call) -> Lazy:
+    rank = len(call.self.shape)
+    sources, targets = ([dim % max(1, rank) for dim in _listed(dims)] for dims in call.arguments[1:])
+    order = [dim for dim in range(rank) if dim not in sources]
+    for target, source in sorted(zip(targets, sources, strict=True))[:rank]:
+        order.insert(target, source)
+    return permuted(call.self, order)
+
+
+@rule("slice narrow")
+def _slice(call: Call) -> Lazy:
+    start = _from_front(call.start or 0, call.self.shape[call.dim])
+    return sliced(call.self, call.dim, start, call.result_shape[call.dim], _size(call.get("step", 1)))
+
+
+@rule("select")
+def _select(call: Call) -> Lazy:
+    start = _from_front(call.index, call.self.shape[call.dim])
+    return sliced(call.self, call.dim, start, 1).reshaped(call.result_shape)
+
+
+@rule("slice_scatter select_scatter")
+def _scatter(call: Call) -> Lazy:
+    x, dim, step = call.self, call.dim % len(call.self.shape), _size(call.get("step", 1))
+    start, part = _from_front(call.get("index", call.get("start")) or 0, x.shape[dim]), cast(call.src, x.dtype)
+    if call.name == "select_scatter":
+        part = part.reshaped([*part.shape[:dim], 1, *part.shape[dim:]])
+    if not isinstance(step, int) or not isinstance(start, int) and step != 1:
+        raise UnfusableError
+    each = [step if other == dim else 1 for other in range(len(x.shape))]
+    covered = placed(_repeated(part, [1] * len(each), each), dim, start, x)
+    if step == 1:
+        return covered
+    choice = f"{{0}} % {step} == {int(start) % step} ? {{1}} : {{2}}"
+    return apply(choice, positions(x.shape, dim), covered, x, dtype=x.dtype)
+
+
+@rule("chunk split split_with_sizes unbind")
+def _pieces(call: Call) -> list[Lazy]:
+    x, size = call.self, call.self.shape[call.dim]
+    given = call.get("split_sizes", call.get("split_size", 1))
+    if isinstance(given, list):
+        lengths = list(map(_size, given))
+    elif isinstance(size, int) and isinstance(given, int) and size:
+        each = -(-size // call.chunks) if call.name == "chunk" else given
+        lengths = [min(each, size - start) for start in range(0, size, each)]
+    elif call.name == "chunk" and (share := quotient(size, call.chunks)):
+        lengths = [share] * call.chunks
+    elif call.name == "chunk" and call.chunks == 2 and isinstance(size, str) and size.isidentifier():
+        first = plus(f"(1 + {size}) // 2")  # as the trace spells it, which also requires that there are two
+        lengths = [first, minus(size, first)]
+    else:
+        raise UnfusableError
+    pieces = [sliced(x, call.dim, plus(*lengths[:at]), length) for at, length in enumerate(lengths)]
+    if call.name != "unbind":
+        return pieces
+    return [
+        piece.reshaped([size for dim, size in enumerate(x.shape) if (dim,) != x.dims(call.dim)]) for piece in pieces
+    ]
+
+
+@rule("flip")
+def _flip(call: Call) -> Lazy:
+    x: Lazy = call.self
+    for dim in x.dims(call.dims) if call.dims else ():
+        x = sliced(x, dim, minus(x.shape[dim], 1), x.shape[dim], -1)
+    return x
+
+
+@rule("diagonal")
+def _diagonal(call: Call) -> Lazy:
+    if not isinstance(call.offset, int):
+        raise UnfusableError
+    x: Lazy = call.self
+    starts = {call.dim1 % len(x.shape): max(0, -call.offset), call.dim2 % len(x.shape): max(0, call.offset)}
+
+    def source(point: Point) -> Point:
+        others = iter(point.indices)
+        return point.at([point.indices[-1] + starts[d] if d in starts else next(others) for d in range(len(x.shape))])
+
+    return x.viewed(call.result_shape, source)
+
+
+@rule("roll")
+def _roll(call: Call) -> Lazy:
+    x: Lazy = call.self if call.dims else call.self.reshaped([times(*call.self.shape)])
+    for shift, dim in zip(call.shifts, call.dims or [0], strict=True):
+        size = x.shape[dim]
+        if not isinstance(size, int) or not isinstance(shift, int) or not size:
+            raise UnfusableError
+        shift %= size
+        x = _joined([sliced(x, dim, size - shift, shift), sliced(x, dim, 0, size - shift)], dim)
+    return x.reshaped(call.result_shape)
+
+
+@rule("repeat tile")
+def _repeat(call: Call) -> Lazy:
+    rank = len(call.result_shape)
+    shape, repeats = ([1] * (rank - len(sizes)) + list(sizes) for sizes in (call.self.shape, call.arguments[1]))
+    return _repeated(call.self.reshaped(shape), list(map(_size, repeats)), [1] * rank)
+
+
+@rule("repeat_interleave")
+def _repeat_each(call: Call) -> Lazy:
+    repeats = _size(call.repeats)
+    x = call.self if call.dim is not None else call.self.reshaped([times(*call.self.shape)])
+    return _repeated(x, [1] * len(x.shape), [repeats if (dim,) == x.dims(call.dim) else 1 for dim in x.dims(None)])
+
+
+@rule("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
+def _upsample(call: Call) -> Lazy:
+    x = call.arguments[0]
+    factors = [quotient(new, old) or 0 for new, old in zip(call.result_shape, x.shape, strict=True)]
+    # At other factors PyTorch's index comes out of a rounded float.
+    if any(factor not in (1, 2, 4, 8, 16) for factor in factors) or call.get("scale_factors", 0) not in (
+        None,
+        factors[2:],
+    ):
+        raise UnfusableError
+    return _repeated(x, [1] * len(factors), factors)
+
+
+@rule("pixel_shuffle")
+def _pixel_shuffle(call: Call) -> Lazy:
+    *_, height, width = call.self.shape
+    blocks = call.self.reshaped([times(*call.result_shape[:-2]), *[call.upscale_factor] * 2, height, width])
+    return permuted(blocks, [0, 3, 1, 4, 2]).reshaped(call.result_shape)
+
+
+@rule("pixel_unshuffle")
+def _pixel_unshuffle(call: Call) -> Lazy:
+    (*_, height, width), factor = call.result_shape, call.downscale_factor
+    blocks = call.self.reshaped([times(*call.self.shape[:-2]), height, factor, width, factor])
+    return permuted(blocks, [0, 2, 4, 1, 3]).reshaped(call.result_shape)
+
+
+@rule("channel_shuffle")
+def _channel_shuffle(call: Call) -> Lazy:
+    batch, channels, *plane = call.self.shape
+    if not (each := quotient(channels, call.groups)):
+        raise UnfusableError
+    groups = call.self.reshaped([batch, call.groups, each, times(*plane)])
+    return permuted(groups, [0, 2, 1, 3]).reshaped(call.result_shape)
+
+
+@rule("unfold")
+def _unfold(call: Call) -> Lazy:
+    if not call.self.shape:
+        raise UnfusableError
+    dim = call.dimension % len(call.self.shape)
+    return _windows(call.self, dim, call.result_shape[dim], _size(call.size), _size(call.step), 1)
+
+
+@rule("im2col")
+def _im2col(call: Call) -> Lazy:
+    x: Lazy = call.self
+    rank = len(x.shape)
+    for axis, dim in enumerate((rank - 2, rank - 1)):
+        size, dilation, pad, step = (given[axis] for given in call.arguments[1:])
+        if not all(isinstance(number, int) for number in (x.shape[dim], size, dilation, pad, step)):
+            raise UnfusableError
+        count = (x.shape[dim] + 2 * pad - dilation * (size - 1) - 1) // step + 1
+        x = _windows(_padded(x, dim, pad, pad, "constant", 0), dim, count, size, step, dilation)
+    return permuted(x, [*range(rank - 2), rank, rank + 1, rank - 2, rank - 1]).reshaped(call.result_shape)
+
+
+@rule("diff")
+def _diff(call: Call) -> Lazy:
+    if call.n != 1 or call.prepend or call.append or call.result_dtype != "float32":
+        raise UnfusableError
+    later, earlier = (sliced(call.self, call.dim, start, call.result_shape[call.dim]) for start in (1, 0))
+    return later - earlier
+
+
+@rule("embedding")
+def _embedding(call: Call) -> Lazy:
+    return call.checked(*looked_up(call.weight, 0, call.indices))
+
+
+@rule("index_select")
+def _index_select(call: Call) -> Lazy:
+    if not call.self.shape:
+        raise UnfusableError
+    rows = call.index.reshaped([times(*call.index.shape)])
+    return call.checked(*looked_up(call.self, call.dim % len(call.self.shape), rows))
+
+
+@rule("index")
+def _index(call: Call) -> Lazy:
+    """By one tensor of integers."""
+    given = [(dim, rows) for dim, rows in enumerate(call.indices) if rows is not None]
+    if len(given) != 1:
+        raise UnfusableError
+    return call.checked(*looked_up(call.self, *given[0], wraps=True))
+
+
+@rule("gather")
+def _gather(call: Call) -> Lazy:
+    if not call.self.shape or len(call.index.shape) != len(call.self.shape):
+        raise UnfusableError
+    dim = call.dim % len(call.self.shape)
+    return call.checked(*looked_up(call.self, dim, call.index)).viewed(
+        call.result_shape, lambda point: point.at([*point.indices[:dim], *point.indices, *point.indices[dim + 1 :]])
+    )
+
+
+@rule("cat concat concatenate stack")
+def _cat(call: Call) -> Lazy:
+    dim, pieces = call.dim % len(call.result_shape), [cast(tensor, call.result_dtype) for tensor in call.tensors]
+    if call.name == "stack":
+        pieces = [piece.reshaped([*piece.shape[:dim], 1, *piece.shape[dim:]]) for piece in pieces]
+    if any(len(piece.shape) != len(call.result_shape) for piece in pieces):
+        raise UnfusableError
+    return _joined(pieces, dim)
+
+
+@rule("pad constant_pad_nd")
+def _pad(call: Call) -> Lazy:
+    x: Lazy = call.self
+    for at, (before, after) in enumerate(zip(call.pad[::2], call.pad[1::2], strict=True)):
+        dim = len(x.shape) - 1 - at
+        x = _padded(x, dim, _size(before), _size(after), call.get("mode", "constant"), call.value or 0)
+    return x
+
+
+@rule("tril triu")
+def _triangle(call: Call) -> Lazy:
+    x, keeps = call.self, "<=" if call.name == "tril" else ">="
+    row, column, diagonal = positions(x.shape, -2), positions(x.shape, -1), constant(call.diagonal, "int64")
+    return apply(f"{{0}} - {{1}} {keeps} {{2}} ? {{3}} : 0", column, row, diagonal, x, dtype=x.dtype)
+
+
+@rule("zeros ones full new_zeros new_ones new_full scalar_tensor")
+def _filled(call: Call) -> Lazy:
+    return _full(call.result_shape, call.get("fill_value", call.get("s", int("ones" in call.name))), call.result_dtype)
+
+
+@rule("eye")
+def _eye(call: Call) -> Lazy:
+    return apply("{0} == {1}", *(positions(call.result_shape, dim) for dim in (0, 1)), dtype=call.result_dtype)
+
+
+@rule("one_hot")
+def _one_hot(call: Call) -> Lazy:
+    if call.result_dtype != "int64":  # the number of classes depends on the data
+        raise UnfusableError
+    label = call.self.reshaped([*call.self.shape, 1])
+    hot = apply("{0} == {1}", label, positions(call.result_shape, -1), dtype="int64")
+    return call.checked(hot, apply("within({0}, {1})", label, hot.count(-1, "int64"), dtype="bool"))
+
+
+@rule("arange")
+def _arange(call: Call) -> Lazy:
+    given = call.get("start", 0), call.get("step", 1)
+    start, step = (constant(number, "float32" if isinstance(number, float) else "int64") for number in given)
+    if call.result_dtype != "float32" and "float32" in (start.dtype, step.dtype):
+        raise UnfusableError
+    return apply("{0} + {1} * {2}", start, positions(call.result_shape, 0), step, dtype=call.result_dtype)
+
+
+@rule("glu")
+def _glu(call: Call) -> Lazy:
+    half = call.result_shape[call.dim]
+    return apply("{0} * sigmoid({1})", *(sliced(call.self, call.dim, start, half) for start in (0, half)))
+
+
+def sliced(x: Lazy, dim: int, start: Size, length: Size, step: Size = 1) -> Lazy:
+    dim %= len(x.shape)
+    shape = (*x.shape[:dim], length, *x.shape[dim + 1 :])
+    return x.viewed(shape, lambda point: point.moved(dim, point.indices[dim] * step + start))
+
+
+def permuted(x: Lazy, order: Sequence[int]) -> Lazy:
+    def source(point: Point) -> Point:
+        return point.at([point.indices[order.index(dim)] for dim in range(len(order))])
+
+    return x.viewed([x.shape[dim] for dim in order], source)
+
+
+def _windows(x: Lazy, dim: int, count: Size, size: Size, step: Size, dilation: int) -> Lazy:
+    """`count` of them in place of a dimension, and their elements as a new last one."""
+
+    def source(point: Point) -> Point:
+        *indices, within = point.indices
+        return point.at(indices).moved(dim, indices[dim] * step + within * dilation)
+
+    return x.viewed((*x.shape[:dim], count, *x.shape[dim + 1 :], size), source)
+
+
+def _repeated(x: Lazy, whole: Sequence[Size], each: Sequence[Size]) -> Lazy:
+    sizes = list(zip(whole, x.shape, each, strict=True))
+    spread = x.reshaped([size for own in x.shape for size in (1, own, 1)]).broadcast(sum(sizes, ()))
+    return spread.reshaped([times(*three) for three in sizes])
+
+
+def _joined(pieces: Sequence[Lazy], dim: int) -> Lazy:
+    dim %= len(pieces[0].shape)
+    lengths = [piece.shape[dim] for piece in pieces]
+    result = _full((*pieces[0].shape[:dim], plus(*lengths), *pieces[0].shape[dim + 1 :]), 0, pieces[0].dtype)
+    for at, piece in enumerate(pieces):
+        result = placed(piece, dim, plus(*lengths[:at]), result) if lengths[at] else result
+    return result
+
+
+def _padded(x: Lazy, dim: int, before: Size, after: Size, mode: str, value: float) -> Lazy:
+    size = x.shape[dim]
+    if mode == "constant":
+        shape = (*x.shape[:dim], plus(before, size, after), *x.shape[dim + 1 :])
+        return placed(x, dim, before, _full(shape, value, x.dtype))
+    if is_negative(before) or is_negative(after):
+        raise UnfusableError
+    starts: dict[str, tuple[Size, Size, int]] = {
+        "reflect": (before, minus(size, 2), -1),
+        "replicate": (0, minus(size, 1), 0),
+        "circular": (minus(size, before), 0, 1),
+    }
+    left, right, step = starts[mode]
+    return _joined([sliced(x, dim, left, before, step), x, sliced(x, dim, right, after, step)], dim)
+
+
+def _full(shape: Sequence[Size], value: Any, dtype: str) -> Lazy:
+    return cast(constant(bool(value) if dtype == "bool" else value, dtype), dtype).broadcast(shape)
+
+
+def _size(argument: Any) -> Size:
+    if isinstance(argument, Code) and argument.is_size:
+        return plus(argument.text)
+    if not isinstance(argument, int):
+        raise UnfusableError
+    return argument
+
+
+def _from_front(position: Any, size: Size) -> Size:
+    if not is_negative(start := _size(position)):
+        return start
+    start = plus(size, start)
+    return max(0, start) if isinstance(start, int) else plus(f"max(0, {start})")
+
+
+def _listed(dims: int | list[int]) -> list[int]:
+    return [dims] if isinstance(dims, int) else dims

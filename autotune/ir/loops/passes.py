@@ -1,0 +1,176 @@
+"""Scalars as C++, in the passes that a kernel makes over its elements. templates/include/passes.j2 lays them out."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from autotune.ir.graph import Size, Value
+from autotune.ir.loops.index import Place
+from autotune.ir.loops.scalars import DIFFERENCE, EXPONENTIAL, QUOTIENT, STEP, Scalar, needed_for
+from autotune.ir.loops.sizes import known_factor
+from autotune.ir.pointwise import HALF_TYPES, RESULT_TYPES, STORAGE_TYPES
+
+# The first is never fused with a product before it, so that a value less its own maximum is 0.
+_BY_A_STATISTIC = {DIFFERENCE: "__fsub_rn({0}, {1})", QUOTIENT: "divide_by_shared({0}, {1})"}
+
+Store = tuple[Place, Scalar]
+
+
+@dataclass(frozen=True)
+class Access:
+    """A load into `name`, or a store of it."""
+
+    name: str
+    type: str
+    field: str
+    offset: str
+    guard: str
+    step: int | None  # between neighbours of a pack: 0, 1, or None for anything else
+    pack: int  # the widest for which `step` holds
+
+    @property
+    def is_float(self) -> bool:
+        return self.type == "float" or self.is_half
+
+    @property
+    def is_half(self) -> bool:
+        return self.type in HALF_TYPES
+
+
+@dataclass(frozen=True)
+class Pass:
+    loads: tuple[Access, ...]
+    lines: tuple[str, ...]
+    stores: tuple[Access, ...]
+    reducers: tuple[tuple[str, str, str], ...] = ()  # type, name and term
+    recalls: tuple[tuple[str, str], ...] = ()  # type and name of what an earlier pass kept in registers
+    keeps: tuple[str, ...] = ()
+
+    @property
+    def has_halves(self) -> bool:
+        return any(access.is_half for access in (*self.loads, *self.stores))
+
+    @property
+    def suits_packs_of_eight(self) -> bool:
+        """Not where an access has only packs of four, nor where a wider type's would be stored in two pieces."""
+        is_wide = any(store.type in ("float", "int32_t", "int64_t") for store in self.stores)
+        return self.has_halves and not is_wide and all(each.pack != 4 for each in (*self.loads, *self.stores))
+
+
+@dataclass(frozen=True)
+class Settlement:
+    """What is computed once a row: before the first pass, and after each one with reducers."""
+
+    lines: tuple[str, ...]
+    stores: tuple[Access, ...]
+
+
+class Writer:
+    """Names are given in the order of writing, so that like layers get the same text."""
+
+    def __init__(
+        self, field: Callable[[Value], str], size: Callable[[Size], str], lane: str | None = None, half: bool = False
+    ) -> None:
+        """`lane` is the variable along which a pack lies. `half` says that the loop moves tensors in half precision."""
+        self.field, self.size, self.lane, self.half = field, size, lane, half
+        self.widest_pack = 8 if half else 4
+        self.multiples: dict[str, None] = {}  # run-time sizes that a pack's width must divide
+        self.row: dict[str, str] = {}  # the type of each scalar that belongs to the row
+        self._names: dict[Scalar, str] = {}
+
+    def call(self, scalar: Scalar, name: str) -> None:
+        self._names[scalar] = name
+
+    def name(self, scalar: Scalar) -> str:
+        if not scalar.operands:
+            return scalar.code
+        name = self._names.setdefault(scalar, f"t{len(self._names)}")
+        return f"sums.{name}" if scalar.dtype is None else f"r.{name}" if name in self.row else name
+
+    def lines(self, scalars: Iterable[Scalar]) -> list[str]:
+        return [self._statement(f"const {_type(each)} {self.name(each)}", each) for each in scalars if each.operands]
+
+    def elementwise(self, stores: Sequence[Store]) -> Pass:
+        return self._pass(list(needed_for(scalar for _, scalar in stores)), stores, [])
+
+    def settlements(self, stores: Sequence[Store]) -> list[Settlement]:
+        scalars = list(needed_for(scalar for _, scalar in stores))
+        found = []
+        for phase in range(1 + max(scalar.phase for scalar in scalars)):
+            lines = []
+            for scalar in scalars:
+                if scalar.phase == phase and scalar.operands and scalar.dtype and not scalar.varies:
+                    self.row[self.name(scalar)] = _type(scalar)
+                    lines.append(self._statement(self.name(scalar), scalar))
+            due = [(p, scalar) for p, scalar in stores if scalar.phase == phase and not _along_row(p)]
+            found.append(Settlement(tuple(lines), tuple(self._access(*store, packed=False) for store in due)))
+        return found
+
+    def passes(self, stores: Sequence[Store], *, keeping: bool) -> list[Pass]:
+        """After `settlements`. While `keeping`, nothing that a pass has computed is loaded or computed again."""
+        scalars = list(needed_for(scalar for _, scalar in stores))
+        of_row = {scalar for scalar in scalars if not scalar.varies}
+        found, computed, recalled = [], list[set[Scalar]](), set[Scalar]()
+        for phase in range(1 + max(scalar.phase for scalar in scalars)):
+            reducers = [scalar for scalar in scalars if scalar.dtype is None and scalar.phase == phase]
+            due = [(place, scalar) for place, scalar in stores if scalar.phase == phase and _along_row(place)]
+            earlier = set[Scalar]().union(*computed) if keeping else set()
+            results = [*(reducer.sources[0] for reducer in reducers), *(scalar for _, scalar in due)]
+            needed = [scalar for scalar in needed_for(results, of_row | earlier) if scalar.varies]
+            if results:
+                recalls = tuple((_kept_type(scalar), self.name(scalar)) for scalar in needed if scalar in earlier)
+                found.append(
+                    replace(self._pass([s for s in needed if s not in earlier], due, reducers), recalls=recalls)
+                )
+                recalled |= earlier.intersection(needed)
+                computed.append(set(needed) - earlier)
+        kept = [tuple(sorted(map(self.name, own & recalled))) for own in computed]
+        return [replace(each, keeps=names) for each, names in zip(found, kept, strict=True)]
+
+    def _pass(self, scalars: Sequence[Scalar], stores: Sequence[Store], reducers: Sequence[Scalar]) -> Pass:
+        return Pass(
+            tuple(self._access(scalar.place, scalar) for scalar in scalars if scalar.place),
+            tuple(self.lines(scalar for scalar in scalars if not scalar.place)),
+            tuple(self._access(place, scalar) for place, scalar in stores),
+            tuple((r.code, self.name(r).removeprefix("sums."), self.name(r.sources[0])) for r in reducers),
+        )
+
+    def _access(self, place: Place, scalar: Scalar, *, packed: bool = True) -> Access:
+        step, multiples = place.along(self.lane) if packed and self.lane else (None, [1])
+        fixed = [size for size in multiples if isinstance(size, int)]
+        pack = math.gcd(self.widest_pack, *fixed) if step in (0, 1) else 1
+        unsure = sorted({str(size) for size in multiples if known_factor(size) % pack})
+        self.multiples.update(dict.fromkeys(map(self.size, unsure)))
+        return Access(
+            self.name(scalar),
+            STORAGE_TYPES[place.tensor.dtype or ""],
+            self.field(place.tensor),
+            place.offset.text(self._spell),
+            place.guard(self._spell),
+            int(step) if step in (0, 1) else None,
+            pack,
+        )
+
+    def _statement(self, target: str, scalar: Scalar) -> str:
+        operands = [self.name(each) if isinstance(each, Scalar) else each.text(self._spell) for each in scalar.operands]
+        by_statistic = scalar.code in _BY_A_STATISTIC and scalar.sources[1].phase and not scalar.sources[1].varies
+        code = _BY_A_STATISTIC[scalar.code] if by_statistic and scalar.dtype == "float32" else scalar.code
+        # With twice the elements a byte, there is less time for digits that will be rounded away.
+        code = "exp_approx({0})" if self.half and code == EXPONENTIAL else code
+        return f"{target} = {code.format(*operands)};" + f"  // {scalar.note}" * bool(scalar.note and not scalar.place)
+
+    def _spell(self, what: Size | Value) -> str:
+        return f"args.{self.field(what)}" if isinstance(what, Value) else self.size(what)
+
+
+def _along_row(place: Place) -> bool:
+    return STEP in place.variables
+
+
+def _kept_type(scalar: Scalar) -> str:
+    """What came out of a half-precision tensor, or was rounded for one, takes half a register."""
+    return STORAGE_TYPES[min(scalar.fits)] if len(scalar.fits) == 1 else _type(scalar)
+
+
+def _type(scalar: Scalar) -> str:
+    return RESULT_TYPES[scalar.dtype or ""]

@@ -1,0 +1,134 @@
+"""The values that one turn of a loop computes. Each is made once, however often it is asked for."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.ir.graph import Size
+from autotune.ir.loops.index import Bound, Index, Place
+from autotune.ir.pointwise import HALVES, STORAGE_TYPES
+
+ROW, STEP = "row", "k"  # the variables of a loop with statistics: which row, and where in it
+MAX_SCALARS = 8000
+DIFFERENCE, QUOTIENT, SQUARE, EXPONENTIAL = "{0} - {1}", "{0} / {1}", "{0} * {0}", "expf({0})"
+MEAN, TOTAL, LARGEST = "{0}.mean({1})", "{0}.total()", "{0}.largest()"
+DEVIATIONS, FINITE_MEAN = "{0}.squared_deviations()", "fabsf({0}) < INFINITY ? {0} : NAN"
+CHOICE = "{0} ? {1} : {2}"
+CHECKED = "checked({0}"  # how the code of a check begins
+ROUNDINGS = {f"round_to<{STORAGE_TYPES[half]}>({{0}})": half for half in sorted(HALVES)}
+# What hands one of its operands on, but for the sign, and so needs no rounding.
+_SELECTION = re.compile(r"(-?((maximum|minimum|fabsf)\()*(\{\d\}|[06]\.f)\)*(, |$))+|Largest|Exponentials")
+# What is NaN if any of its operands is.
+_ARITHMETIC = re.compile(r"(\{\d\}|[-+*/(), \d]|\.f|r?sqrtf|maximum|divide_by_constant|(round_to|group_moment)<\w+>)+")
+
+
+class UnfusableError(Exception):
+    """These operations do not fit one loop."""
+
+
+@dataclass(eq=False)
+class Scalar:
+    code: str  # a format over the operands; of a reducer, its C++ type
+    operands: "tuple[Scalar | Index | Bound | Place, ...]"
+    dtype: str | None  # None for a reducer
+    note: str  # the operation that asked for it
+    number: int
+    varies: bool  # along the row
+    phase: int  # how many passes along the row must end before it is known
+    fits: frozenset[str] = frozenset()  # the half-precision types that hold it exactly
+
+    @property
+    def place(self) -> Place | None:
+        return self.operands[0] if self.operands and isinstance(self.operands[0], Place) else None
+
+    @property
+    def sources(self) -> "list[Scalar]":
+        return [operand for operand in self.operands if isinstance(operand, Scalar)]
+
+
+class Loop:
+    """`step` is the index along a row, in a loop that has rows."""
+
+    def __init__(self, length: Size | None = None) -> None:
+        self.length, self.step = length, None if length is None else Index.variable(STEP, length)
+        self.note = ""
+        self._made: dict[tuple[Any, ...], Scalar] = {}
+
+    def scalar(self, code: str, dtype: str | None, *operands: Scalar | Index | Bound | Place) -> Scalar:
+        if (key := (code, dtype, operands)) not in self._made:
+            if len(self._made) >= MAX_SCALARS:
+                raise UnfusableError
+            sources = [operand for operand in operands if isinstance(operand, Scalar)]
+            varies = any(each.varies if isinstance(each, Scalar) else STEP in each.variables for each in operands)
+            phase = max((source.phase + (source.dtype is None) for source in sources), default=0)
+            made = Scalar(code, operands, dtype, self.note, len(self._made), varies and bool(dtype), phase)
+            self._made[key], made.fits = made, _fitting_halves(made)
+        return self._made[key]
+
+    def rounded(self, scalar: Scalar, dtype: str | None) -> Scalar:
+        """As a tensor of that type would hold it."""
+        code = next((code for code, half in ROUNDINGS.items() if half == dtype and half not in scalar.fits), None)
+        return self.scalar(code, "float32", scalar) if code else scalar
+
+    def statistic(self, reducer: str, result: str, dtype: str, term: Scalar) -> Scalar:
+        """Of a term over the row. A softmax's sum and a variance share the pass of the statistic before them."""
+        count = self.scalar("float({0})", "float32", Index(constant=self.length or 0))
+        if reducer == "Sum<float>" and term.sources and term.sources[0].code == DIFFERENCE:
+            value, centre = term.sources[0].sources
+            earlier = centre.sources[0] if centre.code in (MEAN, LARGEST) else None
+            if earlier and earlier.sources == [value]:
+                if (term.code, centre.code) == (EXPONENTIAL, LARGEST):
+                    earlier.code, total = "Exponentials", self.scalar("{0}.exponentials()", dtype, earlier)
+                elif (term.code, centre.code) == (SQUARE, MEAN):
+                    earlier.code, total = "Moments", self.scalar(DEVIATIONS, dtype, earlier)
+                else:
+                    total = None
+                if total:
+                    return total if result == TOTAL else self.scalar(QUOTIENT, dtype, total, count)
+        return self.scalar(result, dtype, self.scalar(reducer, None, term), *[count] * (result == MEAN))
+
+
+def _fitting_halves(scalar: Scalar) -> frozenset[str]:
+    if scalar.dtype == "bool" or scalar.code in ("NAN", "INFINITY", "(-INFINITY)"):
+        return HALVES
+    if scalar.place or scalar.code in ROUNDINGS:
+        return HALVES & {scalar.place.tensor.dtype if scalar.place else ROUNDINGS[scalar.code]}
+    if not scalar.operands:
+        return HALVES if re.fullmatch(r"\(?-?\d\d?\.[05]f\)?", scalar.code) else frozenset()
+    selects = scalar.code in (CHOICE, LARGEST) or scalar.code.startswith(CHECKED) or _SELECTION.fullmatch(scalar.code)
+    return HALVES.intersection(*(each.fits for each in scalar.sources)) if selects and scalar.sources else frozenset()
+
+
+def keep_infinite_means(results: Sequence[Scalar]) -> None:
+    """The mean of `Moments` is NaN on a row with an infinity. Adds a plain sum wherever a result would show that.
+
+    A norm's does not, because its variance is NaN too.
+    """
+    scalars = list(needed_for(results))
+    for moments in (scalar for scalar in scalars if scalar.code == "Moments"):
+        nan_anyway, affected = set[Scalar](), {moments}
+        for scalar in scalars:
+            is_nan = scalar.code == DEVIATIONS and scalar.sources == [moments]
+            hands_on = scalar.dtype == "float32" and _ARITHMETIC.fullmatch(scalar.code)
+            if is_nan or (hands_on and nan_anyway.intersection(scalar.sources)):
+                nan_anyway.add(scalar)
+            elif affected.intersection(scalar.sources) and scalar.code != FINITE_MEAN:
+                affected.add(scalar)
+        if affected.intersection(results):
+            moments.code = "MomentsAndSum"
+
+
+def stored_as(scalar: Scalar, dtype: str | None) -> Scalar:
+    """Without the rounding that the store does anyway."""
+    return scalar.sources[0] if ROUNDINGS.get(scalar.code, "") == dtype else scalar
+
+
+def needed_for(results: Iterable[Scalar], known: Iterable[Scalar] = ()) -> Iterator[Scalar]:
+    """In an order in which they can be computed. What lies behind the known ones is left out."""
+    found, unvisited, stops = set[Scalar](), list(results), set(known)
+    while unvisited:
+        if (scalar := unvisited.pop()) not in found:
+            found.add(scalar)
+            unvisited += [] if scalar in stops else scalar.sources
+    return iter(sorted(found, key=lambda scalar: scalar.number))

@@ -1,0 +1,70 @@
+"""How a factor lies in memory."""
+
+import math
+from collections.abc import Sequence
+from typing import TypedDict
+
+from autotune.fusion.stage import StageBuilder
+from autotune.ir.graph import Op, Size
+from autotune.ir.loops.index import Digit, Index, Place
+from autotune.ir.loops.sizes import is_negative, known_factor
+from autotune.ir.pointwise import HALVES
+from autotune.kernels.matmul.contraction import Contraction
+
+SIDES = ("left", "right")
+
+
+class Operand(TypedDict):
+    """A factor as the template sees it. Texts are C++."""
+
+    field: str
+    rows: str
+    offset: str  # of the element (batch, row, k)
+    is_batched: bool
+    along_k: bool  # whether neighbours in memory differ in k, and not in their row
+    width: int  # how many of those neighbours may move at once
+    strides: tuple[str, str, str] | None  # for the copy engine: start, the other dimension's, and the batch's
+    largest_rows: int
+
+
+def _stride(place: Place, variable: str) -> Size | None:
+    """None where the offset is not simply a multiple of the variable."""
+    terms = [
+        (digit, weight) for digit, weight in place.offset.terms if variable in Index(frozenset({(digit, 1)})).variables
+    ]
+    if not terms:
+        return 0
+    digit, weight = terms[0]
+    is_plain = len(terms) == 1 and digit == Digit(variable, 1, digit.count, False) and not is_negative(weight)
+    return weight if is_plain else None
+
+
+def is_strided(place: Place | None, variable: str) -> bool:
+    return place is not None and _stride(place, variable) is not None
+
+
+def operand_of(side: str, product: Contraction, views: Sequence[Op], stage: StageBuilder) -> Operand:
+    factor, rows = (product.left, product.m) if side == "left" else (product.right, product.n)
+    place = product.place(factor, views)
+    assert place is not None
+    stage.tensor(side, place.tensor)
+    along_k = place.along("k")[0] == 1 or place.along("row")[0] != 1
+    inner, outer, length = ("k", "row", product.k) if along_k else ("row", "k", rows)
+    step, multiples = place.along(inner)
+    start, pitch, batch_stride = place.offset.constant, _stride(place, outer), _stride(place, "batch")
+    strides = None
+    if _stride(place, inner) == 1 and pitch and batch_stride is not None:
+        # A kernel in half precision looks at the alignment when it runs.
+        is_aligned = all(known_factor(size) % 4 == 0 for size in (start, pitch, batch_stride))
+        is_usable = is_aligned or place.tensor.dtype in HALVES
+        strides = (stage.size(start), stage.size(pitch), stage.size(batch_stride)) if is_usable else None
+    return Operand(
+        field=side,
+        rows=stage.size(product.size(rows)),
+        offset=place.offset.text(stage.writer().size),  # type: ignore[arg-type]
+        is_batched=batch_stride != 0,
+        along_k=along_k,
+        width=math.gcd(4, *map(known_factor, [*multiples, product.size(length)])) if step == 1 else 1,
+        strides=strides,
+        largest_rows=stage.graph.largest(product.size(rows)),
+    )

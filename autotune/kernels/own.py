@@ -1,0 +1,30 @@
+"""The frame around a user's template. It matches nothing by itself: --template puts it in the plan."""
+
+from typing import Any
+
+from autotune.fusion.family import Family
+from autotune.fusion.space import Config, Space, Target
+from autotune.fusion.stage import Stage
+from autotune.ir.pointwise import FLOATS, STORAGE_TYPES
+
+
+def variables(stage: Stage, config: Config) -> dict[str, Any]:
+    """`Element` is the output's type, since a user's inputs are in no order that means anything."""
+    dtype = stage.output.dtype if stage.output.dtype in FLOATS else stage.dtype
+    return {**stage.parameters["own"].rendered(config), "element": STORAGE_TYPES[dtype]}
+
+
+def space(stage: Stage, target: Target) -> Space:
+    """Renders the default, so that a mistake in the file is told by `plan`, and before a search's first trial."""
+    found: Space = stage.parameters["own"].space()
+    for config in found.defaults():
+        stage.parameters["own"].rendered(config)
+    return found
+
+
+FAMILY = Family(
+    match=lambda op, around: None,
+    space=space,
+    rank=100,
+    variables=variables,
+)

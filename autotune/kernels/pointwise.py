@@ -1,0 +1,60 @@
+"""Pointwise operations, and those that only move elements, wherever no other stage took them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from autotune.fusion.family import Family
+from autotune.fusion.neighbourhood import Neighbourhood
+from autotune.fusion.region import SECTOR, Region, grow
+from autotune.fusion.space import Knob, Space, Target, Variant
+from autotune.fusion.stage import Stage, StageBuilder
+from autotune.ir.graph import Graph, Op, Size, product
+from autotune.ir.loops.sizes import quotient, times
+
+
+def match(op: Op, around: Neighbourhood) -> Stage | None:
+    region = grow(op, around, with_statistics=False)
+    if region is None:
+        return None
+    stage = StageBuilder("pointwise", around.graph)
+    writer = stage.writer(region.lane, region.outputs, half=region.has_halves)
+    sweep = writer.elementwise(region.stores)
+    count = stage.size(product(region.outputs[0].shape))
+    parameters = {"sweep": sweep, "count": count, "multiples": list(writer.multiples)}
+    if row_length := _transposed_row(region, around.graph):
+        parameters["row_length"] = stage.size(row_length)
+    return stage.finish(region.ops, parameters, outputs=region.outputs)
+
+
+def space(stage: Stage, target: Target) -> Space:
+    sweep = stage.parameters["sweep"]
+    streams, widths = sum(load.step != 0 for load in sweep.loads), (1, 2, 4, 8) if sweep.has_halves else (1, 2, 4)
+    vec = 8 if sweep.suits_packs_of_eight else 4
+
+    def allows(config: Mapping[str, Any]) -> bool:
+        across = config.get("ACROSS", 1)
+        return bool(config["VEC"] in widths and across > 0 and config["THREADS"] % across == 0)
+
+    knobs = (
+        Knob("THREADS", (64, 128, 256, 512, 1024), 256),
+        Knob("VEC", widths, vec),
+        Knob("UNROLL", (1, 2, 4, 8), 2 if streams <= 2 else 1),
+    )
+    if "row_length" not in stage.parameters:
+        return Space((Variant(knobs, allows, runners_up=({"THREADS": 512, "UNROLL": 1},) * sweep.has_halves),))
+    tiles = (Knob("VARIANT", ("tiles",), "tiles"), *knobs, Knob("ACROSS", (2, 4, 8, 16), 16 // vec))
+    return Space((Variant(tiles, allows), Variant((Knob("VARIANT", ("flat",), "flat"), *knobs), allows)))
+
+
+def _transposed_row(region: Region, graph: Graph) -> Size | None:
+    """How far apart in the output the neighbours of a scattered operand lie, where tiles would gather them."""
+    count = times(*region.outputs[0].shape)
+    for place in region.scattered_places:
+        for digit, weight in place.offset.terms:
+            is_innermost = digit.source == region.lane and weight == 1 and quotient(count, digit.divisor)
+            if is_innermost and min(graph.largest(digit.divisor) // 2, graph.largest(digit.count)) >= SECTOR:
+                return digit.divisor
+    return None
+
+
+FAMILY = Family(match, space, rank=90)

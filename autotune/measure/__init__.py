@@ -1,0 +1,1 @@
+"""Building, gating and timing kernels."""

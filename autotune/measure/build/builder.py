@@ -1,0 +1,123 @@
+"""One builder process: compiles in a private folder, and publishes to the cache by a rename."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from autotune import runtime
+from autotune.digest import digest
+from autotune.errors import InputError
+from autotune.measure.build.binary import fingerprint
+from autotune.measure.build.cache import cache_folder, private_folder
+from autotune.measure.build.result import Build, first_error, resources
+from autotune.measure.build.toolchain import remedy_for
+
+_OUT_OF_SPACE = ("No space left on device", "Disk quota exceeded", "File size limit exceeded", "File too large")
+
+
+class Builder:
+    def __init__(self) -> None:
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a builder has no need to wake the driver
+        os.nice(5)  # the worker's launches come first
+
+    def build(self, source: str, arch: str, compiler: str) -> Build:
+        recipe = (runtime.PYTHON_ENTRY, runtime.CUDA_FLAGS, runtime.HOST_FLAGS)
+        key = digest(source, arch, compiler, str(torch.__version__), *recipe)
+        entry = cache_folder() / key
+        try:
+            return _cached(entry) or _publish(source, arch, entry)
+        except OSError as error:
+            raise InputError(f"Cannot write to the build cache {cache_folder()}: {error.strerror or error}.") from None
+
+    def import_submission(self, text: str, extensions: str) -> Build:
+        """Lets a submission build itself in that folder, where the worker will find the work done."""
+        os.environ["TORCH_EXTENSIONS_DIR"] = extensions
+        try:
+            exec(text, {})
+        except Exception as error:  # anything but a compiler's error will happen again in the worker, and be told there
+            if "Error building extension" in str(error):
+                return _failed(first_error(str(error)))
+        return Build(extensions)
+
+    def packed(self, method: str, *arguments: str) -> Build:
+        """With the library itself, for a worker on another machine."""
+        if method == "import_submission":  # ninja's folders do not survive a move, so that worker builds for itself
+            return Build("")
+        build = self.build(*arguments)
+        return replace(build, content=Path(build.library).read_bytes()) if build.library else build
+
+
+def _cached(entry: Path) -> Build | None:
+    """Loading a truncated library would kill the worker, so each is checked first."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        record = json.loads(entry.with_suffix(".json").read_text())
+        library = entry.with_name(f"{entry.name}-{record['checksum']}.so")
+        if _checksum(library) == record["checksum"]:
+            return Build(str(library), **record["facts"])
+    return None
+
+
+def compile_in(folder: Path, source: str, arch: str) -> Build:
+    """Past the cache. Raises OSError where the disk is full."""
+    log_path = folder / "log"
+    try:
+        with _output_to(log_path):
+            library = runtime.compile_library(source, arch, str(folder), verbose=True)
+    except (RuntimeError, OSError) as error:
+        log = log_path.read_text(errors="replace")
+        if cause := next((text for text in _OUT_OF_SPACE if text in f"{log}{error}"), None):
+            raise OSError(cause) from None
+        if shutil.disk_usage(folder).free < 1 << 20:  # then the log could not be written either
+            raise OSError(_OUT_OF_SPACE[0]) from None
+        return Build(None, first_error(log if isinstance(error, RuntimeError) else str(error.__cause__ or error)))
+    registers, spill_bytes = resources(log_path.read_text(errors="replace"))
+    return Build(library, registers=registers, spill_bytes=spill_bytes, binary=fingerprint(Path(library)))
+
+
+def _publish(source: str, arch: str, entry: Path) -> Build:
+    with private_folder() as folder:
+        build = compile_in(folder, source, arch)
+        if build.library is None:
+            return _failed(build.error)
+        library = Path(build.library)
+        facts = {name: getattr(build, name) for name in ("registers", "spill_bytes", "binary")}
+        record = {"checksum": _checksum(library), "facts": facts}
+        (folder / "record").write_text(json.dumps(record))
+        published = library.replace(entry.with_name(f"{entry.name}-{record['checksum']}.so"))
+        (folder / "record").replace(entry.with_suffix(".json"))
+    return replace(build, library=str(published))
+
+
+def _failed(error: str) -> Build:
+    """A study would keep the toolchain's fault as the candidate's, and never try that one again."""
+    if remedy := remedy_for(error):
+        raise InputError(f"No kernel can be built here: {error.rstrip('.')}. {remedy}")
+    return Build(None, error)
+
+
+def _checksum(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+
+
+@contextlib.contextmanager
+def _output_to(path: Path) -> Iterator[None]:
+    """ninja writes to the descriptors themselves."""
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    with path.open("w") as log:
+        try:
+            for descriptor in saved:
+                os.dup2(log.fileno(), descriptor)
+            yield
+        finally:
+            sys.stdout.flush()
+            for descriptor, original in saved.items():
+                os.dup2(original, descriptor)
+                os.close(original)

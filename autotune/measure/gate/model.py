@@ -1,0 +1,351 @@
+"""The whole gate: a submission beside the problem's own model, through one check after another."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from autotune.errors import InputError
+from autotune.frontend.problem.loaded import LoadedProblem, seed_everything, shapes_of, tensors_in, with_batch
+from autotune.frontend.problem.ranges import Sizes, described, gated_sizes, timed_sizes
+from autotune.frontend.problem.source import blaming
+from autotune.measure.arithmetic import Declared, Layer
+from autotune.measure.failures import RaisedError, blaming_candidate, is_out_of_memory
+from autotune.measure.gate.compare import (
+    FLOAT_TOLERANCE,
+    RELATIVE,
+    Errors,
+    Reference,
+    any_is_half,
+    identical,
+    measure_errors,
+)
+from autotune.measure.gate.evaluator import CANNOT, cast_inputs, random_state
+from autotune.measure.gate.guard_bands import run_guarded
+from autotune.measure.gate.like_gpu import like_gpu, unaltered
+from autotune.measure.gate.state import SharedState, Snapshot, cast_for_now, cast_wholly
+from autotune.measure.gate.structure import Structure
+from autotune.measure.gate.ties import settle_ties
+from autotune.measure.results import Cause, RejectedError
+from autotune.workers.fork_server import announce
+
+SEEDS, SEEDS_WHERE_SHAPES_VARY = 5, 24
+COMFORTABLE = 0.8  # of the evaluator's tolerance
+OTHER_BATCHES = (1, 3)
+OWN_INPUTS = "the problem's own inputs"
+
+
+class Gate:
+    """`arithmetic` says how the submission rounds each convolution."""
+
+    def __init__(
+        self, problem: LoadedProblem, submission: torch.nn.Module, arithmetic: Mapping[Layer, str], seed: int
+    ) -> None:
+        self.problem, self.submission, self.arithmetic, self.seed = problem, submission, arithmetic, seed
+        self.model = problem.model(seed)
+        self.checks: list[str] = []
+        self.notes: list[str] = []
+        self._state = SharedState(self.model, submission)
+        self._buffers = {name for name, _ in self.model.named_buffers()}
+        self._is_random = False
+
+    def run(self) -> Errors:
+        """Raises RejectedError at the first miss. Returns the errors on the problem's own inputs."""
+        initial = self._state.snapshot(with_parameters=True)
+        errors = self._own_inputs()
+        self._across_ranges(gated_sizes(self.problem), both_modes=True)
+        inputs = self.problem.inputs(self.seed)
+        for scale in (3.0, 0.01):
+            with self._check(f"signed inputs times {scale:g}"):
+                self._compare(_signed(inputs, scale))
+        self._other_mode("", inputs)
+        self._redrawn_state(inputs)
+        self._state.restore(initial)
+        self._other_batches(inputs)
+        if not self.model.training and any("running_" in name for name in self._buffers):
+            with self._in_other_mode():  # only training shows how the running statistics are kept
+                self._other_batches(inputs)
+            self._state.restore(initial)
+        with self._check("repeated runs"):
+            for _ in range(2):
+                self._compare(inputs, like_evaluator=True)
+        precision = self.problem.dtype or torch.float32
+        if any(torch.is_tensor(value) and value.dtype != precision for value in inputs):
+            inputs, notes = cast_inputs(inputs, precision)  # in place of the others, which may be gigabytes
+            self._as_evaluator_casts(inputs, precision, notes)
+            self._state.restore(initial)
+            inputs = self.problem.inputs(self.seed)
+        if self._is_random:
+            self._note_unseeded_calls(inputs)
+        with self._check("signed inputs times 100, for overflow"):
+            self._overflow(_signed(inputs, 100.0))
+        self._state.restore(initial)
+        return errors
+
+    def run_first_check(self) -> Errors:
+        """What every trial gets: one draw of the problem's own inputs."""
+        errors = self._compare(self.problem.inputs(self.seed), like_evaluator=True)
+        self._across_ranges(timed_sizes(self.problem)[1:], both_modes=False)
+        return errors
+
+    def _own_inputs(self) -> Errors:
+        worst, shapes = Errors(), set[object]()
+        for draw in range(SEEDS_WHERE_SHAPES_VARY):
+            if draw == SEEDS and len(shapes) == 1:
+                break
+            inputs = self.problem.inputs(self.seed + draw)
+            shapes.add(tuple(shapes_of(inputs)))
+            with self._check(OWN_INPUTS, f" of shape {', '.join(map(str, shapes_of(inputs)))}"):
+                worst = max(worst, self._compare(inputs, like_evaluator=True), key=lambda errors: errors.evaluator)
+        if worst.evaluator > COMFORTABLE:
+            self.notes.append(
+                f"The error is {worst.evaluator:.2f} of the evaluator's tolerance: another seed may fail."
+            )
+        return worst
+
+    def _across_ranges(self, points: Sequence[Sizes], *, both_modes: bool) -> None:
+        for sizes in points:
+            inputs, case = self.problem.at(sizes).inputs(self.seed), f" at {described([sizes])}"
+            with self._check(OWN_INPUTS, case):
+                self._compare(inputs, like_evaluator=True, at_tuned_shape=False)
+            if both_modes:
+                with self._check("signed inputs in the other mode", case), self._in_other_mode():
+                    self._compare(_signed(inputs, 3.0))
+        if points:
+            timed = described(timed_sizes(self.problem))
+            self.notes.append(f"Gated at {described(points)}. Each time is the geometric mean over {timed}.")
+
+    def _other_mode(self, suffix: str, inputs: Sequence[Any]) -> None:
+        with self._check(f"{'eval' if self.model.training else 'train'}() mode{suffix}"), self._in_other_mode():
+            self._compare(inputs)
+
+    @contextlib.contextmanager
+    def _in_other_mode(self) -> Iterator[None]:
+        modules = [module for model in (self.model, self.submission) for module in model.modules()]
+        modes, other = [module.training for module in modules], not self.model.training
+        try:
+            self.model.train(other)
+            self.submission.train(other)
+            yield
+        finally:
+            for module, mode in zip(modules, modes, strict=True):
+                module.training = mode
+
+    def _redrawn_state(self, inputs: Sequence[Any]) -> None:
+        if not self._state.is_paired:
+            self.notes.append(
+                "Its state_dict differs from the model's, so parameters were not redrawn nor buffers compared."
+            )
+        if not any(self._state.pairs()):
+            return
+        for may_flip in (False, True):
+            seed_everything(self.seed + may_flip)
+            for name, theirs, ours in self._state.pairs():
+                is_mask = name in self._buffers and "running_" not in name and not _is_data(theirs)
+                if theirs.is_floating_point() and not is_mask:
+                    ours.copy_(theirs.copy_(_redrawn(theirs, may_flip and "var" not in name.rpartition(".")[2])))
+            with self._check("redrawn parameters"):
+                self._compare(inputs)
+            self._other_mode(" with redrawn parameters", inputs)
+
+    def _other_batches(self, inputs: Sequence[Any]) -> None:
+        for batch in OTHER_BATCHES:
+            resized = with_batch(inputs, batch)
+            if shapes_of(resized) == shapes_of(inputs):
+                continue
+            before = self._state.snapshot()
+            # From zero, a running statistic shows this batch's alone: there a bias of 1/n is visible.
+            for name, *pair in self._state.pairs():
+                for tensor in pair if "running_" in name and self.model.training else ():
+                    tensor.zero_()
+            try:
+                with self._check("other batch sizes", f": {batch}"):
+                    self._compare(resized, buffer_bound=FLOAT_TOLERANCE)
+            except RaisedError as refusal:
+                self.notes.append(f"It refuses a batch of {batch}: {refusal.detail.partition('it raises ')[2]}")
+            self._state.restore(before)  # state may have taken this batch's size
+
+    def _as_evaluator_casts(self, inputs: Sequence[Any], precision: torch.dtype, notes: Sequence[str]) -> None:
+        """`inputs` are cast already, and `notes` hold where the model takes them."""
+        refusal = f"{CANNOT} run this problem: it casts every input to {precision}, which the model itself refuses"
+        check = self._check(f"every input cast to {precision}, as by KernelBench's evaluator", refusal=refusal)
+        with cast_for_now(self.model, precision), cast_for_now(self.submission, precision), check:
+            self._compare(inputs, like_evaluator=True)
+            self.notes += notes
+
+    def _note_unseeded_calls(self, inputs: Sequence[Any]) -> None:
+        """The evaluator does not seed again between the model and the submission."""
+        before = Snapshot(self.model)
+        first = self._run_model(inputs)[0].tensors
+        before.restore()
+        second = self._run_model(inputs, reseed=False)[0].tensors
+        before.restore()
+        half = any_is_half(self._sources(inputs))
+        if shapes_of(first) != shapes_of(second) or any(
+            measure_errors(*pair, 1.0, half=half).evaluator > 1 for pair in zip(first, second, strict=True)
+        ):
+            self.notes.append(
+                f"{CANNOT} accept any submission for this problem: the model is random, so that two calls differ by "
+                "more than the tolerance, and the evaluator does not seed again between the model and the submission."
+            )
+
+    def _compare(
+        self,
+        inputs: Sequence[Any],
+        *,
+        like_evaluator: bool = False,
+        at_tuned_shape: bool = True,
+        buffer_bound: float = RELATIVE,
+    ) -> Errors:
+        before = Snapshot(self.model)
+        wanted, changed = self._run_model(inputs)
+        self._state.note_changes(before)
+        got, copies = self._run_submission(inputs, changed, before)
+        sources = self._sources(inputs)
+
+        def check(wanted: Structure) -> Errors:
+            got.require_like(wanted)
+            reference = Reference(wanted.tensors, lambda: self._run_spare(inputs, before, torch.float64), sources)
+            outputs = got.tensors
+            if not like_evaluator:
+                outputs = settle_ties(outputs, wanted.tensors, lambda: self._run_spare(inputs, before))
+            errors = reference.check(outputs, like_evaluator=like_evaluator)
+            self._state.check(buffer_bound, half=any_is_half(sources))
+            return errors
+
+        for position, result in changed.items():
+            Reference([result], list, sources).check([copies[position]], like_evaluator=False)
+        try:
+            return check(wanted)
+        except RejectedError as miss:
+            # cuDNN's arithmetic changes with the shape and the host has no TF32, while the submission's stays.
+            if not self.arithmetic or (like_evaluator and at_tuned_shape and self.problem.device.type == "cuda"):
+                raise
+            before.restore()
+            try:
+                with unaltered(), Declared(self.arithmetic):
+                    wanted, _ = self._run_model(inputs)
+                return check(wanted)
+            except RejectedError:
+                raise miss from None
+
+    def _overflow(self, inputs: Sequence[Any]) -> None:
+        before = Snapshot(self.model)
+        wanted, changed = self._run_model(inputs)
+        Reference(wanted.tensors, list).check_no_overflow(self._run_submission(inputs, changed, before)[0].tensors)
+
+    def _run_model(self, inputs: Sequence[Any], *, reseed: bool = True) -> tuple[Structure, dict[int, torch.Tensor]]:
+        """What it returns, and the inputs that the model itself changes, by position."""
+        copies, device = tree_map_only(torch.Tensor, torch.clone, list(inputs)), self.problem.device
+        if reseed:
+            seed_everything(self.seed)
+        undrawn = random_state(device)
+        with blaming(self.problem.path), like_gpu(device, self._sources(inputs)):
+            returned = self.model(*copies)
+        self._is_random |= random_state(device) != undrawn
+        pairs = enumerate(zip(copies, inputs, strict=True))
+        return Structure(returned), {
+            at: after for at, (after, given) in pairs if torch.is_tensor(given) and not identical(after, given)
+        }
+
+    def _run_submission(
+        self, inputs: Sequence[Any], changed: Mapping[int, object], model_before: Snapshot
+    ) -> tuple[Structure, list[Any]]:
+        announce("checking")
+        seed_everything(self.seed)
+        unchanged = [None if position in changed else value for position, value in enumerate(inputs)]
+        try:
+            with blaming_candidate(), like_gpu(self.problem.device, self._sources(inputs)):
+                returned, copies = run_guarded(self.submission, inputs, self.problem.device, unchanged)
+        except RaisedError:
+            model_before.restore()  # or it would be one call ahead
+            raise
+        return Structure(returned), copies
+
+    def _run_spare(
+        self, inputs: Sequence[Any], before: Snapshot, dtype: torch.dtype | None = None
+    ) -> list[torch.Tensor]:
+        """On a copy of the model as it was before the call."""
+        spare = copy.deepcopy(self.model)
+        before.rewind_copy(spare)
+        if dtype:
+            cast_wholly(spare, dtype)
+        cast = tree_map_only(
+            torch.Tensor, lambda t: t.to(dtype if t.is_floating_point() else None, copy=True), list(inputs)
+        )
+        seed_everything(self.seed)
+        with like_gpu(self.problem.device, self._sources(inputs)):
+            return Structure(spare(*cast)).tensors
+
+    def _sources(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        return tensors_in((inputs, self.model.state_dict()))
+
+    @contextlib.contextmanager
+    def _check(self, name: str, case: str = "", *, refusal: str = "") -> Iterator[None]:
+        """`refusal` opens the note where the model itself raises."""
+        before = Snapshot(self.model)
+        try:
+            yield
+        except InputError as error:
+            if name == OWN_INPUTS or is_out_of_memory(error.__cause__):
+                raise
+            refusal = refusal or f"Not checked with {name}, which the model itself refuses"
+            self.notes.append(f"{refusal}: {error}")
+            before.restore()
+            return
+        except RejectedError as miss:
+            miss.detail = f"With {name}{case}, {miss.detail}" if miss.cause != Cause.COMPILE else miss.detail
+            raise
+        if name not in self.checks:
+            self.checks.append(name)
+
+
+def has_constant_output(problem: LoadedProblem, model: torch.nn.Module, seed: int) -> bool:
+    """Whether other draws of the inputs change nothing, so that a submission could pass without reading them."""
+
+    def outputs(draw: int) -> list[torch.Tensor]:
+        inputs = problem.inputs(seed + 1 + draw)  # on the CPU, the model's own seed would draw its weights again
+        seed_everything(seed)
+        return Structure(model(*inputs)).tensors
+
+    first = [output.clone() for output in outputs(0)]
+    if not all(_are_alike(first, outputs(draw)) for draw in range(1, SEEDS)):
+        return False
+    one, other = (tensors_in(problem.inputs(seed + draw)) for draw in range(2))
+    return not all(map(identical, one, other))  # inputs that never change show nothing
+
+
+def _are_alike(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:
+    """Equal or, where shapes vary, filled with one and the same value."""
+
+    def alike(one: torch.Tensor, other: torch.Tensor) -> bool:
+        if one.shape == other.shape or not one.numel():
+            return identical(one, other)
+        return all(bool((tensor == one.flatten()[0]).all()) for tensor in (one, other))
+
+    return len(first) == len(second) and all(map(alike, first, second))
+
+
+def _is_data(tensor: torch.Tensor) -> bool:
+    """Masks and indices are not, even where they are stored as floats."""
+    if not tensor.is_floating_point():
+        return False
+    sample = tensor.flatten()[: 1 << 20]
+    return not bool(((sample == sample.round()) | sample.isnan()).all())
+
+
+def _signed(inputs: Sequence[Any], scale: float) -> list[Any]:
+    def changed(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.randint_like(tensor, 2).mul_(2 * scale).sub_(scale).mul_(tensor) if _is_data(tensor) else tensor
+
+    return list(tree_map_only(torch.Tensor, changed, list(inputs)))
+
+
+def _redrawn(tensor: torch.Tensor, may_flip: bool) -> torch.Tensor:
+    """Of about the same size. Zeros move too, or a bias that is ignored would never show."""
+    start = tensor if tensor.any() else torch.full_like(tensor, 0.3)
+    scaled = start * (0.5 + torch.rand_like(tensor))
+    return scaled * (2 * torch.randint_like(tensor, 2) - 1) if may_flip else scaled

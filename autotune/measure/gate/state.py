@@ -1,0 +1,217 @@
+"""What a model and a submission carry from call to call. `forward` may assign it anew, so it is found by name."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from autotune.frontend.problem.loaded import tensors_in
+from autotune.measure.gate.compare import RELATIVE, identical, measure_errors, root_mean_square
+from autotune.measure.gate.structure import Structure
+from autotune.measure.results import Cause, RejectedError
+
+_SCALARS = frozenset((bool, int, float, str, type(None)))
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+
+
+def attributes_of(model: torch.nn.Module) -> dict[str, Any]:
+    """The parameters, buffers and plain attributes of all its modules, by qualified name."""
+    found = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        # Pruning, spectral norm and weight norm compute theirs again before each use, so those are no state.
+        hooks = module._forward_pre_hooks.values()
+        derived = [getattr(hook, field, None) for hook in hooks for field in ("name", "_tensor_name")]
+        plain = [item for item in vars(module).items() if item[0] not in _OF_EVERY_MODULE and item[0] not in derived]
+        for name, value in (*module._parameters.items(), *module._buffers.items(), *plain):
+            found[f"{prefix}.{name}" if prefix else name] = value
+    return found
+
+
+def _is_no_parameter(name: str, tensor: torch.Tensor) -> bool:
+    return not isinstance(tensor, torch.nn.Parameter)
+
+
+class Snapshot:
+    """What a model's attributes are bound to, with copies of the tensors that `is_kept` chooses."""
+
+    def __init__(self, model: torch.nn.Module, is_kept: Callable[[str, torch.Tensor], bool] = _is_no_parameter) -> None:
+        self._model = model
+        self._bound = {name: _with_new_containers(value) for name, value in attributes_of(model).items()}
+        self._copies = {
+            name: [(tensor, tensor.detach().clone()) for tensor in _tensors_of(value) if is_kept(name, tensor)]
+            for name, value in self._bound.items()
+        }
+
+    def changed(self, ignoring: Collection[str] = ()) -> set[str]:
+        """The attributes that have since been assigned, added, deleted or written to."""
+        now = attributes_of(self._model)
+        return {
+            name
+            for name in (now.keys() | self._bound.keys()).difference(ignoring)
+            if self._is_rebound(name, now) or not all(_are_same(*pair) for pair in self._copies[name])
+        }
+
+    def restore(self, names: Collection[str] | None = None) -> None:
+        now = attributes_of(self._model)
+        for name in now.keys() | self._bound.keys() if names is None else names:
+            if self._is_rebound(name, now):
+                self._bind(self._model, name, _with_new_containers)
+            for tensor, saved in self._copies.get(name, ()):
+                if (tensor.shape, tensor.dtype) != (saved.shape, saved.dtype):
+                    tensor.data = saved.clone()
+                elif not identical(tensor, saved):
+                    tensor.detach().copy_(saved)
+
+    def rewind_copy(self, spare: torch.nn.Module) -> None:
+        """Makes a deep copy of the present model one of the model as it was."""
+        saved = {id(tensor): copy for pairs in self._copies.values() for tensor, copy in pairs}
+
+        def as_it_was(tensor: torch.Tensor) -> torch.Tensor:
+            copy = saved.get(id(tensor), tensor).detach().clone()
+            return torch.nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else copy
+
+        for name in self.changed():
+            self._bind(spare, name, lambda value: tree_map_only(torch.Tensor, as_it_was, value))
+
+    def _is_rebound(self, name: str, now: dict[str, Any]) -> bool:
+        if name not in now or name not in self._bound:
+            return name in now or name in self._bound
+        if now[name] is self._bound[name]:
+            return False
+        return list(map(id, tree_leaves(now[name]))) != list(map(id, tree_leaves(self._bound[name])))
+
+    def _bind(self, model: torch.nn.Module, name: str, copied: Callable[[Any], Any]) -> None:
+        if name in self._bound:
+            setattr(*_owner_of(model, name), copied(self._bound[name]))
+        else:
+            delattr(*_owner_of(model, name))
+
+
+class SharedState:
+    """The state that a submission must keep as the model does.
+
+    That is the state_dict, and any other attribute that the model's forward changes and the submission has too.
+    """
+
+    def __init__(self, model: torch.nn.Module, submission: torch.nn.Module) -> None:
+        self._model, self._submission = model, submission
+        names = _paired_names(model, submission)
+        self.is_paired, self._names = names is not None, names or {}
+        self._stored = set(_stored_tensors(model))
+        self._changed: set[str] = set()  # of the model's other attributes
+
+    def pairs(self) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+        """Each name in the model's state_dict, with its present tensor and the submission's."""
+        theirs, ours = attributes_of(self._model), attributes_of(self._submission)
+        for name, our_name in self._names.items():
+            if torch.is_tensor(theirs.get(name)) and torch.is_tensor(ours.get(our_name)):
+                yield name, theirs[name].detach(), ours[our_name].detach()
+
+    def snapshot(self, *, with_parameters: bool = False) -> tuple[Snapshot, Snapshot]:
+        """Of the model, and of the submission."""
+        parameters = {*self._names, *self._names.values()} if with_parameters else ()
+        shared = {*self._names.values(), *attributes_of(self._model).keys() - self._stored}
+
+        def is_kept(name: str, tensor: torch.Tensor) -> bool:
+            return name in parameters or _is_no_parameter(name, tensor)
+
+        theirs = Snapshot(self._model, is_kept)
+        return theirs, Snapshot(self._submission, lambda name, tensor: name in shared and is_kept(name, tensor))
+
+    def restore(self, snapshots: tuple[Snapshot, Snapshot]) -> None:
+        """A submission that keeps some state in a way of its own cannot be set back in that, so the model is not."""
+        theirs, ours = snapshots
+        others = self._changed | theirs.changed(ignoring=self._stored)
+        others = others if others <= attributes_of(self._submission).keys() else set()
+        theirs.restore([*self._names, *others])
+        ours.restore([*self._names.values(), *others])
+
+    def note_changes(self, before: Snapshot) -> None:
+        """After a call of the model."""
+        self._changed |= before.changed(ignoring=self._stored)
+
+    def check(self, bound: float, *, half: bool) -> None:
+        """`bound` is for the state_dict. In half precision one rounding comes near RELATIVE, which then stands."""
+        theirs, ours = attributes_of(self._model), attributes_of(self._submission)
+        others = {name: name for name in sorted(self._changed & ours.keys()) if tensors_in(theirs.get(name))}
+        for name, our_name in (self._names | others).items():
+            got, wanted = Structure(ours.get(our_name), name), Structure(theirs.get(name), name)
+            got.require_like(wanted, "afterwards ")
+            most = 1.0 if half or name in others else bound / RELATIVE
+            for our, their in zip(got.tensors, wanted.tensors, strict=True):
+                if our.shape != their.shape or our.is_floating_point() != their.is_floating_point():
+                    layouts = (f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in (our, their))
+                    raise RejectedError(Cause.WRONG, f"afterwards {name} is {', not '.join(layouts)}")
+                if _are_same(our := our.to(their.device), their):  # as most are, and that is quicker to see
+                    continue
+                errors = measure_errors(our, their, root_mean_square(their), half=half)
+                # The reference's own mean is only as exact as the spread of its data allows.
+                if errors.relative > most and (errors.largest > (1e-5 if half else 1e-7) or "mean" not in name):
+                    raise RejectedError(Cause.WRONG, f"afterwards {name} is off by up to {errors.largest:.4g}")
+
+
+def cast_wholly(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """As `model.to(dtype)`, which leaves plain attributes out."""
+
+    def is_left(tensor: torch.Tensor) -> bool:
+        return tensor.is_floating_point() and tensor.dtype != dtype
+
+    for name, value in attributes_of(model.to(dtype)).items():
+        if any(map(is_left, tensors_in(value))):
+            cast = tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype) if is_left(tensor) else tensor, value)
+            setattr(*_owner_of(model, name), cast)
+
+
+@contextlib.contextmanager
+def cast_for_now(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """`model.to(dtype)`, after which each parameter and buffer gets its own type and values back."""
+    tensors = {**dict(model.named_parameters()), **dict(model.named_buffers(remove_duplicate=False))}
+    names = [name for name, tensor in tensors.items() if tensor.is_floating_point() or tensor.is_complex()]
+    names = [name for name in names if tensors[name].dtype != dtype]
+    before = Snapshot(model, lambda name, tensor: name in names)
+    model.to(dtype)
+    try:
+        yield
+    finally:
+        before.restore(names)
+
+
+def _paired_names(model: torch.nn.Module, submission: torch.nn.Module) -> dict[str, str] | None:
+    """The submission's name for each tensor of the state_dict: the same or, failing that, by its seeded value."""
+    theirs, ours = _stored_tensors(model), _stored_tensors(submission)
+    if theirs.keys() == ours.keys():
+        return {name: name for name in theirs} if all(theirs[n].shape == ours[n].shape for n in theirs) else None
+    are_alike = len(theirs) == len(ours) and all(map(identical, theirs.values(), ours.values()))
+    return dict(zip(theirs, ours, strict=True)) if are_alike else None
+
+
+def _stored_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Those of the state_dict, by the name of their attribute: a hook may give them other keys."""
+    attributes = attributes_of(model)
+    names = {id(value): name for name, value in attributes.items()}
+    stored = model.state_dict(keep_vars=True).items()
+    return {key if key in attributes else names[id(value)]: value for key, value in stored if id(value) in names}
+
+
+def _owner_of(model: torch.nn.Module, name: str) -> tuple[torch.nn.Module, str]:
+    prefix, _, attribute = name.rpartition(".")
+    return model.get_submodule(prefix), attribute
+
+
+def _tensors_of(value: Any) -> list[torch.Tensor]:
+    """As `tensors_in`, which is too slow for every number and size of every layer."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    parts = value if isinstance(value, tuple) else [value]
+    return [] if all(type(part) in _SCALARS for part in parts) else tensors_in(value)
+
+
+def _with_new_containers(value: Any) -> Any:
+    """The same leaves, out of reach of a later `append`."""
+    return tree_map(lambda leaf: leaf, value) if isinstance(value, list | dict) else value
+
+
+def _are_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.dtype == other.dtype and identical(one, other)

@@ -1,0 +1,131 @@
+"""What the worker is told and what it reports, as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from autotune.frontend.problem.source import Problem
+from autotune.measure.build.result import Build
+
+TIE = 1.03  # PyTorch counts as faster only by more than this
+HOPELESS = 2.0  # times the best so far
+STRAGGLER_MS = 0.05
+
+
+class Cause(StrEnum):
+    COMPILE = "compile"
+    LAUNCH = "launch"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    MEMORY = "out_of_memory"
+    WRONG = "wrong"
+    STRAY_WRITE = "stray_write"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a fresh worker needs in order to go on where the last one died."""
+
+    problem: Problem
+    device: str
+    seed: int
+    weights_on_device: bool = False  # drawn there, which is far quicker, and gives other values than the evaluator's
+    helpers: Mapping[str, str] = field(default_factory=dict)  # the modules beside the problem, for another machine
+    crowded: bool = False  # whether other problems' builds keep the CPU busy throughout
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    """There is a time only where there is no cause."""
+
+    cause: str | None = None
+    detail: str = ""
+    ms: float | None = None
+    error: float | None = None  # in units of the evaluator's tolerance, so up to 1 passes
+    max_error: float | None = None
+    mean_error: float | None = None
+    registers: int | None = None
+    spill_bytes: int | None = None
+    shared_bytes: int | None = None
+    occupancy: float | None = None
+    binary: str | None = None
+    same_as: int | None = None  # the trial that was timed in this one's place, having the same binary
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of_failed(cls, build: Build) -> "TrialResult":
+        return cls((Cause.TIMEOUT if build.timed_out else Cause.COMPILE).value, build.error)
+
+    @property
+    def passed(self) -> bool:
+        return self.cause is None
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    """The whole gate's verdict on a whole model and, if it passed on a GPU, its baselines."""
+
+    verdict: TrialResult
+    checks: tuple[str, ...] = ()
+    eager_ms: float | None = None
+    floor_ms: float | None = None
+    floor_by: str | None = None  # "memory" or "arithmetic"
+    compile_ms: float | None = None
+    peak_bytes: int | None = None  # of device memory that one call takes, its outputs included
+    eager_peak_bytes: int | None = None
+
+    @property
+    def shortfall(self) -> str | None:
+        """The finals race stage by stage, so the whole can still lose: to its launches, or to a copy between them."""
+        ms, eager_ms = self.verdict.ms, self.eager_ms
+        if not (ms and eager_ms and ms > TIE * eager_ms):
+            return None
+        return f"Slower than eager PyTorch as a whole model: {eager_ms / ms:.2f}x, {ms:.4g} ms against {eager_ms:.4g}."
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The problem's own model, with no submission beside it."""
+
+    eager_ms: float
+    is_constant: bool  # whether its output is the same for every draw of its inputs
+    arithmetic: Mapping[tuple[int, ...], str] = field(default_factory=dict)  # by layer
+    floor_ms: float | None = None
+    floor_by: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateOptions:
+    """How to judge a submission."""
+
+    libraries: Mapping[str, str] = field(default_factory=dict)  # our kernels that are built already, by name
+    extensions: str | None = None  # a folder in which it has built itself; by default it builds anew
+    arithmetic: Mapping[tuple[int, ...], str] | None = None  # how it rounds each layer; by default as the reference
+    whole_gate: bool = True
+    against_compile: bool = False  # a failure of torch.compile then raises InputError
+
+
+@dataclass(frozen=True)
+class Solo:
+    """What came of running an export by itself."""
+
+    failure: str | None = None
+    sanitized: tuple[str, ...] = ()  # the tools that found nothing
+    skipped: str | None = None  # why they could not run
+
+
+class RejectedError(Exception):
+    def __init__(self, cause: Cause, detail: str, **figures: float) -> None:
+        super().__init__(detail)
+        self.cause, self.detail, self.figures = cause, detail, figures
+
+    def __str__(self) -> str:
+        return self.detail
+
+    def verdict(self) -> TrialResult:
+        return TrialResult(self.cause.value, self.detail, **self.figures)  # type: ignore[arg-type]
+
+
+def is_hopeless(ms: float, best_ms: float) -> bool:
+    """Too slow for a better measurement to change anything."""
+    return ms > HOPELESS * best_ms + STRAGGLER_MS

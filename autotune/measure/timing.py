@@ -1,0 +1,106 @@
+"""Timing as KernelBench does it: CUDA events, with the L2 cache flushed before each sample."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+
+from autotune.measure.results import STRAGGLER_MS, is_hopeless
+
+FLUSH_BYTES = 256 << 20
+# The launch hides behind the flush. While compilers crowd the CPU, it needs a longer one to hide behind.
+CROWDED_FLUSHES = 4
+
+Work = Callable[[], object]
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+class Timer:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._on_gpu = device, device.type == "cuda"
+
+    def trial(self, work: Work, best_ms: float | None) -> float:
+        """The median of a few samples; of one, where that one is hopeless."""
+        first = self._median([self._sample(work, CROWDED_FLUSHES)])
+        if not self._on_gpu or (best_ms is not None and is_hopeless(first, best_ms)):
+            return first
+        return self._median([self._sample(work, CROWDED_FLUSHES) for _ in range(_rounds(15 / (first + 0.2), 5, 60))])
+
+    def interleaved(self, works: Sequence[Work], budget_ms: float = 400, *, crowded: bool = False) -> list[float]:
+        """Each takes its turn in every round, so that drift of clocks and heat meets all alike.
+
+        Every other sample can be a microsecond longer, whatever it times, so each work gets as many of both.
+        `crowded` says that compilers run meanwhile, as they do during trials.
+        """
+        warm_up = sum(self._sample(work)[0] + 0.2 for work in works)
+        pairs_of_rounds = _rounds(budget_ms / warm_up / 2, 8, 100) if self._on_gpu else 2
+        order, flushes = -1 if len(works) % 2 == 0 else 1, CROWDED_FLUSHES if crowded else 1
+        samples = []
+        for _ in range(pairs_of_rounds):
+            samples.append([self._sample(work, flushes) for work in works])
+            samples.append([self._sample(work, flushes) for work in works[::order]][::order])
+        return [self._median(column) for column in zip(*samples, strict=True)]
+
+    @cached_property
+    def bytes_per_ms(self) -> float:
+        """The better of a copy, counting both directions, and a fill."""
+        half = torch.empty(2, 2 * FLUSH_BYTES, dtype=torch.uint8, device=self.device).view(torch.float32)
+        return half.nbytes / min(
+            self._back_to_back(lambda: half[0].copy_(half[1])), self._back_to_back(lambda: half.fill_(1.0))
+        )
+
+    @cached_property
+    def bfloat16_operations_per_ms(self) -> float:
+        """On zeros, which draw the least power, so that no real data runs at a higher clock."""
+        size = 8192
+        matrix = torch.zeros(size, size, dtype=torch.bfloat16, device=self.device)
+        return 2 * size**3 / self._back_to_back(lambda: matrix @ matrix, repeats=2)
+
+    def _back_to_back(self, work: Work, repeats: int = 8) -> float:
+        def repeated() -> None:
+            for _ in range(repeats):
+                work()
+
+        return min(self._sample(repeated)[0] for _ in range(3)) / repeats
+
+    @cached_property
+    def _flush(self) -> torch.Tensor:
+        return torch.empty(FLUSH_BYTES // 8, dtype=torch.int64, device=self.device)
+
+    @cached_property
+    def _events(self) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+        return torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+    def _sample(self, work: Work, flushes: int = 1) -> tuple[float, float]:
+        """Milliseconds on the current stream, and those for which other streams went on after it."""
+        if not self._on_gpu:
+            began = time.perf_counter()
+            work()
+            return 1e3 * (time.perf_counter() - began), 0.0
+        start, end = self._events
+        for _ in range(flushes):
+            self._flush.fill_(42)
+        start.record()
+        result = work()
+        end.record()
+        end.synchronize()
+        ended = time.perf_counter()
+        torch.cuda.synchronize()
+        straggling = 1e3 * (time.perf_counter() - ended)
+        del result
+        return start.elapsed_time(end), straggling
+
+    @staticmethod
+    def _median(samples: Sequence[tuple[float, float]]) -> float:
+        on_stream, straggling = map(statistics.median, zip(*samples, strict=True))
+        return float(on_stream + (straggling if straggling > STRAGGLER_MS else 0.0))
+
+
+def _rounds(affordable: float, fewest: int, most: int) -> int:
+    return max(fewest, min(most, int(affordable)))

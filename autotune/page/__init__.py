@@ -1,1 +1,0 @@
-"""Study to page: what was found, and why it won."""

@@ -1,1 +1,0 @@
-"""Problem to Plan: tracing the model and covering its graph with stages."""

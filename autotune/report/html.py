@@ -1,0 +1,108 @@
+"""A run as one page that needs no network and no script."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from autotune.report import charts, insights
+from autotune.report.summaries import Report
+from autotune.search.store.records import Run, StageResult, Trial
+
+OPEN_STAGES = 2  # the rest start folded
+ARITHMETICS = {
+    "float32": "products and sums in float32",
+    "split_bf16": "each operand split into two bfloat16 parts for the tensor cores, sums in float32",
+    "tf32_away": "operands rounded to TF32 with ties away from zero, sums in float32",
+    "tf32_even": "operands rounded to TF32 with ties to even, sums in float32",
+}
+
+
+@dataclass(frozen=True)
+class _Stage:
+    name: str
+    trials: int
+    result: StageResult | None
+    best_ms: float | None
+    progress: charts.Chart | None
+    resources: Mapping[str, charts.Chart | None]
+    importance: Mapping[str, float]
+    top: list[Trial]
+
+
+def page(run: Run, report: Report) -> str:
+    """`report` is `reports.of_run`'s, with `compile_ms` and `floor_by` where they are known."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("autotune.report", "layout"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(ms=_ms, figure=_figure, percent=_percent, plain=_plain)
+    environment.globals.update(frame=charts)
+    names = dict.fromkeys([trial.stage for trial in run.trials] + [each["name"] for each in report.get("stages", ())])
+    text = environment.get_template("page.html.j2").render(
+        run=run,
+        report=report,
+        best=report["best"],
+        winners={stage.trial for stage in run.winner.stages} if run.winner and report["submission"] else (),
+        limit=insights.limit(run, report),
+        floor_name=insights.floor_name(report),
+        stages=sorted((_stage(run, report, name) for name in names), key=lambda stage: -(stage.best_ms or math.inf)),
+        open_stages=OPEN_STAGES,
+        fewest_trials=insights.FEWEST_TRIALS,
+        arithmetics=ARITHMETICS,
+    )
+    return text.encode(errors="backslashreplace").decode()  # a file's name need not be valid UTF-8
+
+
+def _stage(run: Run, report: Report, name: str) -> _Stage:
+    trials = [trial for trial in run.trials if trial.stage == name]
+    result = next((each for each in run.winner.stages if each.name == name), None) if run.winner else None
+    winner = result.trial if result and report["submission"] else None
+    rejected = run.winner.rejected if run.winner else {}
+    kept = [trial for trial in insights.timed(run, name) if trial.number not in rejected]
+    resources = {
+        "registers": charts.against("registers", "registers a thread", _registers, kept, winner),
+        "occupancy": charts.against("occupancy", "occupancy, %", _occupancy, kept, winner),
+    }
+    return _Stage(
+        name,
+        len(trials),
+        result,
+        kept[0].verdict.ms if kept else None,
+        charts.progress(trials, winner, rejected),
+        resources if report["on_gpu"] else {},
+        insights.knob_importance(run, name),
+        [trial for place, trial in enumerate(kept) if place < 8 or trial.number == winner],
+    )
+
+
+def _registers(trial: Trial) -> float | None:
+    return trial.verdict.registers
+
+
+def _occupancy(trial: Trial) -> float | None:
+    return trial.verdict.occupancy and 100 * trial.verdict.occupancy
+
+
+def _ms(ms: float | None) -> str:
+    return "–" if ms is None else f"{ms:.4g} ms"
+
+
+def _figure(value: float | None, spec: str = ",") -> str:
+    return "–" if value is None else format(value, spec)
+
+
+def _percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.01 else f"{share:.0%}"
+
+
+def _plain(value: Any) -> str:
+    """A configuration or a condition on one line."""
+    if isinstance(value, Mapping):
+        return " ".join(f"{name}={each}" for name, each in value.items())
+    return " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)

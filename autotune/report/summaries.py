@@ -1,0 +1,210 @@
+"""Results as JSON-ready dictionaries, and the sentences that explain them."""
+
+import math
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from autotune.frontend.plan import Plan
+from autotune.frontend.problem.source import vary_flags
+from autotune.fusion.space import Space
+from autotune.measure.results import ModelResult
+from autotune.search.store.location import InDatabase, Place, name_of
+from autotune.search.store.records import Run, Trial, Winner
+
+Report = dict[str, Any]
+TOP_TRIALS = 10
+HOST_NOTICE = "The kernels ran on the host, so these times say nothing about a GPU."
+
+
+def of_plan(plan: Plan, spaces: Mapping[str, Space]) -> Report:
+    names = {stage.key: name for name, stage in plan.stages.items()}
+    # Listing one space can take seconds, and a whole network has a hundred.
+    most_listed = 150_000 if len(spaces) <= 2 else max(500, 20_000 // len(spaces))
+    counts = {name: space.count(most_listed) for name, space in spaces.items()}
+    stages = [
+        {
+            "name": names[stage.key],
+            "template": stage.template,
+            "rivals": list(stage.by_template)[1:],
+            "ops": stage.op_names,
+            "replaces": [op.result.name for op in stage.ops],
+            "output": list(stage.output.shape),
+            "configs": counts[names[stage.key]],
+            "launches": stage.launches,
+        }
+        for stage in plan.tuned.stages
+    ]
+    sizes = list(plan.tuned.graph.sizes)
+    return {"stages": stages, "library_ops": plan.library_ops, "run_time_sizes": sizes, "shrunk": dict(plan.shrunk)}
+
+
+def of_judgement(judgement: ModelResult) -> Report:
+    verdict = judgement.verdict
+    report = {
+        "correct": verdict.passed,
+        "cause": verdict.cause,
+        "detail": verdict.detail,
+        "checks": list(judgement.checks),
+    }
+    report |= {name: _finite(getattr(verdict, name)) for name in ("ms", "error", "max_error", "mean_error")}
+    return report | {"notes": _notes(judgement)} | _baselines(judgement)
+
+
+def of_run(run: Run, study: Place) -> Report:
+    winner = run.winner
+    rejected = winner.rejected if winner else {}
+    report: Report = {
+        "problem": run.problem,
+        "study": name_of(study),
+        **({"storage": study.url.public} if isinstance(study, InDatabase) else {}),
+        "device": run.conditions["device"],
+        "on_gpu": run.conditions["device_type"] == "cuda",
+        "mode": run.mode,
+        "conditions": dict(run.conditions),
+        "trials": len(run.trials),
+        "new_trials": 0,
+        "failures": run.failures(),
+        "first_failures": {cause: _of_trial(run.first_failure(cause)) for cause in run.failures()},
+        "top": [_of_trial(trial) for trial in run.passed() if trial.number not in rejected][:TOP_TRIALS],
+        "rejected": {str(number): reason for number, reason in rejected.items()},
+        "best": None,
+        "submission": bool(winner and winner.submission),
+    }
+    if winner is None:
+        return report | {
+            "why": "No trial has been through the whole gate yet: `autotune search` or `export` does that."
+        }
+    if winner.submission is None:
+        report["why"] = why_no_submission(run, winner)
+    report |= _of_winner(run, winner)
+    if later := len(run.trials) - winner.trials:
+        report["notes"] = [*report.get("notes", []), f"{later} trials have finished since this winner was chosen."]
+    return report
+
+
+def progress(run: Run, warnings: Sequence[str]) -> Report:
+    best_ms: dict[str, float] = {}
+    for trial in run.trials:
+        if trial.verdict.ms is not None:
+            best_ms[trial.stage] = min(trial.verdict.ms, best_ms.get(trial.stage, math.inf))
+    failed = sum(run.failures().values())
+    on_gpu = run.conditions["device_type"] == "cuda"
+    return {
+        "trials": len(run.trials),
+        "failed": failed,
+        "best_ms": sum(best_ms.values()) or None,
+        "on_gpu": on_gpu,
+        "warnings": warnings,
+    }
+
+
+def why_no_submission(run: Run, winner: Winner) -> str:
+    if winner.judgement and (shortfall := winner.judgement.shortfall):
+        return f"{shortfall} So there is no submission; --no-library exports it anyway."
+    if all(stage.fastest is not None for stage in winner.stages):
+        kernels, eager = (sum(getattr(stage, name) or 0 for stage in winner.stages) for name in ("ms", "eager_ms"))
+        return (
+            f"Eager PyTorch is faster than every template ({eager:.4g} ms against {kernels:.4g}). "
+            "--no-library exports the best kernel anyway."
+        )
+    if winner.rejected:
+        number, reason = next(iter(winner.rejected.items()))
+        return f"No finalist passed the whole gate. Trial {number}: {reason}"
+    if failures := run.failures():
+        cause, count = next(iter(failures.items()))
+        trial = run.first_failure(cause)
+        return (
+            f"No correct kernel. The commonest cause is {cause} ({count} of {len(run.trials)} trials), "
+            f"as in trial {trial.number}: {trial.verdict.detail}"
+        )
+    return "Not every stage has a finished trial that may be used. Search with more --trials or a longer --timeout."
+
+
+def changed_conditions(run: Run, others: Sequence[Run]) -> list[str]:
+    earlier = next((other for other in others if other.trials), None)
+    if run.trials or earlier is None:
+        return []
+    changed = differences(earlier.conditions, run.conditions)
+    return [
+        f"The study's {len(earlier.trials)} latest trials differ in: {changed}. They are kept, apart from the new ones."
+    ]
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    return ", ".join(name for name in {**new, **old} if old.get(name) != new.get(name))
+
+
+def one_line(run: Run) -> str:
+    settings = "".join(f" {name}={shlex.quote(value)}" for name, value in run.conditions["settings"].items())
+    mode = " with --mode eval" if run.mode == "eval" else ""
+    tf32 = " with --tf32" * ("tf32" in run.conditions)
+    flags = f" with {given}" if (given := size_and_type_flags(run.conditions)) else ""
+    return f"{len(run.trials)} trials of {run.problem}{settings}{mode}{tf32}{flags} on {run.conditions['device']}"
+
+
+def size_and_type_flags(conditions: Mapping[str, Any]) -> str:
+    dtype = conditions.get("dtype")
+    return " ".join([f"--dtype {dtype}"] * bool(dtype) + vary_flags(conditions.get("vary", {})))
+
+
+def _of_winner(run: Run, winner: Winner) -> Report:
+    is_whole = bool(winner.submission or winner.judgement)  # it was timed as one model
+    shown = [stage for stage in winner.stages if (stage.trial if is_whole else stage.fastest) is not None]
+    trials = {stage.name: trial for stage in shown if stage.fastest is not None and (trial := run.trial(stage.fastest))}
+    stages = [
+        asdict(stage) | {"config": dict(trials[stage.name].config) if stage.name in trials else None}
+        for stage in winner.stages
+    ]
+    report: Report = {"stages": stages, "library_ops": list(winner.library_ops)}
+    if not trials or not (is_whole or len(trials) == len(stages)):
+        return report
+
+    def key(stage: str, knob: str) -> str:
+        return knob if len(winner.stages) == 1 else f"{stage}.{knob}"
+
+    usual = "its own arithmetic" if run.conditions.get("own_code") else "float32"
+    best: Report = {
+        "config": {key(name, knob): value for name, trial in trials.items() for knob, value in trial.config.items()},
+        "trials": [trial.number for trial in trials.values()],
+        "arithmetic": sorted({str(trial.config.get("ARITHMETIC", usual)) for trial in trials.values()}),
+    }
+    replaced_ms = sum(stage.eager_ms or 0 for stage in shown)
+    if (judgement := winner.judgement) is None:  # PyTorch won every stage, so only their own times are known
+        ms = sum(stage.ms or 0 for stage in shown)
+        return report | {
+            "best": best | {"ms": ms},
+            "eager_ms": replaced_ms,
+            "speedup": replaced_ms / ms,
+            "replaced_share": 0.0,
+        }
+    best |= {"ms": judgement.verdict.ms, "error": judgement.verdict.error, "checks": list(judgement.checks)}
+    report |= {"best": best, "notes": _notes(judgement)} | _baselines(judgement)
+    if judgement.eager_ms:
+        everything = len(shown) == len(stages) and not winner.library_ops
+        report["replaced_share"] = 1.0 if everything else min(1.0, replaced_ms / judgement.eager_ms)
+    return report
+
+
+def _notes(judgement: ModelResult) -> list[str]:
+    return list(filter(None, (judgement.shortfall, *judgement.verdict.notes)))
+
+
+def _baselines(judgement: ModelResult) -> Report:
+    ms, eager_ms = judgement.verdict.ms, judgement.eager_ms
+    if not (ms and eager_ms):
+        return {}
+    names = ("floor_ms", "floor_by", "compile_ms", "peak_bytes", "eager_peak_bytes")
+    known = {name: value for name in names if (value := getattr(judgement, name))}
+    return {"eager_ms": eager_ms, "speedup": eager_ms / ms, "slower_than_eager": bool(judgement.shortfall), **known}
+
+
+def _of_trial(trial: Trial) -> Report:
+    figures = {name: _finite(value) for name, value in asdict(trial.verdict).items()}
+    return {"number": trial.number, "stage": trial.stage, "config": dict(trial.config), **figures}
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,1 @@
+"""The search: samplers, the store of trials, and the driver."""

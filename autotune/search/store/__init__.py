@@ -1,0 +1,1 @@
+"""Studies, in a file or in a database."""

@@ -1,1 +1,0 @@
-"""Verdicts to Study: what to try next, and what was found."""

@@ -1,1 +1,0 @@
-"""Study to Submission: the finals, and the file that ships."""

@@ -1,1 +1,0 @@
-"""Build to Verdict: the gate, then the timing."""

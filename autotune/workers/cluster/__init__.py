@@ -1,0 +1,1 @@
+"""Child processes on other machines. Ray places one fork server on each node and only carries bytes."""

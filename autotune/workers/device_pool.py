@@ -1,0 +1,114 @@
+"""The devices that measure and the cores that build, and finding those of this machine."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autotune.errors import InputError
+from autotune.workers.calls import WORKER, ask_about_machine
+from autotune.workers.cluster.nodes import Node
+from autotune.workers.devices import ALL, Device, device_specs
+from autotune.workers.remote import ForkServer, Host, Remote
+
+
+@dataclass(eq=False)
+class DeviceWorker:
+    """A device, and the worker that runs kernels on it."""
+
+    device: Device
+    worker: Remote
+    trials: int = 0  # that it has measured
+
+    @property
+    def node(self) -> str | None:
+        return self.worker.host.name if isinstance(self.worker.host, Node) else None
+
+    @property
+    def is_lost(self) -> bool:
+        return self.worker.host.is_lost
+
+    def __str__(self) -> str:
+        return f"{self.device.spec} of node {self.node}" if self.node else self.device.spec
+
+
+@dataclass(frozen=True)
+class DevicePool:
+    """All its devices are of one model, so that their timings compare."""
+
+    stations: Sequence[DeviceWorker]
+    builders: Sequence[Host]  # one entry for each build at a time
+    left_out: Sequence[str]  # devices and nodes, and why
+    nodes: Sequence[Node] = ()
+    compiler: str = ""
+
+    @property
+    def device(self) -> Device:
+        return self.stations[0].device
+
+    def with_compiler(self) -> "DevicePool":
+        """Raises InputError where there is none."""
+        return replace(
+            self, compiler=self.compiler or ask_about_machine(self.stations[0].worker, "compiler", self.device.type)
+        )
+
+    @property
+    def workers(self) -> list[dict[str, Any]]:
+        return [
+            {"device": each.device.spec, "node": each.node, "trials": each.trials, "lost": each.is_lost}
+            for each in self.stations
+        ]
+
+    @property
+    def disturbances(self) -> list[str]:
+        several = len(self.stations) > 1
+        return [f"{each}: " * several + text for each in self.stations for text in each.device.warnings]
+
+    @property
+    def losses(self) -> list[str]:
+        return [f"Node {node.name} was lost, and the others took its work." for node in self.nodes if node.is_lost]
+
+
+def local_device_pool(
+    stack: contextlib.ExitStack, fork_server: ForkServer, device: str | None, *, jobs: int | None, spare: bool
+) -> DevicePool:
+    """With `spare`, builders leave cores to the workers of GPUs."""
+    import joblib  # slow to import
+
+    specs: Sequence[str | None] = device_specs(device) if device else [None]
+    found = stations_of(stack, fork_server, specs)
+    stations, left_out = of_one_model(found)
+    if left_out and specs != [ALL]:
+        models = ", ".join(f"{each} is {each.device.name}" for each in found)
+        raise InputError(f"--device names GPUs of different models, whose timings do not compare: {models}.")
+    jobs = jobs or cores_for_builds(joblib.cpu_count(), stations if spare else [])
+    return DevicePool(stations, [fork_server] * jobs, left_out)
+
+
+def stations_of(stack: contextlib.ExitStack, host: Host, specs: Sequence[str | None]) -> list[DeviceWorker]:
+    """The first worker describes them all, and the others start when they get work."""
+
+    def worker() -> Remote:
+        return stack.enter_context(contextlib.closing(Remote(host, WORKER)))
+
+    first = worker()
+    specs = ask_about_machine(first, "gpus") if specs == [ALL] else specs
+    devices = [ask_about_machine(first, "describe", spec) for spec in specs]
+    return [DeviceWorker(device, worker() if place else first) for place, device in enumerate(devices)]
+
+
+def of_one_model(stations: Sequence[DeviceWorker]) -> tuple[list[DeviceWorker], list[str]]:
+    """Those of the commonest model, and a word on each of the others. A tie falls the same way every time."""
+    models = [f"{each.device.name} with torch {each.device.torch}" for each in stations]
+    chosen = max(sorted(models, reverse=True), key=models.count)
+    return [each for each, model in zip(stations, models, strict=True) if model == chosen], [
+        f"{each} is left out: it is {model}, and its timings would not compare with those of {chosen}."
+        for each, model in zip(stations, models, strict=True)
+        if model != chosen
+    ]
+
+
+def cores_for_builds(cores: int, beside: Sequence[DeviceWorker]) -> int:
+    """A GPU's worker needs a core, and the coordinator another: a late launch would count as the kernel's time."""
+    gpus = sum(station.device.is_gpu for station in beside)
+    return max(1, cores - gpus - bool(gpus))

@@ -1,0 +1,69 @@
+"""Problems that set PyTorch's flags for TF32, in any spelling. The flags are the process's, so each gets its own."""
+
+import multiprocessing
+
+import pytest
+import torch
+
+from autotune.frontend.planner import Planner
+from autotune.frontend.problem.loaded import LoadedProblem
+from autotune.frontend.problem.source import Problem
+from autotune.fusion.stage import PRODUCTS
+from autotune.measure.arithmetic import Declared, Probe
+from tests.helpers.harness import autotune, plan_of, problem_of, problem_text
+
+LAYERS = ("self.f(x) @ self.w", "torch.rand(2, 4, 6, 34)", "self.f = nn.Conv2d(4, 8, 3); self.w = torch.rand(32, 8)")
+# To whether matrix products then use TF32.
+SPELLINGS = {
+    "torch.backends.fp32_precision = 'ieee'": False,
+    "torch.backends.fp32_precision = 'tf32'": True,
+    "torch.backends.cuda.matmul.fp32_precision = 'ieee'": False,
+    "torch.backends.cuda.matmul.fp32_precision = 'tf32'": True,
+    "torch.backends.cudnn.fp32_precision = 'ieee'": False,
+    "torch.backends.cudnn.fp32_precision = 'tf32'": True,  # it is the flag of all of CUDA
+    "torch.backends.cudnn.conv.fp32_precision = 'ieee'": False,
+    "torch.backends.cudnn.rnn.fp32_precision = 'ieee'": False,
+    "torch.backends.cudnn.conv.fp32_precision = 'tf32'; torch.backends.cudnn.rnn.fp32_precision = 'ieee'": False,
+    "torch.set_float32_matmul_precision('high')": True,
+    "torch.set_float32_matmul_precision('medium')": True,
+    "torch.backends.cuda.matmul.allow_tf32 = True; torch.backends.cudnn.allow_tf32 = False": True,
+}
+
+
+def flags():
+    cudnn = torch.backends.cudnn
+    levels = (torch.backends, torch.backends.cuda.matmul, cudnn, cudnn.conv, cudnn.rnn)
+    return [cudnn.enabled, *(level.fp32_precision for level in levels)]
+
+
+@torch.no_grad()
+def plan_and_probe(line):
+    plain = problem_of(*LAYERS)
+    problem = Problem(plain.path, f"{plain.text}\n{line}")
+    loaded = LoadedProblem(problem, torch.device("cpu"))
+    assert torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    before = flags()
+    with Probe() as probe:
+        loaded.model()(*loaded.inputs())
+    with Declared(probe.arithmetic):
+        loaded.model()(*loaded.inputs())
+    probed = flags()
+    stages = len(Planner().plan(problem, for_host=False).stages)
+    return stages, PRODUCTS in probe.arithmetic, before == probed == flags()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA survives no fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
+@pytest.mark.parametrize("line", SPELLINGS)
+def test_any_spelling_is_planned_and_probed_and_left_as_it_was(line):
+    plan_of(problem_of(*LAYERS))  # or each child imports the tracer
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(plan_and_probe, [line]) == (2, SPELLINGS[line], True)
+
+
+def test_a_problem_that_asks_for_exact_convolutions_gets_them(tmp_path, device):
+    text = problem_text("self.f(x)", "torch.rand(2, 32, 12, 12)", "self.f = nn.Conv2d(32, 32, 3)")
+    (tmp_path / "p.py").write_text(f"{text}\ntorch.backends.cudnn.conv.fp32_precision = 'ieee'")
+    report = autotune("search", "p.py", "--device", device, "--trials", 1, "--no-library", cwd=tmp_path)
+    assert report["submission"] and not any("tf32" in name for name in report["best"]["arithmetic"])
+    assert autotune("export", "p.py", "-o", "best.py", cwd=tmp_path)["output"] == "best.py"

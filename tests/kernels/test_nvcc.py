@@ -1,0 +1,110 @@
+"""Every variant of every template through nvcc, which needs no GPU."""
+
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from autotune.frontend.problem.source import Problem
+from autotune.kernels.families import families
+from autotune.measure.build.result import first_error
+from autotune.measure.build.toolchain import output_of
+from autotune.runtime import CUDA_FLAGS
+from tests.helpers.harness import PROBLEMS, candidates_of, plan_of, problem_of
+from tests.helpers.operations import every_operation
+
+VARYING_CONVOLUTION = problem_of(
+    "self.norm(self.conv(x)) + x",
+    "torch.rand(2, 12, *torch.randint(20, 30, (2,), device='cpu').tolist())",
+    "self.conv, self.norm = nn.Conv2d(12, 12, 5, padding=2), nn.BatchNorm2d(12, momentum=None)",
+)
+DEPTHWISE = problem_of("self.f(x)", "torch.rand(2, 8, 30, 32)", "self.f = nn.Conv2d(8, 8, 3, padding=1, groups=8)")
+LONG_TAIL = problem_of(
+    "F.max_pool3d(self.norm(self.rows(self.conv(x))), 2).softmax(1).mean(2)",
+    "torch.rand(2, 2, 4, 4, 14)",
+    "self.conv, self.rows, self.norm = nn.Conv3d(2, 8, 1), nn.LayerNorm(14), nn.GroupNorm(2, 8)",
+)
+NORMED_TAIL = problem_of(
+    "self.norm(self.conv(x))", "torch.rand(2, 2, 99)", "self.conv, self.norm = nn.Conv1d(2, 8, 1), nn.BatchNorm1d(8)"
+)
+TRANSPOSED = problem_of("self.f(x)", "torch.rand(2, 40, 9, 12)", "self.f = nn.ConvTranspose2d(40, 16, 3, stride=2)")
+LINEAR = problem_of("self.f(x).relu()", "torch.rand(1024, 2048)", "self.f = nn.Linear(2048, 4096)")
+# Each name begins with its family.
+VARIANTS = {
+    "conv2d-87-mma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma"}),
+    "conv2d-87-mma-tf32": (
+        Problem.read(PROBLEMS / "87.py"),
+        {"VARIANT": "mma", "ARITHMETIC": "tf32_even", "STAGES": 1},
+    ),
+    "conv2d-87-fma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "fma", "VEC": 4}),
+    "conv2d-73-mma": (Problem.read(PROBLEMS / "73.py"), {"VARIANT": "mma"}),
+    "conv2d-varying-mma": (VARYING_CONVOLUTION, {"VARIANT": "mma", "WEIGHTS": "shared"}),
+    "conv2d-varying-fma-tf32": (VARYING_CONVOLUTION, {"VARIANT": "fma", "ARITHMETIC": "tf32_away"}),
+    "conv-single": (TRANSPOSED, {"VARIANT": "single", "ENGINE": "wgmma", "ARITHMETIC": "tf32_away", "CHUNK": 16}),
+    "conv-series": (TRANSPOSED, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
+    "conv-half": (replace(TRANSPOSED, dtype="bfloat16"), {"VARIANT": "single", "ENGINE": "wgmma"}),
+    "conv-borrowing": (
+        problem_of("self.f(x)", "torch.rand(9, 16, 3001)", "self.f = nn.Conv1d(16, 8, 1)"),
+        {"ENGINE": "mma"},
+    ),
+    "conv2d-73-half": (replace(Problem.read(PROBLEMS / "73.py"), dtype="float16"), {"VARIANT": "mma"}),
+    "conv-tail-reloaded": (LONG_TAIL, {"VARIANT": "plain", "NORM": "store"}),
+    "conv-tail-half": (replace(LONG_TAIL, dtype="float16"), {"VARIANT": "single", "ENGINE": "mma", "NORM": "store"}),
+    "conv-tail-in-place": (NORMED_TAIL, {"VARIANT": "plain", "NORM": "store"}),
+    "matmul-wgmma": (LINEAR, {"VARIANT": "wgmma", "STORES": "evicted"}),
+    "matmul-in-place": (
+        problem_of("x @ x.T", "torch.rand(64, 4096)"),
+        {"VARIANT": "wgmma_in_place", "ARITHMETIC": "tf32_even"},
+    ),
+    "matmul-mma": (LINEAR, {"VARIANT": "mma", "COPIES": "threads", "TILE_N": 32}),
+    "matmul-fma": (LINEAR, {"VARIANT": "fma", "COPIES": "threads", "TILE_N": 64}),
+    "matmul-half-wgmma": (replace(LINEAR, dtype="bfloat16"), {"VARIANT": "wgmma", "STORES": "staged", "CLUSTER": 2}),
+    "matmul-half-mma": (
+        replace(problem_of("x.T @ x", "torch.rand(640, 99)"), dtype="float16"),
+        {"VARIANT": "mma", "TILE_N": 64, "M_TILES": 1},
+    ),
+    "reduce-columns": (Problem.read(PROBLEMS / "23.py"), {"TEAM": 2}),
+    "reduce-split": (problem_of("x.exp().sum()", "torch.rand(64, 4096)"), {"SPLIT": 4}),
+    "reduce-cluster": (problem_of("x.softmax(1), x.max(1)", "torch.rand(64, 65535)"), {"CLUSTER": 4}),
+    "reduce-batch-norm": (
+        problem_of("self.f(x)", "torch.rand(64, 8, 4096)", "self.f = nn.BatchNorm1d(8)"),
+        {"SPLIT": 4},
+    ),
+    "reduce-half": (
+        replace(problem_of("x.softmax(1), x.argmax(1)", "torch.rand(3, 1001)"), dtype="float16"),
+        {"KEEP": 1},
+    ),
+    "scan-rows": (problem_of("x.flip(1).cumprod(1).flip(1)", "torch.rand(3, 100_001)"), {"SPLIT": 16}),
+    "scan-columns": (problem_of("x.logcumsumexp(0)", "torch.rand(4096, 64)"), {"SPLIT": 4}),
+    "window-tiled": (DEPTHWISE, {"VARIANT": "tiled"}),
+    "window-half": (replace(DEPTHWISE, dtype="bfloat16"), {"VARIANT": "tiled", "WALK": 2}),
+    "window-direct": (problem_of("F.adaptive_max_pool2d(x.relu(), 3)", "torch.rand(2, 8, 100, 100)"), {"TEAM": 128}),
+    "pointwise": (every_operation(), {"VEC": 1, "UNROLL": 1}),
+    "pointwise-tiles": (problem_of("x.mT.contiguous()", "torch.rand(4, 64, 4096)"), {"VARIANT": "tiles"}),
+    "pointwise-mask": (problem_of("F.pad(x, (4, 0)) > x[:, :1]", "torch.rand(64, 4096)"), {}),
+}
+
+
+def candidate_of(variant):
+    problem, knobs = VARIANTS[variant]
+    [candidate] = candidates_of(plan_of(problem), family=variant.partition("-")[0], **knobs)
+    return candidate
+
+
+@pytest.mark.nvcc
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
+    _, knobs = VARIANTS[variant]
+    (tmp_path / "kernel.cu").write_text(candidate_of(variant).source("cuda"))
+    has_wgmma = "wgmma" in str(knobs)
+    targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in ("90a" if has_wgmma else "80 90a").split()]
+    # Optimising takes most of the time, and decides nothing here but whether wgmmas overlap.
+    quick = ["--Ofast-compile=max"] * (not has_wgmma and "--Ofast-compile" in output_of("nvcc", "--help"))
+    command = ["nvcc", "-std=c++17", *CUDA_FLAGS, *quick, *targets, "-c", "kernel.cu"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, first_error(done.stdout + done.stderr)
+    assert "instructions are serialized" not in done.stdout + done.stderr
+
+
+def test_no_family_is_left_out():
+    assert {candidate_of(variant).rendered.template for variant in VARIANTS} == families().keys() - {"own"}

@@ -1,0 +1,349 @@
+"""Whatever the trace read is guarded: off its guards a submission raises, and a module falls back."""
+
+import copy
+import functools
+import math
+import re
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils import parametrizations, prune
+from torch.utils.flop_counter import FlopCounterMode
+
+from autotune.codegen.module import module_text
+from autotune.errors import InputError
+from autotune.frontend.problem.source import Problem
+from tests.helpers.harness import Export, plan_of, problem_of
+
+MODEL = """
+import dataclasses, enum, functools, types
+import numpy, torch
+from torch import nn
+from torch.nn import functional as F
+
+GAIN, OFFSET = 2.0, 0.25
+
+class Kind(enum.Enum):
+    PLAIN, DOUBLE = 1, 2
+
+@dataclasses.dataclass
+class Config:
+    power: int = 2
+    label: str = "unread"
+
+def shifted(x, by=1):
+    return x + by * OFFSET
+
+class Block(nn.Module):
+    sign = 1
+
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.bypass, self.extra, self.kind = config, False, None, Kind.PLAIN
+        self.factors, self.options = [1.0, 3.0], types.SimpleNamespace(clip={"at": 9})
+        self.scale, self.leak = numpy.sqrt(2.0), functools.partial(F.leaky_relu, negative_slope=0.5)
+
+    @property
+    def slope(self):
+        return self.factors[1] * self.sign
+
+    def forward(self, x):
+        x = x if self.bypass else shifted(x) ** self.config.power * self.slope * self.kind.value
+        x = x if self.extra is None else self.extra(x)
+        return self.leak(x.clamp(max=self.options.clip["at"]) * self.scale + getattr(self, "lift", 0))
+
+class Model(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 3, padding=1, bias=False)
+        self.layers = nn.Sequential(nn.GELU(), Block(Config()))
+        self.first, self.second = nn.PReLU(4), nn.PReLU(4)
+        self.second.weight = self.first.weight
+        self.activation, self.last, self.mode = activation, F.silu, "double"
+
+    def scaled(self, x):
+        return x * (GAIN if self.mode == "double" else 1)
+
+    def forward(self, x):
+        x = self.layers(self.conv(x))
+        return self.last(self.scaled(self.activation(self.first(x) - self.second(-x))))
+
+def get_inputs():
+    return [torch.randn(2, 3, 6, 6)]
+
+def get_init_inputs():
+    return [lambda t: t - torch.sigmoid(t)]
+"""
+
+
+def setting(path, value):
+    owner, _, name = path.rpartition(".")
+    return lambda model: setattr(functools.reduce(getattr, filter(None, owner.split(".")), model), name, value)
+
+
+def wrap_forward(model):
+    inner = model.conv.forward
+    model.conv.forward = functools.wraps(inner)(lambda x: inner(x) + 1)
+
+
+def another_block(model):
+    def forward(self, x):
+        return -x
+
+    model.layers[1].__class__ = type("Block", (type(model.layers[1]),), {"forward": forward})
+
+
+EDITS = {  # what the message must name, and the edit
+    "conv.bias": setting("conv", nn.Conv2d(3, 4, 3, padding=1)),
+    "conv.padding_mode": setting("conv.padding_mode", "reflect"),
+    "conv.stride": setting("conv.stride", (2, 2)),
+    "conv.forward": wrap_forward,
+    "layers.0 to be a GELU": setting("layers.0", nn.Tanh()),
+    "layers.0.approximate": setting("layers.0.approximate", "tanh"),
+    "layers._modules": lambda model: model.layers.append(nn.Tanh()),
+    "1.forward": another_block,
+    "1.bypass": setting("layers.1.bypass", True),
+    "1.extra": setting("layers.1.extra", nn.Tanh()),
+    "1.lift": setting("layers.1.lift", 3),
+    "1.sign": setting("layers.1.sign", -1),
+    "1.kind": lambda model: setattr(model.layers[1], "kind", type(model.layers[1].kind).DOUBLE),
+    "1.scale": setting("layers.1.scale", 3.0),
+    "1.factors": lambda model: model.layers[1].factors.reverse(),
+    "config.power": setting("layers.1.config.power", 3),
+    "options.clip": lambda model: model.layers[1].options.clip.update(at=0.5),
+    "leak.keywords": setting("layers.1.leak", functools.partial(nn.functional.leaky_relu, negative_slope=0.1)),
+    "self.mode": setting("mode", "single"),
+    "self.activation": setting("activation", lambda t: torch.sigmoid(t) - t),
+    "self.last": setting("last", nn.functional.relu),
+    "self.scaled": setting("scaled", torch.neg),
+    "second.weight to be self.first.weight": setting("second.weight", nn.Parameter(torch.arange(4.0))),
+    "conv to be without hooks": lambda model: model.conv.register_forward_hook(lambda layer, x, y: y + 1),
+    "first to be without hooks": lambda model: prune.l1_unstructured(model.first, "weight", 0.5),
+    "self.conv to be without": lambda model: nn.utils.spectral_norm(model.conv),
+    "conv to be a Conv2d": lambda model: parametrizations.weight_norm(model.conv),
+}
+
+
+class Both:
+    """A problem's submission and module, beside its model."""
+
+    def __init__(self, problem, device):
+        self.export, self.module = Export(problem, device), {}
+        exec(module_text(self.export.program), self.module)
+        self.inputs = self.export.inputs
+
+    def models(self, edit=lambda model: None):
+        loaded, found = self.export.problem, []
+        for kind in (loaded.namespace["Model"], self.export.model_class, self.module["ModelNew"]):
+            found.append(model := loaded.construct(kind, 0))
+            edit(model)
+            model.to(loaded.device)
+        return found
+
+
+@pytest.fixture(scope="module")
+def both(device):
+    return Both(Problem(Path("guarded.py"), MODEL), device)
+
+
+@pytest.fixture(autouse=True)
+def strict():
+    torch.compiler.reset()
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.filterwarnings("error", "ModelNew falls back")
+        yield
+
+
+def assert_loud(cause, model, submission, module, *inputs):
+    with pytest.raises(ValueError, match=re.escape(cause)):
+        submission(*inputs)
+    with pytest.warns(UserWarning, match=re.escape(cause)):
+        torch.testing.assert_close(module(*inputs), model(*inputs))
+
+
+def assert_agree(model, *exports, inputs):
+    wanted = model(*inputs)
+    for export in exports:
+        torch.testing.assert_close(export(*inputs), wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("cause", EDITS)
+def test_an_edit_after_a_call_is_named(both, cause):
+    def call_and_edit(model):
+        model(*both.inputs)
+        torch.manual_seed(0)
+        EDITS[cause](model)
+
+    assert_loud(cause, *both.models(call_and_edit), *both.inputs)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        setting("layers.1.config.label", "never read"),
+        setting("conv", nn.Conv2d(3, 4, 3, padding=1, bias=False)),
+        setting("activation", lambda value: value - torch.sigmoid(value)),
+        lambda model: model.register_forward_hook(lambda layer, x, y: y + 1),
+        lambda model: model.eval(),
+    ],
+    ids=["unread", "a like layer", "a like function", "a hook on the whole", "eval"],
+)
+def test_what_the_kernels_still_compute_is_taken(both, edit):
+    model, submission, module = both.models(edit)
+    assert_agree(model, submission, module, copy.deepcopy(submission), inputs=both.inputs)
+
+
+def test_a_global_hook(both):
+    with torch.nn.modules.module.register_module_forward_hook(lambda layer, x, y: y * 2):
+        assert_loud("global hook", *both.models(), *both.inputs)
+
+
+def test_a_patched_class(both, monkeypatch):
+    model, submission, module = both.models(lambda model: model(*both.inputs))
+    monkeypatch.setattr(nn.GELU, "forward", functools.wraps(nn.GELU.forward)(lambda self, x: x))
+    assert_loud("layers.0.forward", model, submission, module, *both.inputs)
+
+
+@pytest.mark.parametrize("name", ["GAIN", "OFFSET"])
+def test_a_global_that_forward_reads(both, monkeypatch, name):
+    for namespace in (both.export.problem.namespace, both.export.model_class.forward.__globals__, both.module):
+        monkeypatch.setitem(namespace, name, 7.0)
+    assert_loud(name, *both.models(), *both.inputs)
+
+
+def test_torch_compile_takes_a_modules_guards_for_its_own(both):
+    model, _, module = both.models()
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    assert_agree(model, compiled, inputs=both.inputs)
+    for cause in ("config.power", "self.activation"):
+        for each in (model, module):
+            EDITS[cause](each)
+        with warnings.catch_warnings(action="ignore"):
+            assert_agree(model, compiled, inputs=both.inputs)
+
+
+def test_a_submission_under_torch_compile(both):
+    model, submission, _ = both.models()
+    assert_agree(model, torch.compile(submission, backend="eager"), inputs=both.inputs)
+
+
+def under(context):
+    def call(model, x):
+        with context():
+            return model(x)
+
+    return call
+
+
+def with_tangent(model, x):
+    with forward_ad.dual_level():
+        return model(forward_ad.make_dual(x, x))
+
+
+@pytest.mark.parametrize(
+    ("cause", "call"),
+    [
+        ("autocast", lambda model, x: under(lambda: torch.autocast(x.device.type, torch.bfloat16))(model, x)),
+        ("forward-mode", with_tangent),
+        ("torch.func", lambda model, x: torch.vmap(model)(x[None])),
+        ("jit.trace", lambda model, x: torch.jit.trace(model, x)),
+        ("make_fx", lambda model, x: make_fx(model)(x)),
+        ("make_fx", lambda model, x: make_fx(model, pre_dispatch=True)(x)),
+        ("dispatch modes", under(lambda: FlopCounterMode(display=False))),
+        ("not Tagged", lambda model, x: model(x.as_subclass(type("Tagged", (torch.Tensor,), {})))),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_submission_refuses_what_would_leave_its_kernels_out(both, cause, call):
+    with pytest.raises(ValueError, match=cause):
+        call(both.models()[1], *both.inputs)
+
+
+@pytest.mark.parametrize("tracer", [torch.jit.trace, lambda model, x: make_fx(model)(x)], ids=["jit", "make_fx"])
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_traced_module_is_right(both, tracer):
+    model, _, module = both.models()
+    [x] = both.inputs
+    with warnings.catch_warnings(action="ignore"):
+        traced = tracer(module, x)
+    assert_agree(model, traced, inputs=[torch.randn_like(x)])
+
+
+def test_a_value_that_the_constructor_draws(device):
+    layers = "self.inner = nn.Identity(); self.inner.shift = int(torch.randint(1, 999, (), device='cpu'))"
+    both = Both(problem_of("x.tanh() + self.inner.shift", "torch.randn(4, 8)", layers), device)
+    assert_agree(*both.models(), inputs=both.inputs)
+    loaded = both.export.problem
+    kinds = loaded.namespace["Model"], both.export.model_class, both.module["ModelNew"]
+    assert_loud("inner.shift", *(loaded.construct(kind, 1) for kind in kinds), *both.inputs)
+
+
+def test_a_constant_tensor_on_the_model(device):
+    both = Both(
+        problem_of("x * self.k.to(x.device)", "torch.randn(4, 2)", "self.k = torch.ones(2, device='cpu')"), device
+    )
+    assert_agree(*both.models(), inputs=both.inputs)
+    assert_loud("self.k", *both.models(lambda model: model.k.mul_(3)), *both.inputs)
+
+
+@pytest.mark.parametrize(
+    ("question", "cause", "call"),
+    [
+        ("torch.is_grad_enabled()", "is_grad_enabled", under(torch.enable_grad)),
+        ("x.requires_grad", "no gradient", lambda model, x: model(x.clone().requires_grad_())),
+        ("x.stride(1) != 1", "strides", lambda model, x: model(x.t().contiguous().t())),
+    ],
+)
+def test_what_forward_asks_of_the_process_and_of_its_inputs(device, question, cause, call):
+    both = Both(problem_of(f"x.tanh() * (2 if {question} else 1)", "torch.randn(4, 8)"), device)
+    assert_agree(*both.models(), inputs=both.inputs)
+    assert_loud(cause, *(functools.partial(call, model) for model in both.models()), *both.inputs)
+
+
+@pytest.mark.parametrize(
+    ("statement", "layers", "state"),
+    [
+        ("self.step += 1", "self.step = 0", "changes self.step"),
+        ("self.inner.seen.append(x)", "self.inner = nn.Identity(); self.inner.seen = []", r"self.inner.seen\[0\]"),
+        ("self.was_called = True", "", "changes self.was_called"),
+        ("type(self).calls += 1", "type(self).calls = 0", "changes Model.calls"),
+        ("global calls; calls += 1", "global calls; calls = 0", "the global calls"),
+        ("self.past = torch.cat([self.past, x])", "self.past = torch.zeros(0, 8)", "self.past another shape"),
+        ("random.random() < 0.01", "global random; import random", "`random`"),
+        ("numpy.random.rand()", "global numpy; import numpy", "`numpy.random`"),
+        ("self.rng.random()", "import random; self.rng = random.Random(0)", "Random.random"),
+        ("self.rng.normal()", "import numpy; self.rng = numpy.random.default_rng(0)", "changes self.rng"),
+        ("next(self.steps)", "self.steps = iter(range(9))", "iterator self.steps"),
+        ("time.time()", "global time; import time", "from time"),
+    ],
+)
+def test_a_forward_that_changes_python_state_is_refused_with_its_name(statement, layers, state):
+    with pytest.raises(InputError, match=state):
+        plan_of(problem_of(f"{statement}\nreturn x.tanh()", "torch.randn(4, 8)", layers))
+
+
+def test_tensors_that_forward_assigns_are_assigned_by_its_exports(device):
+    layers = "self.inner = nn.utils.weight_norm(nn.Linear(8, 8)); self.inner.register_buffer('mean', torch.zeros(8))"
+    forward = (
+        "before = self.inner.mean\nself.inner.mean = 0.5 * before + x.mean(0)\nself.last = self.inner(x) - before\n"
+        "return before, self.last.tanh()"
+    )
+    both = Both(problem_of(forward, "torch.randn(4, 8)", layers), device)
+    model, *exports = both.models()
+    for batch in (4, 1, 3):
+        assert_agree(model, *exports, inputs=[torch.randn(batch, 8, device=device)])
+        for export in exports:
+            torch.testing.assert_close(
+                (export.last, export.inner.mean), (model.last, model.inner.mean), atol=1e-4, rtol=1e-4
+            )
+
+
+def test_nan_is_a_value_like_any_other(device):
+    both = Both(problem_of("x.nan_to_num(1) * (self.k != self.k)", "torch.randn(4, 8)", "self.k = math.nan"), device)
+    assert_agree(*both.models(), inputs=both.inputs)
+    assert_loud("self.k", *both.models(setting("k", math.inf)), *both.inputs)

@@ -1,0 +1,124 @@
+"""A stored winner is written only as it was gated, for the model as it is now, and only if it beats PyTorch."""
+
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from autotune.codegen.module import module_text
+from autotune.measure.results import ModelResult, TrialResult
+from autotune.options import Options
+from autotune.report.summaries import of_run
+from autotune.search.selection import Selection
+from autotune.search.session import plan_digest
+from autotune.search.store.records import Run, Trial
+from tests.helpers.harness import PROBLEMS, Export, autotune, plan_of, problem_of, problem_text
+
+HOST = ("--device", "cpu", "--trials", 1, "--jobs", 1)
+
+
+def exported(path):
+    exec(path.read_text(), namespace := {})
+    return namespace["ModelNew"]
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("x.tanh() @ x.tanh().sort(0).values", "x.tanh() @ x.tanh().sort(1).values"),
+        ("y = x.tanh()\nreturn torch.linalg.solve(y, x)", "y = x.tanh()\nreturn torch.linalg.solve(x, y)"),
+        ("y = x.tanh()\nreturn x, y", "y = x.tanh()\nreturn y, x"),
+    ],
+    ids=["an argument", "the wiring", "the results"],
+)
+def test_models_with_the_same_stages_have_runs_of_their_own(one, other):
+    first, second = (plan_of(problem_of(forward, "torch.randn(4, 4)")) for forward in (one, other))
+    assert [stage.key for stage in first.tuned.stages] == [stage.key for stage in second.tuned.stages]
+    assert plan_digest(first) != plan_digest(second)
+
+
+def test_an_edited_import_and_a_damaged_winner_are_not_exported(tmp_path):
+    (tmp_path / "order.py").write_text("DESCENDING = False\n")
+    problem = "from order import DESCENDING\n" + problem_text("x.sort(1, DESCENDING).values * 2", "torch.randn(4, 8)")
+    (tmp_path / "p.py").write_text(problem)
+    x, out, study = torch.randn(4, 8), tmp_path / "out.py", tmp_path / "studies" / "p.db"
+    autotune("search", "p.py", *HOST, cwd=tmp_path)
+    assert autotune("export", "p.py", "-o", out, cwd=tmp_path)["warnings"] == []
+
+    study.write_bytes(study.read_bytes().replace(b"sort.default(x, 1, False)", b"sort.default(x, 0, False)"))
+    assert "gated again" in autotune("export", "p.py", "-o", out, cwd=tmp_path)["warnings"][0]
+    torch.testing.assert_close(exported(out)()(x), x.sort(1).values * 2)
+
+    (tmp_path / "order.py").write_text("DESCENDING = True  # edited\n")
+    assert "gated again" in autotune("export", "p.py", "-o", out, cwd=tmp_path)["warnings"][0]
+    torch.testing.assert_close(exported(out)()(x), x.sort(1, True).values * 2)
+    assert "imports" in autotune("search", "p.py", *HOST, cwd=tmp_path)["warnings"][0]
+
+
+@pytest.mark.parametrize("format", ["submission", "module"])
+def test_a_winner_of_format_1_is_exported_with_todays_guards(tmp_path, format):
+    study = shutil.copy(Path(__file__).parent / "studies" / "format-1.db", tmp_path)
+    [stored] = autotune("show", "--study", study)["studies"]
+    out = tmp_path / "out.py"
+    report = autotune("export", PROBLEMS / "23.py", "--study", study, "-o", out, "--format", format)
+    assert report["best"]["config"] == stored["best"]["config"] and "require_eager_call" in out.read_text()
+    assert autotune("show", "--study", study)["studies"] == [stored]
+
+
+@pytest.mark.parametrize(
+    ("options", "is_written"),
+    [(Options(), False), (Options(library=False), True), (Options(template=Path("own.cu.j2")), True)],
+    ids=["by default", "--no-library", "--template"],
+)
+def test_pytorch_competes_for_the_whole(monkeypatch, options, is_written):
+    export = Export(problem_of("x.tanh()", "torch.randn(4, 8)"), "cpu")
+    [(name, config)] = export.program.configs.items()
+    rig = SimpleNamespace(options=options, client=None)
+    conditions = {"device": "H100", "device_type": "cuda"}
+    run = Run("", "p.py", conditions, trials=[trial := Trial(0, name, config, TrialResult(ms=1.0))])
+    selection = Selection(SimpleNamespace(rig=rig, plan=export.plan), run)
+    monkeypatch.setattr(
+        selection, "_judge", lambda choice: (ModelResult(TrialResult(ms=1.2), eager_ms=1.0), export.text)
+    )
+    monkeypatch.setattr(selection, "_program", lambda choice: export.program)
+    report = of_run(replace(run, winner=selection.with_trial(trial)), Path("p.db"))
+    assert (report["submission"], report["slower_than_eager"]) == (is_written, True)
+    assert is_written or "0.83x" in report["why"] and "--no-library" in report["why"]
+
+
+def test_a_library_that_was_cut_short_is_built_again_and_ninja_need_not_be_on_the_path(tmp_path, monkeypatch):
+    (tmp_path / "out.py").write_text(Export(problem_of("x.tanh()", "torch.randn(4, 8)"), "cpu").text)
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")
+    script = """import os, pathlib, runpy, shutil, torch
+def call():
+    x = torch.randn(4, 8)
+    torch.testing.assert_close(runpy.run_path("out.py")["ModelNew"]()(x), x.tanh())
+if not os.fork():
+    call()
+    os._exit(0)
+os.wait()
+[library] = pathlib.Path("autotune").glob("*.so")
+os.truncate(library, 6000)
+call()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_on_a_gpu_that_lacks_its_instructions_a_module_falls_back(monkeypatch):
+    export = Export(
+        problem_of("self.f(x)", "torch.randn(256, 128)", "self.f = nn.Linear(128, 128)"), "cpu", VARIANT="wgmma"
+    )
+    exec(module_text(export.program), module := {})
+    [kernel] = (value for value in module.values() if type(value).__name__ == "Kernel")
+    kernel.require_architecture(90)
+    monkeypatch.setattr(kernel, "load", lambda device: kernel.require_architecture(80))
+    with torch.no_grad(), pytest.warns(UserWarning, match="need a GPU of sm_90, not sm_80"):
+        torch.testing.assert_close(
+            export.problem.construct(module["ModelNew"], 0)(*export.inputs), export.model(*export.inputs)
+        )
