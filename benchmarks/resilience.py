@@ -72,7 +72,7 @@ def make_crash(sandbox: Sandbox, one_in: int) -> None:
         template = sandbox.folder / "templates" / family / "kernel.cu.j2"
         assert sane in template.read_text(), f"{template} has changed"
         template.write_text(template.read_text().replace(sane, sane + " {{ fault() }}"))
-    renderer = sandbox.folder / "autotune" / "candidate" / "cuda.py"
+    renderer = sandbox.folder / "autotune" / "codegen" / "cuda.py"
     renderer.write_text(f"{renderer.read_text()}\n_ONE_IN = {one_in}\n{_FAULT}")
 
 

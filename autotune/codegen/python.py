@@ -2,23 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from autotune.codegen.cuda import Candidate
-from autotune.fusion.cover import Cover
 from autotune.fusion.stage import Stage
 from autotune.ir.graph import DEVICE, Code, Graph, Op, Size, Value, product, values_in
 
 _ANY_STRIDES = {"aten.view.default": "aten.reshape.default", "aten.view_as.default": "aten.reshape_as.default"}
-
-
-@dataclass(frozen=True)
-class StageReference:
-    """Source of `arguments(model, *inputs)`, which runs up to a stage, and of `reference(*arguments)`."""
-
-    code: str
-    updated: tuple[int, ...]  # positions of the arguments that the stage writes to
 
 
 def launch_code(candidate: Candidate, runs_on: Sequence[tuple[int, int | None]] = ()) -> str:
@@ -31,34 +21,13 @@ def launch_code(candidate: Candidate, runs_on: Sequence[tuple[int, int | None]] 
     pointers = [f"{name}.data_ptr()" for name in (*stage.inputs, *stage.outputs)]
     lines = [
         *operands,
-        *(f"{name} = {_allocation(value)}" for name, value in stage.outputs.items()),
+        *(f"{name} = {allocation(value)}" for name, value in stage.outputs.items()),
         f"{kernel}.launch({', '.join([DEVICE.text, *pointers, *stage.sizes.values(), *stage.flags])})",
         "return " + ", ".join(f"forward_only({', '.join([name, *stage.inputs])})" for name in stage.outputs),
     ]
-    definition = function(candidate.function, _parameters(stage), lines)
+    definition = function(candidate.function, call_parameters(stage), lines)
     limits = f", runs_on={list(runs_on)}" if runs_on else ""
     return f"{kernel} = Kernel(PRELUDES, {text_block(candidate.body)}{limits})\n\n\n{definition}"
-
-
-def stage_reference(cover: Cover, stage: Stage) -> StageReference:
-    graph = cover.graph
-    before = cover.steps[: next(position for position, step in enumerate(cover.steps) if step is stage)]
-    arguments = [
-        *input_lines(graph),
-        *step_lines(before, {}, keep=list(stage.inputs.values())),
-        f"return [{', '.join(_arguments(stage))}]",
-    ]
-    fields = {value.name: f"{name}_argument" for name, value in stage.inputs.items()}
-    # Operands that give only their shape or dtype, as in zeros_like, are not the kernel's inputs.
-    made = {op.result.name for op in stage.ops}
-    for value in (value for op in stage.ops for value in op.operands):
-        if value.name not in fields.keys() | made and value.constant is None:
-            fields[value.name] = _allocation(value)
-    parameters = [f"{name}_argument" if name in stage.inputs else name for name in _parameters(stage)]
-    outputs = list(stage.outputs.values())
-    reference = [*step_lines(stage.ops, {}, keep=outputs, rename=fields), f"return [{_names(outputs)}]"]
-    code = function("arguments", ["self", *graph.inputs], arguments) + function("reference", parameters, reference)
-    return StageReference(code, tuple(_parameters(stage).index(name) for name in stage.updated))
 
 
 def input_lines(graph: Graph) -> list[str]:
@@ -95,7 +64,7 @@ def step_lines(
     calls: list[tuple[list[Value], str, list[Value]]] = []
     for step in steps:
         if isinstance(step, Stage) and step.key in kernels:
-            call = f"{kernels[step.key]}({', '.join(_arguments(step))})"
+            call = f"{kernels[step.key]}({', '.join(call_arguments(step))})"
             calls.append((list(step.outputs.values()), call, list(step.inputs.values())))
         else:
             ops = step.ops if isinstance(step, Stage) else [step]
@@ -113,7 +82,7 @@ def step_lines(
         dying.setdefault(position, []).append(name)
     lines = []
     for position, (results, call, _) in enumerate(calls):
-        lines.append(f"{_names(results)} = {call}")
+        lines.append(f"{names_of(results)} = {call}")
         if position in dying and position < len(calls) - 1:
             lines.append(f"del {', '.join(dying[position])}")
     return lines
@@ -161,11 +130,11 @@ def _call(op: Op, rename: Mapping[str, str]) -> str:
     return f"{prefix}{name}({', '.join([*texts[: op.positional], *keywords])})"
 
 
-def _parameters(stage: Stage) -> list[str]:
+def call_parameters(stage: Stage) -> list[str]:
     return [DEVICE.text, *stage.inputs, *stage.symbols, *stage.flags]
 
 
-def _arguments(stage: Stage) -> list[str]:
+def call_arguments(stage: Stage) -> list[str]:
     return [
         DEVICE.text,
         *(value.name for value in stage.inputs.values()),
@@ -174,12 +143,12 @@ def _arguments(stage: Stage) -> list[str]:
     ]
 
 
-def _allocation(value: Value) -> str:
+def allocation(value: Value) -> str:
     strides = [product(value.shape[dim + 1 :]) for dim in range(len(value.shape))]
     return f"uninitialised({_shape(value.shape)}, {_shape(strides)}, torch.{value.dtype}, {DEVICE.text})"
 
 
-def _names(values: Iterable[Value]) -> str:
+def names_of(values: Iterable[Value]) -> str:
     return ", ".join(value.name for value in values)
 
 

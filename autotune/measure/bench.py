@@ -13,7 +13,6 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from autotune import runtime
-from autotune.codegen.python import StageReference
 from autotune.frontend.problem.loaded import LoadedProblem, seed_everything, tensors_in
 from autotune.frontend.problem.ranges import described, timed_sizes
 from autotune.measure.arithmetic import Declared, Layer
@@ -22,6 +21,7 @@ from autotune.measure.gate.compare import Reference, chunks
 from autotune.measure.gate.guard_bands import run_guarded
 from autotune.measure.gate.like_gpu import like_gpu, unaltered
 from autotune.measure.results import RejectedError, TrialResult
+from autotune.measure.stage_reference import StageReference
 from autotune.measure.timing import Timer, Work
 
 Race = Callable[[Sequence[Work]], list[float]]

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from autotune.codegen.cuda import Candidate
-from autotune.codegen.python import launch_code, stage_reference
+from autotune.codegen.python import launch_code
 from autotune.errors import InputError
 from autotune.frontend.plan import Plan
 from autotune.measure.build.result import Build
 from autotune.measure.results import Baseline, Cause, GateOptions, ModelResult, Setup, TrialResult
+from autotune.measure.stage_reference import stage_reference
 from autotune.workers.calls import call_users_code
 from autotune.workers.remote import LostError, Remote
 

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import torch.utils.cpp_extension
 
-from autotune.codegen.python import StageReference
 from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.frontend.lost_arguments import keeping_arguments
@@ -29,6 +28,7 @@ from autotune.measure.failures import blaming_candidate, is_out_of_memory
 from autotune.measure.gate.model import Gate, has_constant_output
 from autotune.measure.gate.structure import Structure
 from autotune.measure.results import Baseline, Cause, GateOptions, ModelResult, RejectedError, Setup, TrialResult
+from autotune.measure.stage_reference import StageReference
 from autotune.measure.timing import Timer, Work, synchronize
 from autotune.workers.devices import Device
 from autotune.workers.fork_server import announce

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from autotune import InputError, Options
-from autotune.codegen.python import stage_reference
 from autotune.frontend.planner import Planner
 from autotune.frontend.problem.loaded import META, LoadedProblem, shapes_of
 from autotune.frontend.problem.ranges import gated_sizes, timed_sizes
@@ -17,6 +16,7 @@ from autotune.frontend.problem.source import Problem
 from autotune.measure.bench import Bench, RangeBench
 from autotune.measure.gate.model import Gate
 from autotune.measure.results import RejectedError, TrialResult
+from autotune.measure.stage_reference import stage_reference
 from autotune.suite.problems import find_entrants
 from tests.helpers.harness import Export, autotune
 
