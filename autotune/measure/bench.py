@@ -1,11 +1,10 @@
-"""One stage on the test bench: its real operands, its reference, and the checks of every trial."""
+"""The test bench of one stage: given its operands, it checks each kernel against PyTorch and then times it."""
 
 import ctypes
 import functools
 import math
 import operator
-import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,126 +12,91 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from autotune import runtime
-from autotune.frontend.problem.loaded import LoadedProblem, seed_everything, tensors_in
-from autotune.frontend.problem.ranges import described, timed_sizes
-from autotune.measure.arithmetic import Declared, Layer
+from autotune.frontend.problem.loaded import tensors_in
 from autotune.measure.failures import blaming_candidate
-from autotune.measure.gate.compare import Reference, chunks
+from autotune.measure.gate.compare import Reference, checksum
 from autotune.measure.gate.guard_bands import run_guarded
-from autotune.measure.gate.like_gpu import like_gpu, unaltered
-from autotune.measure.results import RejectedError, TrialResult
+from autotune.measure.gate.like_gpu import like_gpu
+from autotune.measure.results import BuiltKernel, RejectedError, TrialResult
 from autotune.measure.stage_reference import StageReference
-from autotune.measure.timing import Timer, Work
-
-Race = Callable[[Sequence[Work]], list[float]]
+from autotune.measure.timing import Timer, Work, each_over_range, over_range
 
 
 def define(code: str) -> dict[str, Any]:
-    """Runs generated code beside the runtime, as an export would."""
+    """Runs generated code beside the runtime, as an export would, and returns its globals."""
     namespace = {**vars(runtime), "math": math, "operator": operator, "PRELUDES": {}}
     exec(code, namespace)
     return namespace
 
 
 class Bench:
-    def __init__(self, problem: LoadedProblem, stage: StageReference, seed: int, input_seed: int) -> None:
-        self.device, self._updated = problem.device, stage.updated
-        functions = define(stage.code)
-        self._eager: Callable[..., list[torch.Tensor]] = functions["reference"]
-        model, inputs = problem.model(seed), problem.inputs(input_seed)
-        seed_everything(seed)
-        self._arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, functions["arguments"](model, *inputs))
-        with like_gpu(self.device, sources := tensors_in(self._arguments)):
-            self._reference = Reference(self._eager(*self._scratch_arguments()), self._in_float64, sources)
-        self._checksum = self._present_checksum()
+    """A stage with one set of operands, which it never writes to."""
 
-    def measure(self, name: str, code: str, library: str, timer: Timer, best_ms: float | None) -> TrialResult:
-        """Raises RejectedError; nothing is timed that has not passed."""
+    def __init__(self, stage: StageReference, operands: Sequence[Any], device: torch.device) -> None:
+        self._operands, self._updated, self._device = operands, stage.updated, device
+        self._eager: Callable[..., list[torch.Tensor]] = define(stage.code)["reference"]
+        with like_gpu(device, sources := tensors_in(operands)):
+            self._reference = Reference(self._eager(*self._scratch_operands()), self._in_float64, sources)
+        self._checksum = checksum((operands, self._reference.outputs))
+
+    def measure(self, kernel: BuiltKernel, timer: Timer, best_ms: float | None) -> TrialResult:
+        """Checks a kernel and times it. Raises RejectedError; nothing is timed that has not passed."""
         with blaming_candidate():
-            stage, loaded = self._load(name, code, library)
-            unchanged = [None if position in self._updated else value for position, value in enumerate(self._arguments)]
-            outputs, copies = run_guarded(stage, self._arguments, self.device, unchanged)
+            run, library = self._load(kernel)
+            outputs, copies = run_guarded(run, self._operands, self._device, may_write=list(map(str, self._updated)))
             errors = self._reference.check(tensors_in(outputs), like_evaluator=True)
             del outputs
-            ms = timer.trial(lambda: stage(*copies), best_ms)
+            ms = timer.trial(lambda: run(*copies.arguments), best_ms)
         shared_bytes, occupancy = ctypes.c_int64(0), ctypes.c_int64(0)
-        loaded.usage(ctypes.byref(shared_bytes), ctypes.byref(occupancy))
+        library.usage(ctypes.byref(shared_bytes), ctypes.byref(occupancy))
         return TrialResult(
-            ms=ms,
-            error=errors.evaluator,
-            max_error=errors.largest,
-            mean_error=errors.mean,
-            shared_bytes=shared_bytes.value,
-            occupancy=occupancy.value / 100 or None,
+            ms=ms, shared_bytes=shared_bytes.value, occupancy=occupancy.value / 100 or None, **errors.figures()
         )
 
-    def race(self, name: str, entrants: Sequence[tuple[str, str]], time: Race) -> list[float]:
-        """Fresh, interleaved times of each (code, library), and last of PyTorch."""
-        arguments = self._scratch_arguments()
-        functions = [*(self._load(name, code, library)[0] for code, library in entrants), self._eager]
-        with blaming_candidate():
-            return time([functools.partial(function, *arguments) for function in functions])
+    def calls(self, kernels: Sequence[BuiltKernel]) -> list[Work]:
+        """A call of each kernel, and last of PyTorch, to be timed side by side."""
+        operands = self._scratch_operands()
+        functions = [*(self._load(kernel)[0] for kernel in kernels), self._eager]
+        return [functools.partial(function, *operands) for function in functions]
 
     def is_intact(self) -> bool:
-        """A wild write can land beyond the guard bands, in the data that later trials rely on."""
-        return self._present_checksum() == self._checksum
+        """Whether its tensors are as they were: a wild write can land beyond the guard bands."""
+        return checksum((self._operands, self._reference.outputs)) == self._checksum
 
-    def _load(self, name: str, code: str, library: str) -> tuple[Callable[..., torch.Tensor], Any]:
-        namespace = define(code)
-        return namespace[f"run_{name}"], namespace[name.upper()].load(self.device, library)
+    def _load(self, kernel: BuiltKernel) -> tuple[Callable[..., torch.Tensor], Any]:
+        namespace = define(kernel.code)
+        return namespace[f"run_{kernel.name}"], namespace[kernel.name.upper()].load(self._device, kernel.library)
 
-    def _scratch_arguments(self) -> list[Any]:
-        return [value.clone() if position in self._updated else value for position, value in enumerate(self._arguments)]
+    def _scratch_operands(self) -> list[Any]:
+        return [value.clone() if at in self._updated else value for at, value in enumerate(self._operands)]
 
     def _in_float64(self) -> list[torch.Tensor]:
-        widened = tree_map_only(
-            torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, self._scratch_arguments()
-        )
-        return self._eager(*widened)
-
-    def _present_checksum(self) -> int:
-        tensors = tensors_in((self._arguments, self._reference.outputs))
-        parts = (part.resolve_conj().resolve_neg().contiguous() for tensor in tensors for (part,) in chunks(tensor))
-        words = {1: torch.uint8, 2: torch.int16}
-        return sum(int(part.view(words.get(part.itemsize, torch.int32)).sum()) for part in parts)
+        operands = self._scratch_operands()
+        return self._eager(*tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, operands))
 
 
 class RangeBench:
-    """A bench at each size at which --vary is timed. A candidate must pass on all of them."""
+    """A stage's benches, by the sizes at which it is timed: one, or several under --vary. A kernel must pass on all."""
 
-    def __init__(
-        self, problem: LoadedProblem, stage: StageReference, seed: int, input_seed: int, arithmetic: Mapping[Layer, str]
-    ) -> None:
-        """`arithmetic` is the reference's at the high end. cuDNN's changes with the shape, and a kernel's does not."""
-        highest, *others = timed_sizes(problem)
-        self._benches = {described([highest]): Bench(problem, stage, seed, input_seed)}
-        with unaltered(), Declared(arithmetic):
-            self._benches |= {described([each]): Bench(problem.at(each), stage, seed, input_seed) for each in others}
+    def __init__(self, benches: Mapping[str, Bench]) -> None:
+        self._benches = benches
 
-    def measure(self, name: str, code: str, library: str, timer: Timer, best_ms: float | None) -> TrialResult:
-        """No one size shows that a candidate is hopeless, so `best_ms` is of no use."""
-        verdicts = []
+    def measure(self, kernel: BuiltKernel, timer: Timer, best_ms: float | None) -> TrialResult:
+        results = []
         for sizes, bench in self._benches.items():
-            try:
-                verdicts.append(bench.measure(name, code, library, timer, None))
+            try:  # in a range, no one size shows that a kernel is hopeless
+                results.append(bench.measure(kernel, timer, None if sizes else best_ms))
             except RejectedError as miss:
-                miss.detail = f"At {sizes}, {miss.detail}"
+                miss.detail = f"At {sizes}, {miss.detail}" if sizes else miss.detail
                 raise
-        worst = max(verdicts, key=lambda verdict: verdict.error or 0.0)
-        figures: dict[str, Any] = {name: getattr(worst, name) for name in ("error", "max_error", "mean_error")}
-        return replace(verdicts[0], ms=over_range([verdict.ms or 0.0 for verdict in verdicts]), **figures)
+        worst = max(results, key=lambda result: result.error or 0.0)
+        ms = over_range([result.ms or 0.0 for result in results])
+        return replace(results[0], ms=ms, error=worst.error, max_error=worst.max_error, mean_error=worst.mean_error)
 
-    def race(self, name: str, entrants: Sequence[tuple[str, str]], time: Race) -> list[float]:
-        return each_over_range(bench.race(name, entrants, time) for bench in self._benches.values())
+    def retime(self, kernels: Sequence[BuiltKernel], time: Callable[[Sequence[Work]], list[float]]) -> list[float]:
+        """Fresh times of the kernels, and last of PyTorch."""
+        with blaming_candidate():
+            return each_over_range(time(bench.calls(kernels)) for bench in self._benches.values())
 
     def is_intact(self) -> bool:
         return all(bench.is_intact() for bench in self._benches.values())
-
-
-def over_range(times: Sequence[float]) -> float:
-    """One time for several sizes. In a geometric mean a tenth gained counts the same at each of them."""
-    return statistics.geometric_mean(times) if len(times) > 1 and all(times) else max(times)
-
-
-def each_over_range(times_by_size: Iterable[Sequence[float]]) -> list[float]:
-    return list(map(over_range, zip(*times_by_size, strict=True)))

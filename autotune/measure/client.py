@@ -1,4 +1,4 @@
-"""The coordinator's side of the worker: a crash or a hang becomes a verdict like any other."""
+"""The coordinator's side of the worker: a crash or a hang becomes a result like any other."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,8 +11,8 @@ from autotune.codegen.python import launch_code
 from autotune.errors import InputError
 from autotune.frontend.plan import Plan
 from autotune.measure.build.result import Build
-from autotune.measure.results import Baseline, Cause, GateOptions, ModelResult, Setup, TrialResult
-from autotune.measure.stage_reference import stage_reference
+from autotune.measure.results import Baseline, BuiltKernel, Cause, GateOptions, ModelResult, Setup, TrialResult
+from autotune.measure.stage_reference import reference_pass
 from autotune.workers.calls import call_users_code
 from autotune.workers.remote import LostError, Remote
 
@@ -24,30 +24,29 @@ CALLS_PER_WORKER = 450  # libraries cannot be unloaded safely, so memory stays f
 
 class WorkerClient:
     def __init__(self, worker: Remote, setup: Setup, *, timeout: float, build_timeout: float = 300) -> None:
-        """`timeout` is for one trial. A check of the gate, or a race, may take several times that."""
+        """`timeout` is for one trial. A check of the gate, or an interleaved timing, may take several times that."""
         self._worker, self._setup, self._timeout = worker, setup, timeout
-        self._phases = {"building": build_timeout + timeout, "checking": CHECK_TRIALS * timeout, "racing": 10 * timeout}
+        self._phases = {"building": build_timeout + timeout, "checking": CHECK_TRIALS * timeout, "timing": 10 * timeout}
 
     def measure(self, plan: Plan, candidate: Candidate, build: Build, best_ms: float | None) -> TrialResult:
+        """Checks and times a kernel on its stage's bench."""
         if build.library is None:
             return TrialResult.of_failed(build)
         if self._worker.calls >= CALLS_PER_WORKER:
             self._worker.close()
         # A spoiled bench or a killed worker may be another's doing. A second time, it is this candidate's.
         for _attempt in range(2):
-            library = self._library(build)
-            self._prepare(plan, candidate)
-            verdict = self._call("measure", candidate.name, launch_code(candidate), library, best_ms)
-            if verdict and verdict.detail != KILLED:
+            kernel = self._kernel(candidate, build)
+            result = self._call("measure", self._prepare(plan, candidate), kernel, best_ms)
+            if result and result.detail != KILLED:
                 break
-        verdict = verdict or TrialResult(Cause.STRAY_WRITE.value, "it writes to memory that is not its own")
-        return replace(verdict, registers=build.registers, spill_bytes=build.spill_bytes, binary=build.binary)
+        result = result or TrialResult(Cause.STRAY_WRITE.value, "it writes to memory that is not its own")
+        return replace(result, registers=build.registers, spill_bytes=build.spill_bytes, binary=build.binary)
 
-    def race(self, plan: Plan, entrants: Sequence[tuple[Candidate, Build]]) -> list[float] | None:
-        """Fresh times of candidates for one stage, and last of PyTorch. None if one of them failed."""
-        codes = [(launch_code(candidate), self._library(build)) for candidate, build in entrants]
-        self._prepare(plan, entrants[0][0])
-        times = self._call("race", entrants[0][0].name, codes)
+    def race(self, plan: Plan, candidates: Sequence[tuple[Candidate, Build]]) -> list[float] | None:
+        """Fresh, interleaved times of candidates for one stage, and last of PyTorch. None if one of them failed."""
+        kernels = [self._kernel(*each) for each in candidates]
+        times = self._call("retime", self._setup, self._prepare(plan, candidates[0][0]), kernels)
         if isinstance(times, list):
             return times
         self._worker.close()
@@ -55,23 +54,22 @@ class WorkerClient:
 
     @contextlib.contextmanager
     def surveying(self) -> Iterator[None]:
-        """The worker wakes the GPU up and surveys the problem, while the caller does something else."""
+        """Has the worker wake the GPU up and survey the problem, while the caller does something else."""
         self._worker.begin("survey", self._setup)
         yield
         with contextlib.suppress(LostError):
             self._worker.result()
 
     def survey(self) -> Mapping[tuple[int, ...], str]:
-        """How the reference rounds each layer."""
-        return dict(call_users_code(self._worker, self._setup.problem.path, "survey", self._setup))
+        """How the reference rounds each layer. Also finds out whether the problem fits on the device."""
+        return dict(self._call_problem("survey", self._setup))
 
     def baseline(self) -> Baseline:
-        path, timeout = self._setup.problem.path, self._phases["checking"]
-        found: Baseline = call_users_code(self._worker, path, "baseline", self._setup, timeout=timeout)
+        found: Baseline = self._call_problem("baseline", self._setup, timeout=self._phases["checking"])
         return found
 
     def eager_and_compiled(self) -> list[float]:
-        """Their times. Raises InputError where torch.compile fails in any way."""
+        """The times of eager and torch.compile. Raises InputError where torch.compile fails in any way."""
         times: list[float] | TrialResult = self._call("eager_and_compiled", self._setup, first_phase="building")
         if isinstance(times, TrialResult):
             raise InputError(times.detail)
@@ -81,32 +79,38 @@ class WorkerClient:
         self._worker.close()
 
     def judge(self, text: str, path: Path, builds: Mapping[str, Build] | None = None, **how: Any) -> ModelResult:
-        """`builds` are our kernels in it, by name. `how` holds the other fields of GateOptions."""
+        """Gates a submission and times it. `builds` are our kernels in it, by name; `how` is for GateOptions."""
         libraries = {name: self._library(build) for name, build in (builds or {}).items()}
         for _attempt in range(2):
-            result = self._call("judge", self._setup, text, path, GateOptions(libraries=libraries, **how))
-            if not isinstance(result, TrialResult) or result.detail != KILLED:
+            reply = self._call("judge", self._setup, text, path, GateOptions(libraries=libraries, **how))
+            if not isinstance(reply, TrialResult) or reply.detail != KILLED:
                 break
-        judgement: ModelResult = ModelResult(result) if isinstance(result, TrialResult) else result
-        if not judgement.verdict.passed:
+        result: ModelResult = ModelResult(reply) if isinstance(reply, TrialResult) else reply
+        if not result.verdict.passed:
             self._worker.close()
-        return judgement
+        return result
+
+    def _kernel(self, candidate: Candidate, build: Build) -> BuiltKernel:
+        return BuiltKernel(candidate.name, launch_code(candidate), self._library(build))
 
     def _library(self, build: Build) -> str:
-        """Its path on the worker's machine."""
-        if build.content is None:
-            return str(build.library)
-        return str(call_users_code(self._worker, self._setup.problem.path, "receive", build.content))
+        """The library's path on the worker's machine."""
+        return str(build.library if build.content is None else self._call_problem("receive", build.content))
 
-    def _prepare(self, plan: Plan, candidate: Candidate) -> None:
-        # Where shapes vary, the seed must not choose the one on which all trials are timed.
-        input_seed = 0 if plan.shapes_vary else self._setup.seed
-        reference = stage_reference(plan.tuned, candidate.stage)
-        call_users_code(
-            self._worker, self._setup.problem.path, "prepare", self._setup, candidate.name, reference, input_seed
-        )
+    def _prepare(self, plan: Plan, candidate: Candidate) -> str:
+        """Has the worker set up the stage's bench, and returns its key. The model runs only for the first."""
+        if not self._call_problem("prepare", self._setup, key := candidate.stage.key):
+            # Where shapes vary, the seed must not choose the one on which all trials are timed.
+            input_seed = 0 if plan.shapes_vary else self._setup.seed
+            self._call_problem("prepare", self._setup, key, reference_pass(plan.tuned), input_seed)
+        return key
+
+    def _call_problem(self, method: str, *arguments: object, **timeout: float) -> Any:
+        """A call that runs no candidate, so that a death is the problem's fault."""
+        return call_users_code(self._worker, self._setup.problem.path, method, *arguments, **timeout)
 
     def _call(self, method: str, *arguments: object, first_phase: str = "") -> Any:
+        """A call that runs a candidate, whose death or time-out comes back as a TrialResult."""
         try:
             self._worker.begin(method, *arguments)
             result = self._worker.result(self._phases.get(first_phase, self._timeout), self._phases)

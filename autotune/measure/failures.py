@@ -48,7 +48,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def _is_context_lost() -> bool:
-    """After a sticky error every call fails, whatever the candidate made of the first."""
+    """Whether CUDA has a sticky error, after which every call fails, whatever the candidate made of the first."""
     try:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
@@ -59,7 +59,7 @@ def _is_context_lost() -> bool:
 
 @functools.cache
 def _cuda_messages() -> tuple[str, ...]:
-    """All that cudaGetErrorString says. A launch raises its words as they are."""
+    """The messages of cudaGetErrorString, which a failed launch raises as they are."""
     if not torch.version.cuda:
         return ()
     cudart: Any = torch._C._cudart  # type: ignore[attr-defined]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any, NamedTuple
 
 from autotune.frontend.problem.source import Problem
 from autotune.measure.build.result import Build
@@ -34,9 +35,15 @@ class Setup:
     crowded: bool = False  # whether other problems' builds keep the CPU busy throughout
 
 
+class BuiltKernel(NamedTuple):
+    name: str
+    code: str  # the Python that launches it
+    library: str
+
+
 @dataclass(frozen=True)
 class TrialResult:
-    """There is a time only where there is no cause."""
+    """What came of checking and timing a candidate. It has a time only where it has no cause of failure."""
 
     cause: str | None = None
     detail: str = ""
@@ -76,7 +83,7 @@ class ModelResult:
 
     @property
     def shortfall(self) -> str | None:
-        """The finals race stage by stage, so the whole can still lose: to its launches, or to a copy between them."""
+        """A warning where stages that each won lose as a whole: to their launches, or to a copy between them."""
         ms, eager_ms = self.verdict.ms, self.eager_ms
         if not (ms and eager_ms and ms > TIE * eager_ms):
             return None
@@ -85,7 +92,7 @@ class ModelResult:
 
 @dataclass(frozen=True)
 class Baseline:
-    """The problem's own model, with no submission beside it."""
+    """The figures of the problem's own model, with no submission beside it."""
 
     eager_ms: float
     is_constant: bool  # whether its output is the same for every draw of its inputs
@@ -96,7 +103,7 @@ class Baseline:
 
 @dataclass(frozen=True, kw_only=True)
 class GateOptions:
-    """How to judge a submission."""
+    """How to gate and time a submission."""
 
     libraries: Mapping[str, str] = field(default_factory=dict)  # our kernels that are built already, by name
     extensions: str | None = None  # a folder in which it has built itself; by default it builds anew
@@ -115,17 +122,19 @@ class Solo:
 
 
 class RejectedError(Exception):
-    def __init__(self, cause: Cause, detail: str, **figures: float) -> None:
+    """A candidate has failed. `figures` are fields of its TrialResult."""
+
+    def __init__(self, cause: Cause, detail: str, **figures: Any) -> None:
         super().__init__(detail)
         self.cause, self.detail, self.figures = cause, detail, figures
 
     def __str__(self) -> str:
         return self.detail
 
-    def verdict(self) -> TrialResult:
-        return TrialResult(self.cause.value, self.detail, **self.figures)  # type: ignore[arg-type]
+    def result(self) -> TrialResult:
+        return TrialResult(self.cause.value, self.detail, **self.figures)
 
 
 def is_hopeless(ms: float, best_ms: float) -> bool:
-    """Too slow for a better measurement to change anything."""
+    """Whether a time is too slow for a better measurement to change anything."""
     return ms > HOPELESS * best_ms + STRAGGLER_MS

@@ -1,5 +1,7 @@
-"""PyTorch's version of one stage, as source."""
+"""The source of PyTorch's version of each stage, and of the one pass through a model that finds their operands."""
 
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from autotune.codegen.python import (
@@ -13,24 +15,44 @@ from autotune.codegen.python import (
 )
 from autotune.fusion.cover import Cover
 from autotune.fusion.stage import Stage
+from autotune.ir.graph import Op
 
 
 @dataclass(frozen=True)
 class StageReference:
-    """Source of `arguments(model, *inputs)`, which runs up to a stage, and of `reference(*arguments)`."""
+    code: str  # of `reference(*operands)`, which takes what the kernel's function takes, and lists the outputs
+    updated: tuple[int, ...]  # positions of the operands that the stage writes to
+
+
+@dataclass(frozen=True)
+class ReferencePass:
+    """`code` defines `run(run_stage, model, *inputs)`, which is the model in PyTorch up to its last distinct stage.
+
+    It leaves the first occurrence of each earlier one to `run_stage(*operands)`, and returns the last one's operands.
+    """
 
     code: str
-    updated: tuple[int, ...]  # positions of the arguments that the stage writes to
+    stages: Mapping[str, StageReference]  # by key, in the order in which the pass meets them
 
 
-def stage_reference(cover: Cover, stage: Stage) -> StageReference:
-    graph = cover.graph
-    before = cover.steps[: next(position for position, step in enumerate(cover.steps) if step is stage)]
-    arguments = [
-        *input_lines(graph),
-        *step_lines(before, {}, keep=list(stage.inputs.values())),
-        f"return [{', '.join(call_arguments(stage))}]",
+def reference_pass(cover: Cover) -> ReferencePass:
+    distinct: dict[str, Stage] = {}
+    for stage in cover.stages:
+        distinct.setdefault(stage.key, stage)
+    *_, last = distinct.values()
+    steps: list[Stage | Op] = []
+    for step in itertools.takewhile(lambda step: step is not last, cover.steps):
+        steps += step.ops if isinstance(step, Stage) and distinct[step.key] is not step else [step]
+    lines = [
+        *input_lines(cover.graph),
+        *step_lines(steps, dict.fromkeys(distinct, "_run_stage"), keep=list(last.inputs.values())),
+        f"return [{', '.join(call_arguments(last))}]",
     ]
+    code = function("run", ["_run_stage", "self", *cover.graph.inputs], lines)
+    return ReferencePass(code, {key: stage_reference(stage) for key, stage in distinct.items()})
+
+
+def stage_reference(stage: Stage) -> StageReference:
     fields = {value.name: f"{name}_argument" for name, value in stage.inputs.items()}
     # Operands that give only their shape or dtype, as in zeros_like, are not the kernel's inputs.
     made = {op.result.name for op in stage.ops}
@@ -40,5 +62,5 @@ def stage_reference(cover: Cover, stage: Stage) -> StageReference:
     parameters = [f"{name}_argument" if name in stage.inputs else name for name in call_parameters(stage)]
     outputs = list(stage.outputs.values())
     reference = [*step_lines(stage.ops, {}, keep=outputs, rename=fields), f"return [{names_of(outputs)}]"]
-    code = function("arguments", ["self", *graph.inputs], arguments) + function("reference", parameters, reference)
+    code = function("reference", parameters, reference)
     return StageReference(code, tuple(call_parameters(stage).index(name) for name in stage.updated))

@@ -1,5 +1,6 @@
 """Running an export where autotune cannot be imported, plainly or under compute-sanitizer."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -14,6 +15,8 @@ from autotune.frontend.problem.loaded import LoadedProblem, shapes_of, tensors_i
 from autotune.frontend.problem.source import blaming
 from autotune.measure.build.cache import private_folder
 from autotune.measure.build.result import first_error
+from autotune.measure.gate.indices import CheckedIndices
+from autotune.measure.gate.structure import Copies
 from autotune.measure.results import Setup, Solo
 
 SMALL_BYTES = 32 << 20
@@ -23,13 +26,14 @@ _DRIVER = """
 import sys
 sys.modules["autotune"] = None
 import torch
+from torch.utils._pytree import tree_map_only
 arguments, inputs, device, dtype = torch.load("case.pt", weights_only=False)
 namespace = {}
 exec(open("submission.py", encoding="utf-8").read(), namespace)
 model = namespace["ModelNew"](*arguments).to(device, dtype)
 with torch.no_grad():
     for _ in range(2):
-        model(*(value.to(device) if torch.is_tensor(value) else value for value in inputs))
+        model(*tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs))
         model.train(not model.training)
 if device != "cpu":
     torch.cuda.synchronize(device)
@@ -54,25 +58,20 @@ class Standalone:
                 if "Device not supported" in checked.stdout:
                     return Solo(skipped="compute-sanitizer does not support this device")
                 if checked.returncode:
-                    findings = [
-                        line.strip("= ") for line in checked.stdout.splitlines() if line.startswith("=========")
-                    ]
+                    findings = [line.strip("= ") for line in checked.stdout.splitlines() if line.startswith("=" * 9)]
                     return Solo(f"{tool}: {' '.join(findings[1:3]) or _last_words(checked.stdout)}")
             return Solo(sanitized=SANITIZER_TOOLS)
 
 
 def small_inputs(problem: LoadedProblem, seed: int) -> list[Any]:
-    """Only the batch can shrink: the other sizes are compiled in."""
+    """The problem's inputs, with a smaller batch if they are large. The other sizes are compiled in."""
     inputs = problem.inputs(seed)
     size, batch = sum(tensor.nbytes for tensor in tensors_in(inputs)), (shapes_of(inputs)[0] or (1,))[0]
-    with blaming(problem.path), torch.no_grad():
-        if size > SMALL_BYTES:
-            small = with_batch(inputs, min(batch, max(2, batch * SMALL_BYTES // size)))
-            try:
-                problem.model()(*small)
-                inputs = small
-            except RuntimeError:
-                pass  # the model ties its batch to another size
+    if size > SMALL_BYTES:
+        small, model = with_batch(inputs, min(batch, max(2, batch * SMALL_BYTES // size))), problem.model()
+        with contextlib.suppress(Exception), torch.no_grad(), CheckedIndices():  # a model may be tied to its batch
+            model(*Copies(small).arguments)
+            return small
     return inputs
 
 

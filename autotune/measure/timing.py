@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 import torch
@@ -26,14 +26,14 @@ class Timer:
         self.device, self._on_gpu = device, device.type == "cuda"
 
     def trial(self, work: Work, best_ms: float | None) -> float:
-        """The median of a few samples; of one, where that one is hopeless."""
+        """A trial's time: the median of a few samples, or one sample where that is hopeless."""
         first = self._median([self._sample(work, CROWDED_FLUSHES)])
         if not self._on_gpu or (best_ms is not None and is_hopeless(first, best_ms)):
             return first
         return self._median([self._sample(work, CROWDED_FLUSHES) for _ in range(_rounds(15 / (first + 0.2), 5, 60))])
 
     def interleaved(self, works: Sequence[Work], budget_ms: float = 400, *, crowded: bool = False) -> list[float]:
-        """Each takes its turn in every round, so that drift of clocks and heat meets all alike.
+        """The time of each work. All run in every round, so that drift of clocks and heat meets them alike.
 
         Every other sample can be a microsecond longer, whatever it times, so each work gets as many of both.
         `crowded` says that compilers run meanwhile, as they do during trials.
@@ -47,17 +47,22 @@ class Timer:
             samples.append([self._sample(work, flushes) for work in works[::order]][::order])
         return [self._median(column) for column in zip(*samples, strict=True)]
 
+    def floor(self, least_bytes: int, bfloat16_operations: int) -> tuple[float, str]:
+        """The least time that this much work takes on the device, and which of the two decides it."""
+        computing = bfloat16_operations / self._bfloat16_operations_per_ms if bfloat16_operations else 0.0
+        return max((least_bytes / self._bytes_per_ms, "memory"), (computing, "arithmetic"))
+
     @cached_property
-    def bytes_per_ms(self) -> float:
-        """The better of a copy, counting both directions, and a fill."""
+    def _bytes_per_ms(self) -> float:
+        """The bandwidth of a copy, counting both directions, or of a fill if that is better."""
         half = torch.empty(2, 2 * FLUSH_BYTES, dtype=torch.uint8, device=self.device).view(torch.float32)
         return half.nbytes / min(
             self._back_to_back(lambda: half[0].copy_(half[1])), self._back_to_back(lambda: half.fill_(1.0))
         )
 
     @cached_property
-    def bfloat16_operations_per_ms(self) -> float:
-        """On zeros, which draw the least power, so that no real data runs at a higher clock."""
+    def _bfloat16_operations_per_ms(self) -> float:
+        """The tensor cores' rate on zeros, which draw the least power, so that no real data is faster."""
         size = 8192
         matrix = torch.zeros(size, size, dtype=torch.bfloat16, device=self.device)
         return 2 * size**3 / self._back_to_back(lambda: matrix @ matrix, repeats=2)
@@ -100,6 +105,15 @@ class Timer:
     def _median(samples: Sequence[tuple[float, float]]) -> float:
         on_stream, straggling = map(statistics.median, zip(*samples, strict=True))
         return float(on_stream + (straggling if straggling > STRAGGLER_MS else 0.0))
+
+
+def over_range(times: Sequence[float]) -> float:
+    """One time for several sizes. In a geometric mean a tenth gained counts the same at each of them."""
+    return statistics.geometric_mean(times) if len(times) > 1 and all(times) else max(times)
+
+
+def each_over_range(times_by_size: Iterable[Sequence[float]]) -> list[float]:
+    return list(map(over_range, zip(*times_by_size, strict=True)))
 
 
 def _rounds(affordable: float, fewest: int, most: int) -> int:

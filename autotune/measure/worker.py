@@ -1,4 +1,4 @@
-"""The one process that runs kernels. It may die at any time; the coordinator then starts another."""
+"""The one process of a device that runs kernels. It may die at any time; the coordinator then starts another."""
 
 import contextlib
 import functools
@@ -6,9 +6,8 @@ import gc
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.cpp_extension
@@ -16,60 +15,51 @@ import torch.utils.cpp_extension
 from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.frontend.lost_arguments import keeping_arguments
-from autotune.frontend.problem.loaded import LoadedProblem, tensors_in
-from autotune.frontend.problem.ranges import Sizes, require_run_time_sizes, timed_sizes
+from autotune.frontend.problem.loaded import LoadedProblem, seed_everything, tensors_in
+from autotune.frontend.problem.ranges import Sizes, described, require_run_time_sizes, timed_sizes
 from autotune.frontend.problem.source import blaming, describe_error
-from autotune.measure import machine
-from autotune.measure.arithmetic import Layer, Probe
-from autotune.measure.bench import Bench, RangeBench, each_over_range, over_range
+from autotune.measure.arithmetic import Arithmetic, Probe
+from autotune.measure.bench import RangeBench
 from autotune.measure.build.cache import keep_files, private_folder
-from autotune.measure.build.toolchain import Check, require_compiler
 from autotune.measure.failures import blaming_candidate, is_out_of_memory
 from autotune.measure.gate.model import Gate, has_constant_output
 from autotune.measure.gate.structure import Structure
-from autotune.measure.results import Baseline, Cause, GateOptions, ModelResult, RejectedError, Setup, TrialResult
-from autotune.measure.stage_reference import StageReference
-from autotune.measure.timing import Timer, Work, synchronize
-from autotune.workers.devices import Device
+from autotune.measure.machine import Machine
+from autotune.measure.operands import OperandStore, room_on
+from autotune.measure.results import (
+    Baseline,
+    BuiltKernel,
+    Cause,
+    GateOptions,
+    ModelResult,
+    RejectedError,
+    Setup,
+    TrialResult,
+)
+from autotune.measure.stage_reference import ReferencePass
+from autotune.measure.timing import Timer, each_over_range, over_range, synchronize
 from autotune.workers.fork_server import announce
 
 BASELINE_BUDGET_MS = 100  # where there is a submission, eager is timed again beside it
 _timer_of = functools.cache(Timer)  # a device's rates are measured once, for all problems
 
 
-@dataclass(frozen=True)
-class _Survey:
-    arithmetic: dict[Layer, str]
+class _Survey(NamedTuple):
+    arithmetic: Arithmetic
     least_bytes: int
     bfloat16_operations: int
 
 
-class Worker:
+class Worker(Machine):
+    """WorkerClient calls its methods, and says what they are for."""
+
     def __init__(self) -> None:
         torch.set_grad_enabled(False)
         self._setup: Setup | None = None
-        self._benches: dict[str, Bench | RangeBench] = {}
+        self._operands: OperandStore | None = None
         self._surveys: dict[str, _Survey] = {}  # by the digest of a setup
 
-    def describe(self, spec: str | None) -> Device:
-        return machine.describe_device(spec)
-
-    def gpus(self) -> list[str]:
-        """Where there is none, the one that `describe` will miss."""
-        return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cuda"]
-
-    def receive(self, library: bytes) -> str:
-        """Its path on this machine."""
-        return str(keep_files({"kernel.so": library}) / "kernel.so")
-
-    def compiler(self, device_type: str) -> str:
-        return require_compiler(device_type)
-
-    def examine(self) -> list[Check]:
-        return machine.examine()
-
-    def survey(self, setup: Setup) -> dict[Layer, str]:
-        """How the reference rounds each convolution. Also finds out whether the problem fits."""
+    def survey(self, setup: Setup) -> Arithmetic:
         self._use(setup)
         return self._survey(setup).arithmetic
 
@@ -78,17 +68,16 @@ class Worker:
         with self._problems_fault():
             model = self._problem.model(setup.seed)
             is_constant = has_constant_output(self._problem, model, setup.seed)
-            [eager_ms] = self._time([model], self._problem.inputs(setup.seed), setup.seed, budget_ms=BASELINE_BUDGET_MS)
-        if self._problem.device.type != "cuda":
+            [eager_ms] = self._time(setup, [model], self._problem.inputs(setup.seed), budget_ms=BASELINE_BUDGET_MS)
+        if not self._on_gpu:
             return Baseline(eager_ms, is_constant)
         return Baseline(eager_ms, is_constant, self._survey(setup, model).arithmetic, *self._floor(setup))
 
     def eager_and_compiled(self, setup: Setup) -> list[float]:
-        """Their times, for a problem that has no submission."""
         self._use(setup)
         with self._problems_fault():
             model, inputs = self._problem.model(setup.seed), self._problem.inputs(setup.seed)
-            return self._time([model, self._compiled(setup, inputs)], inputs, setup.seed)
+            return self._time(setup, [model, self._compiled(setup, inputs)], inputs)
 
     def release(self) -> None:
         """Gives back all memory of the present problem, and keeps the context for the next."""
@@ -96,80 +85,93 @@ class Worker:
             torch.compiler.reset()
         if self._setup is not None:
             self._problem.unload()
-        self._setup, self._benches = None, {}
+        self._setup = self._operands = None
         gc.collect()
         torch.cuda.empty_cache()
 
-    def prepare(self, setup: Setup, name: str, stage: StageReference, input_seed: int) -> None:
+    def prepare(self, setup: Setup, key: str, source: ReferencePass | None = None, input_seed: int = 0) -> bool:
+        """Sets up the bench of the stage with that key. False where it needs `source`, to find the operands."""
         self._use(setup)
-        if name in self._benches:
-            return
-        if self._problem.device.type == "cuda" and torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[1] // 4:
-            self._benches.clear()
         with self._problems_fault():
-            if setup.problem.vary:
-                arithmetic = self._survey(setup).arithmetic if self._problem.device.type == "cuda" else {}
-                self._benches[name] = RangeBench(self._problem, stage, setup.seed, input_seed, arithmetic)
-            else:
-                self._benches[name] = Bench(self._problem, stage, setup.seed, input_seed)
+            if source:
+                self._operands = None
+                self._operands = self._gathered(setup, source, input_seed)
+            return bool(self._operands and self._operands.bench(key))
 
-    def measure(self, name: str, code: str, library: str, best_ms: float | None) -> TrialResult | None:
-        """None where an earlier candidate turns out to have spoiled the bench: prepare and ask again."""
-        bench = self._benches[name]
+    def measure(self, key: str, kernel: BuiltKernel, best_ms: float | None) -> TrialResult | None:
+        """A trial's result, or None where an earlier kernel turns out to have spoiled the bench: prepare it again."""
+        bench = self._bench(key)
         try:
-            return bench.measure(name, code, library, self._timer, best_ms)
+            return bench.measure(kernel, self._timer, best_ms)
         except RejectedError as miss:
             if miss.cause == Cause.CRASH or (miss.cause != Cause.MEMORY and bench.is_intact()):
-                return miss.verdict()
-            self._benches.clear()
-            return miss.verdict() if miss.cause == Cause.MEMORY else None
+                return miss.result()
+            self._operands = None
+            return miss.result() if miss.cause == Cause.MEMORY else None
 
-    def race(self, name: str, entrants: Sequence[tuple[str, str]]) -> list[float] | None:
-        announce("racing")
+    def retime(self, setup: Setup, key: str, kernels: Sequence[BuiltKernel]) -> list[float] | None:
+        announce("timing")
         try:
-            return self._benches[name].race(name, entrants, self._interleaved)
+            return self._bench(key).retime(kernels, functools.partial(self._timer.interleaved, crowded=setup.crowded))
         except RejectedError:
             return None
 
-    def judge(self, setup: Setup, text: str, path: Path, gate_options: GateOptions) -> ModelResult:
-        """Gates a submission, and then times it."""
+    def judge(self, setup: Setup, text: str, path: Path, options: GateOptions) -> ModelResult:
         announce("building")
         self._use(setup)
-        self._benches.clear()
-        on_gpu = self._problem.device.type == "cuda"
-        probed = self.survey(setup) if on_gpu and gate_options.whole_gate else {}
+        self._operands = None
+        beside_eager = self._on_gpu and options.whole_gate
+        probed = self.survey(setup) if beside_eager else {}
         try:
             with private_folder() as fresh:
-                # Neither an old build nor its lock can then decide the verdict.
-                os.environ["TORCH_EXTENSIONS_DIR"] = gate_options.extensions or str(fresh)
-                submission = self._construct(text, path, gate_options.libraries, setup.seed)
-                arithmetic = probed if gate_options.arithmetic is None else gate_options.arithmetic
+                # Neither an old build nor its lock can then decide the result.
+                os.environ["TORCH_EXTENSIONS_DIR"] = options.extensions or str(fresh)
+                submission = self._construct(text, path, options.libraries, setup.seed)
+                arithmetic = probed if options.arithmetic is None else options.arithmetic
                 with self._problems_fault():
                     gate = Gate(self._problem, submission, arithmetic, setup.seed)
-                    errors = gate.run() if gate_options.whole_gate else gate.run_first_check()
-            models: list[Any] = [
-                submission,
-                *[gate.model] * (on_gpu and gate_options.whole_gate or gate_options.against_compile),
-            ]
+                    errors = gate.run() if options.whole_gate else gate.run_first_check()
+            models: list[Any] = [submission, gate.model] if beside_eager or options.against_compile else [submission]
             inputs = self._problem.inputs(setup.seed)
-            if gate_options.against_compile:
+            if options.against_compile:
                 models.append(self._compiled(setup, inputs))
             with blaming_candidate():
-                times = self._time(models, inputs, setup.seed)
-                peaks = [_peak_bytes(model, inputs) for model in models[:2] if on_gpu]
+                ms, *others = self._time(setup, models, inputs)
+                peaks = [_peak_bytes(model, inputs) for model in models[:2] if self._on_gpu]
         except RejectedError as miss:
-            return ModelResult(miss.verdict())
-        baselines = dict(zip(("eager_ms", "compile_ms"), times[1:], strict=False))
-        floor_ms, floor_by = self._floor(setup) if baselines and on_gpu else (None, None)
-        too_fast = ["The time is under the floor: look for work that is left out."] * (times[0] < (floor_ms or 0))
-        verdict = TrialResult(ms=times[0], notes=(*gate.notes, *too_fast), **errors.figures())  # type: ignore[arg-type]
-        measured: dict[str, Any] = baselines | dict(zip(("peak_bytes", "eager_peak_bytes"), peaks, strict=False))
-        return ModelResult(verdict, tuple(gate.checks), floor_ms=floor_ms, floor_by=floor_by, **measured)
+            return ModelResult(miss.result())
+        figures: dict[str, Any] = dict(zip(("eager_ms", "compile_ms"), others, strict=False))
+        figures |= zip(("peak_bytes", "eager_peak_bytes"), peaks, strict=False)
+        if others and self._on_gpu:
+            figures["floor_ms"], figures["floor_by"] = self._floor(setup)
+            if ms < figures["floor_ms"]:
+                gate.notes.append("The time is under the floor: look for work that is left out.")
+        return ModelResult(
+            TrialResult(ms=ms, notes=tuple(gate.notes), **errors.figures()), tuple(gate.checks), **figures
+        )
+
+    def _bench(self, key: str) -> RangeBench:
+        bench = self._operands and self._operands.bench(key)
+        assert bench, "`prepare` comes first"
+        return bench
+
+    def _gathered(self, setup: Setup, source: ReferencePass, input_seed: int) -> OperandStore:
+        """The operands at each size that is timed."""
+        store = OperandStore(source, self._problem.device, room_on(self._problem.device))
+        # cuDNN's arithmetic changes with the shape and a kernel's does not, so the highest size decides for all.
+        arithmetic = self.survey(setup) if setup.problem.vary and self._on_gpu else {}
+        for at, sizes in enumerate(timed_sizes(self._problem)):
+            problem = self._problem.at(sizes if at else {})
+            model, inputs = problem.model(setup.seed), problem.inputs(input_seed)
+            seed_everything(setup.seed)
+            store.gather(model, inputs, described([sizes]) if sizes else "", arithmetic if at else {})
+            del model, inputs
+        return store
 
     def _construct(self, text: str, path: Path, libraries: Mapping[str, str], seed: int) -> torch.nn.Module:
-        """In the problem's own globals, as the evaluator does it."""
-        namespace, device = dict(self._problem.namespace), self._problem.device
-        if device.type == "cpu":
+        """The submission's ModelNew. Its text runs in the problem's own globals, as under the evaluator."""
+        namespace = dict(self._problem.namespace)
+        if not self._on_gpu:
             _refuse_cuda_builds(path)
         with blaming_candidate():
             try:
@@ -179,11 +181,11 @@ class Worker:
             if "ModelNew" not in namespace:
                 raise InputError(f"{path} defines no ModelNew.")
             for name, library in libraries.items():
-                namespace[name.upper()].load(device, library)
+                namespace[name.upper()].load(self._problem.device, library)
             return self._problem.construct(namespace["ModelNew"], seed)  # type: ignore[no-any-return]
 
     def _compiled(self, setup: Setup, inputs: Sequence[Any]) -> Any:
-        """A model of its own, under torch.compile and past its first call."""
+        """Another instance of the model, under torch.compile and past its first call."""
         announce("building")
         with self._problems_fault():
             model = self._problem.model(setup.seed)
@@ -195,17 +197,12 @@ class Worker:
             raise InputError(f"torch.compile fails on {describe_error(error, self._problem.path)}") from None
         return compiled
 
-    def _time(self, models: Sequence[Any], inputs: Sequence[Any], seed: int, **budget: float) -> list[float]:
-        """On `inputs`, and under --vary at the other sizes of the range too."""
-        announce("racing")
-        cases = [inputs, *(self._problem.at(sizes).inputs(seed) for sizes in timed_sizes(self._problem)[1:])]
-        return each_over_range(
-            self._interleaved([functools.partial(model, *case) for model in models], **budget) for case in cases
-        )
-
-    def _interleaved(self, works: Sequence[Work], **budget: float) -> list[float]:
-        assert self._setup
-        return self._timer.interleaved(works, **budget, crowded=self._setup.crowded)
+    def _time(self, setup: Setup, models: Sequence[Any], inputs: Sequence[Any], **budget: float) -> list[float]:
+        """The models' times on `inputs`, and under --vary at the other sizes of the range too."""
+        announce("timing")
+        cases = [inputs, *(self._problem.at(sizes).inputs(setup.seed) for sizes in timed_sizes(self._problem)[1:])]
+        calls = ([functools.partial(model, *case) for model in models] for case in cases)
+        return each_over_range(self._timer.interleaved(each, **budget, crowded=setup.crowded) for each in calls)
 
     def _survey(self, setup: Setup, model: torch.nn.Module | None = None, sizes: Sizes | None = None) -> _Survey:
         if (key := digest(setup, sizes)) not in self._surveys:
@@ -219,13 +216,9 @@ class Worker:
         return self._surveys[key]
 
     def _floor(self, setup: Setup) -> tuple[float, str]:
-        floors = [self._floor_of(self._survey(setup, sizes=sizes)) for sizes in (None, *timed_sizes(self._problem)[1:])]
+        surveys = [self._survey(setup, sizes=sizes) for sizes in (None, *timed_sizes(self._problem)[1:])]
+        floors = [self._timer.floor(each.least_bytes, each.bfloat16_operations) for each in surveys]
         return over_range([ms for ms, _ in floors]), floors[0][1]
-
-    def _floor_of(self, survey: _Survey) -> tuple[float, str]:
-        operations = survey.bfloat16_operations
-        computing = operations / self._timer.bfloat16_operations_per_ms if operations else 0.0
-        return max((survey.least_bytes / self._timer.bytes_per_ms, "memory"), (computing, "arithmetic"))
 
     def _use(self, setup: Setup) -> None:
         if setup == self._setup:
@@ -239,32 +232,27 @@ class Worker:
         if setup.helpers:
             sys.path.append(str(keep_files({name: text.encode() for name, text in setup.helpers.items()})))
         self._problem = LoadedProblem(setup.problem, device, weights_on_device=setup.weights_on_device)
-        self._timer = _timer_of(device)
-        self._setup, self._benches = setup, {}
+        self._timer, self._on_gpu = _timer_of(device), device.type == "cuda"
+        self._setup, self._operands = setup, None
 
     @contextlib.contextmanager
     def _problems_fault(self) -> Iterator[None]:
-        """For code that runs the reference; a candidate's rejection goes through."""
-        rejection = None
+        """Blames the problem for what is raised inside, but for a candidate's rejection."""
+        problem = self._problem
         try:
-            with blaming(self._problem.path), keeping_arguments():
-                try:
-                    yield
-                except RejectedError as miss:
-                    rejection = miss
+            with blaming(problem.path), keeping_arguments():
+                yield
         except InputError as error:
+            if isinstance(error.__cause__, RejectedError):
+                raise error.__cause__ from None
             if is_out_of_memory(error.__cause__):
                 advice = "Checking needs room for two copies of the inputs and outputs; make it smaller with --set."
-                raise InputError(
-                    f"{self._problem.path} does not fit in the memory of {self._problem.device}. {advice}"
-                ) from None
+                raise InputError(f"{problem.path} does not fit in the memory of {problem.device}. {advice}") from None
             raise
-        if rejection:
-            raise rejection
 
 
 def _peak_bytes(model: torch.nn.Module, inputs: Sequence[Any]) -> int:
-    """As asked for: the allocator's rounding depends on what it happens to hold."""
+    """The most memory that a call asks for. What it is given depends on what the allocator happens to hold."""
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_stats()["requested_bytes.all.current"]
     model(*inputs)
@@ -272,7 +260,7 @@ def _peak_bytes(model: torch.nn.Module, inputs: Sequence[Any]) -> int:
 
 
 def _refuse_cuda_builds(path: Path) -> None:
-    """On the host, a kernel that needs a GPU is not wrong: it cannot be judged."""
+    """Makes a CUDA build an InputError: on the host, a kernel that needs a GPU is not wrong, it cannot be checked."""
     original = torch.utils.cpp_extension.load_inline
 
     def load_inline(name: str, cpp_sources: Any, cuda_sources: Any = None, *arguments: Any, **options: Any) -> Any:

@@ -15,7 +15,7 @@ class RunawayError(InputError):
 
 
 def call_users_code(remote: Remote, path: Path, method: str, *arguments: object, timeout: float = 900) -> Any:
-    """For calls that run only the problem. One death may come from outside; two are the file's."""
+    """Makes a call that runs only the problem. One death may come from outside; two are the file's."""
     for _attempt in range(2):
         try:
             return remote.call(method, *arguments, timeout=timeout)
@@ -27,7 +27,7 @@ def call_users_code(remote: Remote, path: Path, method: str, *arguments: object,
 
 
 def ask_about_machine(worker: Remote, method: str, *arguments: object) -> Any:
-    """For calls that run nothing but torch."""
+    """Makes a call that runs nothing but torch."""
     return call_users_code(worker, Path("torch"), method, *arguments)
 
 

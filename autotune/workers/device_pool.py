@@ -1,6 +1,7 @@
 """The devices that measure and the cores that build, and finding those of this machine."""
 
 import contextlib
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -34,7 +35,7 @@ class DeviceWorker:
 
 @dataclass(frozen=True)
 class DevicePool:
-    """All its devices are of one model, so that their timings compare."""
+    """Workers and builders. All its devices are of one model, so that their timings compare."""
 
     stations: Sequence[DeviceWorker]
     builders: Sequence[Host]  # one entry for each build at a time
@@ -47,10 +48,9 @@ class DevicePool:
         return self.stations[0].device
 
     def with_compiler(self) -> "DevicePool":
-        """Raises InputError where there is none."""
-        return replace(
-            self, compiler=self.compiler or ask_about_machine(self.stations[0].worker, "compiler", self.device.type)
-        )
+        """The pool with its compiler's version. Raises InputError where there is none."""
+        compiler = self.compiler or ask_about_machine(self.stations[0].worker, "compiler", self.device.type)
+        return replace(self, compiler=compiler)
 
     @property
     def workers(self) -> list[dict[str, Any]]:
@@ -72,21 +72,21 @@ class DevicePool:
 def local_device_pool(
     stack: contextlib.ExitStack, fork_server: ForkServer, device: str | None, *, jobs: int | None, spare: bool
 ) -> DevicePool:
-    """With `spare`, builders leave cores to the workers of GPUs."""
+    """The pool of this machine. With `spare`, builders leave cores to the workers of GPUs."""
     import joblib  # slow to import
 
     specs: Sequence[str | None] = device_specs(device) if device else [None]
-    found = stations_of(stack, fork_server, specs)
-    stations, left_out = of_one_model(found)
+    found = workers_on(stack, fork_server, specs)
+    workers, left_out = of_one_model(found)
     if left_out and specs != [ALL]:
         models = ", ".join(f"{each} is {each.device.name}" for each in found)
         raise InputError(f"--device names GPUs of different models, whose timings do not compare: {models}.")
-    jobs = jobs or cores_for_builds(joblib.cpu_count(), stations if spare else [])
-    return DevicePool(stations, [fork_server] * jobs, left_out)
+    jobs = jobs or cores_for_builds(joblib.cpu_count(), workers if spare else [])
+    return DevicePool(workers, [fork_server] * jobs, left_out)
 
 
-def stations_of(stack: contextlib.ExitStack, host: Host, specs: Sequence[str | None]) -> list[DeviceWorker]:
-    """The first worker describes them all, and the others start when they get work."""
+def workers_on(stack: contextlib.ExitStack, host: Host, specs: Sequence[str | None]) -> list[DeviceWorker]:
+    """A worker for each device. The first describes all devices, and the others start when they get work."""
 
     def worker() -> Remote:
         return stack.enter_context(contextlib.closing(Remote(host, WORKER)))
@@ -94,21 +94,21 @@ def stations_of(stack: contextlib.ExitStack, host: Host, specs: Sequence[str | N
     first = worker()
     specs = ask_about_machine(first, "gpus") if specs == [ALL] else specs
     devices = [ask_about_machine(first, "describe", spec) for spec in specs]
-    return [DeviceWorker(device, worker() if place else first) for place, device in enumerate(devices)]
+    return [DeviceWorker(device, worker() if at else first) for at, device in enumerate(devices)]
 
 
-def of_one_model(stations: Sequence[DeviceWorker]) -> tuple[list[DeviceWorker], list[str]]:
-    """Those of the commonest model, and a word on each of the others. A tie falls the same way every time."""
-    models = [f"{each.device.name} with torch {each.device.torch}" for each in stations]
-    chosen = max(sorted(models, reverse=True), key=models.count)
-    return [each for each, model in zip(stations, models, strict=True) if model == chosen], [
+def of_one_model(workers: Sequence[DeviceWorker]) -> tuple[list[DeviceWorker], list[str]]:
+    """The workers of the commonest model, and a word on each of the others. A tie falls the same way every time."""
+    models = {each: f"{each.device.name} with torch {each.device.torch}" for each in workers}
+    chosen = statistics.mode(sorted(models.values(), reverse=True))
+    return [each for each in workers if models[each] == chosen], [
         f"{each} is left out: it is {model}, and its timings would not compare with those of {chosen}."
-        for each, model in zip(stations, models, strict=True)
+        for each, model in models.items()
         if model != chosen
     ]
 
 
 def cores_for_builds(cores: int, beside: Sequence[DeviceWorker]) -> int:
-    """A GPU's worker needs a core, and the coordinator another: a late launch would count as the kernel's time."""
-    gpus = sum(station.device.is_gpu for station in beside)
+    """The cores less one for each GPU's worker and the coordinator: a late launch would count as the kernel's time."""
+    gpus = sum(each.device.is_gpu for each in beside)
     return max(1, cores - gpus - bool(gpus))

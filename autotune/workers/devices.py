@@ -25,7 +25,7 @@ class Device:
 
 
 def device_specs(text: str) -> list[str]:
-    """One for each worker, or only ALL."""
+    """The devices that --device names: one for each worker, or only ALL."""
     specs = [spec.strip() for spec in text.split(",")]
     if specs == [ALL] or set(specs) == {"cpu"}:
         return specs

@@ -63,14 +63,14 @@ def main(control_descriptor: int) -> None:
 
 
 def announce(phase: str) -> None:
-    """From a child: it is alive and begins that phase, so its caller starts that phase's time-out."""
+    """Tells a child's caller that it is alive and begins that phase, which starts that phase's time-out."""
     for connection in _caller:
         connection.send(phase)
 
 
 @contextlib.contextmanager
 def _without_gpus() -> Iterator[None]:
-    """torch's extension builder asks whether there is a GPU, and CUDA is unusable after a fork once it was asked.
+    """Hides the GPUs: torch's extension builder asks for one, and CUDA is unusable after a fork once it was asked.
 
     torch can ask NVML instead, but turns to CUDA for a MIG device or where NVML fails. With no GPU visible, it
     asks neither.
@@ -127,7 +127,7 @@ def _serve(connection: Connection) -> None:
 def _end(leader: int) -> int:
     """Kills a child's session, and returns the child's exit code."""
     os.kill(leader, signal.SIGKILL)
-    while members := _living_members(leader):
+    while members := [pid for pid, state in _members(leader) if state != "Z"]:
         for pid in members:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -139,12 +139,8 @@ def _end(leader: int) -> int:
     return code
 
 
-def _living_members(session: int) -> list[int]:
-    return [pid for pid, state in _members(session) if state != "Z"]
-
-
 def _members(session: int) -> list[tuple[int, str]]:
-    """ninja gives each compiler a process group of its own, so only the session holds them all."""
+    """The id and state of a session's processes. A process group would miss the compilers: ninja gives each its own."""
     found = []
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(OSError):

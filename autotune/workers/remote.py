@@ -40,7 +40,7 @@ class Host(Protocol):
         """A child's connection, and its lifeline."""
 
     def require_alive(self) -> None:
-        """Before a failure is blamed on what ran there. Raises NodeLostError."""
+        """Raises NodeLostError if it is gone. Ask before a failure is blamed on what ran there."""
 
 
 def launch(module: str, control: int, prelude: str = "") -> subprocess.Popen[bytes]:
@@ -68,8 +68,16 @@ def request_child(control: socket.socket, request: bytes) -> tuple[Connection, s
         return Connection(work.detach()), lifeline
 
 
+def end_child(lifeline: socket.socket) -> bytes:
+    """Has a child's fork server end it. Returns its packed exit code, or no bytes where the fork server is dead."""
+    with lifeline, contextlib.suppress(OSError):
+        lifeline.shutdown(socket.SHUT_WR)
+        return lifeline.recv(4)
+    return b""
+
+
 class ForkServer:
-    """Starts the fork server of fork server.py. Leaving the block ends it and all its children."""
+    """Starts this machine's fork server. Leaving the block ends it and all its children."""
 
     is_remote = is_lost = False
 
@@ -107,7 +115,7 @@ class ForkServer:
         return child
 
     def require_alive(self) -> None:
-        """This machine is."""
+        """Does nothing: this machine is not lost while the coordinator runs."""
 
 
 class Remote:
@@ -138,7 +146,7 @@ class Remote:
             raise CancelledError
 
     def result(self, timeout: float | None = None, phases: Mapping[str, float] | None = None) -> Any:
-        """`phases` gives the time-out that begins anew whenever the child announces one."""
+        """The call's result. `phases` gives the time-out that begins anew whenever the child announces one."""
         assert self._child is not None
         connection = self._child[0]
         try:
@@ -147,10 +155,10 @@ class Remote:
                     break
                 timeout = (phases or {}).get(message, timeout)
             else:
-                self._bury()
+                self._close_failed()
                 raise LostError(f"no result after {timeout:g} s", timed_out=True)
         except (EOFError, OSError):
-            code = self._bury()
+            code = self._close_failed()
             cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             raise LostError(f"the process {cause}", killed=code == -signal.SIGKILL) from None
         value, error = message
@@ -159,7 +167,7 @@ class Remote:
         return value
 
     def dismiss(self) -> None:
-        """From another thread: ends the child for good. A call in progress raises CancelledError, as do later ones."""
+        """Ends the child for good, from another thread. A call in progress raises CancelledError, as do later ones."""
         self._is_dismissed = True
         if child := self._child:
             with contextlib.suppress(OSError):
@@ -170,12 +178,11 @@ class Remote:
         if self._child is None:
             return 0
         (connection, lifeline), self._child, self.calls = self._child, None, 0
-        with connection, lifeline, contextlib.suppress(OSError, struct.error):
-            lifeline.shutdown(socket.SHUT_WR)
-            return int(struct.unpack("i", lifeline.recv(4))[0])
-        return -signal.SIGKILL
+        with connection:
+            code = end_child(lifeline)
+        return int(struct.unpack("i", code)[0]) if code else -signal.SIGKILL
 
-    def _bury(self) -> int:
+    def _close_failed(self) -> int:
         """Closes a child that has failed, and raises where that was not its own doing."""
         code = self.close()
         if self._is_dismissed:

@@ -13,10 +13,11 @@ from autotune.frontend.problem.loaded import META, LoadedProblem, shapes_of
 from autotune.frontend.problem.ranges import gated_sizes, timed_sizes
 from autotune.frontend.problem.shrink import shrink
 from autotune.frontend.problem.source import Problem
-from autotune.measure.bench import Bench, RangeBench
+from autotune.measure.bench import Bench
 from autotune.measure.gate.model import Gate
-from autotune.measure.results import RejectedError, TrialResult
-from autotune.measure.stage_reference import stage_reference
+from autotune.measure.results import RejectedError, Setup, TrialResult
+from autotune.measure.stage_reference import reference_pass
+from autotune.measure.worker import Worker
 from autotune.suite.problems import find_entrants
 from tests.helpers.harness import Export, autotune
 
@@ -119,12 +120,14 @@ def test_a_trials_time_is_the_geometric_mean_over_the_range(monkeypatch):
     [stage] = export.plan.stages.values()
 
     def by_length(bench, *arguments):
-        [length] = (shape[1] for shape in shapes_of(bench._arguments) if len(shape) == 3)
+        [length] = (shape[1] for shape in shapes_of(bench._operands) if len(shape) == 3)
         return TrialResult(ms=length, error=1 / length)
 
     monkeypatch.setattr(Bench, "measure", by_length)
-    bench = RangeBench(export.problem, stage_reference(export.plan.tuned, stage), 0, 0, {})
-    verdict = bench.measure("", "", "", None, None)
+    with torch.enable_grad():  # which a worker switches off
+        worker = Worker()
+        worker.prepare(Setup(export.plan.problem, "cpu", 0), stage.key, reference_pass(export.plan.tuned))
+        verdict = worker.measure(stage.key, None, None)
     assert (verdict.ms, verdict.error) == (pytest.approx((4 * 9 * 32) ** (1 / 3)), 1 / 4)
 
 

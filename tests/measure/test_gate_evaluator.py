@@ -42,9 +42,10 @@ def test_labels_that_the_model_needs_as_integers_are_noted(device):
 
 
 def test_an_index_is_not_rounded_out_of_range(device):
-    problem = problem_of("x[:, at.long()]", "torch.rand(4, 512), torch.tensor([3, 511])", parameters="x, at")
-    notes = gate(replace(problem, dtype="bfloat16"), lambda self, x, at: x[:, at.long()], device).notes
+    problem = problem_of("x[at.long()]", "torch.rand(512, 4), torch.tensor([3, 511])", parameters="x, at")
+    notes = gate(replace(problem, dtype="bfloat16"), lambda self, x, at: x[at.long()], device).notes
     assert "if input 1 holds indices: its cast to torch.bfloat16 rounds 511 to 512." in notes[-1]
+    assert "Not checked with other batch sizes" in notes[0] and "index takes values from -1 to 0, not 3" in notes[0]
 
 
 @pytest.mark.parametrize(("scale", "is_noted"), [(1.0, True), (1e-6, False)])

@@ -75,8 +75,8 @@ def test_a_module_keeps_structure_and_state_with_gradients(monkeypatch, old, new
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", "")  # which the gate sets
     text = problem_text("self.last = x + 1\nreturn x * 2, x", "torch.rand(4, 9)")
     module = text.replace(old, new) + "\nModelNew, WARNED = Model, set()"
-    judgement = ModuleGate().run(Setup(Problem(PROBLEMS / "p.py", text), "cpu", 0), module, ModelResult(TrialResult()))
-    assert re.search(message, judgement.verdict.detail)
+    result = ModuleGate().run(Setup(Problem(PROBLEMS / "p.py", text), "cpu", 0), module, ModelResult(TrialResult()))
+    assert re.search(message, result.verdict.detail)
 
 
 def test_a_result_inside_an_object_is_not_taken_for_constant():

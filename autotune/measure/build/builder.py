@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import struct
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,12 +16,13 @@ import torch
 from autotune import runtime
 from autotune.digest import digest
 from autotune.errors import InputError
-from autotune.measure.build.binary import fingerprint
-from autotune.measure.build.cache import cache_folder, private_folder
+from autotune.measure.build.cache import cache_folder, private_folder, writing_to_cache
 from autotune.measure.build.result import Build, first_error, resources
 from autotune.measure.build.toolchain import remedy_for
 
 _OUT_OF_SPACE = ("No space left on device", "Disk quota exceeded", "File size limit exceeded", "File too large")
+# The host's code and constants, and the device's. The other sections hold names and paths, which always differ.
+_PROGRAM_SECTIONS = (b".text", b".rodata", b".data", b".nv_fatbin")
 
 
 class Builder:
@@ -30,12 +32,9 @@ class Builder:
 
     def build(self, source: str, arch: str, compiler: str) -> Build:
         recipe = (runtime.PYTHON_ENTRY, runtime.CUDA_FLAGS, runtime.HOST_FLAGS)
-        key = digest(source, arch, compiler, str(torch.__version__), *recipe)
-        entry = cache_folder() / key
-        try:
+        entry = cache_folder() / digest(source, arch, compiler, str(torch.__version__), *recipe)
+        with writing_to_cache():
             return _cached(entry) or _publish(source, arch, entry)
-        except OSError as error:
-            raise InputError(f"Cannot write to the build cache {cache_folder()}: {error.strerror or error}.") from None
 
     def import_submission(self, text: str, extensions: str) -> Build:
         """Lets a submission build itself in that folder, where the worker will find the work done."""
@@ -48,7 +47,7 @@ class Builder:
         return Build(extensions)
 
     def packed(self, method: str, *arguments: str) -> Build:
-        """With the library itself, for a worker on another machine."""
+        """A build that holds its library's bytes, for a worker on another machine."""
         if method == "import_submission":  # ninja's folders do not survive a move, so that worker builds for itself
             return Build("")
         build = self.build(*arguments)
@@ -56,17 +55,17 @@ class Builder:
 
 
 def _cached(entry: Path) -> Build | None:
-    """Loading a truncated library would kill the worker, so each is checked first."""
+    """The cache's build, if it is whole: loading a truncated library would kill the worker."""
     with contextlib.suppress(OSError, ValueError, KeyError):
         record = json.loads(entry.with_suffix(".json").read_text())
         library = entry.with_name(f"{entry.name}-{record['checksum']}.so")
         if _checksum(library) == record["checksum"]:
-            return Build(str(library), **record["facts"])
+            return Build(str(library), **record["fields"])
     return None
 
 
 def compile_in(folder: Path, source: str, arch: str) -> Build:
-    """Past the cache. Raises OSError where the disk is full."""
+    """Compiles in that folder, past the cache. Raises OSError where the disk is full."""
     log_path = folder / "log"
     try:
         with _output_to(log_path):
@@ -79,7 +78,7 @@ def compile_in(folder: Path, source: str, arch: str) -> Build:
             raise OSError(_OUT_OF_SPACE[0]) from None
         return Build(None, first_error(log if isinstance(error, RuntimeError) else str(error.__cause__ or error)))
     registers, spill_bytes = resources(log_path.read_text(errors="replace"))
-    return Build(library, registers=registers, spill_bytes=spill_bytes, binary=fingerprint(Path(library)))
+    return Build(library, registers=registers, spill_bytes=spill_bytes, binary=_fingerprint(Path(library)))
 
 
 def _publish(source: str, arch: str, entry: Path) -> Build:
@@ -88,8 +87,8 @@ def _publish(source: str, arch: str, entry: Path) -> Build:
         if build.library is None:
             return _failed(build.error)
         library = Path(build.library)
-        facts = {name: getattr(build, name) for name in ("registers", "spill_bytes", "binary")}
-        record = {"checksum": _checksum(library), "facts": facts}
+        fields = {name: getattr(build, name) for name in ("registers", "spill_bytes", "binary")}
+        record = {"checksum": _checksum(library), "fields": fields}
         (folder / "record").write_text(json.dumps(record))
         published = library.replace(entry.with_name(f"{entry.name}-{record['checksum']}.so"))
         (folder / "record").replace(entry.with_suffix(".json"))
@@ -97,7 +96,7 @@ def _publish(source: str, arch: str, entry: Path) -> Build:
 
 
 def _failed(error: str) -> Build:
-    """A study would keep the toolchain's fault as the candidate's, and never try that one again."""
+    """A failed build. The toolchain's own fault raises, or a study would hold it against the candidate for good."""
     if remedy := remedy_for(error):
         raise InputError(f"No kernel can be built here: {error.rstrip('.')}. {remedy}")
     return Build(None, error)
@@ -107,9 +106,21 @@ def _checksum(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
 
 
+def _fingerprint(library: Path) -> str:
+    """A digest that is equal for libraries of the same program. They are 64-bit little-endian ELF files."""
+    data = library.read_bytes()
+    table, entry_size, count, names_index = struct.unpack_from("<Q10xHHH", data, 0x28)
+    sections = [struct.unpack_from("<I20xQQ", data, table + number * entry_size) for number in range(count)]
+    names = data[sections[names_index][1] :]
+    program = (
+        data[at : at + size] for name, at, size in sections if names[name : names.index(0, name)] in _PROGRAM_SECTIONS
+    )
+    return hashlib.sha256(b"".join(program)).hexdigest()[:16]
+
+
 @contextlib.contextmanager
 def _output_to(path: Path) -> Iterator[None]:
-    """ninja writes to the descriptors themselves."""
+    """Redirects standard output and error by their descriptors, to which ninja writes."""
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     with path.open("w") as log:
         try:

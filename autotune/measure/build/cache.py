@@ -21,13 +21,19 @@ def cache_folder() -> Path:
 
 
 @contextlib.contextmanager
-def private_folder() -> Iterator[Path]:
-    """Under the cache, so that a rename is atomic and what a killed build leaves is found again."""
-    attempts = cache_folder() / "attempts"
+def writing_to_cache() -> Iterator[None]:
     try:
-        attempts.mkdir(parents=True, exist_ok=True)
+        yield
     except OSError as error:
-        raise InputError(f"Cannot write to the build cache {cache_folder()}: {error.strerror}.") from None
+        raise InputError(f"Cannot write to the build cache {cache_folder()}: {error.strerror or error}.") from None
+
+
+@contextlib.contextmanager
+def private_folder() -> Iterator[Path]:
+    """A temporary folder under the cache, so that a rename is atomic and what a killed build leaves is found again."""
+    attempts = cache_folder() / "attempts"
+    with writing_to_cache():
+        attempts.mkdir(parents=True, exist_ok=True)
     for old in attempts.iterdir():
         with contextlib.suppress(OSError):
             if time.time() - old.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
@@ -40,13 +46,11 @@ def keep_files(files: Mapping[str, bytes]) -> Path:
     """The folder, named by its content, that now holds these files from another machine."""
     checksums = sorted((name, hashlib.sha256(content).hexdigest()) for name, content in files.items())
     folder = cache_folder() / "received" / digest(checksums)
-    try:
+    with writing_to_cache():
         for name, content in files.items():
             if not (folder / name).is_file() or (folder / name).read_bytes() != content:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 with private_folder() as draft:
                     (draft / "file").write_bytes(content)
                     (draft / "file").replace(folder / name)
-    except OSError as error:
-        raise InputError(f"Cannot write to the build cache {cache_folder()}: {error.strerror}.") from None
     return folder

@@ -16,7 +16,7 @@ Ticket = TypeVar("Ticket")
 
 
 class BuildPool(Generic[Ticket]):
-    """Each of joblib's threads tends one builder process. Results come in the order they finish."""
+    """Builder processes, each tended by one of joblib's threads. Results come in the order they finish."""
 
     def __init__(self, hosts: Sequence[Host], *, timeout: float, builds_per_process: int) -> None:
         """`hosts` has an entry for each build at a time."""
@@ -28,20 +28,19 @@ class BuildPool(Generic[Ticket]):
         self._closed = False
         self._waiting: queue.SimpleQueue[tuple[Ticket, Job] | None] = queue.SimpleQueue()
         self._done = Outcomes[tuple[Ticket, Build]]()
-        # With one job joblib would run the lane in our own thread.
+        # With one job joblib would run it in our own thread.
         parallel = joblib.Parallel(max(2, self.jobs), backend="threading", return_as="generator")
-        self._lanes = parallel(joblib.delayed(self._lane)(builder) for builder in self._builders)
+        self._threads = parallel(joblib.delayed(self._tend)(builder) for builder in self._builders)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed = True
-        for _lane in range(self.jobs):
-            self._waiting.put(None)
         for builder in self._builders:
+            self._waiting.put(None)
             builder.dismiss()
-        list(self._lanes)
+        list(self._threads)
 
     def submit(self, ticket: Ticket, job: Job) -> None:
         self._waiting.put((ticket, job))
@@ -49,7 +48,7 @@ class BuildPool(Generic[Ticket]):
     def next_done(self, timeout: float | None = None) -> tuple[Ticket, Build] | None:
         return self._done.take(timeout)
 
-    def _lane(self, builder: Remote) -> None:
+    def _tend(self, builder: Remote) -> None:
         try:
             while (job := self._waiting.get()) and not self._closed:
                 try:
@@ -67,7 +66,7 @@ class BuildPool(Generic[Ticket]):
             builder.close()
 
     def _build(self, builder: Remote, job: Job) -> Build:
-        """A builder that was killed from outside is no fault of the candidate, so it gets a second try."""
+        """Runs a job. A builder that was killed from outside is no fault of the candidate, so it gets a second try."""
         method, *arguments = ("packed", *job) if builder.host.is_remote else job
         for _attempt in range(2):
             try:

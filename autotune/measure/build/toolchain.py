@@ -33,7 +33,7 @@ def nvcc() -> Check:
 
 
 def remedy_for(error: str) -> str | None:
-    """For a build's error that is the toolchain's, and that any kernel would meet."""
+    """The remedy for a build's error that is the toolchain's, and that any kernel would meet."""
     if re.search(r"-lcudart|cuda_runtime\.h: No such|(cicc|cudafe\+\+|ptxas|fatbinary): (command )?not found", error):
         return (
             f"torch takes {_nvcc_path().parents[1]} for the CUDA toolkit. "
@@ -51,13 +51,13 @@ def remedy_for(error: str) -> str | None:
 
 
 def _nvcc_path() -> Path:
-    """Where torch's extension builder looks."""
+    """The nvcc that torch's extension builder takes."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     return (Path(home, "bin", "nvcc") if home else Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc")).absolute()
 
 
 def _toolkit_hint() -> str:
-    """Behind a wrapper or a link, nvcc still knows where it lives."""
+    """Words on where the toolkit lies, which nvcc knows even behind a wrapper or a link."""
     steps = output_of(str(_nvcc_path().resolve()), "--dryrun", "-E", "-x", "cu", os.devnull, stream="stderr")
     top = re.search(r"^#\$ TOP=(.+)", steps or "", re.MULTILINE)
     return f", which nvcc says is {Path(top[1]).resolve()}" if top else ""
@@ -75,6 +75,11 @@ def require_compiler(device_type: str) -> str:
 def version_of(program: str, containing: str = "") -> str | None:
     output = output_of(program, "--version") or ""
     return next((line.strip() for line in output.splitlines() if containing in line), None)
+
+
+def nvidia_smi(query: str, *options: str) -> str | None:
+    output = output_of("nvidia-smi", f"--query-gpu={query}", "--format=csv,noheader,nounits", *options)
+    return output.strip().partition("\n")[0] if output else None
 
 
 def output_of(*command: str, stream: str = "stdout") -> str | None:

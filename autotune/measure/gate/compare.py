@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 
+from autotune.frontend.problem.loaded import tensors_in
 from autotune.measure.results import Cause, RejectedError
 
 CHUNK = 1 << 24
@@ -24,7 +26,7 @@ class Errors:
     largest: float = 0.0
     mean: float = 0.0
 
-    def figures(self) -> dict[str, float]:
+    def figures(self) -> dict[str, Any]:
         return {"error": self.evaluator, "max_error": self.largest, "mean_error": self.mean}
 
 
@@ -39,12 +41,13 @@ class Reference:
         outputs: Sequence[torch.Tensor],
         in_float64: Callable[[], Sequence[torch.Tensor]],
         sources: Sequence[torch.Tensor] = (),
+        name: str = "the output",
     ) -> None:
         self.outputs, self._in_float64, self._half = outputs, in_float64, any_is_half(sources)
-        self._scales = [root_mean_square(output) for output in outputs]
+        self._scales, self._name = [root_mean_square(output) for output in outputs], name
 
     def check(self, outputs: Sequence[torch.Tensor], *, like_evaluator: bool) -> Errors:
-        """The relative check and, if asked, the evaluator's too. Returns the worst output's errors."""
+        """Applies the relative bound and, if asked, the evaluator's tolerance. Returns the worst output's errors."""
         self.check_layout(outputs)
         worst = Errors()
         for position, (got, wanted) in enumerate(zip(outputs, self.outputs, strict=True)):
@@ -94,11 +97,11 @@ class Reference:
         return 0 < noise < math.inf and measure_errors(got, wanted, scale, 2 * noise, half=self._half).relative <= 1
 
     def _is_exact_instead(self, position: int, got: torch.Tensor) -> bool:
-        """Whether a long product overflows on the way, never to come back, depends on the order of its factors.
+        """Whether the output differs only by having the true value where the reference is not finite.
 
-        So where the reference is not finite, an element may have the true value instead.
+        The order of its factors decides whether a long product overflows on the way, never to come back.
         """
-        if not got.is_floating_point() or got.itemsize == 1 or self._exact is None:
+        if not got.is_floating_point() or got.itemsize == 1 or not self._exact:
             return False
         scale, largest = self._scales[position], torch.finfo(got.dtype).max
 
@@ -112,7 +115,7 @@ class Reference:
         return all(fits(*parts) for parts in chunks(got, self.outputs[position], self._exact[position]))
 
     def _miss(self, position: int, got: torch.Tensor, errors: Errors, size: str) -> RejectedError:
-        name = f"output {position}" if len(self.outputs) > 1 else "the output"
+        name = f"output {position}" if len(self.outputs) > 1 else self._name
         if math.isinf(errors.largest):
             detail = f"{name} has NaN, infinity or unwritten elements where the reference has not"
             return RejectedError(Cause.WRONG, detail)
@@ -137,7 +140,7 @@ def any_is_half(tensors: Iterable[torch.Tensor]) -> bool:
 def measure_errors(
     got: torch.Tensor, wanted: torch.Tensor, scale: float, slack: float = 0.0, *, half: bool = False
 ) -> Errors:
-    """NaN must meet NaN, and an infinity the same infinity. Integers must be equal."""
+    """How far `got` is from `wanted`. NaN must meet NaN, and an infinity the same. Integers must be equal."""
     if not wanted.numel():
         return Errors()
     half, slack = half or wanted.dtype in HALVES, max(slack, FLOAT16_STEP * (wanted.dtype == torch.float16))
@@ -163,14 +166,14 @@ def measure_errors(
 
 
 def root_mean_square(tensor: torch.Tensor) -> float:
-    """Of the finite elements."""
+    """The root mean square, with elements that are not finite counted as zero."""
     if not _is_inexact(tensor) or not tensor.numel():
         return 0.0
     return math.sqrt(sum(_sum_of_squares(part) for (part,) in chunks(tensor)) / tensor.numel())
 
 
 def _sum_of_squares(part: torch.Tensor) -> float:
-    """In one pass over memory, where float32 has the range for it."""
+    """The sum of squares, in one pass over memory where float32 has the range for it."""
     part = _computable(part).abs() if part.is_complex() else _computable(part)
     quick = float(part @ part) if part.dtype == torch.float32 else 0.0
     return quick if 1e-25 < quick < math.inf else float(part.double().nan_to_num(0, 0, 0).square().sum())
@@ -181,7 +184,7 @@ def _is_inexact(tensor: torch.Tensor) -> bool:
 
 
 def _computable(part: torch.Tensor) -> torch.Tensor:
-    """In float32 at least: narrower types round a difference, and float8 has no arithmetic at all."""
+    """The values in float32 at least: narrower types round a difference, and float8 has no arithmetic at all."""
     if part.is_complex():
         return part.to(torch.complex64) if part.itemsize < 8 else part
     return part.float() if part.itemsize < 4 else part
@@ -191,6 +194,14 @@ def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.shape == second.shape and all(
         (a == b).all() or ((a == b) | ((a != a) & (b != b))).all() for a, b in chunks(first, second)
     )
+
+
+def checksum(values: Any) -> int:
+    """A sum over the bits of all tensors among the values."""
+    parts = (part for tensor in tensors_in(values) for (part,) in chunks(tensor))
+    words = {1: torch.uint8, 2: torch.int16}
+    plain = (part.resolve_conj().resolve_neg().contiguous() for part in parts)
+    return sum(int(part.view(words.get(part.itemsize, torch.int32)).sum()) for part in plain)
 
 
 def chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:

@@ -13,8 +13,9 @@ _WIDE_INTEGERS = (torch.int16, torch.int32, torch.int64)
 
 
 def cast_inputs(inputs: Sequence[Any], precision: torch.dtype) -> tuple[list[Any], list[str]]:
-    """Every tensor in the evaluator's precision, masks and labels too, and notes on what that does to them.
+    """The inputs as the evaluator casts them, masks and labels too, and notes on what that does to them.
 
+    It leaves tensors inside lists and dicts alone.
     No integer is rounded beyond the largest of its tensor: as an index, it would cost a GPU's worker its context.
     """
     with warnings.catch_warnings(action="ignore"):  # about imaginary parts
@@ -34,7 +35,7 @@ def cast_inputs(inputs: Sequence[Any], precision: torch.dtype) -> tuple[list[Any
 
 
 def random_state(device: torch.device) -> object:
-    """Equal before and after a call that draws nothing."""
+    """The state of all generators, which is equal before and after a call that draws nothing."""
     generators = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
     _, key, position, *_ = numpy.random.get_state()
     return [state.numpy().tobytes() for state in generators], random.getstate(), bytes(key), position  # type: ignore[arg-type]

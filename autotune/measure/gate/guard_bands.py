@@ -1,12 +1,12 @@
 """Running a candidate so that what it should not touch, and what it fails to write, both show."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from autotune.measure.gate.compare import identical
+from autotune.measure.gate.structure import Copies
+from autotune.measure.interception import Interception
 from autotune.measure.results import Cause, RejectedError
 from autotune.measure.timing import synchronize
 
@@ -24,22 +24,15 @@ _ALLOCATORS = (
 )
 
 
-class Guards(TorchDispatchMode):
-    """Inside it every `empty` tensor, from Python or C++, is poisoned and has a band on each side."""
-
-    only_allocates = True  # exports run under no other dispatch mode, which could not see their kernels
+class _Bands:
+    """Makes tensors that are poisoned and have a band on each side, and checks those bands."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self._blocks: list[tuple[torch.Tensor, int]] = []
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch would import dynamo, which takes seconds
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func not in _ALLOCATORS or result.is_meta or not result.numel() or result.layout != torch.strided:
+    def run(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
+        result = operation(*args, **kwargs)
+        if operation not in _ALLOCATORS or result.is_meta or not result.numel() or result.layout != torch.strided:
             return result
         layout = _layout(result)
         del result  # before its replacement takes as much again
@@ -67,25 +60,25 @@ class Guards(TorchDispatchMode):
         return tensor.set_(block.untyped_storage(), BAND_BYTES // dtype.itemsize, tuple(shape), tuple(stride))
 
 
-def run_guarded(
-    function: Callable[..., Any],
-    arguments: Sequence[Any],
-    device: torch.device,
-    expected_after: Sequence[Any] | None = None,
-) -> tuple[Any, list[Any]]:
-    """Calls on copies of the arguments, and returns the result and those copies.
+class _Allocations(Interception):
+    only_allocates = True  # exports run under no other dispatch mode, which could not see their kernels
 
-    Each copy must end as it began, except where `expected_after` holds None.
+
+def run_guarded(
+    function: Callable[..., Any], arguments: Sequence[Any], device: torch.device, may_write: Collection[str]
+) -> tuple[Any, Copies]:
+    """Calls the function on copies of the arguments, and returns its result and those copies.
+
+    Each copy must end as it began, but for those that `may_write` names.
     """
-    guards = Guards()
-    copies = [guards.copy_of(value) if isinstance(value, torch.Tensor) else value for value in arguments]
-    with guards:
-        result = function(*copies)
+    bands = _Bands()
+    copies = Copies(arguments, bands.copy_of)
+    with _Allocations(bands.run):
+        result = function(*copies.arguments)
     synchronize(device)
-    guards.check()
-    for position, (copy, wanted) in enumerate(zip(copies, expected_after or arguments, strict=True)):
-        if isinstance(wanted, torch.Tensor) and not identical(copy, wanted):
-            raise RejectedError(Cause.STRAY_WRITE, f"it changes its argument {position}")
+    bands.check()
+    if stray := [name for name in copies.written() if name not in may_write]:
+        raise RejectedError(Cause.STRAY_WRITE, f"it changes its argument {stray[0]}")
     return result, copies
 
 

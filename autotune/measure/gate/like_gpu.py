@@ -19,7 +19,7 @@ _COARSE = (*_NORMS, "conv_transpose", "log_softmax", "cross_entropy", "nll_loss"
 
 @contextlib.contextmanager
 def like_gpu(device: torch.device, sources: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Inside it those compute in float32 and round once, as their CUDA kernels do."""
+    """Makes the host's coarse operations compute in float32 and round once, as their CUDA kernels do."""
     if device.type == "cpu" and any_is_half(sources):
         with unaltered(), _Widened():
             yield

@@ -2,8 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -12,7 +12,7 @@ from autotune.errors import InputError
 from autotune.frontend.problem.loaded import LoadedProblem, seed_everything, shapes_of, tensors_in, with_batch
 from autotune.frontend.problem.ranges import Sizes, described, gated_sizes, timed_sizes
 from autotune.frontend.problem.source import blaming
-from autotune.measure.arithmetic import Declared, Layer
+from autotune.measure.arithmetic import Arithmetic, as_declared
 from autotune.measure.failures import RaisedError, blaming_candidate, is_out_of_memory
 from autotune.measure.gate.compare import (
     FLOAT_TOLERANCE,
@@ -25,9 +25,10 @@ from autotune.measure.gate.compare import (
 )
 from autotune.measure.gate.evaluator import CANNOT, cast_inputs, random_state
 from autotune.measure.gate.guard_bands import run_guarded
-from autotune.measure.gate.like_gpu import like_gpu, unaltered
+from autotune.measure.gate.indices import CheckedIndices
+from autotune.measure.gate.like_gpu import like_gpu
 from autotune.measure.gate.state import SharedState, Snapshot, cast_for_now, cast_wholly
-from autotune.measure.gate.structure import Structure
+from autotune.measure.gate.structure import Copies, Structure
 from autotune.measure.gate.ties import settle_ties
 from autotune.measure.results import Cause, RejectedError
 from autotune.workers.fork_server import announce
@@ -38,12 +39,22 @@ OTHER_BATCHES = (1, 3)
 OWN_INPUTS = "the problem's own inputs"
 
 
-class Gate:
-    """`arithmetic` says how the submission rounds each convolution."""
+class _Call(NamedTuple):
+    """What a call returns, and what it leaves in its arguments."""
 
-    def __init__(
-        self, problem: LoadedProblem, submission: torch.nn.Module, arithmetic: Mapping[Layer, str], seed: int
-    ) -> None:
+    returned: Structure
+    written: dict[str, torch.Tensor]  # the inputs that the model itself changes, by name
+    containers: Structure
+
+    @property
+    def left_in_inputs(self) -> list[torch.Tensor]:
+        return [*self.written.values(), *self.containers.tensors]
+
+
+class Gate:
+    """All checks of one submission. `arithmetic` says how it rounds each layer."""
+
+    def __init__(self, problem: LoadedProblem, submission: torch.nn.Module, arithmetic: Arithmetic, seed: int) -> None:
         self.problem, self.submission, self.arithmetic, self.seed = problem, submission, arithmetic, seed
         self.model = problem.model(seed)
         self.checks: list[str] = []
@@ -53,7 +64,7 @@ class Gate:
         self._is_random = False
 
     def run(self) -> Errors:
-        """Raises RejectedError at the first miss. Returns the errors on the problem's own inputs."""
+        """Runs all checks, and returns the errors on the problem's own inputs. The first miss raises RejectedError."""
         initial = self._state.snapshot(with_parameters=True)
         errors = self._own_inputs()
         self._across_ranges(gated_sizes(self.problem), both_modes=True)
@@ -74,8 +85,8 @@ class Gate:
                 self._compare(inputs, like_evaluator=True)
         precision = self.problem.dtype or torch.float32
         if any(torch.is_tensor(value) and value.dtype != precision for value in inputs):
-            inputs, notes = cast_inputs(inputs, precision)  # in place of the others, which may be gigabytes
-            self._as_evaluator_casts(inputs, precision, notes)
+            del inputs  # which may be gigabytes
+            self._as_evaluator_casts(precision)
             self._state.restore(initial)
             inputs = self.problem.inputs(self.seed)
         if self._is_random:
@@ -86,7 +97,7 @@ class Gate:
         return errors
 
     def run_first_check(self) -> Errors:
-        """What every trial gets: one draw of the problem's own inputs."""
+        """Runs only what every trial gets: one draw of the problem's own inputs."""
         errors = self._compare(self.problem.inputs(self.seed), like_evaluator=True)
         self._across_ranges(timed_sizes(self.problem)[1:], both_modes=False)
         return errors
@@ -168,8 +179,8 @@ class Gate:
                 self.notes.append(f"It refuses a batch of {batch}: {refusal.detail.partition('it raises ')[2]}")
             self._state.restore(before)  # state may have taken this batch's size
 
-    def _as_evaluator_casts(self, inputs: Sequence[Any], precision: torch.dtype, notes: Sequence[str]) -> None:
-        """`inputs` are cast already, and `notes` hold where the model takes them."""
+    def _as_evaluator_casts(self, precision: torch.dtype) -> None:
+        inputs, notes = cast_inputs(self.problem.inputs(self.seed), precision)
         refusal = f"{CANNOT} run this problem: it casts every input to {precision}, which the model itself refuses"
         check = self._check(f"every input cast to {precision}, as by KernelBench's evaluator", refusal=refusal)
         with cast_for_now(self.model, precision), cast_for_now(self.submission, precision), check:
@@ -177,11 +188,11 @@ class Gate:
             self.notes += notes
 
     def _note_unseeded_calls(self, inputs: Sequence[Any]) -> None:
-        """The evaluator does not seed again between the model and the submission."""
+        """Notes where two calls differ: the evaluator does not seed again between model and submission."""
         before = Snapshot(self.model)
-        first = self._run_model(inputs)[0].tensors
+        first = self._run_model(inputs).returned.tensors
         before.restore()
-        second = self._run_model(inputs, reseed=False)[0].tensors
+        second = self._run_model(inputs, reseed=False).returned.tensors
         before.restore()
         half = any_is_half(self._sources(inputs))
         if shapes_of(first) != shapes_of(second) or any(
@@ -201,74 +212,70 @@ class Gate:
         buffer_bound: float = RELATIVE,
     ) -> Errors:
         before = Snapshot(self.model)
-        wanted, changed = self._run_model(inputs)
+        with contextlib.nullcontext() if like_evaluator else CheckedIndices():
+            theirs = self._run_model(inputs)
         self._state.note_changes(before)
-        got, copies = self._run_submission(inputs, changed, before)
-        sources = self._sources(inputs)
+        ours, sources = self._run_submission(inputs, theirs.written.keys(), before), self._sources(inputs)
 
         def check(wanted: Structure) -> Errors:
-            got.require_like(wanted)
+            ours.returned.require_like(wanted)
             reference = Reference(wanted.tensors, lambda: self._run_spare(inputs, before, torch.float64), sources)
-            outputs = got.tensors
+            outputs = ours.returned.tensors
             if not like_evaluator:
                 outputs = settle_ties(outputs, wanted.tensors, lambda: self._run_spare(inputs, before))
             errors = reference.check(outputs, like_evaluator=like_evaluator)
             self._state.check(buffer_bound, half=any_is_half(sources))
             return errors
 
-        for position, result in changed.items():
-            Reference([result], list, sources).check([copies[position]], like_evaluator=False)
+        ours.containers.require_like(theirs.containers, "afterwards ")
+        for got, wanted in zip(ours.left_in_inputs, theirs.left_in_inputs, strict=True):
+            Reference([wanted], list, sources, "what it leaves in an input").check([got], like_evaluator=False)
         try:
-            return check(wanted)
+            return check(theirs.returned)
         except RejectedError as miss:
             # cuDNN's arithmetic changes with the shape and the host has no TF32, while the submission's stays.
             if not self.arithmetic or (like_evaluator and at_tuned_shape and self.problem.device.type == "cuda"):
                 raise
             before.restore()
             try:
-                with unaltered(), Declared(self.arithmetic):
-                    wanted, _ = self._run_model(inputs)
-                return check(wanted)
+                with as_declared(self.arithmetic):
+                    theirs = self._run_model(inputs)
+                return check(theirs.returned)
             except RejectedError:
                 raise miss from None
 
     def _overflow(self, inputs: Sequence[Any]) -> None:
         before = Snapshot(self.model)
-        wanted, changed = self._run_model(inputs)
-        Reference(wanted.tensors, list).check_no_overflow(self._run_submission(inputs, changed, before)[0].tensors)
+        with CheckedIndices():
+            theirs = self._run_model(inputs)
+        ours = self._run_submission(inputs, theirs.written.keys(), before)
+        Reference(theirs.returned.tensors, list).check_no_overflow(ours.returned.tensors)
 
-    def _run_model(self, inputs: Sequence[Any], *, reseed: bool = True) -> tuple[Structure, dict[int, torch.Tensor]]:
-        """What it returns, and the inputs that the model itself changes, by position."""
-        copies, device = tree_map_only(torch.Tensor, torch.clone, list(inputs)), self.problem.device
+    def _run_model(self, inputs: Sequence[Any], *, reseed: bool = True) -> _Call:
+        copies, device = Copies(inputs), self.problem.device
         if reseed:
             seed_everything(self.seed)
         undrawn = random_state(device)
         with blaming(self.problem.path), like_gpu(device, self._sources(inputs)):
-            returned = self.model(*copies)
+            returned = self.model(*copies.arguments)
         self._is_random |= random_state(device) != undrawn
-        pairs = enumerate(zip(copies, inputs, strict=True))
-        return Structure(returned), {
-            at: after for at, (after, given) in pairs if torch.is_tensor(given) and not identical(after, given)
-        }
+        return _Call(Structure(returned), copies.written(), copies.containers())
 
-    def _run_submission(
-        self, inputs: Sequence[Any], changed: Mapping[int, object], model_before: Snapshot
-    ) -> tuple[Structure, list[Any]]:
+    def _run_submission(self, inputs: Sequence[Any], written: Collection[str], model_before: Snapshot) -> _Call:
         announce("checking")
         seed_everything(self.seed)
-        unchanged = [None if position in changed else value for position, value in enumerate(inputs)]
         try:
             with blaming_candidate(), like_gpu(self.problem.device, self._sources(inputs)):
-                returned, copies = run_guarded(self.submission, inputs, self.problem.device, unchanged)
+                returned, copies = run_guarded(self.submission, inputs, self.problem.device, may_write=written)
         except RaisedError:
             model_before.restore()  # or it would be one call ahead
             raise
-        return Structure(returned), copies
+        return _Call(Structure(returned), {name: copies.tensors[name] for name in written}, copies.containers())
 
     def _run_spare(
         self, inputs: Sequence[Any], before: Snapshot, dtype: torch.dtype | None = None
     ) -> list[torch.Tensor]:
-        """On a copy of the model as it was before the call."""
+        """The outputs of a copy of the model as it was before the call, in `dtype` if that is given."""
         spare = copy.deepcopy(self.model)
         before.rewind_copy(spare)
         if dtype:
@@ -285,7 +292,7 @@ class Gate:
 
     @contextlib.contextmanager
     def _check(self, name: str, case: str = "", *, refusal: str = "") -> Iterator[None]:
-        """`refusal` opens the note where the model itself raises."""
+        """Names a check in `checks` and in a miss. Where the model itself raises, `refusal` opens a note instead."""
         before = Snapshot(self.model)
         try:
             yield
@@ -319,7 +326,7 @@ def has_constant_output(problem: LoadedProblem, model: torch.nn.Module, seed: in
 
 
 def _are_alike(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:
-    """Equal or, where shapes vary, filled with one and the same value."""
+    """Whether the outputs are equal or, where shapes vary, filled with one and the same value."""
 
     def alike(one: torch.Tensor, other: torch.Tensor) -> bool:
         if one.shape == other.shape or not one.numel():
@@ -330,7 +337,7 @@ def _are_alike(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) ->
 
 
 def _is_data(tensor: torch.Tensor) -> bool:
-    """Masks and indices are not, even where they are stored as floats."""
+    """Whether a tensor may be scaled. Masks and indices may not, even where they are stored as floats."""
     if not tensor.is_floating_point():
         return False
     sample = tensor.flatten()[: 1 << 20]
@@ -345,7 +352,7 @@ def _signed(inputs: Sequence[Any], scale: float) -> list[Any]:
 
 
 def _redrawn(tensor: torch.Tensor, may_flip: bool) -> torch.Tensor:
-    """Of about the same size. Zeros move too, or a bias that is ignored would never show."""
+    """New values of about the same size. Zeros move too, or a bias that is ignored would never show."""
     start = tensor if tensor.any() else torch.full_like(tensor, 0.3)
     scaled = start * (0.5 + torch.rand_like(tensor))
     return scaled * (2 * torch.randint_like(tensor, 2) - 1) if may_flip else scaled

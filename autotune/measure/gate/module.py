@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils._pytree import keystr, tree_leaves_with_path
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
 from autotune.frontend.problem.loaded import LoadedProblem, seed_everything, tensors_in
 from autotune.frontend.problem.ranges import timed_sizes
@@ -16,7 +16,7 @@ from autotune.measure.build.cache import private_folder
 from autotune.measure.failures import RaisedError, blaming_candidate
 from autotune.measure.gate.compare import any_is_half, measure_errors, root_mean_square
 from autotune.measure.gate.state import attributes_of
-from autotune.measure.gate.structure import Structure
+from autotune.measure.gate.structure import Structure, named_tensors
 from autotune.measure.results import Cause, ModelResult, RejectedError, Setup
 from autotune.measure.standalone import small_inputs
 
@@ -35,7 +35,7 @@ class _Step:
 
 class ModuleGate:
     def run(self, setup: Setup, text: str, passed: ModelResult) -> ModelResult:
-        """Adds to the gate's judgement, which a module that only ever fell back to PyTorch would also have got."""
+        """Adds its checks to the gate's, which a module that only ever fell back to PyTorch would also pass."""
         problem = self._problem = LoadedProblem(setup.problem, torch.device(setup.device))
         self._seed, self._checks, self._notes = setup.seed, list(passed.checks), list(passed.verdict.notes)
         self._namespace: dict[str, Any] = {}
@@ -54,7 +54,7 @@ class ModuleGate:
                     ours.train(not ours.training)
                     theirs.train(ours.training)
         except RejectedError as miss:
-            return ModelResult(miss.verdict())
+            return ModelResult(miss.result())
         return replace(passed, checks=tuple(self._checks), verdict=replace(passed.verdict, notes=tuple(self._notes)))
 
     def _in_present_mode(self, ours: torch.nn.Module, theirs: torch.nn.Module, inputs: Sequence[Any]) -> None:
@@ -92,10 +92,11 @@ class ModuleGate:
             return self._step(model, inputs).fallback
 
     def _step(self, model: torch.nn.Module, inputs: Sequence[Any], *, compiled: bool = False) -> _Step:
-        """On copies, so that each step starts from the same state."""
-        model, numbered = copy.deepcopy(model), {f"input {at}": each for at, each in enumerate(inputs)}
-        leaves = {name: each.detach().requires_grad_() for name, each in numbered.items() if _is_float(each)}
-        given = [leaves.get(name, each).clone() if torch.is_tensor(each) else each for name, each in numbered.items()]
+        """A forward and a backward, on copies, so that each starts from the same state."""
+        model = copy.deepcopy(model)
+        inputs = tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), list(inputs))
+        leaves = {f"input {name}": tensor for name, tensor in named_tensors(inputs).items()}
+        given = tree_map_only(torch.Tensor, torch.clone, inputs)
         # Code generation would add nothing but minutes: the operator is opaque to it.
         call: Any = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
         self._namespace["WARNED"].clear()
@@ -125,12 +126,8 @@ class ModuleGate:
         )
 
 
-def _is_float(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
-
-
 def _require_close(what: str, got: dict[str, torch.Tensor], wanted: dict[str, torch.Tensor], half: bool) -> None:
-    """A tensor that is tiny beside the others is rounding noise, as the gradient of a bias before a norm is."""
+    """Compares by name. A tensor that is tiny beside the others is noise, as a bias's gradient before a norm is."""
     scales = {name: root_mean_square(tensor) for name, tensor in wanted.items()}
     for name, tensor in wanted.items():
         scale = max(scales[name], 0.1 * max(scales.values()))

@@ -110,7 +110,7 @@ class SharedState:
                 yield name, theirs[name].detach(), ours[our_name].detach()
 
     def snapshot(self, *, with_parameters: bool = False) -> tuple[Snapshot, Snapshot]:
-        """Of the model, and of the submission."""
+        """A snapshot of the model, and one of the submission."""
         parameters = {*self._names, *self._names.values()} if with_parameters else ()
         shared = {*self._names.values(), *attributes_of(self._model).keys() - self._stored}
 
@@ -121,7 +121,7 @@ class SharedState:
         return theirs, Snapshot(self._submission, lambda name, tensor: name in shared and is_kept(name, tensor))
 
     def restore(self, snapshots: tuple[Snapshot, Snapshot]) -> None:
-        """A submission that keeps some state in a way of its own cannot be set back in that, so the model is not."""
+        """Sets both back, but for state that the submission keeps in a way of its own, where neither is."""
         theirs, ours = snapshots
         others = self._changed | theirs.changed(ignoring=self._stored)
         others = others if others <= attributes_of(self._submission).keys() else set()
@@ -129,11 +129,11 @@ class SharedState:
         ours.restore([*self._names.values(), *others])
 
     def note_changes(self, before: Snapshot) -> None:
-        """After a call of the model."""
+        """Remembers which other attributes a call of the model has changed."""
         self._changed |= before.changed(ignoring=self._stored)
 
     def check(self, bound: float, *, half: bool) -> None:
-        """`bound` is for the state_dict. In half precision one rounding comes near RELATIVE, which then stands."""
+        """Compares the state. `bound` is for the state_dict, except in half precision, where a rounding exceeds it."""
         theirs, ours = attributes_of(self._model), attributes_of(self._submission)
         others = {name: name for name in sorted(self._changed & ours.keys()) if tensors_in(theirs.get(name))}
         for name, our_name in (self._names | others).items():
@@ -153,7 +153,7 @@ class SharedState:
 
 
 def cast_wholly(model: torch.nn.Module, dtype: torch.dtype) -> None:
-    """As `model.to(dtype)`, which leaves plain attributes out."""
+    """Casts the model, with the plain attributes that `model.to(dtype)` leaves out."""
 
     def is_left(tensor: torch.Tensor) -> bool:
         return tensor.is_floating_point() and tensor.dtype != dtype
@@ -166,7 +166,7 @@ def cast_wholly(model: torch.nn.Module, dtype: torch.dtype) -> None:
 
 @contextlib.contextmanager
 def cast_for_now(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """`model.to(dtype)`, after which each parameter and buffer gets its own type and values back."""
+    """Casts the model for a block, after which each parameter and buffer gets its own type and values back."""
     tensors = {**dict(model.named_parameters()), **dict(model.named_buffers(remove_duplicate=False))}
     names = [name for name, tensor in tensors.items() if tensor.is_floating_point() or tensor.is_complex()]
     names = [name for name in names if tensors[name].dtype != dtype]
@@ -188,7 +188,7 @@ def _paired_names(model: torch.nn.Module, submission: torch.nn.Module) -> dict[s
 
 
 def _stored_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Those of the state_dict, by the name of their attribute: a hook may give them other keys."""
+    """The tensors of the state_dict, by the name of their attribute: a hook may give them other keys."""
     attributes = attributes_of(model)
     names = {id(value): name for name, value in attributes.items()}
     stored = model.state_dict(keep_vars=True).items()
@@ -201,7 +201,7 @@ def _owner_of(model: torch.nn.Module, name: str) -> tuple[torch.nn.Module, str]:
 
 
 def _tensors_of(value: Any) -> list[torch.Tensor]:
-    """As `tensors_in`, which is too slow for every number and size of every layer."""
+    """The tensors in an attribute. `tensors_in` is too slow for every number and size of every layer."""
     if isinstance(value, torch.Tensor):
         return [value]
     parts = value if isinstance(value, tuple) else [value]
@@ -209,7 +209,7 @@ def _tensors_of(value: Any) -> list[torch.Tensor]:
 
 
 def _with_new_containers(value: Any) -> Any:
-    """The same leaves, out of reach of a later `append`."""
+    """The value with the same leaves, out of reach of a later `append`."""
     return tree_map(lambda leaf: leaf, value) if isinstance(value, list | dict) else value
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from autotune.errors import InputError
 from autotune.workers.calls import WORKER, ask_about_machine
 from autotune.workers.cluster.nodes import Claim, Node, open_nodes
-from autotune.workers.device_pool import DevicePool, DeviceWorker, cores_for_builds, of_one_model, stations_of
+from autotune.workers.device_pool import DevicePool, DeviceWorker, cores_for_builds, of_one_model, workers_on
 from autotune.workers.devices import device_specs
 from autotune.workers.remote import Remote
 
@@ -35,24 +35,24 @@ def cluster_device_pool(
     nodes, left_out = stack.enter_context(open_nodes(address, claim))
     on_gpus = claim.gpus or any(node.gpus for node in nodes)
 
-    def stations_on(node: Node) -> list[DeviceWorker]:
+    def workers_of(node: Node) -> list[DeviceWorker]:
         gpus = [f"cuda:{index}" for index in range(node.gpus)]
-        return stations_of(stack, node, gpus if on_gpus else ["cpu"] * claim.host_workers)
+        return workers_on(stack, node, gpus if on_gpus else ["cpu"] * claim.host_workers)
 
-    found = [station for each in _on_each(nodes, stations_on, "measures", left_out).values() for station in each]
+    found = [worker for each in _on_each(nodes, workers_of, "measures", left_out).values() for worker in each]
     if not found:
         raise InputError(" ".join(["No node of the Ray cluster can run kernels.", *left_out]))
-    stations, other_models = of_one_model(found)
-    builders, compiler = _builders(nodes, stations, left_out)
-    return DevicePool(stations, builders[: claim.cpus], [*left_out, *other_models], nodes, compiler)
+    workers, other_models = of_one_model(found)
+    builders, compiler = _builders(nodes, workers, left_out)
+    return DevicePool(workers, builders[: claim.cpus], [*left_out, *other_models], nodes, compiler)
 
 
-def _builders(nodes: Sequence[Node], stations: Sequence[DeviceWorker], left_out: list[str]) -> tuple[list[Node], str]:
-    """An entry for each core, the nodes taking turns, and their compiler.
+def _builders(nodes: Sequence[Node], workers: Sequence[DeviceWorker], left_out: list[str]) -> tuple[list[Node], str]:
+    """The nodes that build, alternating and once for each core, and their compiler.
 
     A library only loads beside the torch that it was linked to, and another compiler would make another kernel.
     """
-    device = stations[0].device
+    device = workers[0].device
 
     def toolchain_of(node: Node) -> _Toolchain:
         with contextlib.closing(Remote(node, WORKER)) as worker:
@@ -67,17 +67,17 @@ def _builders(nodes: Sequence[Node], stations: Sequence[DeviceWorker], left_out:
     chosen, cores = max(fitting, key=fitting.count), []
     for node, toolchain in toolchains.items():
         if toolchain == chosen:
-            beside = [station for station in stations if station.worker.host is node]
+            beside = [each for each in workers if each.worker.host is node]
             cores.append([node] * cores_for_builds(node.cpus, beside))
         else:
             left_out.append(f"Node {node.name} builds nothing: it has {toolchain}, and others have {chosen}.")
-    return [node for turn in itertools.zip_longest(*cores) for node in turn if node], chosen.compiler
+    return [node for row in itertools.zip_longest(*cores) for node in row if node], chosen.compiler
 
 
 def _on_each(
     nodes: Sequence[Node], ask: Callable[[Node], Answer], work: str, left_out: list[str]
 ) -> dict[Node, Answer]:
-    """Asks all at once. A node that lacks something has no answer, and `left_out` gets the reason."""
+    """Asks all nodes at once. A node that lacks something has no answer, and `left_out` gets the reason."""
     answers = {}
     with ThreadPoolExecutor(16) as threads:
         for node, answer in [(node, threads.submit(ask, node)) for node in nodes]:

@@ -65,7 +65,7 @@ def _join(address: str) -> None:
 
 
 def _place_relays(claim: Claim) -> "tuple[list[_Link], list[str]]":
-    """One on each node that has something free, which it then holds. Also says what other jobs hold."""
+    """Starts a relay on each node that has something free, which it then holds. Also says what other jobs hold."""
     nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=_name)
     wants_gpus = claim.gpus if claim.gpus is not None else any(node["Resources"].get("GPU") for node in nodes)
     needed = "GPU" if wants_gpus else "CPU"
@@ -90,7 +90,7 @@ def _place_relays(claim: Claim) -> "tuple[list[_Link], list[str]]":
 
 
 def _free_resources() -> dict[str, dict[str, float]]:
-    """A client of ray:// can only ask through a task."""
+    """What each node has free. A client of ray:// can only ask through a task."""
     ask: Any = available_resources_per_node
     return dict(ray.get(ray.remote(num_cpus=0)(ask).remote()) if ray.util.client.ray.is_connected() else ask())
 
@@ -126,7 +126,7 @@ def _greet(links: "list[_Link]") -> list[Offer | str]:
 
 
 class _Link:
-    """To one node's relay."""
+    """The connection to one node's relay."""
 
     def __init__(self, node_id: str, offer: Offer, host_workers: int) -> None:
         self.offer, self.is_lost = offer, False
@@ -144,7 +144,7 @@ class _Link:
             ray.kill(self.relay)
 
     def carry(self, work: socket.socket, lifeline: socket.socket) -> None:
-        """One child, from its start to its end. Where the node is lost, its sockets close with no exit code."""
+        """Carries one child's bytes until its end. Where the node is lost, its sockets close with no exit code."""
         with work, lifeline, contextlib.suppress(OSError):
             child = self._call("spawn")
             threading.Thread(target=self._carry_answers, args=(child, work), daemon=True).start()

@@ -7,7 +7,6 @@ import re
 import socket
 import struct
 import subprocess
-import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.workers.remote import NodeLostError, launch, request_child
+from autotune.workers.remote import NodeLostError, end_child, launch, request_child
 
 JOIN_SECONDS = 30
 GRACE_SECONDS = 0.5  # the processes of a node that goes down die one after another
@@ -40,27 +39,27 @@ class Offer:
 
 
 class Node:
+    """A machine of the cluster, whose fork server is reached through the gateway."""
+
     is_remote = True
 
-    def __init__(self, offer: Offer, number: int, gateway: socket.socket, lock: threading.Lock) -> None:
+    def __init__(self, offer: Offer, number: int, gateway: socket.socket) -> None:
         self.name, self.cpus, self.gpus = offer.name, offer.cpus, offer.gpus
-        self._request, self._gateway, self._lock = struct.pack("i", number), gateway, lock
+        self._request, self._gateway = struct.pack("i", number), gateway
         self.is_lost = False
 
     def spawn(self) -> tuple[Connection, socket.socket]:
         if not self.is_lost:
-            with self._lock, contextlib.suppress(ConnectionError):
+            with contextlib.suppress(ConnectionError):
                 return request_child(self._gateway, self._request)
         raise self._lost()
 
     def require_alive(self) -> None:
         time.sleep(0 if self.is_lost else GRACE_SECONDS)
         connection, lifeline = self.spawn()
-        with connection, lifeline, contextlib.suppress(OSError):
-            lifeline.shutdown(socket.SHUT_WR)
-            if lifeline.recv(4):
-                return
-        raise self._lost()
+        with connection:
+            if not end_child(lifeline):
+                raise self._lost()
 
     def _lost(self) -> NodeLostError:
         self.is_lost = True
@@ -72,7 +71,7 @@ class Node:
 
 @contextlib.contextmanager
 def open_nodes(address: str, claim: Claim) -> Iterator[tuple[list[Node], list[str]]]:
-    """Also says which nodes are left out, and why. Leaving the block gives the cluster back."""
+    """The cluster's nodes, and why any are left out. Leaving the block gives the cluster back."""
     if importlib.util.find_spec("ray") is None:
         raise InputError("--ray needs Ray, which is not installed. Install autotune with its extra: `autotune[ray]`.")
     _require_listening(address)
@@ -85,8 +84,8 @@ def open_nodes(address: str, claim: Claim) -> Iterator[tuple[list[Node], list[st
             connection.send((address, claim))
             _answer(connection, address, JOIN_SECONDS)
             answers = _answer(connection, address, 10 * JOIN_SECONDS)
-        lock, patience = threading.Lock(), 10
-        nodes = [Node(offer, at, control, lock) for at, offer in enumerate(answers) if isinstance(offer, Offer)]
+        patience = 10
+        nodes = [Node(offer, at, control) for at, offer in enumerate(answers) if isinstance(offer, Offer)]
         yield nodes, [reason for reason in answers if isinstance(reason, str)]
     finally:
         control.close()
@@ -97,7 +96,7 @@ def open_nodes(address: str, claim: Claim) -> Iterator[tuple[list[Node], list[st
 
 
 def _require_listening(address: str) -> None:
-    """Ray itself would go on trying for minutes."""
+    """Raises at once where nothing listens. Ray itself would go on trying for minutes."""
     if address == "auto":
         return
     found = re.fullmatch(r"(?:ray://)?\[?([\w.:-]+?)\]?:([0-9]{1,5})", address)

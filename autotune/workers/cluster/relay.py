@@ -10,7 +10,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from autotune.digest import digest
-from autotune.workers.remote import ForkServer
+from autotune.workers.remote import ForkServer, end_child
 
 CHUNK_BYTES = 96 << 10  # Ray sends up to 100 KiB inside its messages, and more through its object store
 POLL_SECONDS = 5
@@ -18,7 +18,7 @@ POLL_SECONDS = 5
 
 @dataclass(frozen=True)
 class Version:
-    """Two checkouts may have one number, so it is the code that must be equal."""
+    """Which autotune a machine has. Two checkouts may have one number, so it is the code that must be equal."""
 
     number: str = field(compare=False)
     code: str
@@ -39,7 +39,7 @@ class Version:
 
 
 class Relay:
-    """Its methods are called from many threads at once, at most one a child in each direction."""
+    """A node's fork server. Its methods are called from many threads, at most one a child in each direction."""
 
     def __init__(self) -> None:
         self._fork_server = ForkServer()
@@ -65,7 +65,7 @@ class Relay:
             self._children[child][0].sendall(data)
 
     def receive(self, child: int) -> bytes | None:
-        """None where the child has nothing to say yet, and no bytes where it is dead."""
+        """The child's next bytes: None where it has nothing to say yet, and none where it is dead."""
         try:
             work = self._children[child][0]
             return work.recv(CHUNK_BYTES) if wait([work], POLL_SECONDS) else None
@@ -73,13 +73,10 @@ class Relay:
             return b""
 
     def end(self, child: int) -> bytes:
-        """Its exit code as the fork server gives it, or no bytes where the fork server is dead."""
         work, lifeline = self._children.pop(child)
-        with work, lifeline, contextlib.suppress(OSError):
-            lifeline.shutdown(socket.SHUT_WR)
-            return lifeline.recv(4)
-        return b""
+        with work:
+            return end_child(lifeline)
 
     def close(self) -> None:
-        """Ray would kill the fork server before it had ended the compilers."""
+        """Lets the fork server end the compilers, before Ray kills it."""
         self._fork_server.__exit__()
