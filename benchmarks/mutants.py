@@ -2,7 +2,7 @@
 
     python benchmarks/mutants.py [--device cuda]
 
-Prints a Markdown table: the gate's verdict on each, beside that of KernelBench's plain check.
+Prints a Markdown table: the gate's verdict on each, beside that of KernelBench's plain check. Then the totals.
 """
 
 import argparse
@@ -73,7 +73,9 @@ class PlainCheck:
             return all(torch.allclose(model(*inputs), submission(*inputs), atol=bound, rtol=bound) for inputs in draws)
 
 
-class Laboratory:
+class MutantRunner:
+    """Renders a subject, with or without a bug, and checks it in a new process."""
+
     def __init__(self, fork_server: ForkServer, device: str) -> None:
         self._fork_server, self._device = fork_server, "cuda:0" if device == "cuda" else device
         self._planner = Remote(fork_server, PLANNER)  # one for all subjects: a new one imports the tracer again
@@ -110,9 +112,9 @@ class Laboratory:
 
 
 @contextlib.contextmanager
-def laboratory(device: str) -> Iterator[Laboratory]:
+def mutant_runner(device: str) -> Iterator[MutantRunner]:
     with ForkServer() as fork_server:
-        yield Laboratory(fork_server, device)
+        yield MutantRunner(fork_server, device)
 
 
 def main() -> None:
@@ -121,16 +123,18 @@ def main() -> None:
     device = parser.parse_args().device
     mutants = [mutant for mutant in MUTANTS if SUBJECTS[mutant.subject].needs_gpu == (device != "cpu")]
     print("| Bug | Template | Plain check | The gate rejects it |\n|---|---|---|---|")
+    rejected = let_through = 0
     with tempfile.TemporaryDirectory() as builds:
         os.environ["TORCH_EXTENSIONS_DIR"] = builds
-        with laboratory(device) as lab:
+        with mutant_runner(device) as runner:
             for mutant in mutants:
-                verdict, plain = lab.gate(mutant.subject, mutant), lab.plain_check_passes(mutant)
-                check = verdict.detail.partition(" of shape")[0].partition(",")[0].partition(":")[0].lower()
-                caught = "**NO**" if verdict.passed else check if check.startswith("with") else f"as a {verdict.cause}"
-                print(
-                    f"| {mutant.bug} | {mutant.subject} | {'**passes**' if plain else 'fails'} | {caught} |", flush=True
-                )
+                result, plain = runner.gate(mutant.subject, mutant), runner.plain_check_passes(mutant)
+                rejected, let_through = rejected + (not result.passed), let_through + plain
+                check = result.detail.partition(" of shape")[0].partition(",")[0].partition(":")[0].lower()
+                caught = "**NO**" if result.passed else check if check.startswith("with") else f"as a {result.cause}"
+                cells = mutant.bug, mutant.subject, "**passes**" if plain else "fails", caught
+                print(f"| {' | '.join(cells)} |", flush=True)
+    print(f"\nOf {len(mutants)} mutants the gate rejects {rejected}, and the plain check lets {let_through} through.")
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def load_submission(problem: LoadedProblem, path: Path) -> torch.nn.Module:
 
 
 def host_microseconds(models: dict[str, Any], inputs: list[Any], timer: Timer) -> dict[str, float]:
-    """Until each call returns, in a race of its own: there the CPU's caches are as cold as when it is timed."""
+    """The host's time for each call, in a timing of its own, where the CPU's caches are as cold as in the other."""
     spent: dict[str, list[float]] = {name: [] for name in models}
 
     def call(name: str) -> Any:
@@ -68,7 +68,7 @@ def host_microseconds(models: dict[str, Any], inputs: list[Any], timer: Timer) -
 
 
 @torch.no_grad()
-def race(path: Path, export: Path, rivals: list[Path]) -> dict[str, Any]:
+def compare(path: Path, export: Path, others: list[Path]) -> dict[str, Any]:
     device = torch.device("cuda", 0)
     problem = LoadedProblem(Problem.read(path), device)
     inputs, ours = problem.inputs(), load_submission(problem, export)
@@ -79,7 +79,7 @@ def race(path: Path, export: Path, rivals: list[Path]) -> dict[str, Any]:
     memory_overhead = (torch.cuda.max_memory_allocated() - held_by_others) / least_bytes - 1
 
     models = {"ours": ours, "eager": problem.model(), "torch.compile": torch.compile(problem.model())}
-    models |= {rival.name: load_submission(problem, rival) for rival in rivals}
+    models |= {other.name: load_submission(problem, other) for other in others}
     for model in [*models.values()] * 3:
         model(*inputs)
     timer = Timer(device)
@@ -96,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("problems", nargs="+", type=Path)
     parser.add_argument("--trials", type=int, default=200)
-    parser.add_argument("--rival", action="append", type=Path, default=[], help="another submission to time")
+    parser.add_argument("--against", action="append", type=Path, default=[], help="another submission to time")
     parser.add_argument("--keep", type=Path, help="an empty folder for the studies and exports")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -105,8 +105,8 @@ def main() -> None:
             sys.exit(f"{folder} already holds a study, so the search would not be cold.")
         for problem in options.problems:
             tuned = tune(problem, options.trials, folder)
-            raced = race(problem, folder / f"{problem.stem}_export.py", options.rival)
-            print(json.dumps({"problem": str(problem)} | tuned | raced), flush=True)
+            compared = compare(problem, folder / f"{problem.stem}_export.py", options.against)
+            print(json.dumps({"problem": str(problem)} | tuned | compared), flush=True)
 
 
 if __name__ == "__main__":

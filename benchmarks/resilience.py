@@ -86,15 +86,15 @@ _order = {}
 @jinja2.pass_context
 def _fault(context):
     knobs = frozenset(item for item in context.parent.items() if item[0].isupper())
-    place = _order.setdefault(knobs, len(_order))
-    return "*reinterpret_cast<volatile float*>(8) = 1.f;" if place % _ONE_IN == _ONE_IN - 1 else ""
+    number = _order.setdefault(knobs, len(_order))
+    return "*reinterpret_cast<volatile float*>(8) = 1.f;" if number % _ONE_IN == _ONE_IN - 1 else ""
 
 environment().globals["fault"] = _fault
 """
 
 
 def long(folder: Path, device: str, marks: tuple[int, ...] = (200, 500, 1000, 1500, 2000)) -> dict[str, Any]:
-    """Eleven knobs, as the convolution has, and 250 different libraries for the worker to load."""
+    """A long search over eleven knobs, as the convolution has, with 250 libraries for the worker to load."""
     sandbox = Sandbox(folder, device)
     sandbox.faults(FAULT=["none"], BUILD=range(250), **{f"KNOB_{i}": range(4) for i in range(9)})
     search = sandbox.start("search", "--trials", marks[-1] + 40, "--no-library")

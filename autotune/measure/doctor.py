@@ -1,6 +1,5 @@
 """What `doctor` checks. That a compiler answers does not show that it can make a library, so it also builds one."""
 
-import ctypes
 from collections.abc import Mapping
 
 import torch
@@ -17,7 +16,9 @@ from autotune.measure.build.toolchain import CUDA_KERNEL, HOST_KERNEL, Check
 _THREADS = 32
 _SOURCE = f"""
 __global__ void number_threads(int* out) {{ out[threadIdx.x] = threadIdx.x; }}
-EXPORTED Error run(int* out) {{ return launch(number_threads, dim3(1), dim3({_THREADS}), 0, Stream(), out); }}
+EXPORTED Error run(int** out, Stream stream) {{
+  return launch(number_threads, dim3(1), dim3({_THREADS}), 0, stream, *out);
+}}
 """
 
 
@@ -71,14 +72,11 @@ def _try_kernel(name: str, device_type: str, targets: Mapping[str, torch.device 
 
 
 def _error_of_run(library: str, device: torch.device) -> str | None:
-    run = ctypes.CDLL(library).run
-    run.argtypes, run.restype = [ctypes.c_void_p], ctypes.c_char_p
+    kernel = runtime.Kernel({}, "")
     try:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        kernel.load(device, library)
         out = torch.zeros(_THREADS, dtype=torch.int32, device=device)
-        if error := run(out.data_ptr()):
-            return str(error.decode())
+        kernel.launch(device, out.data_ptr())
         return None if out.tolist() == list(range(_THREADS)) else "its result is wrong"
     except RuntimeError as raised:
         return str(raised).partition("\n")[0]

@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 class Interception(TorchDispatchMode):
     """A mode in which `run(operation, *args, **kwargs)` takes the place of each operation, from Python or C++."""
 
+    supports_higher_order_operators = True  # or torch.cond and its like would raise
+
     def __init__(self, run: Callable[..., Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._run = run

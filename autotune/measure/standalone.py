@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 from typing import Any
 
 import torch
@@ -86,15 +87,7 @@ def _drive(folder: Path, *launcher: str) -> subprocess.CompletedProcess[str]:
     # Without torch's pool of memory, a stray access leaves its allocation and can be seen.
     environment = {**os.environ, "TORCH_EXTENSIONS_DIR": str(folder), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     command = [*launcher, sys.executable, "-c", _DRIVER]
-    return subprocess.run(
-        command,
-        cwd=folder,
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
+    return subprocess.run(command, cwd=folder, env=environment, stdout=PIPE, stderr=STDOUT, errors="replace")
 
 
 def _find_sanitizer() -> str | None:

@@ -1,10 +1,10 @@
 import pytest
-from mutants import MUTANTS, SUBJECTS, laboratory
+from mutants import MUTANTS, SUBJECTS, mutant_runner
 
 
 @pytest.fixture(scope="module")
-def labs():
-    with laboratory("cpu") as host, laboratory("cuda") as gpu:
+def runners():
+    with mutant_runner("cpu") as host, mutant_runner("cuda") as gpu:
         yield {name: gpu if subject.needs_gpu else host for name, subject in SUBJECTS.items()}
 
 
@@ -13,12 +13,12 @@ def marked(value, subject, name):
 
 
 @pytest.mark.parametrize("subject", [marked(name, name, name) for name in SUBJECTS])
-def test_the_gate_accepts_each_unmutated_template(labs, subject):
-    verdict = labs[subject].gate(subject)
+def test_the_gate_accepts_each_unmutated_template(runners, subject):
+    verdict = runners[subject].gate(subject)
     assert verdict.passed, verdict.detail
 
 
 @pytest.mark.parametrize("mutant", [marked(mutant, mutant.subject, mutant.bug) for mutant in MUTANTS])
-def test_the_gate_rejects_each_mutant(labs, mutant):
+def test_the_gate_rejects_each_mutant(runners, mutant):
     # A mutant that does not build would prove nothing.
-    assert labs[mutant.subject].gate(mutant.subject, mutant).cause in ("wrong", "stray_write", "crash")
+    assert runners[mutant.subject].gate(mutant.subject, mutant).cause in ("wrong", "stray_write", "crash")

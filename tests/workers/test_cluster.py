@@ -18,7 +18,7 @@ from tests.helpers.sandbox import autotune as command
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="no Ray")
 
 # The head does nothing while it is held, so the other node gets work. Where that is doomed, its inputs stop coming
-# in the finals: a trial has its kernel, and draws them once.
+# in the selection: a trial has its kernel, and draws them once.
 FATE = """
 import os, pathlib, time
 

@@ -18,8 +18,6 @@ _ALONG_A_DIMENSION |= {"index_select", "index_add", "index_copy", "index_fill", 
 class CheckedIndices(Interception):
     """A mode in which an operation raises IndexError where its CUDA kernel would assert."""
 
-    supports_higher_order_operators = True
-
     def __init__(self) -> None:
         super().__init__(_run_checked)
 

@@ -222,7 +222,8 @@ class Gate:
             reference = Reference(wanted.tensors, lambda: self._run_spare(inputs, before, torch.float64), sources)
             outputs = ours.returned.tensors
             if not like_evaluator:
-                outputs = settle_ties(outputs, wanted.tensors, lambda: self._run_spare(inputs, before))
+                pairs = zip(outputs, wanted.tensors, strict=True)
+                outputs = [settle_ties(*pair, lambda: self._run_spare(inputs, before)) for pair in pairs]
             errors = reference.check(outputs, like_evaluator=like_evaluator)
             self._state.check(buffer_bound, half=any_is_half(sources))
             return errors
@@ -280,12 +281,10 @@ class Gate:
         before.rewind_copy(spare)
         if dtype:
             cast_wholly(spare, dtype)
-        cast = tree_map_only(
-            torch.Tensor, lambda t: t.to(dtype if t.is_floating_point() else None, copy=True), list(inputs)
-        )
+        cast = Copies(inputs, lambda tensor: tensor.to(dtype if tensor.is_floating_point() else None, copy=True))
         seed_everything(self.seed)
         with like_gpu(self.problem.device, self._sources(inputs)):
-            return Structure(spare(*cast)).tensors
+            return Structure(spare(*cast.arguments)).tensors
 
     def _sources(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         return tensors_in((inputs, self.model.state_dict()))

@@ -1,52 +1,43 @@
 """An index may differ from the reference's only where the two values tie within tolerance."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from autotune.measure.gate.compare import FLOAT_TOLERANCE, HALVES
-from autotune.measure.gate.like_gpu import unaltered
+from autotune.measure.interception import Interception
 
-_CHOOSERS = ("argmax", "argmin", "max", "min")
+_aten = torch.ops.aten
+_CHOOSERS = (_aten.argmax.default, _aten.argmin.default, _aten.max.dim, _aten.min.dim)
 
 
-class _Choices(TorchFunctionMode):
-    """Records (values, dimension, chosen indices) of each arg-reduction."""
+def settle_ties(ours: torch.Tensor, theirs: torch.Tensor, rerun: Callable[[], object]) -> torch.Tensor:
+    """Our output, with each index that ties with the reference's replaced by it. `rerun` runs the reference."""
+    if not (ours.dtype == theirs.dtype == torch.int64 and ours.shape == theirs.shape) or torch.equal(ours, theirs):
+        return ours
+    settled = ours
+    for values, dim, chosen in _choices(rerun):
+        if torch.equal(chosen.flatten(), theirs.flatten()) and 0 <= ours.min() <= ours.max() < values.shape[dim]:
+            largest = values.abs().amax(dim, keepdim=True)
+            at_ours, at_theirs = (values.gather(dim, index.reshape(largest.shape)) for index in (ours, theirs))
+            tolerance = torch.finfo(values.dtype).eps if values.dtype in HALVES else FLOAT_TOLERANCE
+            ties = (at_ours - at_theirs).abs() <= tolerance * (at_theirs.abs() + largest)
+            settled = torch.where(ties.reshape(ours.shape), theirs, ours)
+    return settled
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.made: list[tuple[torch.Tensor, int, torch.Tensor]] = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        if name in _CHOOSERS and args and (name.startswith("arg") or isinstance(result, tuple)):
-            dim = args[1] if len(args) > 1 else (kwargs or {}).get("dim")
-            values = args[0].flatten() if dim is None else args[0]
-            self.made.append((values, dim or 0, result if name.startswith("arg") else result[1]))
+def _choices(rerun: Callable[[], object]) -> list[tuple[torch.Tensor, int, torch.Tensor]]:
+    """The values, the dimension and the chosen indices of each arg-reduction of the reference."""
+    made = []
+
+    def record(operation: Any, *args: Any, **kwargs: Any) -> Any:
+        result = operation(*args, **kwargs)
+        if operation in _CHOOSERS:
+            values, dim = args[:2] if len(args) > 1 and args[1] is not None else (args[0].flatten(), 0)
+            made.append((values, dim, result[1] if isinstance(result, tuple) else result))
         return result
 
-
-def settle_ties(
-    outputs: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor], rerun: Callable[[], object]
-) -> list[torch.Tensor]:
-    """The outputs, with each index that ties with the reference's replaced by it."""
-    settled = list(outputs)
-    for position, (ours, theirs) in enumerate(zip(outputs, wanted, strict=False)):
-        if not (ours.dtype == theirs.dtype == torch.int64 and ours.shape == theirs.shape) or torch.equal(ours, theirs):
-            continue
-        with unaltered(), _Choices() as choices:
-            rerun()
-        for values, dim, chosen in choices.made:
-            if torch.equal(chosen.flatten(), theirs.flatten()) and 0 <= ours.min() <= ours.max() < values.shape[dim]:
-                shape = list(values.shape)
-                shape[dim] = 1
-                at_ours, at_theirs = (values.gather(dim, index.reshape(shape)) for index in (ours, theirs))
-                tolerance = torch.finfo(values.dtype).eps if values.dtype in HALVES else FLOAT_TOLERANCE
-                ties = (at_ours - at_theirs).abs() <= tolerance * (
-                    at_theirs.abs() + values.abs().amax(dim, keepdim=True)
-                )
-                settled[position] = torch.where(ties.reshape(ours.shape), theirs, ours)
-    return settled
+    with Interception(record):
+        rerun()
+    return made
