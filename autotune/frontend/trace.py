@@ -224,6 +224,7 @@ class _Reader:
         found = [f"{name} == {self._print(expression)}" for name, expression in self._derived.items()]
         guards = self._shape_env.guards if self._shape_env else []
         about_gaps = {guard.expr for guard in guards if _asker(guard).name == "check_contiguous_sizes_strides"}
+        about_gaps |= {getattr(expression, "reversed", expression) for expression in about_gaps}
         for guard in guards:
             expression = self._shape_env.replace(guard.expr)
             # Working out strides asks whether a size is 1, or a slice has gaps. Neither changes what is computed.

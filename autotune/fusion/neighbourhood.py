@@ -1,5 +1,6 @@
 """Which operations can join a stage."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
@@ -19,6 +20,7 @@ class Neighbourhood:
         self.graph = graph
         self.claimed: set[Op] = set()
         self.lowered = cache(lowered_alone)
+        self._read_through: set[Op] = set()
         self._runs_at: dict[Op, int] = {}
         self._position = {op: position for position, op in enumerate(graph.ops)}
         self._producer = {op.result.name: op for op in graph.ops}
@@ -39,6 +41,7 @@ class Neighbourhood:
         """Views that a stage only reads through stay free: others may need them too."""
         own = [op for op in ops if op.result in outputs or not self.is_transparent(op)]
         self.claimed.update(own)
+        self._read_through.update(ops)
         self._runs_at |= dict.fromkeys(own, self._position[ops[-1]])
 
     def position(self, op: Op) -> int:
@@ -82,9 +85,11 @@ class Neighbourhood:
         yield from (*views, *self.views_behind(views)) if views else ()
 
     def view_chains(self, value: Value) -> Iterator[list[Op]]:
-        """Ever longer runs of views, each the only user of the one before."""
+        """Ever longer runs of views, each the only user of the one before. None that a stage reads through."""
         chain: list[Op] = []
         while self.has_one_user(value) and (view := self._users[value.name][0]) and self.is_transparent(view):
+            if view in self._read_through:
+                return
             chain, value = [*chain, view], view.result
             yield chain
 
@@ -132,10 +137,10 @@ class Neighbourhood:
             open_uses.update(self._users[op.result.name])
         return self.with_head(region[1:longest])
 
-    def with_head(self, ops: Sequence[Op]) -> list[Op]:
+    def with_head(self, ops: Sequence[Op], limit: float = math.inf) -> list[Op]:
         """`ops`, and the pointwise work before them that nothing else needs."""
         region, unvisited = set(ops), list(ops)
-        while unvisited:
+        while unvisited and len(region) < limit:
             user = unvisited.pop()
             for value in user.operands:
                 op = self._producer.get(value.name)

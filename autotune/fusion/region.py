@@ -17,7 +17,12 @@ from autotune.ir.loops.sizes import times
 from autotune.ir.pointwise import HALVES
 
 FLAT = "i"  # the variable of a loop without statistics
-MAX_OPERATIONS, MAX_ACCESSES = 1000, 64
+MAX_OPERATIONS, MAX_ACCESSES, MAX_PASSES = 1000, 64, 16
+LARGE = 24  # operations, from which a region takes its neighbours in batches
+MAX_SIBLINGS = 16  # readers of one operand that are asked whether they are statistics of the same rows
+# Every attempt lowers the whole region. So that planning is linear, a region stops growing once its attempts have
+# handled a fixed number of operations and scalars, and some more for each operation that it has.
+FIXED_EFFORT, EFFORT_PER_OPERATION = 2000, 4
 SECTOR = 8  # elements. Neighbours that lie this far apart share nothing that they fetch.
 
 
@@ -72,19 +77,32 @@ def grow(seed: Op, around: Neighbourhood, *, with_statistics: bool) -> Region | 
     with deep_recursion():
         # Most pointwise work comes in at one go, which spares a long chain its many attempts.
         region = grower.attempt([seed])
-        region = region and grower.better(region, around.with_head([seed]))
-        while region and (grown := grower.step(region)) is not region:
+        region = region and grower.better(region, around.with_head([seed], 2 * LARGE))
+        while region and (grown := grower.step(grower.leap(region))) is not region:
             region = grown
+    if region:
+        keep_infinite_means([scalar for _, scalar in region.stores])
     return region
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Grower:
     around: Neighbourhood
     rows: Rows | None
     count: Size  # of a loop without rows
+    effort: int = 0
+
+    def leap(self, region: Region) -> Region:
+        """Takes as many of a large region's nearest operations as fit, by doubling and then bisection."""
+        count, has_failed = len(region.members) * (len(region.members) >= LARGE), False
+        while count > len(region.members) // 8:
+            grown = self.better(region, itertools.islice(self._nearest(region), count))
+            has_failed |= grown is region
+            region, count = grown, count // 2 if has_failed else count * 2
+        return region
 
     def step(self, region: Region) -> Region:
+        """Tries each neighbour by itself."""
         for op in self.around.in_order(self._neighbours(region)):
             region = self.better(region, [op])
         for output in region.outputs:
@@ -96,7 +114,8 @@ class _Grower:
 
     def better(self, region: Region, joining: Iterable[Op]) -> Region:
         new = [op for op in joining if op not in region.members and not self.around.is_transparent(op)]
-        grown = self.attempt([*region.members, *new]) if new else None
+        has_time = self.effort < FIXED_EFFORT + EFFORT_PER_OPERATION * len(region.ops)
+        grown = self.attempt([*region.members, *new]) if new and has_time else None
         if grown is None or grown.scattered_stores > region.scattered_stores:
             return region
         # Pointwise work would read just as raggedly in a stage of its own; a statistic would choose its own order.
@@ -104,11 +123,15 @@ class _Grower:
         return region if has_statistics and grown.scattered > region.scattered else grown
 
     def attempt(self, wanted: Sequence[Op]) -> Region | None:
-        with contextlib.suppress(UnfusableError):
-            region = self._fit(self._closed(wanted))
-            if len(region.places) <= MAX_ACCESSES:
-                return region
-        return None
+        loop = Loop(times(*self.rows.along) if self.rows else None)
+        try:
+            region = self._fit(self._closed(wanted), loop)
+        except UnfusableError:
+            return None
+        finally:
+            self.effort += max(len(wanted), len(loop))
+        has_few_passes = all(scalar.phase <= MAX_PASSES for _, scalar in region.stores)
+        return region if has_few_passes and len(region.places) <= MAX_ACCESSES else None
 
     def _neighbours(self, region: Region) -> Iterator[Op]:
         around = self.around
@@ -117,28 +140,41 @@ class _Grower:
             for value in op.operands:
                 yield from filter(None, [around.producer(value)])
                 if self.rows and value.name not in around.graph.state:  # another statistic of the same data
-                    yield from (reader for reader in around.readers(value) if around.has_statistics(reader))
+                    yield from filter(around.has_statistics, itertools.islice(around.readers(value), MAX_SIBLINGS))
+
+    def _nearest(self, region: Region) -> Iterator[Op]:
+        """The operations that a loop could compute, by their distance from the region."""
+        around, seen, queue = self.around, set(region.ops), list(region.ops)
+        for op in queue:
+            readers = () if around.is_transparent(op) else around.readers(op.result)
+            for other in (*filter(None, map(around.producer, op.operands)), *readers):
+                if other not in seen and around.can_join(other, region.ops[-1]):
+                    seen.add(other)
+                    queue.append(other)
+                    yield other
 
     def _closed(self, wanted: Sequence[Op]) -> frozenset[Op]:
         """A stage runs where its last operation stood, so whatever needs a result before that must join."""
-        around, members, joining = self.around, set[Op](), set(wanted)
+        around, members, readers, joining, end = self.around, set[Op](), set[Op](), set(wanted), 0
+        limit = min(MAX_OPERATIONS, 2 * (len(wanted) + LARGE))  # or one neighbour could bring the whole graph along
         while joining:
-            members |= {each for op in joining for each in around.inseparable(op)}
-            if len(members) > MAX_OPERATIONS or not all(around.can_join(op, wanted[0]) for op in members):
+            joining = {each for op in joining for each in around.inseparable(op)}
+            members |= joining
+            if len(members) > limit or not all(around.can_join(op, wanted[0]) for op in joining):
                 raise UnfusableError
-            end = max(map(around.position, members))
-            readers = (reader for op in members for reader in around.readers(op.result))
-            joining = {reader for reader in readers if reader not in members and around.position(reader) < end}
+            end = max(end, *map(around.position, joining))
+            readers = readers.union(*(around.readers(op.result) for op in joining)) - members
+            joining = {reader for reader in readers if around.position(reader) < end}
         return frozenset(members)
 
-    def _fit(self, members: frozenset[Op]) -> Region:
+    def _fit(self, members: frozenset[Op], loop: Loop) -> Region:
         around = self.around
         ops = around.in_order([*members, *around.views_behind(members)])
         made = [op.result for op in ops if op in members]
         outputs = [value for value in made if around.is_needed_outside(value, members)]
         if not outputs or any(value.dtype is None for value in outputs):
             raise UnfusableError
-        lowered, loop = lower(ops), Loop(times(*self.rows.along) if self.rows else None)
+        lowered = lower(ops)
         stores = [self._store(value, lowered[value.name], loop) for value in outputs]
         updates = {buffer: new for op in members for buffer, new in getattr(lowered[op.result.name], "updates", ())}
         for buffer in sorted(updates, key=str):
@@ -152,7 +188,6 @@ class _Grower:
         # A bad index fails also where its result is sliced away, and does so before it reaches a buffer.
         if checks and (updates or not all(check.is_complete(set(needed_for(results))) for check in checks)):
             raise UnfusableError
-        keep_infinite_means(results)
         return Region(members, ops, outputs, stores, self.rows)
 
     def _store(self, value: Value, lazy: Lazy, loop: Loop) -> Store:

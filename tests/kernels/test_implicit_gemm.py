@@ -9,7 +9,7 @@ import torch
 
 from autotune.frontend.problem.source import Problem
 from autotune.fusion.space import Target
-from autotune.kernels.families import space_of, variant_names
+from autotune.kernels.families import families, space_of
 from autotune.measure.arithmetic import Declared
 from tests.helpers.harness import PROBLEMS, Export, nearest, plan_of, problem_of, stage_of
 
@@ -179,4 +179,6 @@ def test_an_output_of_2_to_the_31_elements_is_one_stage():
 @pytest.mark.parametrize("target", [Target(), Target(99 << 10, 86), Target(64 << 10, 75)])
 def test_the_variants_are_known_without_ranking_the_tilings(target):
     stage = stage_of(layer_problem("transposed-3d"), "conv")
-    assert {*variant_names(stage, target)} == {config["VARIANT"] for config in space_of(stage, target).defaults()}
+    assert {*families()["conv"].variants_on(stage, target)} == {
+        config["VARIANT"] for config in space_of(stage, target).defaults()
+    }

@@ -109,7 +109,10 @@ def _bind(stage: StageBuilder, ops: list[Op], template: Template) -> CustomKerne
         pointers.setdefault(spelled(name), f"args.in{number}")
     stage.flags["training"] = int(graph.training)
 
-    tensors = {spelled(value.name): value for value in (*values_in(graph.inputs), *operands.values())}
+    tensors = {
+        spelled(value.name): value
+        for value in (*values_in(graph.inputs), *(operands[name] for name in sorted(operands)))
+    }
     scalars = {**graph.inputs, **graph.attributes}
     numbers = {spelled(name): value for name, value in scalars.items() if type(value) in (int, float)}
     scope = Scope(template, tensors | {"out": ops[-1].result}, numbers)

@@ -88,6 +88,11 @@ class Index:
     def variables(self) -> frozenset[str]:
         return frozenset().union(*(_variables(digit) for digit, _ in self.terms))
 
+    @cached_property
+    def length(self) -> int:
+        """How many digits its text has. Each reshape that cancels nothing repeats the index before it."""
+        return sum(digit.source.length if isinstance(digit.source, Index) else 1 for digit, _ in self.terms)
+
     def lies_within(self, size: Size) -> bool:
         """Whether 0 <= index < size is certain."""
         lowest, highest = self._ends()

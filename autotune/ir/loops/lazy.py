@@ -27,6 +27,7 @@ from autotune.ir.pointwise import HALVES, STORAGE_TYPES, computed_type, float_li
 Shape = tuple[Size, ...]
 Indices = tuple[Index, ...]
 
+MAX_INDEX_LENGTH = 32
 UNKNOWN = "unknown"  # a size of which nothing can be proved
 
 
@@ -106,7 +107,10 @@ class Lazy:
 
         def source(point: Point) -> Point:
             runs = (unflattened(flattened(point.indices[j:m], new[j:m]), old[i:n]) for (i, j), (n, m) in groups)
-            return point.at([index for run in runs for index in run])
+            indices = [index for run in runs for index in run]
+            if any(index.length > MAX_INDEX_LENGTH for index in indices):
+                raise UnfusableError
+            return point.at(indices)
 
         return self.viewed(new, source)
 

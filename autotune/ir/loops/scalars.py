@@ -55,6 +55,9 @@ class Loop:
         self.note = ""
         self._made: dict[tuple[Any, ...], Scalar] = {}
 
+    def __len__(self) -> int:
+        return len(self._made)
+
     def scalar(self, code: str, dtype: str | None, *operands: Scalar | Index | Bound | Place) -> Scalar:
         if (key := (code, dtype, operands)) not in self._made:
             if len(self._made) >= MAX_SCALARS:

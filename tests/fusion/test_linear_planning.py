@@ -1,0 +1,37 @@
+"""Long graphs are covered with work in proportion to their length, and their stages are still right."""
+
+import pytest
+
+from autotune.fusion import region
+from autotune.fusion.cover import cover
+from autotune.kernels.families import families
+from tests.helpers.harness import Export, plan_of, problem_of
+
+RESHAPES = "h = (h.reshape(-1, 3, 10).mT.reshape(-1, 30) + 0.1).relu().reshape(-1, 2, 15).mT.reshape(-1, 30)"
+STEPS = {
+    "a chain": "h = h.sin()",
+    "a recurrence": "h = 0.9 * h + x[:, t]",
+    "statistics of one input": "h = h.softmax(1) * x[:, t].sum(1, keepdim=True)",
+}
+
+
+def loop(step, count):
+    return problem_of(f"h = x[:, 0]\nfor t in range({count}):\n    {step}\nreturn h", f"torch.randn(1, {count}, 30)")
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_each_operation_is_lowered_a_few_times(monkeypatch, step):
+    graph, lowered, lower = plan_of(loop(STEPS[step], 100)).tuned.graph, [], region.lower
+    monkeypatch.setattr(region, "lower", lambda ops: lowered.extend(ops) or lower(ops))
+    stages = cover(graph, families()).stages
+    assert len(stages) <= len(graph.ops) // 10 and len(lowered) <= 40 * len(graph.ops)
+
+
+def test_reshapes_that_do_not_cancel_are_cut_into_stages_of_bounded_length(device):
+    export = Export(loop(RESHAPES, 10), device, family="pointwise")
+    assert all(len(candidate.body) < 10_000 for candidate in export.candidates)
+    export.agrees()
+
+
+def test_a_region_that_grew_in_batches_is_right(device):
+    Export(loop(STEPS["a recurrence"], 80), device, family="pointwise").agrees()
