@@ -30,8 +30,9 @@ def _run_checked(operation: Any, *args: Any, **kwargs: Any) -> Any:
     if getattr(operation, "namespace", None) == "aten":
         given = dict(zip((each.name for each in operation._schema.arguments), args, strict=False)) | kwargs
         for values, lowest, highest in _ranges(name := name_of(operation), given):
-            if not (fits := (lowest <= values) & (values <= highest)).all():
-                raise IndexError(f"{name} takes values from {lowest} to {highest}, not {values[~fits][0].item()}")
+            for end in values.aminmax() if values.numel() else ():
+                if not lowest <= end.item() <= highest:
+                    raise IndexError(f"{name} takes values from {lowest} to {highest}, not {end.item()}")
     return operation(*args, **kwargs)
 
 
