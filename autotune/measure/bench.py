@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from autotune import runtime
 from autotune.frontend.problem.loaded import tensors_in
@@ -17,6 +16,7 @@ from autotune.measure.failures import blaming_candidate
 from autotune.measure.gate.compare import Reference, checksum
 from autotune.measure.gate.guard_bands import run_guarded
 from autotune.measure.gate.like_gpu import like_gpu
+from autotune.measure.gate.structure import cast_copies
 from autotune.measure.results import BuiltKernel, RejectedError, TrialResult
 from autotune.measure.stage_reference import StageReference
 from autotune.measure.timing import Timer, Work, each_over_range, over_range
@@ -35,8 +35,10 @@ class Bench:
     def __init__(self, stage: StageReference, operands: Sequence[Any], device: torch.device) -> None:
         self._operands, self._updated, self._device = operands, stage.updated, device
         self._eager: Callable[..., list[torch.Tensor]] = define(stage.code)["reference"]
+        # No method of its own: in a cycle, its tensors would stay until the garbage collector came by.
+        in_float64 = functools.partial(_in_float64, self._eager, operands)
         with like_gpu(device, sources := tensors_in(operands)):
-            self._reference = Reference(self._eager(*self._scratch_operands()), self._in_float64, sources)
+            self._reference = Reference(self._eager(*self._scratch_operands()), in_float64, sources)
         self._checksum = checksum((operands, self._reference.outputs))
 
     def measure(self, kernel: BuiltKernel, timer: Timer, best_ms: float | None) -> TrialResult:
@@ -70,9 +72,9 @@ class Bench:
     def _scratch_operands(self) -> list[Any]:
         return [value.clone() if at in self._updated else value for at, value in enumerate(self._operands)]
 
-    def _in_float64(self) -> list[torch.Tensor]:
-        operands = self._scratch_operands()
-        return self._eager(*tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, operands))
+
+def _in_float64(eager: Callable[..., list[torch.Tensor]], operands: Sequence[Any]) -> list[torch.Tensor]:
+    return eager(*cast_copies(operands, torch.float64))
 
 
 class RangeBench:

@@ -98,7 +98,7 @@ class WorkerClient:
         return str(build.library if build.content is None else self._call_problem("receive", build.content))
 
     def _prepare(self, plan: Plan, candidate: Candidate) -> str:
-        """Has the worker set up the stage's bench, and returns its key. The model runs only for the first."""
+        """Has the worker set up the stage's bench, and returns its key. One pass of the model serves all."""
         if not self._call_problem("prepare", self._setup, key := candidate.stage.key):
             # Where shapes vary, the seed must not choose the one on which all trials are timed.
             input_seed = 0 if plan.shapes_vary else self._setup.seed

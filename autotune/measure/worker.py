@@ -51,7 +51,7 @@ class _Survey(NamedTuple):
 
 
 class Worker(Machine):
-    """WorkerClient calls its methods, and says what they are for."""
+    """What a worker process serves. WorkerClient makes the calls, and says what each is for."""
 
     def __init__(self) -> None:
         torch.set_grad_enabled(False)

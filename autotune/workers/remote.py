@@ -40,7 +40,7 @@ class Host(Protocol):
         """A child's connection, and its lifeline."""
 
     def require_alive(self) -> None:
-        """Raises NodeLostError if it is gone. Ask before a failure is blamed on what ran there."""
+        """Raises NodeLostError if the host is gone. Ask before a failure is blamed on what ran there."""
 
 
 def launch(module: str, control: int, prelude: str = "") -> subprocess.Popen[bytes]:

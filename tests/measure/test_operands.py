@@ -1,8 +1,8 @@
 """One pass of the reference supplies the operands of every stage."""
 
 import contextlib
-import gc
 import math
+import weakref
 from collections import Counter
 
 import pytest
@@ -97,13 +97,20 @@ def test_a_wild_write_into_waiting_operands_is_noticed():
     assert store.bench(first) and store.bench(second) is None
 
 
+def test_a_bench_frees_its_tensors_as_soon_as_it_is_dropped():
+    store, keys = gathered(chain([2, 3]), room=0)
+    operand = weakref.ref(*operands_of(store, keys[0]))
+    assert operand() is not None
+    store._benches.clear()
+    assert operand() is None
+
+
 @pytest.mark.gpu
 def test_what_waits_on_a_gpu_stays_within_the_room():
     problem, size = chain(range(2, 14), "torch.rand(1024, 1024)"), 4 << 20
     store, keys = gathered(problem, "cuda")
     store.bench(keys[0])  # cuBLAS takes its workspace
     del store
-    gc.collect()
     before = torch.cuda.memory_allocated()
     store, keys = gathered(problem, "cuda", room=3 * size)
     for key in keys:

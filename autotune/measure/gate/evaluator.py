@@ -15,8 +15,8 @@ _WIDE_INTEGERS = (torch.int16, torch.int32, torch.int64)
 def cast_inputs(inputs: Sequence[Any], precision: torch.dtype) -> tuple[list[Any], list[str]]:
     """The inputs as the evaluator casts them, masks and labels too, and notes on what that does to them.
 
-    It leaves tensors inside lists and dicts alone.
-    No integer is rounded beyond the largest of its tensor: as an index, it would cost a GPU's worker its context.
+    It leaves tensors inside lists and dicts alone. No integer is rounded beyond the largest of its tensor: as an
+    index, it would cost a GPU's worker its context.
     """
     with warnings.catch_warnings(action="ignore"):  # about imaginary parts
         cast = [value.to(precision) if torch.is_tensor(value) else value for value in inputs]

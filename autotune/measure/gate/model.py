@@ -28,7 +28,7 @@ from autotune.measure.gate.guard_bands import run_guarded
 from autotune.measure.gate.indices import CheckedIndices
 from autotune.measure.gate.like_gpu import like_gpu
 from autotune.measure.gate.state import SharedState, Snapshot, cast_for_now, cast_wholly
-from autotune.measure.gate.structure import Copies, Structure
+from autotune.measure.gate.structure import Copies, Structure, cast_copies
 from autotune.measure.gate.ties import settle_ties
 from autotune.measure.results import Cause, RejectedError
 from autotune.workers.fork_server import announce
@@ -281,10 +281,9 @@ class Gate:
         before.rewind_copy(spare)
         if dtype:
             cast_wholly(spare, dtype)
-        cast = Copies(inputs, lambda tensor: tensor.to(dtype if tensor.is_floating_point() else None, copy=True))
         seed_everything(self.seed)
         with like_gpu(self.problem.device, self._sources(inputs)):
-            return Structure(spare(*cast.arguments)).tensors
+            return Structure(spare(*cast_copies(inputs, dtype))).tensors
 
     def _sources(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         return tensors_in((inputs, self.model.state_dict()))

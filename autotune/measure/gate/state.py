@@ -17,7 +17,7 @@ _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 def attributes_of(model: torch.nn.Module) -> dict[str, Any]:
-    """The parameters, buffers and plain attributes of all its modules, by qualified name."""
+    """The parameters, buffers and plain attributes of all a model's modules, by qualified name."""
     found = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         # Pruning, spectral norm and weight norm compute theirs again before each use, so those are no state.

@@ -85,6 +85,13 @@ class Copies:
         return Structure(tree_map_only(torch.Tensor, lambda t: names.get(id(t), t), containers), "inputs")
 
 
+def cast_copies(arguments: Sequence[Any], dtype: torch.dtype | None) -> list[Any]:
+    """Copies of the arguments, with their floats in `dtype` if that is given."""
+    return Copies(
+        arguments, lambda tensor: tensor.to(dtype if tensor.is_floating_point() else None, copy=True)
+    ).arguments
+
+
 def named_tensors(arguments: Sequence[Any]) -> dict[str, torch.Tensor]:
     """The tensors among a call's arguments, by names such as "0" and "1['mask']"."""
     leaves = (

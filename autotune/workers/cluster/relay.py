@@ -65,7 +65,7 @@ class Relay:
             self._children[child][0].sendall(data)
 
     def receive(self, child: int) -> bytes | None:
-        """The child's next bytes: None where it has nothing to say yet, and none where it is dead."""
+        """The child's next bytes: None where it has nothing to say yet, and b"" where it is dead."""
         try:
             work = self._children[child][0]
             return work.recv(CHUNK_BYTES) if wait([work], POLL_SECONDS) else None
