@@ -1,4 +1,4 @@
-"""Reports as text for people."""
+"""Reports as text for people. Each command's is printed by the function of its name."""
 
 import contextlib
 import sys
@@ -15,8 +15,6 @@ from rich.table import Table
 from autotune.codegen.submission import escaped
 from autotune.report.summaries import HOST_NOTICE, Report, size_and_type_flags
 from autotune.suite import board
-
-__all__ = ["Console"]
 
 LOG_EVERY_SECONDS = 10
 SHORTEST_NAME = 20  # columns, to which a narrow terminal may cut a problem's name
@@ -74,8 +72,8 @@ def live_progress(trials: int) -> Iterator[Callable[[Report], None]]:
         yield update
 
 
-def search_result(out: Console, report: Report) -> None:
-    run(out, report, top=5)
+def search(out: Console, report: Report) -> None:
+    _run(out, report, top=5)
     _say(out, _STOPS.get(report["stopped"]))
     for key, label in (("export", "To export it"), ("reproduce", "To reproduce it")):
         _say(out, key in report and f"{label}: {report[key]}")
@@ -90,7 +88,7 @@ def suite_progress(state: Report) -> None:
     _say(console(stderr=True), f"{count} {row['problem']}: {board.result_of(row)}{speed} ({row['seconds']:.1f} s)")
 
 
-def scoreboard(out: Console, report: Report) -> None:
+def suite(out: Console, report: Report) -> None:
     devices = report["summary"]["devices"]
     problems = board.problem_table(report)
     if len(devices) == 1 and sum(_widths(problems)) > out.width:
@@ -109,7 +107,7 @@ def _recorded(out: Console, report: Report) -> None:
         _say(out, f"{recorded['changed']} entries of {recorded['table']} are new or better.")
 
 
-def run(out: Console, report: Report, top: int | None = None) -> None:
+def _run(out: Console, report: Report, top: int | None = None) -> None:
     new = f", {report['new_trials']} new" if "stopped" in report else ""
     where = f"{report['study']} in {report['storage']}" if "storage" in report else report["study"]
     _say(out, f"{report['problem']} on {report['device']}: {report['trials']} trials{new}, in {where}")
@@ -117,16 +115,10 @@ def run(out: Console, report: Report, top: int | None = None) -> None:
     _say(out, (flags := size_and_type_flags(report["conditions"])) and f"With {flags}")
     _say(out, report["conditions"].get("tf32") and "With TF32 for matrix products, in the reference too")
     rows = [
-        [
-            trial["number"],
-            trial["stage"],
-            f"{trial['ms']:.4g}",
-            f"{trial['error']:.2g}",
-            trial["registers"],
-            trial["spill_bytes"],
-        ]
-        + [trial["shared_bytes"], trial["occupancy"] and f"{trial['occupancy']:.0%}", _config(trial["config"])]
-        for trial in report["top"][:top]
+        [each["number"], each["stage"], f"{each['ms']:.4g}", f"{each['error']:.2g}", each["registers"]]
+        + [each["spill_bytes"], each["shared_bytes"], each["occupancy"] and f"{each['occupancy']:.0%}"]
+        + [_config(each["config"])]
+        for each in report["top"][:top]
     ]
     _table(out, ["trial", "stage", "ms", "error", "regs", "spills", "shared", "occupancy", "configuration"], rows)
     rows = [
@@ -142,11 +134,14 @@ def run(out: Console, report: Report, top: int | None = None) -> None:
         _say(out, listed and f"What decides the time of {stage}: {listed}.")
 
 
-def written(out: Console, report: Report) -> None:
+def new(out: Console, report: Report) -> None:
     _say(out, *report.get("warnings", []), f"Wrote {report['output']}.")
 
 
-def replayed(out: Console, report: Report) -> None:
+report = new
+
+
+def replay(out: Console, report: Report) -> None:
     _table(
         out, ["trials", "optimum / best found"], [[trials, f"{score:.3f}"] for trials, score in report["score"].items()]
     )
@@ -154,7 +149,7 @@ def replayed(out: Console, report: Report) -> None:
     _say(out, f"{report['repeated']} trials were repeated, and {report['invalid']} invalid.")
 
 
-def exported(out: Console, report: Report) -> None:
+def export(out: Console, report: Report) -> None:
     if "files" in report:
         missing = report["missing"]
         _table(out, ["without a file", "why"], [[name, why] for name, why in missing.items()])
@@ -162,11 +157,8 @@ def exported(out: Console, report: Report) -> None:
         _say(out, report["verified"] and "Each builds and runs without autotune, and passed the whole gate again.")
         return
     _winner(out, report)
-    _say(
-        out,
-        *report["warnings"],
-        f"Wrote {report['output']}{'' if report['on_gpu'] else ', marked as not tuned on a GPU'}.",
-    )
+    mark = "" if report["on_gpu"] else ", marked as not tuned on a GPU"
+    _say(out, *report["warnings"], f"Wrote {report['output']}{mark}.")
     if verified := report.get("verification"):
         _say(out, "It builds and runs without autotune, and passed the whole gate again.")
         if report["format"] == "module":
@@ -175,7 +167,7 @@ def exported(out: Console, report: Report) -> None:
         _say(out, verified.get("not_sanitized") and f"Not sanitized: {verified['not_sanitized']}.")
 
 
-def evaluation(out: Console, report: Report) -> None:
+def evaluate(out: Console, report: Report) -> None:
     _say(out, *report["warnings"], _settings(report["settings"]))
     if not report["correct"]:
         _say(out, f"Rejected ({report['cause']}): {report['detail']}")
@@ -197,15 +189,15 @@ def plan(out: Console, report: Report) -> None:
     ]
     _say(out, _settings(report["shrunk"]))
     _table(out, ["stage", "fused operations", "output", "launches", "configurations"], rows)
-    _say(
-        out,
-        not rows and "No template covers any operation.",
-        f"Left to PyTorch: {', '.join(report['library_ops']) or 'nothing'}",
-    )
+    _say(out, not rows and "No template covers any operation.")
+    _say(out, f"Left to PyTorch: {', '.join(report['library_ops']) or 'nothing'}")
     _say(out, f"Run-time sizes: {', '.join(report['run_time_sizes']) or 'none'}")
 
 
-def studies(out: Console, report: Report) -> None:
+def show(out: Console, report: Report) -> None:
+    if "studies" not in report:
+        _run(out, report)
+        return
     rows = [
         [each["study"], each["problem"], _asked(each["conditions"]), each["mode"], each["device"]]
         + [
@@ -219,35 +211,23 @@ def studies(out: Console, report: Report) -> None:
     _say(out, not rows and "There is no study yet.", *report["warnings"])
 
 
-def checks(out: Console, report: Report) -> None:
-    _table(
-        out,
-        ["", "found"],
-        [[check["name"], check["found"] or f"MISSING. {check['remedy']}"] for check in report["checks"]],
-    )
+def doctor(out: Console, report: Report) -> None:
+    rows = [[check["name"], check["found"] or f"MISSING. {check['remedy']}"] for check in report["checks"]]
+    _table(out, ["", "found"], rows)
     for extra, use in (("ray", "--ray"), ("postgres", "--storage with PostgreSQL")):
         _say(out, not report["extras"][extra] and f"The extra `{extra}` is not installed. Only {use} needs it.")
-    if report["ready"]["cuda"]:
-        _say(out, "Ready to tune on a GPU.")
-    else:
-        _say(
-            out, f"Not ready for a GPU; `--device cpu` {'works' if report['ready']['cpu'] else 'does not work either'}."
-        )
+    on_host = "works" if report["ready"]["cpu"] else "does not work either"
+    _say(
+        out, "Ready to tune on a GPU." if report["ready"]["cuda"] else f"Not ready for a GPU; `--device cpu` {on_host}."
+    )
 
 
 def _winner(out: Console, report: Report) -> None:
     if report["submission"]:
         best = report["best"]
-        _say(
-            out,
-            f"Best: trial {', '.join(map(str, best['trials']))}: {_config(best['config'])}",
-            _speed(best["ms"], report),
-        )
-        _say(
-            out,
-            f"It passed the whole gate, computing in {' and '.join(best['arithmetic'])}, with "
-            f"an error of {best['error']:.2g} of the tolerance.",
-        )
+        _say(out, f"Best: trial {', '.join(map(str, best['trials']))}: {_config(best['config'])}")
+        computing, error = " and ".join(best["arithmetic"]), f"an error of {best['error']:.2g} of the tolerance"
+        _say(out, _speed(best["ms"], report), f"It passed the whole gate, computing in {computing}, with {error}.")
         left = [*report["library_ops"], *(stage["name"] for stage in report["stages"] if stage["trial"] is None)]
         share = (
             f" Our kernels replace {report['replaced_share']:.0%} of eager's time."

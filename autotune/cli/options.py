@@ -1,33 +1,27 @@
 """The options that commands share, and reading their values."""
 
 import ast
+import contextlib
 import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from autotune.errors import InputError
 from autotune.options import SAMPLERS, Options
 
-ProblemFile = Annotated[
-    Path, Argument(metavar="PROBLEM", help="A file with Model, get_inputs() and get_init_inputs().")
-]
-Study = Annotated[
-    Path | None, Option(help="The study's file, or its name in --storage.", show_default="studies/<problem>.db")
-]
-Settings = Annotated[
-    list[str] | None, Option("--set", metavar="NAME=VALUE", help="Replaces a constant of the problem. Repeatable.")
-]
-AsJson = Annotated[bool, Option("--json", help="One JSON object on stdout, and all else on stderr.")]
-Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
-Timeout = Annotated[float | None, Option(min=0, max=1e9, help="Seconds after which no more trials start.")]
-Record = Annotated[Path | None, Option(help="Add a GPU's winners to this table of best known configurations.")]
-
-# The flags that make up `Options`. Each is named after its field, or after the field's negation.
+# Each is named after a field of `Options` or its negation, or else after an argument of the API's functions.
 FLAGS: dict[str, Any] = {
+    "study": Annotated[
+        Path | None, Option(help="The study's file, or its name in --storage.", show_default="studies/<problem>.db")
+    ],
+    "settings": Annotated[
+        list[str] | None, Option("--set", metavar="NAME=VALUE", help="Replaces a constant of the problem. Repeatable.")
+    ],
+    "as_json": Annotated[bool, Option("--json", help="One JSON object on stdout, and all else on stderr.")],
     "template": Annotated[Path | None, Option(help="A template of your own, in place of the built-in ones.")],
     "submission": Annotated[Path | None, Option(help="A ModelNew file whose constants --knob names.")],
     "knobs": Annotated[
@@ -58,36 +52,33 @@ FLAGS: dict[str, Any] = {
     "seed": Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds the sampler, the weights and the inputs.")],
     "storage": Annotated[str | None, Option(metavar="URL", help="Keep studies in this database, and not in files.")],
 }
-OWN_CODE = ("template", "submission", "knobs")
+CUSTOM_CODE = ("template", "submission", "knobs")
 RULES = ("no_library", "no_split")
 SEARCHING = ("sampler", "cold", "known", "jobs", "ray", "build_timeout", "trial_timeout")
-CONDITIONS = ("mode", "tf32", "dtype", "vary", "device", "seed")
+CONDITIONS = ("settings", "mode", "tf32", "dtype", "vary", "device", "seed")
 
 
 def default_of(flag: str) -> object:
-    return False if flag.startswith("no_") else getattr(Options, flag, None)
+    return False if flag.startswith(("no_", "as_")) else getattr(Options, flag, None)
 
 
-def options_of(flags: Mapping[str, Any]) -> Options:
-    chosen = {flag: given for flag, given in flags.items() if flag not in RULES}
+def shared_arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags as the API's functions take them: `options`, `settings`, and `study` if it is among them."""
+    chosen = {flag: given for flag, given in flags.items() if flag not in (*RULES, "study", "settings")}
     chosen |= {flag.removeprefix("no_"): not flags[flag] for flag in RULES if flag in flags}
-    chosen["knobs"] = _parse_knobs(flags.get("knobs"))
+    chosen["knobs"] = dict(map(_parse_knob, flags.get("knobs") or []))
     chosen["vary"] = dict(map(_parse_range, flags.get("vary") or []))
-    return Options(**chosen)
+    shared = {"options": Options(**chosen), "settings": dict(map(_parse_setting, flags.get("settings") or []))}
+    return shared | {"study": flags["study"]} if "study" in flags else shared
 
 
-def parse_settings(settings: list[str] | None) -> dict[str, Any]:
-    parsed = {}
-    for setting in settings or []:
-        name, equals, text = (part.strip() for part in setting.partition("="))
-        try:
-            parsed[name] = ast.literal_eval(text)
-        except (ValueError, SyntaxError, TypeError):
-            advice = (
-                "Its value is a Python literal: 16, 0.5, (3, 3), True or \"'same'\"." if equals else "Write NAME=VALUE."
-            )
-            raise InputError(f"Cannot read --set {setting}. {advice}") from None
-    return parsed
+def _parse_setting(setting: str) -> tuple[str, Any]:
+    name, equals, text = (part.strip() for part in setting.partition("="))
+    try:
+        return name, ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        literals = "Its value is a Python literal: 16, 0.5, (3, 3), True or \"'same'\"."
+        raise InputError(f"Cannot read --set {setting}. {literals if equals else 'Write NAME=VALUE.'}") from None
 
 
 def _parse_range(text: str) -> tuple[str, tuple[int, int]]:
@@ -96,22 +87,17 @@ def _parse_range(text: str) -> tuple[str, tuple[int, int]]:
     return found[1], (int(found[2]), int(found[3]))
 
 
-def _parse_knobs(knobs: list[str] | None) -> dict[str, list[int | float | str]]:
-    parsed = {}
-    for knob in knobs or []:
-        name, _, text = (part.strip() for part in knob.partition("="))
-        values = list(dict.fromkeys(_knob_value(word.strip()) for word in text.split(",") if word.strip()))
-        if not name.isidentifier() or not values:
-            raise InputError(f"Cannot read --knob {knob}. Write NAME=VALUE,VALUE, as in OC_TILE=8,16.")
-        parsed[name] = values
-    return parsed
+def _parse_knob(knob: str) -> tuple[str, list[int | float | str]]:
+    name, _, text = (part.strip() for part in knob.partition("="))
+    values = list(dict.fromkeys(_knob_value(word.strip()) for word in text.split(",") if word.strip()))
+    if not name.isidentifier() or not values:
+        raise InputError(f"Cannot read --knob {knob}. Write NAME=VALUE,VALUE, as in OC_TILE=8,16.")
+    return name, values
 
 
 def _knob_value(word: str) -> int | float | str:
     for number in (int, float):
-        try:
+        with contextlib.suppress(ValueError, OverflowError):
             if math.isfinite(value := number(word)):
                 return value
-        except (ValueError, OverflowError):
-            continue
     return word
