@@ -24,6 +24,7 @@ from autotune.runtime import PLAIN_TENSORS
 ABSENT: Any = "(absent)"  # in place of an attribute or a variable that does not exist
 UNREAD: Any = ...  # in place of a guard, where any value will do
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_OF_FUNCTIONS = ("__qualname__", "__defaults__", "__kwdefaults__")
 _GLOBAL_HOOKS = [getattr(sys.modules[torch.nn.Module.__module__], f"_global{name}") for name in HOOKS]
 
 
@@ -198,11 +199,11 @@ def method_of(kind: type, name: str) -> Any:
 
 
 def variable(function: Any, name: str) -> Any:
-    """From a function's closure, defaults or globals."""
+    """From a function's closure, attributes or globals."""
     enclosed = function.__code__.co_freevars
     if name in enclosed:
         return function.__closure__[enclosed.index(name)].cell_contents
-    return getattr(function, name) if name.endswith("defaults__") else function.__globals__.get(name, ABSENT)
+    return getattr(function, name) if name in _OF_FUNCTIONS else function.__globals__.get(name, ABSENT)
 
 
 def outline(value: Any) -> Any:

@@ -347,3 +347,9 @@ def test_nan_is_a_value_like_any_other(device):
     both = Both(problem_of("x.nan_to_num(1) * (self.k != self.k)", "torch.randn(4, 8)", "self.k = math.nan"), device)
     assert_agree(*both.models(), inputs=both.inputs)
     assert_loud("self.k", *both.models(setting("k", math.inf)), *both.inputs)
+
+
+def test_a_closure_that_a_library_made_is_told_from_its_siblings(device):
+    both = Both(problem_of("self.pool(x, 2).tanh()", "torch.randn(2, 3, 8, 8)", "self.pool = F.max_pool2d"), device)
+    assert_agree(*both.models(), inputs=both.inputs)
+    assert_loud("self.pool", *both.models(setting("pool", nn.functional.adaptive_max_pool2d)), *both.inputs)
