@@ -27,7 +27,7 @@ from autotune.fusion.space import Target
 from autotune.kernels.families import space_of
 from autotune.measure.client import WorkerClient
 from autotune.measure.results import Setup, TrialResult
-from autotune.search.rig import PLANNER
+from autotune.search.problem import PLANNER
 from autotune.workers.calls import WORKER
 from autotune.workers.remote import ForkServer, LostError, Remote
 

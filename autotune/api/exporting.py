@@ -1,38 +1,31 @@
 """export."""
 
-import functools
-from collections.abc import Callable
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 
 from autotune.api.judging import judge_text
-from autotune.api.tuning import Tuning, current_winner, open_tuning, prepare_tuning
 from autotune.codegen.module import module_text
 from autotune.codegen.program import Program, all_stages
 from autotune.codegen.submission import split_header, submission_text
 from autotune.errors import InputError, NoKernelError
 from autotune.frontend.custom.stage import with_template
 from autotune.frontend.custom.template import Template
+from autotune.frontend.plan import Plan
 from autotune.frontend.problem.source import Problem
-from autotune.report import summaries as reports
-from autotune.report.files import (
-    DEFAULTS,
-    STUDIES,
-    PathLike,
-    Settings,
-    latest_run,
-    require_writable,
-    study_place,
-    write,
-)
+from autotune.options import Options
+from autotune.report import files, summaries
+from autotune.report.files import DEFAULTS, STUDIES, PathLike, Settings
 from autotune.report.summaries import Report
-from autotune.search.rig import Options
+from autotune.search.builds import Builds, open_builders
+from autotune.search.driver import Driver, selection_of
+from autotune.search.problem import plan_in_child, prepare
 from autotune.search.selection import Selection
-from autotune.search.session import Session, plan_digest, plan_in_child
-from autotune.search.store.records import Run, Winner
-from autotune.suite.exports import suite_exports
-from autotune.suite.kernelbench_run import run_file_name
-from autotune.workers.remote import ForkServer
+from autotune.search.stages import Stages, plan_digest
+from autotune.search.store.location import Location, open_study
+from autotune.search.store.read_only import copy_if_read_only
+from autotune.search.store.records import Run
+from autotune.suite.exports import run_file_name, suite_exports
 
 FORMATS = ("submission", "module", "kernelbench-run")
 _GATED_AGAIN = (
@@ -72,40 +65,35 @@ def export(
         if problem.is_dir() or (study and Path(study).is_dir()):
             if trial is not None or (problem_id is not None and problem.is_dir()):
                 raise InputError("--trial and --problem-id belong to one problem's study, and not to a suite.")
-            name = functools.partial(run_file_name, level=level, problem_id=problem_id)
-            return _export_suite(
-                problem, output, name, Path(study or STUDIES / "suite"), settings, options, verify, sanitize
-            )
+            report, written = _export_suite(problem, output, level, problem_id, study, settings, options)
+            options = replace(options, device=options.device or ("cuda" if report["on_gpu"] else "cpu"))
+            for file, (source, text) in written.items() if verify or sanitize else ():
+                _verified(source, text, file, options, sanitize=sanitize)
+            return report | {"format": format, "verified": verify or sanitize}
     elif (level, problem_id) != (None, None):
         raise InputError("--level and --problem-id go with --format kernelbench-run.")
 
     source = options.problem(problem, settings)
     if format == "kernelbench-run":
         output /= run_file_name(problem, level, problem_id)
-    path = study_place(source, study, options)
-    require_writable(output, [source.path, path, options.template, options.submission])
-    run = latest_run(source, path, options)
-    if as_module and run.conditions["own_code"] == "--submission":
+    run, location = files.latest_run(source, study, options)
+    files.require_writable(output, [source.path, location, options.template, options.submission])
+    is_ours = run.conditions["own_code"] != "--submission"  # and so rendered from a plan
+    if as_module and not is_ours:
         raise InputError("--format module is for templates: a --submission launches its kernels in a way of its own.")
     options = replace(options, device=options.device or run.conditions["device_type"])
-    winner, warnings = run.winner, []
-    program = _stored_program(source, run) if trial is None and _is_decided(run, options) else None
+    plan, warnings = None, []
     if trial is not None or not _is_decided(run, options):
-        with open_tuning(source, path, _with_own_code(run, options), resuming=run) as (tuning, ledger):
-            run = ledger.run
-            winner = current_winner(tuning, ledger) if trial is None else _single_trial(tuning, run, trial)
-        program = _program_of(tuning, winner)
-    elif winner and winner.submission and not program and not _is_users_submission(run):
-        with prepare_tuning(source, _with_own_code(run, options)) as tuning:
-            winner = _gated_again(tuning, run)
-        program, warnings = _program_of(tuning, winner), [_GATED_AGAIN]
-    assert winner is not None
-    if winner.submission is None:
-        raise NoKernelError(reports.why_no_submission(run, winner))
-    text = module_text(program, split_header(winner.submission)[0]) if as_module and program else winner.submission
-    write(output, text)
-    report = reports.of_run(replace(run, winner=winner), path)
-    report |= {"output": str(output), "format": format, "warnings": warnings}
+        run, plan = _selected(source, run, location, options, trial)
+    elif run.winner and run.winner.submission and is_ours and not (plan := _plan_as_gated(source, run)):
+        (run, plan), warnings = _gated_again(source, run, options), [_GATED_AGAIN]
+    assert run.winner is not None
+    if (text := run.winner.submission) is None:
+        raise NoKernelError(summaries.why_no_submission(run, run.winner))
+    if as_module and plan:
+        text = module_text(Program.of(plan, run.winner.kernels, run.conditions["device_type"]), split_header(text)[0])
+    files.write(output, text)
+    report = summaries.of_run(run, location) | {"output": str(output), "format": format, "warnings": warnings}
     if verify or sanitize:
         report["verification"] = _verified(source, text, output, options, sanitize=sanitize, as_module=as_module)
     return report
@@ -114,34 +102,24 @@ def export(
 def _export_suite(
     problems: Path,
     output: Path,
-    name: Callable[[Path], str],
-    folder: Path,
+    level: int | None,
+    problem_id: int | None,
+    study: PathLike | None,
     settings: Settings,
     options: Options,
-    verify: bool,
-    sanitize: bool,
-) -> Report:
-    found = suite_exports(problems, folder, settings or {}, options)
-    files: dict[Path, tuple[Problem, str]] = {}
-    for source, text in found.texts:
-        if (file := output / name(source.path)) in files:
-            raise InputError(f"{files[file][0].path} and {source.path} would both be {file.name}.")
-        require_writable(file, [source.path])
-        files[file] = source, text
-    for file, (_, text) in files.items():
-        write(file, text)
-    options = replace(options, device=options.device or ("cuda" if found.on_gpu else "cpu"))
-    for file, (source, text) in files.items() if verify or sanitize else ():
-        _verified(source, text, file, options, sanitize=sanitize)
-    return {
-        "output": str(output),
-        "format": "kernelbench-run",
-        "files": {str(source.path): str(file) for file, (source, _) in files.items()},
-        "missing": found.missing,
-        "on_gpu": found.on_gpu,
-        "verified": verify or sanitize,
-        "warnings": found.warnings,
-    }
+) -> tuple[Report, dict[Path, tuple[Problem, str]]]:
+    """Writes a suite's submissions. Gives the report, and each file with its problem and its text."""
+    texts, report = suite_exports(problems, Path(study or STUDIES / "suite"), settings or {}, options)
+    written: dict[Path, tuple[Problem, str]] = {}
+    for source, text in texts:
+        if (file := output / run_file_name(source.path, level, problem_id)) in written:
+            raise InputError(f"{written[file][0].path} and {source.path} would both be {file.name}.")
+        files.require_writable(file, [source.path])
+        written[file] = source, text
+    for file, (_, text) in written.items():
+        files.write(file, text)
+    names = {str(source.path): str(file) for file, (source, _) in written.items()}
+    return report | {"output": str(output), "files": names}, written
 
 
 def _verified(source: Problem, text: str, output: Path, options: Options, **how: bool) -> Report:
@@ -151,27 +129,6 @@ def _verified(source: Problem, text: str, output: Path, options: Options, **how:
     return judged
 
 
-def _single_trial(tuning: Tuning, run: Run, number: int) -> Winner:
-    trial = run.trial(number)
-    if trial is None:
-        raise InputError(f"There is no finished trial {number}; `autotune show` lists the best ones.")
-    winner = Selection(tuning, run).with_trial(trial) if isinstance(tuning, Session) else tuning.with_trial(run, trial)
-    assert winner.judgement is not None
-    if not (verdict := winner.judgement.verdict).passed:
-        raise NoKernelError(f"Trial {number} fails ({verdict.cause}): {verdict.detail}")
-    return winner
-
-
-def _gated_again(tuning: Tuning, run: Run) -> Winner:
-    assert isinstance(tuning, Session)
-    winner = Selection(tuning, run).gated_again()
-    if winner.judgement and not (verdict := winner.judgement.verdict).passed:
-        raise NoKernelError(
-            f"The stored winner fails now ({verdict.cause}): {verdict.detail} Run `autotune search` again."
-        )
-    return winner
-
-
 def _is_decided(run: Run, options: Options) -> bool:
     """Whether the stored winner was chosen from all the trials, under any rule that is named now."""
     winner = run.winner
@@ -179,36 +136,69 @@ def _is_decided(run: Run, options: Options) -> bool:
         return False
     if any(rule not in (DEFAULTS.rules[name], winner.options[name]) for name, rule in options.rules.items()):
         return False
-    # Where the user's own file is named, that is checked against the study.
-    return not (
-        options.submission or (winner.is_damaged and _is_users_submission(run)) or options.template and winner.template
-    )
+    if run.conditions["own_code"] == "--submission":
+        return not (options.submission or winner.is_damaged)
+    return not (options.template and winner.template)  # a file that is named is checked against the study
 
 
-def _is_users_submission(run: Run) -> bool:
-    return bool(run.conditions["own_code"] == "--submission")
-
-
-def _with_own_code(run: Run, options: Options) -> Options:
-    if (flag := run.conditions["own_code"]) and not (options.template or options.submission):
-        raise InputError(f"This has to be built again, so it needs the search's {flag} and --knob options.")
-    return options
-
-
-def _stored_program(source: Problem, run: Run) -> Program | None:
-    """The winner's, if it still renders to the very text that was gated. Then no GPU is needed."""
+def _plan_as_gated(source: Problem, run: Run) -> Plan | None:
+    """Today's plan, if the winner still renders from it to the very text that was gated. Then no GPU is needed."""
     winner, device_type = run.winner, run.conditions["device_type"]
-    if not (winner and winner.submission and winner.kernels):
+    if not (winner and winner.submission and winner.kernels) or winner.is_damaged:
         return None
-    with ForkServer() as fork_server:
-        plan = plan_in_child(fork_server, source, for_host=device_type == "cpu")
+    plan = plan_in_child(source, for_host=device_type == "cpu")
     if winner.template:
         plan = with_template(plan, Template(**{**winner.template, "path": Path(winner.template["path"])}))
-    if winner.is_damaged or plan_digest(plan) != run.conditions["plan"] or winner.kernels.keys() - all_stages(plan):
+    if plan_digest(plan) != run.conditions["plan"] or winner.kernels.keys() - all_stages(plan):
         return None
-    program = Program.of(plan, winner.kernels, device_type)
-    return program if submission_text(program) == split_header(winner.submission)[1] else None
+    with contextlib.suppress(KeyError, InputError):  # a template may have gained a knob since
+        if submission_text(Program.of(plan, winner.kernels, device_type)) == split_header(winner.submission)[1]:
+            return plan
+    return None
 
 
-def _program_of(tuning: Tuning, winner: Winner) -> Program | None:
-    return Program.of(tuning.plan, winner.kernels, tuning.rig.device.type) if isinstance(tuning, Session) else None
+def _selected(
+    source: Problem, run: Run, location: Location, options: Options, number: int | None
+) -> tuple[Run, Plan | None]:
+    """The run with the best of its trials as its winner, or with the trial of that number, and the winner's plan."""
+    _require_custom_code(run, options)
+    with contextlib.ExitStack() as stack:
+        subject, clients, device_pool = prepare(stack, source, options)
+        if changed := summaries.differences(run.conditions, subject.conditions):
+            raise InputError(f"The trials in {location} differ from today in: {changed}. Run `autotune search` again.")
+        builds = Builds(stack.enter_context(open_builders(device_pool, options)))
+        if number is None:
+            if isinstance(location, Path):  # an export need not keep the winner that it finds
+                location = stack.enter_context(copy_if_read_only(location))
+            driver = Driver(subject, clients, stack.enter_context(open_study(location, writing=True)))
+            driver.winner(builds)
+            run = driver.run
+        elif trial := run.trial(number):
+            run = replace(run, winner=selection_of(subject, run, clients, builds).with_trial(trial))
+            _require_passed(run, f"Trial {number} fails")
+        else:
+            raise InputError(f"There is no finished trial {number}; `autotune show` lists the best ones.")
+    return run, subject.plan if isinstance(subject, Stages) else None
+
+
+def _gated_again(source: Problem, run: Run, options: Options) -> tuple[Run, Plan]:
+    """The run with its winner rendered and gated anew, and the winner's plan. The study is left as it is."""
+    _require_custom_code(run, options)
+    with contextlib.ExitStack() as stack:
+        stages, clients, device_pool = prepare(stack, source, options)
+        assert isinstance(stages, Stages)
+        builds = Builds(stack.enter_context(open_builders(device_pool, options)))
+        run = replace(run, winner=Selection(stages, run, clients, builds).gated_again())
+    _require_passed(run, "The stored winner fails now", " Run `autotune search` again.")
+    return run, stages.plan
+
+
+def _require_custom_code(run: Run, options: Options) -> None:
+    if (flag := run.conditions["own_code"]) and not (options.template or options.submission):
+        raise InputError(f"This has to be built again, so it needs the search's {flag} and --knob options.")
+
+
+def _require_passed(run: Run, failure: str, advice: str = "") -> None:
+    assert run.winner and run.winner.result
+    if not (verdict := run.winner.result.verdict).passed:
+        raise NoKernelError(f"{failure} ({verdict.cause}): {verdict.detail}{advice}")

@@ -1,5 +1,6 @@
 """eval and doctor."""
 
+import contextlib
 import importlib.util
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -9,12 +10,14 @@ from autotune.frontend.problem.source import Problem, read_python
 from autotune.measure.build.toolchain import HOST_KERNEL
 from autotune.measure.client import STANDALONE
 from autotune.measure.results import Cause, ModelResult, Solo, TrialResult
-from autotune.report import summaries as reports
+from autotune.options import Options
+from autotune.report import summaries
 from autotune.report.files import DEFAULTS, PathLike, Settings
 from autotune.report.summaries import Report
-from autotune.search.rig import Options, open_rig
+from autotune.search.clients import Clients
+from autotune.search.problem import PLANNER, open_device_pool, setup_of, sized_for
 from autotune.workers.calls import WORKER, call_once
-from autotune.workers.remote import ForkServer
+from autotune.workers.remote import ForkServer, Remote
 
 MODULE_GATE = "autotune.measure.gate.module:ModuleGate"
 
@@ -25,12 +28,7 @@ def evaluate(
     problem: PathLike, submission: PathLike, *, settings: Settings = None, options: Options = DEFAULTS
 ) -> Report:
     """Gates and times any file that defines ModelNew, in a fresh process and with a fresh build."""
-    return judge_text(
-        options.problem(problem, settings),
-        read_python(Path(submission)),
-        Path(submission),
-        options,
-    )
+    return judge_text(options.problem(problem, settings), read_python(Path(submission)), Path(submission), options)
 
 
 def judge_text(
@@ -44,33 +42,32 @@ def judge_text(
     as_module: bool = False,
     against_compile: bool = False,
 ) -> Report:
+    """Gates and times a submission's text. With `alone` it first has to run where autotune cannot be imported."""
     options = replace(options, ray=None)  # a submission builds itself, and is judged, on this machine
-    with (
-        ForkServer() as fork_server,
-        open_rig(fork_server, source, options, compiles="load_inline" in text) as (rig, _),
-    ):
-        solo = call_once(fork_server, STANDALONE, path, "run", rig.setup, text, sanitize) if alone else Solo()
+    with ForkServer() as fork_server, contextlib.ExitStack() as stack:
+        device_pool = open_device_pool(stack, fork_server, options)
+        device = (device_pool.with_compiler() if "load_inline" in text else device_pool).device
+        with contextlib.closing(Remote(fork_server, PLANNER)) as planner:
+            setup = setup_of(sized_for(device, source, planner)[0], device, options)
+        client = Clients(device_pool.stations, setup, options).first
+        solo = call_once(fork_server, STANDALONE, path, "run", setup, text, sanitize) if alone else Solo()
         if solo.failure:
-            judgement = ModelResult(TrialResult(Cause.WRONG.value, solo.failure))
+            result = ModelResult(TrialResult(Cause.WRONG.value, solo.failure))
         else:
-            judgement = rig.client.judge(text, path, against_compile=against_compile)
-        if as_module and judgement.verdict.passed:
-            rig.client.start_afresh()  # which frees the device's memory
-            judgement = call_once(fork_server, MODULE_GATE, path, "run", rig.setup, text, judgement)
-    device = rig.device
-    if judgement.verdict.cause == Cause.MEMORY:
-        raise InputError(f"{path} ran out of memory on {device.name}, so it has no verdict: {judgement.verdict.detail}")
-    about: Report = {
-        "device": device.name,
-        "settings": dict(rig.setup.problem.settings),
-        "warnings": list(device.warnings),
-    }
+            result = client.judge(text, path, against_compile=against_compile)
+        if as_module and result.verdict.passed:
+            client.start_afresh()  # which frees the device's memory
+            result = call_once(fork_server, MODULE_GATE, path, "run", setup, text, result)
+    if result.verdict.cause == Cause.MEMORY:
+        raise InputError(f"{path} ran out of memory on {device.name}, so it has no verdict: {result.verdict.detail}")
+    about: Report = {"device": device.name, "settings": dict(setup.problem.settings), "warnings": list(device.warnings)}
     if sanitize:
         about |= {"sanitized": list(solo.sanitized), "not_sanitized": solo.skipped}
-    return reports.of_judgement(judgement) | about
+    return summaries.of_result(result) | about
 
 
 def doctor() -> Report:
+    """Checks what tuning needs, on the host and on a GPU."""
     with ForkServer() as fork_server:
         checks = call_once(fork_server, WORKER, Path("torch"), "examine")
     found = {check.name for check in checks if check.found}

@@ -12,29 +12,28 @@ from autotune.frontend.problem.source import Problem
 from autotune.fusion.space import Target
 from autotune.fusion.stage import PRODUCTS
 from autotune.kernels.families import space_of
-from autotune.report import summaries as reports
+from autotune.options import Options
+from autotune.report import summaries
 from autotune.report.files import DEFAULTS, PathLike, Settings, write
 from autotune.report.summaries import Report
 from autotune.search.knobs import with_knobs
-from autotune.search.rig import PLANNER, Options
-from autotune.search.session import plan_in_child
+from autotune.search.problem import PLANNER, plan_in_child
 from autotune.workers.calls import call_users_code
 from autotune.workers.remote import ForkServer, Remote
 
 
 def make_plan(problem: PathLike, *, settings: Settings = None, options: Options = DEFAULTS) -> Report:
-    """At the problem's full size, unless the device is "cpu". Needs no GPU and allocates no input."""
+    """Plans a problem at its full size, unless the device is "cpu". Needs no GPU and allocates no input."""
     source = options.problem(problem, settings)
     template = Template.read(Path(options.template)) if options.template else None
-    with ForkServer() as fork_server:
-        plan = plan_in_child(fork_server, source, for_host=options.device_type == "cpu")
+    plan = plan_in_child(source, for_host=options.device_type == "cpu")
     plan = with_template(plan, template) if template else plan
     exact = Target(split=options.split)
     products = replace(exact, reference_arithmetic="tf32_even") if options.tf32 else exact
     spaces = {
         name: space_of(stage, products if stage.layer == PRODUCTS else exact) for name, stage in plan.stages.items()
     }
-    return reports.of_plan(plan, with_knobs(spaces, options.knobs))
+    return summaries.of_plan(plan, with_knobs(spaces, options.knobs))
 
 
 def new(problem: PathLike, output: PathLike | None = None, *, settings: Settings = None) -> Report:

@@ -5,20 +5,10 @@ from pathlib import Path
 from autotune.api.judging import judge_text
 from autotune.errors import InputError, StorageError
 from autotune.options import Options
-from autotune.report import summaries as reports
-from autotune.report.files import (
-    DEFAULTS,
-    STUDIES,
-    PathLike,
-    Settings,
-    latest_run,
-    require_writable,
-    runs_in,
-    study_place,
-    write,
-)
+from autotune.report import summaries
+from autotune.report.files import DEFAULTS, STUDIES, PathLike, Settings, latest_run, require_writable, runs_in, write
 from autotune.report.summaries import Report
-from autotune.search.store.location import InDatabase, Place, name_of, require_no_url
+from autotune.search.store.location import InDatabase, Location, name_of, require_no_url
 from autotune.url import Url
 
 # Optuna, scipy and scikit-learn are slow to import, so the modules that need them are imported where they are used.
@@ -35,18 +25,17 @@ def show(
     if problem is not None:
         from autotune.report.insights import knob_importance, limit
 
-        source = options.problem(problem, settings)
-        run = latest_run(source, path := study_place(source, study, options), options)
-        found = reports.of_run(run, path)
+        run, path = latest_run(options.problem(problem, settings), study, options)
+        found = summaries.of_run(run, path)
         stages = dict.fromkeys(trial.stage for trial in run.trials)
         return found | {
             "limit": limit(run, found),
             "importance": {stage: knob_importance(run, stage) for stage in stages},
         }
     listed, unreadable = [], []
-    for path in _places(study, options):
+    for path in _locations(study, options):
         try:
-            listed += [reports.of_run(run, path) for run in runs_in(path)]
+            listed += [summaries.of_run(run, path) for run in runs_in(path)]
         except InputError as error:
             if study or isinstance(error, StorageError):
                 raise
@@ -54,7 +43,7 @@ def show(
     return {"studies": listed, "warnings": unreadable}
 
 
-def _places(study: PathLike | None, options: Options) -> list[Place]:
+def _locations(study: PathLike | None, options: Options) -> list[Location]:
     given = [require_no_url(Path(study))] if study else []
     if options.storage is None:
         return [*(given or sorted(STUDIES.glob("*.db")))]
@@ -70,8 +59,7 @@ def trials_csv(
     """The latest run, in the form that `replay` reads."""
     from autotune.search.samplers.space_csv import to_csv
 
-    source = options.problem(problem, settings)
-    return to_csv(latest_run(source, study_place(source, study, options), options))
+    return to_csv(latest_run(options.problem(problem, settings), study, options)[0])
 
 
 def report(
@@ -83,14 +71,13 @@ def report(
     settings: Settings = None,
     options: Options = DEFAULTS,
 ) -> Report:
-    """Writes one page. With `measure`, and on the study's own GPU, the winner first races torch.compile."""
+    """Writes one page. With `measure`, and on the study's own GPU, the winner is first timed beside torch.compile."""
     from autotune.report.html import page
 
     source, output = options.problem(problem, settings), Path(output)
-    path = study_place(source, study, options)
+    run, path = latest_run(source, study, options)
     require_writable(output, [source.path, path])
-    run = latest_run(source, path, options)
-    found, warnings = reports.of_run(run, path), []
+    found, warnings = summaries.of_run(run, path), []
     if measure and found["on_gpu"] and run.winner and run.winner.submission:
         try:
             on_gpu = Options(device=options.device or "cuda", seed=options.seed, mode=options.mode)

@@ -1,6 +1,5 @@
 """suite."""
 
-import contextlib
 import math
 import os
 import time
@@ -9,20 +8,13 @@ from pathlib import Path
 
 from autotune.errors import InputError
 from autotune.options import SUITE_TRIALS, Options
-from autotune.report.files import (
-    DEFAULTS,
-    STUDIES,
-    PathLike,
-    Settings,
-    record_entries,
-    require_recordable,
-    require_writable,
-)
+from autotune.report import files
+from autotune.report.files import DEFAULTS, STUDIES, PathLike, Settings
 from autotune.report.summaries import Report
 from autotune.search import known
 from autotune.search.store.location import require_no_url, require_reachable
 from autotune.search.store.records import require_sampler
-from autotune.suite.problems import SuiteProblem, find_entrants
+from autotune.suite.problems import SuiteProblem, find_problems
 from autotune.suite.result_store import only_suite_in
 from autotune.suite.row import Demand, Row
 from autotune.suite.runner import Runner
@@ -56,50 +48,49 @@ def suite(
     _require_usable(trials, options)
     folder = require_no_url(Path(study)) if study else STUDIES / "suite"
     given = [Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths))
-    entrants, skipped = find_entrants(given, settings or {}, options, outside=folder)
-    inputs = [*(entrant.path for entrant in entrants), *skipped, options.known]
+    problems, skipped = find_problems(given, settings or {}, options, outside=folder)
+    inputs = [*(problem.path for problem in problems), *skipped, options.known]
     outputs = [Path(path) for path in (csv, markdown, record) if path]
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise InputError("--csv, --markdown and --record each need a file of their own.")
     for output in filter(None, (csv, markdown)):
-        require_writable(Path(output), [*inputs, known.SHIPPED])
+        files.require_writable(Path(output), [*inputs, known.SHIPPED])
 
-    with only_suite_in(folder), contextlib.ExitStack() as stack:
-        runner = Runner(stack, options, [] if options.cold else known.read_table(options.known))
+    with only_suite_in(folder), Runner(options, known.table_of(options)) as runner:
         # A named device need not be here: its finished rows can be read anywhere.
         on_gpu = (options.device_type or runner.device_pool.device.type) == "cuda"
-        require_recordable(record, options, on_gpu=on_gpu)
-        standings = Standings(entrants, folder, options, settings, on_gpu=on_gpu)
+        files.require_recordable(record, options, on_gpu=on_gpu)
+        standings = Standings(problems, folder, options, settings, on_gpu=on_gpu)
         if options.storage is not None:
-            require_reachable(place := standings.shelf.study(""))
+            require_reachable(location := standings.results.study(""))
             for output in outputs:
-                require_writable(output, [place])
+                files.require_writable(output, [location])
         if skipped:
             standings.warnings.append(f"Left out, having neither Model nor get_inputs: {', '.join(map(str, skipped))}")
         if compile and not on_gpu:
             standings.warnings.append("--compile is left out on the host, where its time would say nothing.")
         demand = Demand(trials=trials, compile=compile and on_gpu)
         work = standings.unfinished(demand, retry=retry, refresh=refresh)
-        left = {entrant.key for entrant, _ in work}
+        left = {problem.key for problem, _ in work}
 
-        def on_row(entrant: SuiteProblem, row: Row, submission: str | None) -> None:
-            standings.keep(entrant, row, submission)
-            left.remove(entrant.key)
-            [line] = scoreboard({entrant.name: row}, on_gpu=on_gpu)["rows"]
+        def on_row(problem: SuiteProblem, row: Row, submission: str | None) -> None:
+            standings.keep(problem, row, submission)
+            left.remove(problem.key)
+            [line] = scoreboard({problem.name: row}, on_gpu=on_gpu)["rows"]
             on_progress({"row": line, "finished": len(work) - len(left), "problems": len(work)})
             standings.publish()
 
+        workers = []
         report = standings.publish(csv, markdown)  # a file that cannot be written is better found now
         if work and time.monotonic() < deadline:
             try:
-                runner.run(work, standings.shelf, deadline, on_row)
+                runner.run(work, standings.results, deadline, on_row)
                 standings.warnings += [*runner.device_pool.left_out, *runner.device_pool.losses]
             finally:
                 report = standings.publish(csv, markdown)
-            report["workers"] = runner.device_pool.workers
-        report.setdefault("workers", [])
-        report |= {"new_rows": len(work) - len(left), "stopped": "timeout" if left else "done"}
-        return report | (record_entries(Path(record), standings.entries()) if record else {})
+            workers = runner.device_pool.workers
+        report |= {"workers": workers, "new_rows": len(work) - len(left), "stopped": "timeout" if left else "done"}
+        return report | files.record_entries(record, standings.entries())
 
 
 def _require_usable(trials: int, options: Options) -> None:

@@ -10,7 +10,7 @@ from autotune.frontend.plan import Plan
 from autotune.frontend.problem.source import vary_flags
 from autotune.fusion.space import Space
 from autotune.measure.results import ModelResult
-from autotune.search.store.location import InDatabase, Place, name_of
+from autotune.search.store.location import InDatabase, Location, name_of
 from autotune.search.store.records import Run, Trial, Winner
 
 Report = dict[str, Any]
@@ -40,19 +40,19 @@ def of_plan(plan: Plan, spaces: Mapping[str, Space]) -> Report:
     return {"stages": stages, "library_ops": plan.library_ops, "run_time_sizes": sizes, "shrunk": dict(plan.shrunk)}
 
 
-def of_judgement(judgement: ModelResult) -> Report:
-    verdict = judgement.verdict
+def of_result(result: ModelResult) -> Report:
+    verdict = result.verdict
     report = {
         "correct": verdict.passed,
         "cause": verdict.cause,
         "detail": verdict.detail,
-        "checks": list(judgement.checks),
+        "checks": list(result.checks),
     }
     report |= {name: _finite(getattr(verdict, name)) for name in ("ms", "error", "max_error", "mean_error")}
-    return report | {"notes": _notes(judgement)} | _baselines(judgement)
+    return report | {"notes": _notes(result)} | _baselines(result)
 
 
-def of_run(run: Run, study: Place) -> Report:
+def of_run(run: Run, study: Location) -> Report:
     winner = run.winner
     rejected = winner.rejected if winner else {}
     report: Report = {
@@ -60,7 +60,7 @@ def of_run(run: Run, study: Place) -> Report:
         "study": name_of(study),
         **({"storage": study.url.public} if isinstance(study, InDatabase) else {}),
         "device": run.conditions["device"],
-        "on_gpu": run.conditions["device_type"] == "cuda",
+        "on_gpu": run.on_gpu,
         "mode": run.mode,
         "conditions": dict(run.conditions),
         "trials": len(run.trials),
@@ -78,30 +78,20 @@ def of_run(run: Run, study: Place) -> Report:
         }
     if winner.submission is None:
         report["why"] = why_no_submission(run, winner)
-    report |= _of_winner(run, winner)
+    report |= of_winner(run, winner)
     if later := len(run.trials) - winner.trials:
         report["notes"] = [*report.get("notes", []), f"{later} trials have finished since this winner was chosen."]
     return report
 
 
 def progress(run: Run, warnings: Sequence[str]) -> Report:
-    best_ms: dict[str, float] = {}
-    for trial in run.trials:
-        if trial.verdict.ms is not None:
-            best_ms[trial.stage] = min(trial.verdict.ms, best_ms.get(trial.stage, math.inf))
-    failed = sum(run.failures().values())
-    on_gpu = run.conditions["device_type"] == "cuda"
-    return {
-        "trials": len(run.trials),
-        "failed": failed,
-        "best_ms": sum(best_ms.values()) or None,
-        "on_gpu": on_gpu,
-        "warnings": warnings,
-    }
+    best_ms = {trial.stage: trial.verdict.ms or 0.0 for trial in reversed(run.passed())}
+    counts = {"trials": len(run.trials), "failed": sum(run.failures().values())}
+    return counts | {"best_ms": sum(best_ms.values()) or None, "on_gpu": run.on_gpu, "warnings": warnings}
 
 
 def why_no_submission(run: Run, winner: Winner) -> str:
-    if winner.judgement and (shortfall := winner.judgement.shortfall):
+    if winner.result and (shortfall := winner.result.shortfall):
         return f"{shortfall} So there is no submission; --no-library exports it anyway."
     if all(stage.fastest is not None for stage in winner.stages):
         kernels, eager = (sum(getattr(stage, name) or 0 for stage in winner.stages) for name in ("ms", "eager_ms"))
@@ -111,7 +101,7 @@ def why_no_submission(run: Run, winner: Winner) -> str:
         )
     if winner.rejected:
         number, reason = next(iter(winner.rejected.items()))
-        return f"No finalist passed the whole gate. Trial {number}: {reason}"
+        return f"None of the fastest trials passed the whole gate. Trial {number}: {reason}"
     if failures := run.failures():
         cause, count = next(iter(failures.items()))
         trial = run.first_failure(cause)
@@ -122,14 +112,12 @@ def why_no_submission(run: Run, winner: Winner) -> str:
     return "Not every stage has a finished trial that may be used. Search with more --trials or a longer --timeout."
 
 
-def changed_conditions(run: Run, others: Sequence[Run]) -> list[str]:
-    earlier = next((other for other in others if other.trials), None)
-    if run.trials or earlier is None:
-        return []
-    changed = differences(earlier.conditions, run.conditions)
-    return [
-        f"The study's {len(earlier.trials)} latest trials differ in: {changed}. They are kept, apart from the new ones."
-    ]
+def changed_conditions(previous: Run, run: Run) -> str:
+    """Says why a search has started a new run."""
+    changed = differences(previous.conditions, run.conditions) or "the keys of their stages"
+    inherited = f"They are kept, and {len(run.trials)} trials of stages that are the same count here too."
+    kept = inherited if run.trials else "They are kept, apart from the new ones."
+    return f"The study's {len(previous.trials)} latest trials differ in: {changed}. {kept}"
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
@@ -149,14 +137,13 @@ def size_and_type_flags(conditions: Mapping[str, Any]) -> str:
     return " ".join([f"--dtype {dtype}"] * bool(dtype) + vary_flags(conditions.get("vary", {})))
 
 
-def _of_winner(run: Run, winner: Winner) -> Report:
-    is_whole = bool(winner.submission or winner.judgement)  # it was timed as one model
+def of_winner(run: Run, winner: Winner) -> Report:
+    is_whole = bool(winner.submission or winner.result)  # it was timed as one model
     shown = [stage for stage in winner.stages if (stage.trial if is_whole else stage.fastest) is not None]
     trials = {stage.name: trial for stage in shown if stage.fastest is not None and (trial := run.trial(stage.fastest))}
-    stages = [
-        asdict(stage) | {"config": dict(trials[stage.name].config) if stage.name in trials else None}
-        for stage in winner.stages
-    ]
+    # A winner that was gated again may have other knobs than its trials had.
+    configs = {name: dict(winner.kernels.get(name, trial.config)) for name, trial in trials.items()}
+    stages = [asdict(stage) | {"config": configs.get(stage.name)} for stage in winner.stages]
     report: Report = {"stages": stages, "library_ops": list(winner.library_ops)}
     if not trials or not (is_whole or len(trials) == len(stages)):
         return report
@@ -166,12 +153,12 @@ def _of_winner(run: Run, winner: Winner) -> Report:
 
     usual = "its own arithmetic" if run.conditions.get("own_code") else "float32"
     best: Report = {
-        "config": {key(name, knob): value for name, trial in trials.items() for knob, value in trial.config.items()},
+        "config": {key(name, knob): value for name, config in configs.items() for knob, value in config.items()},
         "trials": [trial.number for trial in trials.values()],
-        "arithmetic": sorted({str(trial.config.get("ARITHMETIC", usual)) for trial in trials.values()}),
+        "arithmetic": sorted({str(config.get("ARITHMETIC", usual)) for config in configs.values()}),
     }
     replaced_ms = sum(stage.eager_ms or 0 for stage in shown)
-    if (judgement := winner.judgement) is None:  # PyTorch won every stage, so only their own times are known
+    if (result := winner.result) is None:  # PyTorch won every stage, so only their own times are known
         ms = sum(stage.ms or 0 for stage in shown)
         return report | {
             "best": best | {"ms": ms},
@@ -179,25 +166,25 @@ def _of_winner(run: Run, winner: Winner) -> Report:
             "speedup": replaced_ms / ms,
             "replaced_share": 0.0,
         }
-    best |= {"ms": judgement.verdict.ms, "error": judgement.verdict.error, "checks": list(judgement.checks)}
-    report |= {"best": best, "notes": _notes(judgement)} | _baselines(judgement)
-    if judgement.eager_ms:
+    best |= {"ms": result.verdict.ms, "error": result.verdict.error, "checks": list(result.checks)}
+    report |= {"best": best, "notes": _notes(result)} | _baselines(result)
+    if result.eager_ms:
         everything = len(shown) == len(stages) and not winner.library_ops
-        report["replaced_share"] = 1.0 if everything else min(1.0, replaced_ms / judgement.eager_ms)
+        report["replaced_share"] = 1.0 if everything else min(1.0, replaced_ms / result.eager_ms)
     return report
 
 
-def _notes(judgement: ModelResult) -> list[str]:
-    return list(filter(None, (judgement.shortfall, *judgement.verdict.notes)))
+def _notes(result: ModelResult) -> list[str]:
+    return list(filter(None, (result.shortfall, *result.verdict.notes)))
 
 
-def _baselines(judgement: ModelResult) -> Report:
-    ms, eager_ms = judgement.verdict.ms, judgement.eager_ms
+def _baselines(result: ModelResult) -> Report:
+    ms, eager_ms = result.verdict.ms, result.eager_ms
     if not (ms and eager_ms):
         return {}
     names = ("floor_ms", "floor_by", "compile_ms", "peak_bytes", "eager_peak_bytes")
-    known = {name: value for name in names if (value := getattr(judgement, name))}
-    return {"eager_ms": eager_ms, "speedup": eager_ms / ms, "slower_than_eager": bool(judgement.shortfall), **known}
+    known = {name: value for name in names if (value := getattr(result, name))}
+    return {"eager_ms": eager_ms, "speedup": eager_ms / ms, "slower_than_eager": bool(result.shortfall), **known}
 
 
 def _of_trial(trial: Trial) -> Report:
@@ -206,5 +193,5 @@ def _of_trial(trial: Trial) -> Report:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no infinity."""
+    """A figure for JSON, which has no infinity."""
     return None if isinstance(value, float) and not math.isfinite(value) else value

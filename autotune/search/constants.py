@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +10,22 @@ from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.frontend.problem.source import read_python
 from autotune.fusion.space import Config, Knob, Space, Variant
-from autotune.measure.build.pool import BuildPool, Job, build_all
+from autotune.measure.build.pool import Job
 from autotune.measure.build.result import Build
 from autotune.measure.client import WorkerClient
 from autotune.measure.results import ModelResult, TrialResult
-from autotune.search.rig import Rig
+from autotune.options import Options
+from autotune.search.builds import Builds
+from autotune.search.clients import Clients
+from autotune.search.known import Workload
 from autotune.search.store.records import Run, StageResult, Trial, Winner
 
 STAGE = "submission"
-FINALISTS, RESERVES = 3, 5
+GATED, RESERVES = 3, 5  # the fastest trials, and those that stand in where all of them fail the whole gate
 
 
 def _definitions(name: str) -> re.Pattern[str]:
-    """Group 1 is all before the value, which is group 2. The code sits in Python strings, so a backslash ends it."""
+    """Matches a constant's value as group 2, after group 1. The code sits in Python strings, so a backslash ends it."""
     define = rf"#[ \t]*define[ \t]+{name}[ \t]+(?=\S)"
     constexpr = rf"\bconstexpr\b[^;{{}}]*?\b{name}\s*=(?!=)\s*"
     value = r"""(?:\((?:[^()\n]|\([^()\n]*\))*\)|(?!//|/\*)[^,;()\n\\"'])+?(?=[ \t]*(?:$|[,;\\"']|//|/\*))"""
@@ -35,7 +39,7 @@ def with_constants(text: str, config: Config) -> str:
 
 
 def constant_knobs(text: str, path: Path, values: Mapping[str, Sequence[Any]]) -> tuple[Knob, ...]:
-    """The file's own value is the default where it is among those given."""
+    """A knob for each named constant. The file's value is the default, where it is among those given."""
     if not values:
         raise InputError("--submission needs the constants to tune, as in --knob VPT=1,2,4,8.")
     knobs = []
@@ -49,64 +53,70 @@ def constant_knobs(text: str, path: Path, values: Mapping[str, Sequence[Any]]) -
     return tuple(knobs)
 
 
-class ConstantTuning:
-    """Each configuration builds in a folder of its own under `builds`, and runs in a fresh worker."""
+class Constants:
+    """What a search of --submission works on. Each configuration builds in a folder of its own under `folder`."""
 
-    def __init__(self, rig: Rig, path: Path, builds: Path) -> None:
-        self.rig, self._path, self._builds, self._text = rig, path, builds, read_python(path)
-        self.spaces = {STAGE: Space((Variant(constant_knobs(self._text, path, rig.options.knobs)),))}
-        own = {"own_code": "--submission", "templates": {STAGE: digest(self._text, sorted(rig.options.knobs))}}
-        self.conditions = rig.conditions | own
-
-    def pool(self) -> BuildPool[Any]:
-        return self.rig.pool(builds_per_process=1)  # a process can import an extension's name only once
+    def __init__(self, name: str, options: Options, conditions: Mapping[str, Any], folder: Path) -> None:
+        self.name, self.options, self._folder = name, options, folder
+        self._path = Path(options.submission or "")
+        self.text = read_python(self._path)
+        self.spaces = {STAGE: Space((Variant(constant_knobs(self.text, self._path, options.knobs)),))}
+        templates = {STAGE: digest(self.text, sorted(options.knobs))}
+        self.conditions = {**conditions, "own_code": "--submission", "templates": templates}
+        self.keys = {STAGE: f"{STAGE}-{digest(sorted(self.conditions.items()))}"}  # its one stage is the whole model
+        self.workloads: dict[str, Workload] = {}
 
     def job(self, stage: str, config: Config) -> Job:
-        return "import_submission", with_constants(self._text, config), self._folder(config)
+        folder = self._folder / digest(sorted(config.items()))
+        return "import_submission", with_constants(self.text, config), str(folder)
 
     def measure(
         self, client: WorkerClient, stage: str, config: Config, build: Build, best_ms: float | None
     ) -> TrialResult:
-        return self._judge(client, config, build, whole_gate=False).verdict
+        return self.judge(client, config, build, whole_gate=False).verdict
 
-    def winner(self, run: Run) -> Winner:
-        passed = [trial for trial in run.passed() if trial.config in self.spaces[STAGE]]
-        judged = self._judge_all(passed[:FINALISTS])
-        if not any(judgement.verdict.passed for _, judgement in judged):
-            judged += self._judge_all(passed[FINALISTS : FINALISTS + RESERVES])
-        rejected = {
-            trial.number: judgement.verdict.detail for trial, judgement in judged if not judgement.verdict.passed
-        }
-        accepted = [entry for entry in judged if entry[1].verdict.passed]
-        if not accepted:
-            nothing = StageResult(STAGE, None, None, None, None)
-            return Winner(len(run.trials), self.rig.options.rules, [nothing], [], rejected, None, None)
-        return self._winner(run, *min(accepted, key=lambda entry: entry[1].verdict.ms or 0.0), rejected)
-
-    def with_trial(self, run: Run, trial: Trial) -> Winner:
-        return self._winner(run, *self._judge_all([trial])[0], {})
-
-    def _winner(self, run: Run, trial: Trial, judgement: ModelResult, rejected: Mapping[int, str]) -> Winner:
-        stage = StageResult(STAGE, trial.number, trial.number, judgement.verdict.ms, judgement.eager_ms)
-        text = with_constants(self._text, trial.config)
-        if not self.rig.device.is_gpu:
-            text = f"{text.rstrip()}\n\n# NOT TUNED ON A GPU: autotune chose its constants on the host.\n"
-        return Winner(len(run.trials), self.rig.options.rules, [stage], [], rejected, judgement, text)
-
-    def _judge_all(self, trials: Sequence[Trial]) -> list[tuple[Trial, ModelResult]]:
-        with self.pool() as pool:
-            builds = build_all(pool, [self.job(STAGE, trial.config) for trial in trials])
-        built = list(zip(trials, builds, strict=True))
-        return self.rig.on_one_device(
-            lambda client: [(t, self._judge(client, t.config, build, whole_gate=True)) for t, build in built]
-        )
-
-    def _judge(self, client: WorkerClient, config: Config, build: Build, *, whole_gate: bool) -> ModelResult:
+    def judge(self, client: WorkerClient, config: Config, build: Build, *, whole_gate: bool = True) -> ModelResult:
+        """Gates and times a configuration in a fresh worker."""
         if build.library is None:
             return ModelResult(TrialResult.of_failed(build))
         client.start_afresh()
-        text = with_constants(self._text, config)
+        text = with_constants(self.text, config)
         return client.judge(text, self._path, extensions=build.library, whole_gate=whole_gate)
 
-    def _folder(self, config: Config) -> str:
-        return str(self._builds / digest(sorted(config.items())))
+
+@dataclass(frozen=True)
+class ConstantSelection:
+    """Makes winners of a submission's trials."""
+
+    constants: Constants
+    run: Run
+    clients: Clients
+    builds: Builds
+
+    def winner(self) -> Winner:
+        passed = [trial for trial in self.run.passed() if trial.config in self.constants.spaces[STAGE]]
+        judged = self._judge(passed[:GATED])
+        if not any(result.verdict.passed for _, result in judged):
+            judged += self._judge(passed[GATED : GATED + RESERVES])
+        rejected = {trial.number: result.verdict.detail for trial, result in judged if not result.verdict.passed}
+        if accepted := [entry for entry in judged if entry[1].verdict.passed]:
+            return self._winner(*min(accepted, key=lambda entry: entry[1].verdict.ms or 0.0), rejected)
+        nothing = StageResult(STAGE, None, None, None, None)
+        return Winner(len(self.run.trials), self.constants.options.rules, [nothing], [], rejected, None, None)
+
+    def with_trial(self, trial: Trial) -> Winner:
+        return self._winner(*self._judge([trial])[0], {})
+
+    def _winner(self, trial: Trial, result: ModelResult, rejected: Mapping[int, str]) -> Winner:
+        stage = StageResult(STAGE, trial.number, trial.number, result.verdict.ms, result.eager_ms)
+        text = with_constants(self.constants.text, trial.config)
+        if self.constants.conditions["device_type"] == "cpu":
+            text = f"{text.rstrip()}\n\n# NOT TUNED ON A GPU: autotune chose its constants on the host.\n"
+        return Winner(len(self.run.trials), self.constants.options.rules, [stage], [], rejected, result, text)
+
+    def _judge(self, trials: Sequence[Trial]) -> list[tuple[Trial, ModelResult]]:
+        constants = self.constants
+        built = list(zip(trials, self.builds.all(constants.job(STAGE, each.config) for each in trials), strict=True))
+        return self.clients.on_one_device(
+            lambda client: [(trial, constants.judge(client, trial.config, build)) for trial, build in built]
+        )

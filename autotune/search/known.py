@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.errors import InputError
-from autotune.fusion.space import Config, Knob, KnobValue, Space
+from autotune.fusion.space import Config, Knob, KnobValue, Space, Variant
 from autotune.fusion.stage import Stage
 from autotune.ir.graph import Graph
 from autotune.ir.pointwise import FLOATS, element_bytes
 from autotune.kernels.families import TEMPLATES
+from autotune.options import Options
 from autotune.search.samplers.space_csv import decimal_mark, role_of, text_of, time_of, to_cell, value_of
 from autotune.search.sheet import read_sheet
 from autotune.search.store.records import Run
@@ -44,7 +45,7 @@ class Workload:
         return cls(stage.template, tuple(stage.op_names), shapes, stage.dtype)
 
     def is_akin(self, other: "Workload") -> bool:
-        """Tiles and packs go by bytes, so the two half-precision types learn from each other, and not from float32."""
+        """Whether the two can share configurations. Tiles go by bytes, so the two half-precision types can."""
         return self.template == other.template and element_bytes(self.dtype) == element_bytes(other.dtype)
 
     def distance(self, other: "Workload") -> float:
@@ -52,7 +53,7 @@ class Workload:
         pairs = itertools.zip_longest(self.shapes, other.shapes, fillvalue=())
         unshared = len(ours ^ theirs) / max(1, len(ours | theirs))
         # The first input is the one that streams through a kernel.
-        return OTHER_OPS * unshared + sum(_doublings(*pair) / place for place, pair in enumerate(pairs, 1))
+        return OTHER_OPS * unshared + sum(_doublings(*pair) / rank for rank, pair in enumerate(pairs, 1))
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Entry:
 
     @classmethod
     def of_cells(cls, cells: Mapping[str, str], mark: str = ".") -> "Entry":
-        """Raises ValueError. `mark` is the time's decimal mark."""
+        """Reads a row of the table, or raises ValueError. `mark` is the time's decimal mark."""
         gpu, template, ops, shapes, config, _, version = (text_of(cells[column]) for column in COLUMNS[:-1])
         dtype = text_of(cells.get("dtype", "")) or "float32"  # the column may be left out
         if dtype not in FLOATS:
@@ -90,24 +91,28 @@ class Entry:
         return cls(gpu, Workload(template, tuple(ops.split()), sizes, dtype), knobs, ms, version)
 
 
+def table_of(options: Options) -> list[Entry]:
+    return [] if options.cold else read_table(options.known)
+
+
 def read_table(path: Path | None = None) -> list[Entry]:
-    """By default the one that ships, which a copy of the package may do without."""
+    """Reads a table: by default the one that ships, which a copy of the package may do without."""
     if path is None:
         return read_table(SHIPPED) if SHIPPED.exists() else []
     separator, rows = read_sheet(Path(path), lambda cell: role_of(cell) == "config") or ("", [(1, [])])
     (line, header), *rows = rows
-    places = {role_of(cell): place for place, cell in enumerate(header) if cell.strip()}
+    columns = {role_of(cell): at for at, cell in enumerate(header) if cell.strip()}
     entries = []
     try:
         roles = [role_of(cell) for cell in header if cell.strip()]
         if sorted([*roles, *{"dtype"}.difference(roles)]) != sorted(COLUMNS):
             raise ValueError(f"a table of best known configurations has the columns {', '.join(COLUMNS)}")
-        times = [cells[places["time_ms"]].strip() for _, cells in rows if len(cells) > places["time_ms"]]
+        times = [cells[columns["time_ms"]].strip() for _, cells in rows if len(cells) > columns["time_ms"]]
         mark = decimal_mark(times, separator)
         for line, cells in rows:  # noqa: B007 (the message below names it)
-            if len(cells) <= max(places.values()) or any(cell.strip() for cell in cells[len(header) :]):
+            if len(cells) <= max(columns.values()) or any(cell.strip() for cell in cells[len(header) :]):
                 raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
-            entries.append(Entry.of_cells({column: cells[place] for column, place in places.items()}, mark))
+            entries.append(Entry.of_cells({column: cells[at] for column, at in columns.items()}, mark))
     except ValueError as error:
         raise InputError(f"{path}, line {line}: {error}.") from None
     return entries
@@ -122,15 +127,15 @@ def to_csv(entries: Iterable[Entry]) -> str:
 
 
 def entries_of(run: Run, workloads: Mapping[str, Workload]) -> list[Entry]:
-    """The kernels of a GPU's winner. Times on the host say nothing, so it gives none."""
-    if run.conditions["device_type"] != "cuda" or run.winner is None:
+    """The entries for the kernels of a GPU's winner. Times on the host say nothing, so it gives none."""
+    if not run.on_gpu or run.winner is None:
         return []
-    raced_ms = {stage.name: stage.ms for stage in run.winner.stages}
+    retimed_ms = {stage.name: stage.ms for stage in run.winner.stages}
     gpu, versions = run.conditions["device"], run.conditions["templates"]
     return [
         Entry(gpu, work, trial.config, float(f"{ms:.4g}"), versions[work.template])
         for trial in run.winning_trials()
-        if (work := workloads.get(trial.stage)) and (ms := raced_ms[trial.stage])
+        if (work := workloads.get(trial.stage)) and (ms := retimed_ms[trial.stage])
     ]
 
 
@@ -138,14 +143,14 @@ def merged(old: Iterable[Entry], new: Iterable[Entry]) -> list[Entry]:
     """One entry for each GPU and workload: the faster, or the newer where the template has changed."""
     best: dict[tuple[Workload, str], Entry] = {}
     for entry in (*old, *new):
-        rival = best.get(key := (entry.workload, entry.gpu))
-        if rival is None or rival.version != entry.version or entry.ms < rival.ms:
+        present = best.get(key := (entry.workload, entry.gpu))
+        if present is None or present.version != entry.version or entry.ms < present.ms:
             best[key] = entry
     return [best[key] for key in sorted(best)]
 
 
 def starts(table: Sequence[Entry], gpu: str, workload: Workload, space: Space) -> list[Config]:
-    """An entry for this very GPU and workload goes before the defaults, and the nearest others after them."""
+    """A stage's first trials: an entry for this very GPU and workload, the defaults, and then the nearest entries."""
 
     def distance(entry: Entry) -> float:
         return workload.distance(entry.workload) + OTHER_GPU * (entry.gpu != gpu)
@@ -161,13 +166,35 @@ def starts(table: Sequence[Entry], gpu: str, workload: Workload, space: Space) -
     return configs
 
 
+def carried_over(config: Config, space: Space) -> Config | None:
+    """A stored configuration in today's space, where its variant may have another name, and other knobs."""
+    if space.takes(config):
+        return config
+    for variant in sorted(space.variants, key=lambda variant: -likeness(config, variant)):
+        if likeness(config, variant) and (defaults := variant.defaults()):
+            return _fitted(config, variant, defaults[0]) or defaults[0]
+    return None
+
+
+def likeness(config: Config, variant: Variant) -> float:
+    """The share of their knobs that the two have in common, and a little more if the first names the variant."""
+    names = {knob.name for knob in variant.knobs}
+    is_named = config.get("VARIANT") == variant.knobs[0].default
+    return len(names & config.keys()) / len(names | config.keys()) + 0.25 * is_named
+
+
 def _mapped(known: Config, space: Space, defaults: Sequence[Config]) -> Config | None:
-    """Into today's space, which depends on the shape, the options and the template's version."""
+    """An entry's configuration in today's space, which depends on the shape, the options and the template's version."""
     variant = space.variant_of(known)
     default = next((config for config in defaults if space.variant_of(config) is variant), None)
     label = variant.knobs[0]
     if default is None or (len(space.variants) > 1 and known.get(label.name) not in label.values):
         return None
+    return _fitted(known, variant, default)
+
+
+def _fitted(known: Config, variant: Variant, default: Config) -> Config | None:
+    """The variant's allowed configuration with the nearest values, if resetting a few knobs gives one."""
     wanted = {knob.name: _nearest_value(knob, known.get(knob.name), default[knob.name]) for knob in variant.knobs}
     if str(default.get("ARITHMETIC")).startswith("tf32"):  # only the reference's own rounding is likely to pass
         wanted["ARITHMETIC"] = default["ARITHMETIC"]
@@ -184,6 +211,6 @@ def _nearest_value(knob: Knob, wanted: KnobValue | None, default: KnobValue) -> 
 
 
 def _doublings(one: Shape, other: Shape) -> float:
-    """Matched from the innermost size."""
+    """The distance between two shapes, whose sizes are matched from the innermost."""
     pairs = zip(reversed(one), reversed(other), strict=False)
     return MISSING_SIZE * abs(len(one) - len(other)) + sum(abs(math.log2(max(a, 1) / max(b, 1))) for a, b in pairs)

@@ -1,23 +1,25 @@
 """Choosing the winner: fresh timings of the fastest trials, then the whole gate on the whole model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from autotune.codegen.cuda import Candidate
-from autotune.codegen.program import Program, with_untuned
+from autotune.codegen.program import Program
 from autotune.codegen.submission import submission_text, with_header
 from autotune.errors import InputError
 from autotune.measure.client import WorkerClient
 from autotune.measure.results import TIE, Cause, ModelResult, TrialResult, is_hopeless
+from autotune.search.builds import Builds
+from autotune.search.clients import Clients
 from autotune.search.header import header
-from autotune.search.session import Session
+from autotune.search.known import carried_over, likeness
+from autotune.search.stages import Stages
 from autotune.search.store.records import Run, StageResult, Trial, Winner
 
-FINALISTS, RESERVES = 5, 7
+RETIMED, RESERVES = 5, 7  # a stage's fastest trials, and those that stand in where they fail the whole gate
 
-Choice = Mapping[str, Trial]
+Choice = Mapping[str, Trial]  # by stage
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,48 @@ class _Ranking:
 
 
 class Selection:
-    def __init__(self, session: Session, run: Run) -> None:
-        self._session, self._run, self._client = session, run, session.rig.client
-        self._judged: dict[frozenset[int], tuple[ModelResult, str]] = {}
+    """Makes winners of a run's trials. It stores nothing."""
+
+    def __init__(self, stages: Stages, run: Run, clients: Clients, builds: Builds) -> None:
+        self._stages, self._run, self._clients, self._builds = stages, run, clients, builds
+        self._client = clients.first
+        # Whoever brings a template wants that template, however it fares.
+        self._pytorch_competes = stages.options.library and not stages.template
+        self._gated: dict[frozenset[int], tuple[ModelResult, str]] = {}
 
     def winner(self) -> Winner:
-        return self._session.rig.on_one_device(self._winner)
+        return self._clients.on_one_device(self._best)
 
-    def _winner(self, client: WorkerClient) -> Winner:
-        session, self._client, self._judged = self._session, client, {}
-        rankings = {name: self._rank(name) for name in session.plan.stages}
+    def with_trial(self, trial: Trial) -> Winner:
+        """The given trial for its stage, whatever its verdict was, and the best so far for the others."""
+        run = self._run
+        others = run.winning_trials() or [best for name in self._stages.spaces for best in run.passed(name)[:1]]
+        return self._of_choice({each.stage: each for each in (*others, trial)})
+
+    def gated_again(self) -> Winner:
+        """The stored winner's configurations, carried over to the stages and the knobs that there are now."""
+        choice = {}
+        for name, old in self._counterparts().items():
+            trial = None if old.trial is None else self._run.trial(old.trial)
+            if trial and (config := carried_over(trial.config, self._stages.spaces[name])):
+                choice[name] = replace(trial, stage=name, config=config)
+        if not self._is_complete(choice):
+            raise InputError(
+                "The stored winner does not fit the problem's stages any more. Run `autotune search` again."
+            )
+        return self._of_choice(choice)
+
+    def against_compile(self) -> ModelResult:
+        """The run's winner, eager and torch.compile, timed side by side. Raises InputError where that fails."""
+        program = self._program({trial.stage: trial for trial in self._run.winning_trials()})
+        result = self._gate(program, submission_text(program), whole_gate=False, against_compile=True)
+        if not result.verdict.passed:
+            raise InputError(result.verdict.detail)
+        return result
+
+    def _best(self, client: WorkerClient) -> Winner:
+        self._client, self._gated = client, {}
+        rankings = {name: self._rank(name) for name in self._stages.spaces}
         choice = {name: ranking.contenders[0] for name, ranking in rankings.items() if ranking.contenders}
         rejected: dict[int, str] = {}
         if choice and not self._judge(choice)[0].verdict.passed:
@@ -55,137 +89,109 @@ class Selection:
         stages = []
         for name, ranking in rankings.items():
             fastest = choice.get(name) or (None if ranking.contenders else ranking.fastest)
-            number = fastest.number if fastest else None
-            ms = ranking.ms.get(fastest.number, fastest.verdict.ms) if fastest else None
+            number, ms = (fastest.number, ranking.ms[fastest.number]) if fastest else (None, None)
             stages.append(StageResult(name, number if name in choice else None, number, ms, ranking.eager_ms))
-        complete = len(choice) == len(rankings) or (bool(choice) and session.rig.options.library)
-        return self._result(choice if complete else {}, stages, rejected)
+        return self._winner(choice if self._is_complete(choice) else {}, stages, rejected)
 
-    def with_trial(self, trial: Trial) -> Winner:
-        """The given trial for its stage, whatever its verdict was, and the best so far for the others."""
-        run, plan = self._run, self._session.plan
-        if run.winner and run.winner.submission:
-            chosen = run.winning_trials()
-        else:
-            chosen = [best for name in plan.stages for best in run.passed(name)[:1]]
-        return self._of_trials([*chosen, trial])
+    def _is_complete(self, choice: Choice) -> bool:
+        return len(choice) == len(self._stages.spaces) or (bool(choice) and self._stages.options.library)
 
-    def gated_again(self) -> Winner:
-        """The winner's configurations, rendered from the problem and the templates as they are now."""
-        trials, spaces = self._run.winning_trials(), self._session.spaces
-        if not all(trial.stage in spaces and spaces[trial.stage].takes(trial.config) for trial in trials):
-            raise InputError(
-                "The stored winner does not fit the problem's stages any more. Run `autotune search` again."
-            )
-        return self._of_trials(trials)
+    def _counterparts(self) -> dict[str, StageResult]:
+        """The stored winner's stage for each of today's. Their names may differ, and so may what is fused."""
+        assert self._run.winner is not None
+        old, spaces = self._run.winner.stages, self._stages.spaces
+        if len(old) == len(spaces):
+            return dict(zip(spaces, old, strict=True))
+        configs = {trial.stage: trial.config for trial in self._run.trials}
 
-    def _of_trials(self, trials: Sequence[Trial]) -> Winner:
-        choice = {trial.stage: trial for trial in trials}
-        numbers = {name: choice[name].number if name in choice else None for name in self._session.plan.stages}
-        stages = [StageResult(name, number, number, None, None) for name, number in numbers.items()]
-        return self._result(choice, stages, {})
+        def most_alike(position: float, name: str) -> StageResult:
+            """By its knobs, which tell the family, and then by its position in the model."""
+            nearest = sorted(old, key=lambda stage: abs((old.index(stage) + 0.5) / len(old) - position))
+            variants = spaces[name].variants
+            return max(nearest, key=lambda stage: max(likeness(configs.get(stage.name, {}), v) for v in variants) > 0.5)
 
-    def _result(self, choice: Choice, stages: Sequence[StageResult], rejected: Mapping[int, str]) -> Winner:
-        session = self._session
-        judgement, text = self._judge(choice) if choice else (None, None)
-        if judgement and judgement.shortfall and self._pytorch_competes:
+        return {name: most_alike((at + 0.5) / len(spaces), name) for at, name in enumerate(spaces)}
+
+    def _of_choice(self, choice: Choice) -> Winner:
+        numbers = {name: choice[name].number if name in choice else None for name in self._stages.spaces}
+        return self._winner(choice, [StageResult(name, at, at, None, None) for name, at in numbers.items()], {})
+
+    def _winner(self, choice: Choice, results: Sequence[StageResult], rejected: Mapping[int, str]) -> Winner:
+        stages, template = self._stages, self._stages.template
+        result, text = self._judge(choice) if choice else (None, None)
+        if result and result.shortfall and self._pytorch_competes:
             text = None
-        template = next(
-            (stage.parameters["own"].template for stage in session.plan.stages.values() if "own" in stage.parameters),
-            None,
-        )
         return Winner(
             len(self._run.trials),
-            session.rig.options.rules,
-            stages,
-            session.plan.library_ops,
+            stages.options.rules,
+            results,
+            stages.plan.library_ops,
             rejected,
-            judgement,
+            result,
             text,
             self._program(choice).configs if text else {},
             template and asdict(template) | {"path": str(template.path)},
         )
 
-    @property
-    def _pytorch_competes(self) -> bool:
-        """Whoever brings a template wants that template, however it fares."""
-        options = self._session.rig.options
-        return options.library and not options.template
-
-    def against_compile(self) -> ModelResult:
-        """The run's winner, eager and torch.compile, timed side by side. Raises InputError where that fails."""
-        program = self._program({trial.stage: trial for trial in self._run.winning_trials()})
-        judgement = self._gate(program.kernels, submission_text(program), whole_gate=False, against_compile=True)
-        if not judgement.verdict.passed:
-            raise InputError(judgement.verdict.detail)
-        return judgement
-
     def _program(self, choice: Choice) -> Program:
-        session = self._session
-        configs = with_untuned(session.plan, {name: trial.config for name, trial in choice.items()}, session.target)
-        return Program.of(session.plan, configs, session.rig.device.type)
+        return self._stages.program({name: trial.config for name, trial in choice.items()})
 
     def _judge(self, choice: Choice) -> tuple[ModelResult, str]:
-        """The whole gate on the very text that would ship."""
+        """The whole gate's result on the very text that would ship, and that text."""
         key = frozenset(trial.number for trial in choice.values())
-        if key not in self._judged:
-            session = self._session
+        if key not in self._gated:
             program = self._program(choice)
-            judgement = self._gate(program.kernels, text := submission_text(program))
-            if judgement.verdict.cause == Cause.MEMORY:
-                raise InputError(
-                    f"The gate ran out of memory on {session.rig.device.name}; all trials are kept. "
-                    "Try a smaller --set."
-                )
-            self._judged[key] = judgement, with_header(header(session, choice, judgement), text)
-        return self._judged[key]
+            result = self._gate(program, text := submission_text(program))
+            if result.verdict.cause == Cause.MEMORY:
+                device = self._stages.device.name
+                raise InputError(f"The gate ran out of memory on {device}; all trials are kept. Try a smaller --set.")
+            self._gated[key] = result, with_header(header(self._stages, choice, result), text)
+        return self._gated[key]
 
-    def _gate(self, candidates: Sequence[Candidate], text: str, **how: Any) -> ModelResult:
-        builds = dict(zip((candidate.name for candidate in candidates), self._session.build(candidates), strict=True))
+    def _gate(self, program: Program, text: str, **how: Any) -> ModelResult:
+        kernels = program.kernels
+        builds = dict(zip(program.configs, self._builds.all(map(self._stages.job_of, kernels)), strict=True))
         if failed := [build for build in builds.values() if build.library is None]:
             return ModelResult(TrialResult.of_failed(failed[0]))
-        declared = {c.stage.layer: str(c.config["ARITHMETIC"]) for c in candidates if c.stage.layer}
+        declared = {each.stage.layer: str(each.config["ARITHMETIC"]) for each in kernels if each.stage.layer}
         # A user's template declares nothing, so it is held to the reference's arithmetic at the tuned shape.
-        arithmetic = None if self._session.rig.options.template else declared
+        arithmetic = None if self._stages.template else declared
         return self._client.judge(text, Path("<submission>"), builds, arithmetic=arithmetic, **how)
 
     def _rank(self, name: str) -> _Ranking:
-        session = self._session
-        eligible = (trial for trial in self._run.passed(name) if _is_allowed(trial, session))
-        passed = list({trial.verdict.binary or trial.number: trial for trial in reversed(list(eligible))}.values())
+        stages = self._stages
+        allowed = list(filter(self._is_allowed, self._run.passed(name)))
+        passed = list({trial.verdict.binary or trial.number: trial for trial in reversed(allowed)}.values())
         passed.sort(key=lambda trial: trial.verdict.ms or 0.0)
         if not passed:
             return _Ranking([], {}, None, None)
         ms = {trial.number: trial.verdict.ms or 0.0 for trial in passed}
-        finalists: list[Trial] = []
-        # The hopeless stay out, unless the race shows that the best time was a lucky one.
-        while joining := [
-            trial for trial in passed[len(finalists) : FINALISTS] if not is_hopeless(ms[trial.number], min(ms.values()))
-        ]:
-            finalists += joining
-            candidates = [session.candidate(name, trial.config) for trial in finalists]
-            entrants = list(zip(candidates, session.build(candidates), strict=True))
-            times = self._client.race(session.plan, entrants)
-            ms |= dict(zip((trial.number for trial in finalists), times or [], strict=False))
-        eager_ms = times[-1] if times and session.rig.device.is_gpu else None
-        reserves = _reserves(passed[len(finalists) :], FINALISTS + RESERVES - len(finalists))
-        contenders = sorted(finalists, key=lambda trial: ms[trial.number]) + reserves
+        retimed: list[Trial] = []
+        # The hopeless stay out, unless the new timings show that the best time was a lucky one.
+        while joining := [t for t in passed[len(retimed) : RETIMED] if not is_hopeless(ms[t.number], min(ms.values()))]:
+            retimed += joining
+            candidates = [stages.candidate(name, trial.config) for trial in retimed]
+            builds = self._builds.all(map(stages.job_of, candidates))
+            times = self._client.race(stages.plan, list(zip(candidates, builds, strict=True)))
+            ms |= dict(zip((trial.number for trial in retimed), times or [], strict=False))
+        eager_ms = times[-1] if times and stages.device.is_gpu else None
+        reserves = _reserves(passed[len(retimed) :], RETIMED + RESERVES - len(retimed))
+        contenders = sorted(retimed, key=lambda trial: ms[trial.number]) + reserves
         fastest = contenders[0]
         if eager_ms is not None and self._pytorch_competes:
             contenders = [trial for trial in contenders if ms[trial.number] <= TIE * eager_ms]
         return _Ranking(contenders, ms, eager_ms, fastest)
 
-
-def _is_allowed(trial: Trial, session: Session) -> bool:
-    options = session.rig.options
-    if not options.split and "split_bf16" in trial.config.values():
-        return False
-    as_asked = all(value in options.knobs.get(name, [value]) for name, value in trial.config.items())
-    return as_asked or trial.config in session.spaces[trial.stage]
+    def _is_allowed(self, trial: Trial) -> bool:
+        options = self._stages.options
+        if not options.split and "split_bf16" in trial.config.values():
+            return False
+        as_asked = all(value in options.knobs.get(name, [value]) for name, value in trial.config.items())
+        return as_asked or trial.config in self._stages.spaces[trial.stage]
 
 
 def _reserves(rest: Sequence[Trial], count: int) -> list[Trial]:
-    """What fails one finalist often fails all of its kind, so the best of each other kind is among them."""
+    """The fastest of the rest, with the best of each kind among them: what fails one trial often fails its kind."""
 
     def kind(trial: Trial) -> tuple[object, ...]:
         return trial.config.get("VARIANT"), trial.config.get("ARITHMETIC")

@@ -91,7 +91,7 @@ def summary_table(board: Report) -> Table:
 
 
 def remarks(board: Report) -> list[str]:
-    """On single problems: why there is no submission, and what a figure should not hide."""
+    """Sentences on single problems: why there is no submission, and what a figure should not hide."""
     found = []
     for line in board["rows"]:
         sentences = [
@@ -158,7 +158,7 @@ def _markdown_table(table: Table) -> str:
 
 
 def _plain(text: str) -> str:
-    """With nothing that Markdown would act on. An underscore inside a word is none of that."""
+    """The text with nothing that Markdown would act on. An underscore inside a word is none of that."""
     inline = r"[\\`*\[\]<>|~&$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
     marked = re.sub(inline, r"\\\g<0>", escaped(text).strip())
     return re.sub(r"^(\d+(?=[.)] )|(?=[#+-]))", r"\1\\", marked)  # the start of a list or a heading

@@ -10,12 +10,17 @@ from dataclasses import dataclass
 from autotune.errors import InputError, NoKernelError, StorageError
 from autotune.frontend.problem.source import Problem
 from autotune.measure.client import CHECK_TRIALS
+from autotune.measure.results import Baseline
 from autotune.options import Options
+from autotune.search.builds import BuildQueue, Builds
+from autotune.search.clients import Clients
+from autotune.search.driver import Driver, Stop
 from autotune.search.known import Entry
-from autotune.search.rig import Rig, setup_of
-from autotune.suite.builds import Share, SharedBuilds
-from autotune.suite.problem_queue import Case, ProblemQueue
-from autotune.suite.problem_run import ProblemRun
+from autotune.search.problem import conditions_of, setup_of
+from autotune.search.selection import Selection
+from autotune.search.stages import Stages
+from autotune.search.store.location import open_study
+from autotune.suite.problem_queue import ProblemQueue, Task
 from autotune.suite.problems import SuiteProblem
 from autotune.suite.result_store import ResultStore
 from autotune.suite.row import Row, Status
@@ -23,95 +28,150 @@ from autotune.workers.calls import RunawayError, ask_about_machine
 from autotune.workers.device_pool import DevicePool, DeviceWorker
 from autotune.workers.remote import LostError, NodeLostError
 
+HANGS = 2  # trials, each of which keeps the device for a whole time-out, before a search gives up
+
 OnRow = Callable[[SuiteProblem, Row, str | None], None]  # with the submission
 
 
 @dataclass(frozen=True)
 class Shared:
-    """By the shifts of all devices."""
+    """What the loops of all devices share."""
 
     options: Options
     table: Sequence[Entry]
     device_pool: DevicePool
-    builds: SharedBuilds
-    docket: ProblemQueue
-    shelf: ResultStore
+    builders: BuildQueue
+    queue: ProblemQueue
+    results: ResultStore
     on_row: OnRow
     writing: threading.Lock  # held to open a study, and to keep a row
 
 
-class DeviceLoop:
-    """One worker serves all its problems: a CUDA context and cuDNN take seconds to start."""
+class _Held(contextlib.ExitStack):
+    """A problem that a device has taken. Closing it closes its study, and drops its builds."""
 
-    def __init__(self, station: DeviceWorker, shared: Shared) -> None:
-        self._station, self._worker, self._shared = station, station.worker, shared
-        self._held: dict[Case, ProblemRun] = {}  # the first is next on the device
+    builds: Builds
+    clients: Clients
+    stages: Stages
+    driver: Driver | None = None  # once its search has started
+    submission: str | None = None
+
+    def __init__(self, task: Task, row: Row) -> None:
+        super().__init__()
+        self.task, self.row = task, row
+
+
+class DeviceLoop:
+    """One worker serves all of a device's problems: a CUDA context and cuDNN take seconds to start."""
+
+    def __init__(self, worker: DeviceWorker, shared: Shared) -> None:
+        self._worker, self._device, self._shared = worker, worker.device, shared
+        self._held: list[_Held] = []  # the first is next on the device
 
     def run(self, deadline: float) -> None:
-        docket = self._shared.docket
+        queue = self._shared.queue
         try:
             try:
-                while docket.is_open and (left := deadline - time.monotonic()) > 0:
-                    if case := docket.take(len(self._held), left):
-                        self._admit(case)
+                while queue.is_open and (left := deadline - time.monotonic()) > 0:
+                    if task := queue.take(len(self._held), left):
+                        self._admit(task)
                     elif self._held:
-                        self._tune(next(iter(self._held)), deadline)
+                        with self._on_device(held := self._held[0]):
+                            self._tune(held, deadline)
+                        self._finish(held)
             finally:
-                for turn in self._held.values():
-                    turn.close()
+                for held in self._held:
+                    held.close()
         except NodeLostError:
-            if all(station.is_lost for station in self._shared.device_pool.stations):
+            if all(each.is_lost for each in self._shared.device_pool.stations):
                 raise
-            docket.give_back(self._held)  # their finished trials are in their studies
+            queue.give_back([held.task for held in self._held])  # their finished trials are in their studies
 
-    def _admit(self, case: Case) -> None:
-        shared, device, problem = self._shared, self._station.device, case.entrant.problem
+    def _admit(self, task: Task) -> None:
+        """Takes a problem's baseline, and starts its builds."""
+        shared, device, problem = self._shared, self._device, task.problem.source
         assert problem is not None
-        row = Row(device=device.name, torch=device.torch, asked=case.demand, notes=[*device.warnings])
-        share = Share(shared.builds, turn=next(shared.docket.turns))
-        turn = self._held[case] = ProblemRun(row, share, shared.shelf.study(case.entrant.key))
-
-        def rig(as_run: Problem, shapes: list[list[int]]) -> Rig:
-            setup = setup_of(as_run, device, shared.options, in_suite=True)
-            return Rig(problem, shared.options, shared.device_pool, [self._station], setup, shapes)
-
-        with self._on_device(case.entrant, turn):
+        row = Row(device=device.name, torch=device.torch, asked=task.demand, notes=[*device.warnings])
+        self._held.append(held := _Held(task, row))
+        held.builds = Builds(shared.builders, priority := next(shared.queue.priorities))
+        held.callback(shared.builders.cancel, priority)
+        with self._on_device(held):
             # What cannot be traced may still run. Only a plan would have made it small enough for the host.
-            if (error := case.plan.exception()) and device.is_gpu and not isinstance(error, RunawayError):
+            if (error := task.planned.exception()) and device.is_gpu and not isinstance(error, RunawayError):
                 with contextlib.suppress(InputError):
-                    turn.take_baseline(rig(problem, []))
-            plan, shapes = case.plan.result()
-            turn.take_baseline(rig(plan.problem, shapes))
+                    self._baseline(held, problem)
+            plan, shapes = task.planned.result()
+            arithmetic = self._baseline(held, plan.problem).arithmetic
+            conditions = conditions_of(problem, plan.problem, shapes, shared.device_pool)
+            stages = held.stages = Stages(str(problem.path), plan, device, shared.options, conditions, arithmetic)
             with shared.writing:
-                turn.begin(plan, shared.table)
-        if not turn.is_searching:
-            self._finish(case)
+                storage = held.enter_context(open_study(shared.results.study(task.problem.key), writing=True))
+                driver = Driver(stages, held.clients, storage)
+                driver.start(held.builds, task.demand.trials, shared.table)
+            for of_other_mode in stages.program({}).kernels:
+                held.builds.start(stages.job_of(of_other_mode))
+            held.driver = driver
+        if held.driver is None:
+            self._finish(held)
 
-    def _tune(self, case: Case, deadline: float) -> None:
-        with self._on_device(case.entrant, turn := self._held[case]):
-            turn.tune(deadline, self._shared.shelf.present_submission(case.entrant.key))
-        self._finish(case)
+    def _baseline(self, held: _Held, as_run: Problem) -> Baseline:
+        options = self._shared.options
+        held.clients = Clients([self._worker], setup_of(as_run, self._device, options, in_suite=True), options)
+        baseline = held.clients.first.baseline()
+        held.row.constant_output = baseline.is_constant
+        if self._device.is_gpu:
+            held.row.note_baseline(baseline)
+        return baseline
 
-    def _finish(self, case: Case) -> None:
-        turn = self._held[case]
-        if turn.row.status != Status.PENDING:
-            if turn.row.asked.compile and turn.row.eager_ms:
-                with self._on_device(case.entrant, turn, only_compile=True):
-                    turn.time_compile()
+    def _tune(self, held: _Held, deadline: float) -> None:
+        """Searches, and fills in the row. At the deadline it stays pending, and the trials so far are in the study."""
+        row, driver, key = held.row, held.driver, held.task.problem.key
+        assert driver is not None
+        try:
+            row.stopped = driver.search(deadline, hangs=HANGS).value
+        finally:
+            row.trials = len(driver.run.trials)
+        if row.stopped == Stop.TIMEOUT:
+            return
+        if row.stopped == Stop.HANGING:
+            row.notes.append(f"Its search was given up after {HANGS} trials had hung.")
+        # The study's winner may carry an older runtime, so it stands only where it is the row's present submission.
+        stored, present = driver.run.winner, self._shared.results.present_submission(key)
+        winner = driver.winner(held.builds, afresh=not (stored and present and stored.submission == present))
+        row.note_winner(driver.run, held.stages)
+        held.submission = winner.submission
+
+    def _time_compile(self, held: _Held) -> None:
+        """Times torch.compile. All the row's times are taken again beside it, so that they compare."""
+        if held.driver and held.submission:
+            result = Selection(held.stages, held.driver.run, held.clients, held.builds).against_compile()
+            held.row.note_times(result, on_gpu=True)
+            held.row.compile_ms = result.compile_ms
+        else:
+            held.row.eager_ms, held.row.compile_ms = held.clients.first.eager_and_compiled()
+
+    def _finish(self, held: _Held) -> None:
+        if held.row.status != Status.PENDING:
+            if held.row.asked.compile and held.row.eager_ms:
+                with self._on_device(held, only_compile=True):
+                    self._time_compile(held)
             with self._shared.writing:
-                self._shared.on_row(case.entrant, turn.row, turn.submission)
-        self._held.pop(case).close()
-        self._shared.docket.finish()
+                self._shared.on_row(held.task.problem, held.row, held.submission)
+        self._held.remove(held)
+        held.close()
+        self._shared.queue.finish()
 
     @contextlib.contextmanager
-    def _on_device(self, entrant: SuiteProblem, turn: ProblemRun, *, only_compile: bool = False) -> Iterator[None]:
-        """Whatever goes wrong inside ends up in the row, and the next problem finds the device empty."""
-        row, began = turn.row, time.monotonic()
-        if not entrant.is_tidy:
-            self._worker.close()
+    def _on_device(self, held: _Held, *, only_compile: bool = False) -> Iterator[None]:
+        """Puts whatever goes wrong inside into the row, and leaves the device empty for the next problem."""
+        row, process, is_tidy, began = held.row, self._worker.worker, held.task.problem.is_tidy, time.monotonic()
+        if not is_tidy:
+            process.close()
         try:
-            with turn.step():
+            with contextlib.ExitStack() as on_error:
+                on_error.push(held)  # its study puts an error into its own words, if it is the cause
                 yield
+                on_error.pop_all()
         except (StorageError, NodeLostError, CancelledError):
             raise
         except NoKernelError as error:
@@ -121,21 +181,18 @@ class DeviceLoop:
                 row.compile_failure = _reason(error)
             else:
                 row.status, row.reason = Status.FAILED.value, _reason(error)
-            self._worker.close()
-            self._require_sound_machine()
-        if not entrant.is_tidy:
-            self._worker.close()
-        elif self._worker.calls:
+            process.close()
+            # A full disk or a lost GPU ends the suite, or it would be stored as the failure of every problem.
+            self._shared.builders.require_working()
+            ask_about_machine(process, "describe", self._device.spec)
+        if not is_tidy:
+            process.close()
+        elif process.calls:
             try:
-                self._worker.call("release", timeout=CHECK_TRIALS * self._shared.options.trial_timeout)
+                process.call("release", timeout=CHECK_TRIALS * self._shared.options.trial_timeout)
             except (LostError, RuntimeError):
-                self._worker.close()
+                process.close()
         row.seconds = round(row.seconds + time.monotonic() - began, 2)
-
-    def _require_sound_machine(self) -> None:
-        """A full disk or a lost GPU ends the suite, or it would be stored as the failure of every problem."""
-        self._shared.builds.wait_for(lambda: True)
-        ask_about_machine(self._worker, "describe", self._station.device.spec)
 
 
 def _reason(error: Exception) -> str:

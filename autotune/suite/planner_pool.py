@@ -2,21 +2,17 @@
 
 import queue
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
 
 from autotune.frontend.plan import Plan
-from autotune.frontend.problem.source import Problem
+from autotune.suite.problems import SuiteProblem
 from autotune.workers.calls import call_users_code
 from autotune.workers.remote import ForkServer, Remote
 
-Scouted = tuple[Plan, list[list[int]]]  # with the shapes of the inputs
+Planned = tuple[Plan, list[list[int]]]  # with the shapes of the inputs
 
 
-class _Planner(Remote):
-    """Warms up each new child."""
-
-    def __init__(self, fork_server: ForkServer) -> None:
-        super().__init__(fork_server, "autotune.suite.planner:SuitePlanner")
+class _WarmPlanner(Remote):
+    """A planner whose every new process warms up first."""
 
     def begin(self, method: str, *arguments: object) -> None:
         if not self.calls and method != "warm_up":
@@ -27,16 +23,16 @@ class _Planner(Remote):
 class PlannerPool:
     def __init__(self, fork_server: ForkServer, count: int, *, for_host: bool, timeout: float) -> None:
         self._for_host, self._timeout = for_host, timeout
-        self._planners = [_Planner(fork_server) for _ in range(count)]
-        self._idle: queue.LifoQueue[_Planner] = queue.LifoQueue()
+        self._planners = [_WarmPlanner(fork_server, "autotune.suite.planner:SuitePlanner") for _ in range(count)]
+        self._idle: queue.LifoQueue[Remote] = queue.LifoQueue()
         for planner in self._planners:
             self._idle.put(planner)
         self._threads = ThreadPoolExecutor(count)
 
-    def __enter__(self) -> Self:
-        return self
+    def plan(self, problem: SuiteProblem) -> Future[Planned]:
+        return self._threads.submit(self._plan, problem)
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         for planner in self._planners:
             planner.dismiss()
@@ -44,19 +40,16 @@ class PlannerPool:
         for planner in self._planners:
             planner.close()
 
-    def plan(self, problem: Problem, *, is_tidy: bool) -> Future[Scouted]:
-        return self._threads.submit(self._plan, problem, is_tidy)
-
-    def _plan(self, problem: Problem, is_tidy: bool) -> Scouted:
+    def _plan(self, problem: SuiteProblem) -> Planned:
         planner = self._idle.get()
         try:
-            if not is_tidy:
+            if not problem.is_tidy:
                 planner.close()
-            scouted: Scouted = call_users_code(
-                planner, problem.path, "plan_and_shapes", problem, self._for_host, timeout=self._timeout
+            planned: Planned = call_users_code(
+                planner, problem.path, "plan_and_shapes", problem.source, self._for_host, timeout=self._timeout
             )
-            return scouted
+            return planned
         finally:
-            if not is_tidy:
+            if not problem.is_tidy:
                 planner.close()
             self._idle.put(planner)

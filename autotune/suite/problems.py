@@ -12,7 +12,7 @@ from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.frontend.problem.helpers import USUAL_IMPORTS, helpers_of, imports
 from autotune.frontend.problem.source import Problem, read_text
-from autotune.search.rig import Options
+from autotune.options import Options
 
 _GLOBAL_SWITCHES = re.compile(r"backends|set_\w+|use_deterministic_algorithms|setattr|exec|__import__")
 
@@ -21,16 +21,16 @@ _GLOBAL_SWITCHES = re.compile(r"backends|set_\w+|use_deterministic_algorithms|se
 class SuiteProblem:
     name: str  # on the scoreboard: its path below the folder that holds them all
     path: Path
-    problem: Problem | None = None
+    source: Problem | None = None  # unless it is `unreadable`
     key: str = ""  # names its files in the suite's folder, by what it says and not by where it is
     is_tidy: bool = True  # whether it leaves a process as it found it, so that the next problem can follow it there
     unreadable: str = ""
 
 
-def find_entrants(
+def find_problems(
     paths: Sequence[Path], settings: Mapping[str, Any], options: Options, *, outside: Path
 ) -> tuple[list[SuiteProblem], list[Path]]:
-    """In the order of `paths`, and within a folder in natural order. Also gives the files that are no problems."""
+    """The problems in the order of `paths`, within a folder in natural order, and the files that are no problems."""
     if both := [name for name in settings if name in options.vary]:
         raise InputError(f"Give {both[0]} to --set or to --vary, not to both.")
     files: dict[Path, Path] = {}
@@ -46,14 +46,15 @@ def find_entrants(
     if not files:
         raise InputError(f"There is no problem file in {', '.join(map(str, paths)) or 'an empty list of paths'}.")
     root = os.path.commonpath([absolute.parent for absolute in files])
-    entrants = [_entrant(str(absolute.relative_to(root)), file, settings, options) for absolute, file in files.items()]
-    used = {name for entrant in entrants if entrant.problem for name in entrant.problem.settings}
-    if unused := [name for name in settings if name not in used]:
-        raise InputError(f"None of the problems has a constant {unused[0]} to set.")
-    varied = {name for entrant in entrants if entrant.problem for name in entrant.problem.vary}
-    if unused := [name for name in options.vary if name not in varied]:
-        raise InputError(f"None of the problems has a constant {unused[0]} to vary.")
-    return entrants, skipped
+    problems = [_suite_problem(str(full.relative_to(root)), file, settings, options) for full, file in files.items()]
+    sources = [problem.source for problem in problems if problem.source]
+    for verb, given, used in (
+        ("set", settings, {name for source in sources for name in source.settings}),
+        ("vary", options.vary, {name for source in sources for name in source.vary}),
+    ):
+        if unused := [name for name in given if name not in used]:
+            raise InputError(f"None of the problems has a constant {unused[0]} to {verb}.")
+    return problems, skipped
 
 
 def _python_files(folder: Path, outside: Path) -> Iterator[Path]:
@@ -71,20 +72,20 @@ def _python_files(folder: Path, outside: Path) -> Iterator[Path]:
 
 
 def _natural(path: Path) -> tuple[list[int | str], str]:
-    """2 comes before 10."""
+    """A key for sorting by which 2 comes before 10."""
     parts = re.split(r"([0-9]+)", path.name.casefold())
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], path.name
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)], path.name
 
 
 def _may_be_a_problem(path: Path) -> bool:
-    """A broken problem must count, and a module that problems import must not."""
+    """Whether a file in a folder counts: a broken problem must, and a module that problems import must not."""
     try:
         return bool(re.search(r"\bclass\s+Model\b|\bget_inputs\b", read_text(path)))
     except InputError:
         return True
 
 
-def _entrant(name: str, path: Path, settings: Mapping[str, Any], options: Options) -> SuiteProblem:
+def _suite_problem(name: str, path: Path, settings: Mapping[str, Any], options: Options) -> SuiteProblem:
     try:
         constants = Problem.read(path).constants()
         problem = replace(options, vary={k: ends for k, ends in options.vary.items() if k in constants}).problem(path)
@@ -98,7 +99,7 @@ def _entrant(name: str, path: Path, settings: Mapping[str, Any], options: Option
 
 
 def _is_tidy(tree: ast.Module) -> bool:
-    """Errs towards no, which only costs fresh processes."""
+    """Whether a problem leaves its process as it found it. It errs towards no, which only costs fresh processes."""
     nodes = list(ast.walk(tree))
     imported = {node.asname or node.name.partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
     texts = (getattr(node, field, None) for node in nodes for field in ("attr", "id", "name", "module"))

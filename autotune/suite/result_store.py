@@ -8,23 +8,23 @@ from dataclasses import asdict, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from autotune.codegen.cuda import template_digest
+from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.frontend.problem.source import read_text
+from autotune.kernels.families import TEMPLATES
+from autotune.options import Options
 from autotune.report.files import write
 from autotune.search.known import Entry
-from autotune.search.rig import Options
-from autotune.search.store.location import InDatabase, Place
+from autotune.search.store.location import InDatabase, Location
 from autotune.search.store.lock import only_writer
-from autotune.suite.provenance import Provenance, checksum
+from autotune.search.store.migration import suite_row
+from autotune.search.store.records import require_known_format
 from autotune.suite.row import Row, Status
 from autotune.url import Url
 
-FORMAT_VERSION = 1
-# From a row of this format.
-_MAY_BE_MISSING: dict[str, Any] = {
-    "families": [],
-    **dict.fromkeys(("peak_bytes", "eager_peak_bytes", "made_by", "checksum")),
-}
+ROW_FORMAT = 1
+RUNTIME = Path(__file__).parents[1] / "runtime"
 
 
 class ResultStore:
@@ -38,10 +38,12 @@ class ResultStore:
         self.path = folder / ("gpu" if on_gpu else "host")
         self.url = None if options.storage is None else Url.parse(options.storage)
         self.warnings: list[str] = []
-        self._provenance = Provenance()
+        families = (path.parent.name for path in TEMPLATES.glob("*/kernel.cu.j2"))
+        self._templates = {family: template_digest(family) for family in families}
+        self._runtime = digest([path.read_text(encoding="utf-8-sig") for path in sorted(RUNTIME.glob("*.py"))])
 
-    def study(self, key: str) -> Place:
-        """In a database it is named after the folder alone, which may lie elsewhere on another machine."""
+    def study(self, key: str) -> Location:
+        """Where a problem's study is. In a database it is named after the folder alone, which may move."""
         if self.url:
             return InDatabase(self.url, f"{self.path.parent.resolve().name}/{self.path.name}/{key}")
         return self.path / f"{key}.db"
@@ -56,11 +58,8 @@ class ResultStore:
         path = self.row_file(key)
         try:
             stored = json.loads(path.read_bytes())
-            if (version := stored["format"]) > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format {version}, and this autotune reads up to {FORMAT_VERSION}. Upgrade autotune."
-                )
-            return _sound(_typed({**_MAY_BE_MISSING, **stored["row"]}, Row))
+            require_known_format(str(path), stored["format"], ROW_FORMAT)
+            return _sound(_typed(suite_row(stored["row"]), Row))
         except FileNotFoundError:
             return None
         except OSError as error:
@@ -71,12 +70,12 @@ class ResultStore:
             return None
 
     def is_outdated(self, row: Row) -> bool:
-        return row.made_by != self._provenance.digest(row.families)
+        return row.made_by != self._made_by(row)
 
     def submission(self, key: str, row: Row) -> str:
         """A tuned row's export. Raises InputError unless that is the file which passed the gate."""
         text = read_text(self.export(key))
-        if row.checksum not in (None, checksum(text)):
+        if row.checksum not in (None, _checksum(text)):
             raise InputError(f"{self.export(key)} has changed since it passed the gate.")
         return text
 
@@ -88,20 +87,30 @@ class ResultStore:
         return None
 
     def keep(self, key: str, row: Row, submission: str | None) -> Row:
-        """Returns the row as it is stored. It goes last, so that a kill leaves none without its export."""
-        row = replace(row, made_by=self._provenance.digest(row.families), checksum=submission and checksum(submission))
+        """Stores a row, and returns it as stored. It goes last, so that a kill leaves none without its export."""
+        row = replace(row, made_by=self._made_by(row), checksum=submission and _checksum(submission))
         if submission:
             write(self.export(key), submission)
-        write(self.row_file(key), json.dumps({"format": FORMAT_VERSION, "row": asdict(row)}, indent=1) + "\n")
+        write(self.row_file(key), json.dumps({"format": ROW_FORMAT, "row": asdict(row)}, indent=1) + "\n")
         if not submission:
             self.export(key).unlink(missing_ok=True)
         return row
+
+    def _made_by(self, row: Row) -> str:
+        """A digest of today's runtime and of the row's families. With none named, any might have given a kernel."""
+        families = sorted(row.families or self._templates)
+        return digest(self._runtime, [(family, self._templates.get(family)) for family in families])
 
 
 def only_suite_in(folder: Path) -> contextlib.AbstractContextManager[None]:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. For a suite, --study names a folder.")
     return only_writer(folder, folder / ".lock")
+
+
+def _checksum(export: str) -> str:
+    """An export's digest, whatever line ends a copy to another machine has given it."""
+    return digest(export.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def _sound(row: Row) -> Row:

@@ -3,6 +3,12 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from autotune.measure.results import Baseline, ModelResult
+from autotune.report.summaries import of_winner, why_no_submission
+from autotune.search.known import entries_of
+from autotune.search.stages import Stages
+from autotune.search.store.records import Run
+
 
 class Status(StrEnum):
     TUNED = "tuned"  # it has a submission that passed the whole gate
@@ -22,7 +28,7 @@ class Demand:
 
 @dataclass(kw_only=True)
 class Row:
-    """Filled in while its problem is under way. On the host, `ms` is its only time."""
+    """A problem's result, which is filled in step by step. On the host, `ms` is its only time."""
 
     status: str = Status.PENDING.value
     reason: str = ""
@@ -57,3 +63,30 @@ class Row:
         lacks_compile = demand.compile and self.eager_ms is not None and not self.asked.compile
         is_retried = retry and (self.status != Status.TUNED or bool(self.compile_failure))
         return not (lacks_trials or lacks_compile or is_retried)
+
+    def note_baseline(self, found: Baseline | ModelResult) -> None:
+        self.eager_ms, self.floor_ms, self.floor_by = found.eager_ms, found.floor_ms, found.floor_by
+
+    def note_times(self, result: ModelResult, *, on_gpu: bool) -> None:
+        self.ms, self.peak_bytes, self.eager_peak_bytes = result.verdict.ms, result.peak_bytes, result.eager_peak_bytes
+        if on_gpu:
+            self.note_baseline(result)
+
+    def note_winner(self, run: Run, stages: Stages) -> None:
+        winner, plan = run.winner, stages.plan
+        assert winner is not None
+        best = of_winner(run, winner).get("best")
+        if not (best and winner.submission and winner.result):
+            self.status = (Status.EAGER_WINS if best else Status.FAILED).value
+            self.reason = why_no_submission(run, winner)
+            return
+        ours = {plan.stages[trial.stage].key: trial.config for trial in run.winning_trials()}
+        left = [name for stage in plan.tuned.stages if stage.key not in ours for name in stage.op_names]
+        self.library_ops = list(dict.fromkeys([*winner.library_ops, *left]))
+        self.launches = sum(each.for_config(ours[each.key]).launches for each in plan.tuned.stages if each.key in ours)
+        self.arithmetic, self.error = best["arithmetic"], best["error"]
+        self.notes += winner.result.verdict.notes
+        self.families = sorted({name for cover in plan.covers for stage in cover.stages for name in stage.by_template})
+        self.known = [entry.cells() for entry in entries_of(run, stages.workloads)]
+        self.note_times(winner.result, on_gpu=run.on_gpu)
+        self.status = Status.TUNED.value

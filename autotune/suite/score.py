@@ -15,7 +15,7 @@ _NOT_SHOWN = ("asked", "known", "families", "made_by", "checksum")
 
 
 def scoreboard(rows: Mapping[str, Row], *, on_gpu: bool, outdated: Collection[str] = ()) -> Report:
-    """`rows` and `outdated` go by the problem's name. Of several folders or cards, each also gets a summary."""
+    """The rows' figures, with a summary of all, of each folder and of each card. Problems go by their names."""
     lines = [_line(name, row, on_gpu) | {"outdated": name in outdated} for name, row in rows.items()]
 
     def summaries(groups: Sequence[str | None]) -> Report:

@@ -17,7 +17,7 @@ from autotune.measure.bench import Bench, RangeBench
 from autotune.measure.gate.model import Gate
 from autotune.measure.results import RejectedError, TrialResult
 from autotune.measure.stage_reference import stage_reference
-from autotune.suite.problems import find_entrants
+from autotune.suite.problems import find_problems
 from tests.helpers.harness import Export, autotune
 
 SEQUENCE = """
@@ -131,10 +131,10 @@ def test_a_trials_time_is_the_geometric_mean_over_the_range(monkeypatch):
 def test_a_suite_varies_the_problems_that_have_the_constant(tmp_path):
     (tmp_path / "a.py").write_text(sequence().text)
     (tmp_path / "b.py").write_text(sequence().text.replace("length", "steps"))
-    entrants, _ = find_entrants([tmp_path], {}, Options(vary={"length": (1, 9)}), outside=Path("studies"))
-    assert [entrant.problem.vary for entrant in entrants] == [{"length": (1, 9)}, {}]
+    problems, _ = find_problems([tmp_path], {}, Options(vary={"length": (1, 9)}), outside=Path("studies"))
+    assert [problem.source.vary for problem in problems] == [{"length": (1, 9)}, {}]
     with pytest.raises(InputError, match="None of the problems has a constant rows to vary"):
-        find_entrants([tmp_path], {}, Options(vary={"rows": (1, 9)}), outside=Path("studies"))
+        find_problems([tmp_path], {}, Options(vary={"rows": (1, 9)}), outside=Path("studies"))
 
 
 def test_from_the_search_to_a_module(tmp_path, device):

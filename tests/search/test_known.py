@@ -9,12 +9,12 @@ from autotune.frontend.problem.source import Problem
 from autotune.fusion.space import Knob, Space, Target, Variant
 from autotune.kernels.families import space_of
 from autotune.measure.results import TrialResult
-from autotune.search.known import Entry, Workload, entries_of, merged, read_table, starts, to_csv
+from autotune.search.known import Entry, Workload, carried_over, entries_of, merged, read_table, starts, to_csv
 from autotune.search.samplers.space_csv import read_space
 from autotune.search.store.file import open_study
 from autotune.search.store.records import Run, StageResult, Trial, Winner
-from autotune.search.store.trials import TrialStore
 from tests.helpers.harness import PROBLEMS, ROOT, plan_of
+from tests.search.test_study import store_of
 
 KNOBS = (Knob("THREADS", (64, 128, 256, 512), 256), Knob("VEC", (1, 2, 4), 1))
 SPACE = Space((Variant(KNOBS, lambda config: config["THREADS"] * config["VEC"] <= 1024),))
@@ -41,9 +41,9 @@ def test_an_exact_entry_goes_before_the_default_and_the_nearest_others_after_it(
     with open_study(tmp_path / "s.db", writing=True) as storage:
         tried = []
         for _resumption in range(2):
-            ledger = TrialStore(storage, problem="p", conditions={}, spaces={"s": SPACE}, seed=0)
-            ledger.start_with({"s": first})
-            tried += [ledger.tell(ledger.ask("s"), TrialResult(ms=1.0)).config for _ in range(2)]
+            store = store_of(storage, space=SPACE)
+            store.start_with("stage", first)
+            tried += [store.tell(store.ask("stage"), TrialResult(ms=1.0)).config for _ in range(2)]
     assert tried == first
 
 
@@ -57,6 +57,21 @@ def test_an_exact_entry_goes_before_the_default_and_the_nearest_others_after_it(
 )
 def test_an_entry_is_mapped_into_todays_space(old, today):
     assert starts([replace(entry(0), config=old)], "H100", WORK, SPACE) == [today, DEFAULT]
+
+
+@pytest.mark.parametrize(
+    ("old", "today"),
+    [
+        ({"VARIANT": "rows", "THREADS": 96, "VEC": 2}, {"VARIANT": "rows", "THREADS": 96, "VEC": 2}),
+        ({"VARIANT": "rows", "THREADS": 64, "GONE": 2}, {"VARIANT": "rows", "THREADS": 64, "VEC": 1}),
+        ({"VARIANT": "renamed", "TILE": 16, "DEPTH": 3}, {"VARIANT": "tiles", "TILE": 16, "DEPTH": 3}),
+        ({"VARIANT": "rows", "TILE": 16, "DEPTH": 3}, {"VARIANT": "tiles", "TILE": 16, "DEPTH": 3}),
+        ({"STRIPES": 2}, None),
+    ],
+)
+def test_a_winner_is_carried_over_to_todays_variants_and_knobs(old, today):
+    tiles = (Knob("VARIANT", ("tiles",), "tiles"), Knob("TILE", (8, 16), 8), Knob("DEPTH", (2, 3), 2))
+    assert carried_over(old, Space((Variant((Knob("VARIANT", ("rows",), "rows"), *KNOBS)), Variant(tiles)))) == today
 
 
 def test_a_search_of_87_on_an_h200_starts_no_worse_than_the_recording():

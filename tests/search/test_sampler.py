@@ -12,7 +12,7 @@ from autotune.search.samplers.by_name import sampler_named
 from autotune.search.samplers.encoding import Encoding
 from autotune.search.samplers.surrogate import CAPACITY, Kernel, Pool, Process
 from autotune.search.store.file import open_study
-from autotune.search.store.trials import TrialStore
+from tests.search.test_study import store_of
 
 MIXED = Space(
     (
@@ -63,11 +63,11 @@ def test_a_study_goes_on_after_its_knobs_change(tmp_path, name):
     )
     for space, count in ((MIXED, 12), (changed, 10)):
         with open_study(tmp_path / "s.db", writing=True) as storage:
-            book = TrialStore(storage, problem="p", conditions={}, spaces={"s": space}, seed=0, sampler=name)
+            store = store_of(storage, space=space, sampler=name)
             for _ in range(count):
-                pending = book.ask("s")
-                assert book.tell(pending, TrialResult(ms=pending.config["X"])).config in space
-    assert not book.has_more("s")
+                pending = store.ask("stage")
+                assert store.tell(pending, TrialResult(ms=pending.config["X"])).config in space
+    assert not store.has_more("stage")
 
 
 def test_an_unknown_sampler_is_refused():

@@ -20,12 +20,12 @@ import sqlalchemy
 import autotune
 from autotune.measure.results import TrialResult
 from autotune.search.store.location import InDatabase, open_study
-from autotune.search.store.records import Winner
+from autotune.search.store.records import FORMAT_VERSION, Winner
 from autotune.search.store.trials import read_runs
 from autotune.url import Url
 from tests.helpers.sandbox import NEGATION, start_command, wait_until
 from tests.helpers.sandbox import autotune as command
-from tests.search.test_study import CONDITIONS, ledger
+from tests.search.test_study import CONDITIONS, store_of
 
 PASSWORD = "Zebra@Yak/Xenops:{0}#"
 SERVER = Path(__file__).parents[1] / "helpers" / "postgres.sh"
@@ -103,18 +103,18 @@ def test_studies_share_a_database_with_each_other_and_with_strangers(url):
     names = ["a", "A", "a/b", "_", "'é%"]
     for count, name in enumerate(names, 1):
         with open_study(InDatabase(url, name), writing=True) as storage:
-            book = ledger(storage)
+            store = store_of(storage)
             for number in range(count):
-                book.tell(book.ask("stage"), TrialResult("wrong", "\0") if number % 2 else TrialResult(ms=0.1))
+                store.tell(store.ask("stage"), TrialResult("wrong", "\0") if number % 2 else TrialResult(ms=0.1))
     with open_study(InDatabase(url, "a"), writing=True) as storage:
         theirs = optuna.create_study(storage=storage, study_name="a")
         theirs.set_user_attr("run", 7)
         theirs.optimize(lambda trial: trial.suggest_float("x", 0, 1), n_trials=2)
         before = theirs.trials
-        book = ledger(storage)
+        store = store_of(storage)
         for submission in ('"\\' * 100_000, "é" * 20_000):
-            book.set_winner(Winner(1, {}, [], [], {}, None, submission))
-            assert read_runs(storage)[0].winner == book.run.winner
+            store.set_winner(Winner(1, {}, [], [], {}, None, submission))
+            assert read_runs(storage)[0].winner == store.run.winner
         with storage.engine.connect() as database:
             assert (
                 database.exec_driver_sql("SELECT max(length(value_json)) FROM study_user_attributes").scalar() < 2**16
@@ -130,17 +130,16 @@ def test_studies_share_a_database_with_each_other_and_with_strangers(url):
 
 def test_a_study_of_a_newer_format_is_refused(url):
     with open_study(InDatabase(url, "a"), writing=True) as storage:
-        ledger(storage)
-        [stage] = storage.stages()
-        storage.set_attribute(stage, "run", storage.attributes(stage)["run"] | {"format": 2})
+        name = store_of(storage).run.key
+        storage.write({name: {"run": storage.attributes("run")[name]["run"] | {"format": FORMAT_VERSION + 1}}})
         with pytest.raises(autotune.InputError, match="Upgrade"):
-            ledger(storage)
+            store_of(storage)
 
 
 def test_a_study_has_one_writer_and_any_number_of_readers(url, monkeypatch):
     monkeypatch.setattr("autotune.search.store.database.STUDY_WAIT_SECONDS", 0)
     with contextlib.ExitStack() as stack:
-        ledger(stack.enter_context(open_study(InDatabase(url, "a"), writing=True)))
+        store_of(stack.enter_context(open_study(InDatabase(url, "a"), writing=True)))
         stack.enter_context(open_study(InDatabase(url, "b"), writing=True))
         assert len(read_runs(stack.enter_context(open_study(InDatabase(url, "a"), writing=False)))) == 1
         with pytest.raises(autotune.InputError, match="Another autotune is writing to a in"):
@@ -148,15 +147,15 @@ def test_a_study_has_one_writer_and_any_number_of_readers(url, monkeypatch):
 
 
 def test_a_writer_that_lost_its_lock_writes_no_more(postgres):
-    place = InDatabase(Url.parse(postgres.url), "a")
-    with open_study(place, writing=True) as storage:
-        book = ledger(storage)
+    location = InDatabase(Url.parse(postgres.url), "a")
+    with open_study(location, writing=True) as storage:
+        store = store_of(storage)
         with postgres.gone():
             pass
-        with open_study(place, writing=True):
+        with open_study(location, writing=True):
             for _ in range(2):
                 with pytest.raises(sqlalchemy.exc.OperationalError):
-                    book.tell(book.ask("stage"), TrialResult(ms=1.0))
+                    store.tell(store.ask("stage"), TrialResult(ms=1.0))
     assert postgres.trials() == {}
 
 

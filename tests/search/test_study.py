@@ -6,11 +6,12 @@ import optuna
 import pytest
 
 import autotune
+from autotune.digest import digest
 from autotune.fusion.space import Knob, Space, Variant
 from autotune.measure.results import TrialResult
 from autotune.report.summaries import why_no_submission
-from autotune.search.store.file import FORMAT_VERSION, open_study
-from autotune.search.store.records import Run, StageResult, Winner
+from autotune.search.store.file import open_study
+from autotune.search.store.records import FORMAT_VERSION, Run, StageResult, Winner
 from autotune.search.store.trials import TrialStore, read_runs
 
 FIXTURES = Path(__file__).parent / "studies"
@@ -34,20 +35,22 @@ CONDITIONS = {
 }
 
 
-def ledger(storage, conditions=CONDITIONS):
-    return TrialStore(storage, problem="p.py", conditions=conditions, spaces={"stage": SPACE}, seed=0)
+def store_of(storage, conditions=CONDITIONS, keys=None, space=SPACE, **more):
+    keys = keys or {"stage": f"stage-{digest(conditions)}"}
+    spaces = dict.fromkeys(keys, space)
+    return TrialStore(storage, problem="p.py", conditions=conditions, keys=keys, spaces=spaces, seed=0, **more)
 
 
 def test_defaults_come_first_and_every_allowed_configuration_once(tmp_path):
     seen = []
     for _resumption in range(4):
         with open_study(tmp_path / "s.db", writing=True) as storage:
-            book = ledger(storage)
+            store = store_of(storage)
             for _ in range(3):
-                if book.has_more("stage"):
+                if store.has_more("stage"):
                     seen.append(
-                        book.tell(
-                            book.ask("stage"), TrialResult(ms=1.0) if len(seen) % 3 else TrialResult("wrong")
+                        store.tell(
+                            store.ask("stage"), TrialResult(ms=1.0) if len(seen) % 3 else TrialResult("wrong")
                         ).config
                     )
     assert seen[:2] == [{"VARIANT": "a", "X": 4, "Y": 1}, {"VARIANT": "b", "X": 32}]
@@ -57,24 +60,24 @@ def test_defaults_come_first_and_every_allowed_configuration_once(tmp_path):
 
 def test_a_trial_that_never_finished_leaves_no_trace_and_no_gap(tmp_path):
     with open_study(tmp_path / "s.db", writing=True) as storage:
-        book = ledger(storage)
-        lost, kept = book.ask("stage"), book.ask("stage")
-        book.tell(kept, TrialResult(ms=1.0))
-        [name] = optuna.get_all_study_names(storage)
+        store = store_of(storage)
+        lost, kept = store.ask("stage"), store.ask("stage")
+        store.tell(kept, TrialResult(ms=1.0))
+        [name] = set(optuna.get_all_study_names(storage)) - {store.run.key}
         [stored] = optuna.load_study(study_name=name, storage=storage).trials
         assert (stored.number, stored.params, stored.value) == (0, kept.config, 1.0)
         assert stored.duration.total_seconds() >= 0
-        book = ledger(storage)
-        again, new = book.ask("stage"), book.ask("stage")
+        store = store_of(storage)
+        again, new = store.ask("stage"), store.ask("stage")
         assert (again.number, again.config, new.number) == (0, lost.config, 2)
 
 
 @pytest.mark.parametrize("changed", CONDITIONS)
 def test_other_conditions_start_another_run_and_keep_the_old(tmp_path, changed):
     with open_study(tmp_path / "s?#%20.db", writing=True) as storage:
-        old = ledger(storage)
+        old = store_of(storage)
         old.tell(old.ask("stage"), TrialResult(ms=1.0))
-        new = ledger(storage, CONDITIONS | {changed: "other"})
+        new = store_of(storage, CONDITIONS | {changed: "other"})
         assert new.run.trials == [] and [len(run.trials) for run in read_runs(storage)] == [0, 1]
 
 
@@ -85,7 +88,7 @@ def test_a_study_of_each_format_opens_whole(tmp_path, version):
     assert (report["trials"], len(report["top"]), report["submission"]) == (4, 4, True)
     assert report["best"]["config"] in [trial["config"] for trial in report["top"]]
     assert {"problem", "shapes", "templates", "flags", "device", "compiler", "torch"} <= report["conditions"].keys()
-    assert len(optuna.load_study(study_name=None, storage=f"sqlite:///{study}").trials) == 4
+    assert sum(each.n_trials for each in optuna.get_all_study_summaries(f"sqlite:///{study}")) == 4
 
 
 @pytest.mark.parametrize("damage", ["cut short", "overwritten", "newer"])

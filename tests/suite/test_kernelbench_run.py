@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import autotune as api
-from autotune.suite.kernelbench_run import run_file_name
+from autotune.suite.exports import run_file_name
 from tests.helpers.harness import autotune, problem_text
 from tests.helpers.sandbox import NEGATION
 

@@ -12,11 +12,11 @@ from typer.testing import CliRunner
 import autotune
 from autotune.cli.commands import app
 from autotune.measure.results import ModelResult, TrialResult
-from autotune.report import summaries as reports
+from autotune.report import summaries
 from autotune.search import known
 from autotune.search.store.records import Run, StageResult, Trial, Winner
-from autotune.suite import provenance
-from autotune.suite.problems import find_entrants
+from autotune.suite import result_store
+from autotune.suite.problems import find_problems
 from autotune.suite.row import Demand, Row
 from autotune.suite.score import scoreboard
 from autotune.suite.standings import Standings
@@ -34,10 +34,10 @@ def stored(folder, rows, on_gpu=True):
     """Problem files of those names, and a suite that holds the rows."""
     for number, name in enumerate(rows):
         (folder / name).write_text(problem_text("-x", f"torch.rand({number + 2})"))
-    entrants, _ = find_entrants([folder / name for name in rows], {}, autotune.Options(), outside=folder / "suite")
-    standings = Standings(entrants, folder / "suite", GPU, None, on_gpu=on_gpu)
-    for entrant, row in zip(entrants, rows.values(), strict=True):
-        standings.keep(entrant, row, "# gated\nModelNew = Model\n" if row.status == "tuned" else None)
+    found, _ = find_problems([folder / name for name in rows], {}, autotune.Options(), outside=folder / "suite")
+    standings = Standings(found, folder / "suite", GPU, None, on_gpu=on_gpu)
+    for each, row in zip(found, rows.values(), strict=True):
+        standings.keep(each, row, "# gated\nModelNew = Model\n" if row.status == "tuned" else None)
     return standings
 
 
@@ -127,9 +127,9 @@ def test_a_row_without_peak_memory_still_counts(tmp_path):
 
 
 def test_a_row_is_outdated_by_its_own_families_and_by_the_runtime(tmp_path, monkeypatch):
-    templates = shutil.copytree(provenance.TEMPLATES, tmp_path / ".templates")
+    templates = shutil.copytree(result_store.TEMPLATES, tmp_path / ".templates")
     monkeypatch.setattr("autotune.codegen.cuda.TEMPLATES", templates)
-    monkeypatch.setattr(provenance, "PACKAGE", tmp_path / ".package")
+    monkeypatch.setattr(result_store, "RUNTIME", tmp_path / ".package" / "runtime")
     (runtime := tmp_path / ".package" / "runtime" / "launch.py").parent.mkdir(parents=True)
     runtime.write_text("one = 1\n")
     rows = {f"{family}.py": tuned(1.0, 2.0, families=[family]) for family in ("pointwise", "scan")}
@@ -201,9 +201,9 @@ def test_finished_rows_are_recorded_with_no_gpu_at_hand(tmp_path):
 
 @pytest.mark.parametrize(("ms", "is_slower"), [(1.02, False), (1.25, True)])
 def test_a_search_says_so_where_the_whole_model_loses_to_eager(ms, is_slower):
-    judgement = ModelResult(TrialResult(ms=ms, error=0.0), eager_ms=1.0)
-    winner = Winner(1, {}, [StageResult("s", 0, 0, 0.4, 0.5)], [], {}, judgement, "source")
+    result = ModelResult(TrialResult(ms=ms, error=0.0), eager_ms=1.0)
+    winner = Winner(1, {}, [StageResult("s", 0, 0, 0.4, 0.5)], [], {}, result, "source")
     run = Run("", "", {"device": "H100", "device_type": "cuda"}, 0, [Trial(0, "s", {}, TrialResult(ms=0.4))], winner)
-    report = reports.of_run(run, Path("s.db"))
+    report = summaries.of_run(run, Path("s.db"))
     assert (report["speedup"], report["slower_than_eager"]) == (1 / ms, is_slower)
     assert ("Slower than eager PyTorch as a whole model: 0.80x" in " ".join(report["notes"])) == is_slower

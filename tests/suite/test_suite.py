@@ -1,5 +1,6 @@
 """A suite from end to end: its faults, a kill, and a move to another place."""
 
+import contextlib
 import csv
 import json
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from concurrent.futures import CancelledError
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
@@ -19,9 +21,9 @@ from autotune.measure.build.result import Build
 from autotune.measure.gate.model import has_constant_output
 from autotune.measure.results import GateOptions, Setup
 from autotune.measure.worker import Worker
-from autotune.suite import provenance
-from autotune.suite.builds import Share, SharedBuilds
-from autotune.suite.problems import find_entrants
+from autotune.search.builds import BuildQueue, Builds
+from autotune.suite import result_store
+from autotune.suite.problems import find_problems
 from tests.helpers.harness import problem_of, problem_text
 from tests.helpers.sandbox import wait_until
 
@@ -41,8 +43,8 @@ def write_all(folder, files):
     return folder
 
 
-def entrants_of(*paths, **settings):
-    return find_entrants(paths, settings, autotune.Options(), outside=Path("studies"))[0]
+def problems_in(*paths, **settings):
+    return find_problems(paths, settings, autotune.Options(), outside=Path("studies"))[0]
 
 
 def test_a_suite_survives_its_problems_a_kill_and_a_move(tmp_path, device):
@@ -98,7 +100,7 @@ def test_refresh_makes_the_export_again_and_repeats_no_trial(tmp_path, monkeypat
         return board["new_rows"], row["outdated"], row["trials"], Path(row["export"]).read_text().endswith("# older\n")
 
     with monkeypatch.context() as older:
-        older.setattr(provenance, "PACKAGE", tmp_path)
+        older.setattr(result_store, "RUNTIME", tmp_path)
         older.setattr("autotune.search.selection.with_header", lambda lines, text: text + "# older\n")
         assert run() == (1, False, 1, True)
     assert run() == (0, True, 1, True)
@@ -110,14 +112,14 @@ def test_problems_are_named_apart_and_in_natural_order(tmp_path):
     others = {"level2/helper.py": "SIZE = 3", ".hidden/1.py": NEGATION, "level2/notes.txt": NEGATION}
     write_all(tmp_path, {name: NEGATION.replace("50", str(at)) for at, name in enumerate(names)} | others)
     (tmp_path / "level2" / "up").symlink_to(tmp_path)
-    entrants = entrants_of(tmp_path, tmp_path / names[0])
-    assert [entrant.name for entrant in entrants] == names and len({entrant.key for entrant in entrants}) == 3
+    found = problems_in(tmp_path, tmp_path / names[0])
+    assert [each.name for each in found] == names and len({each.key for each in found}) == 3
 
 
 def test_a_problem_is_known_by_what_it_says(tmp_path):
     def key(place, text, helper="SIZE = 3", **settings):
         folder = write_all(tmp_path / place, {"p.py": f"import helper\nrows = 3\n{text}", "helper.py": helper})
-        return entrants_of(folder, **settings)[0].key
+        return problems_in(folder, **settings)[0].key
 
     original = key("a", NEGATION)
     assert key("b", "# moved\n" + NEGATION.replace("\n", "\r\n")) == original
@@ -136,7 +138,7 @@ def test_a_problem_is_known_by_what_it_says(tmp_path):
     ],
 )
 def test_a_problem_that_could_disturb_the_next_gets_processes_of_its_own(tmp_path, line, is_tidy):
-    assert entrants_of(write_all(tmp_path, {"p.py": f"{NEGATION}\n{line}"}))[0].is_tidy == is_tidy
+    assert problems_in(write_all(tmp_path, {"p.py": f"{NEGATION}\n{line}"}))[0].is_tidy == is_tidy
 
 
 @pytest.mark.parametrize(
@@ -188,8 +190,8 @@ def test_torch_compile_is_timed_with_and_without_a_submission(worker, monkeypatc
     setup = Setup(problem_of("-x", "torch.rand(3, 50)"), device.replace("cuda", "cuda:0"), 0)
     contest = (setup, "ModelNew = Model", Path("s.py"), GateOptions(whole_gate=False, against_compile=True))
     monkeypatch.setattr(torch, "compile", lambda model: lambda x: threading.Event().wait(0.02))
-    (eager_ms, compile_ms), judgement = worker.eager_and_compiled(setup), worker.judge(*contest)
-    assert 0 < eager_ms < compile_ms and 0 < judgement.eager_ms < judgement.compile_ms
+    (eager_ms, compile_ms), result = worker.eager_and_compiled(setup), worker.judge(*contest)
+    assert 0 < eager_ms < compile_ms and 0 < result.eager_ms < result.compile_ms
 
     monkeypatch.setattr(torch, "compile", lambda model: lambda x: 1 / 0)
     with pytest.raises(autotune.InputError, match="torch.compile fails on problem.py: ZeroDivisionError"):
@@ -222,12 +224,20 @@ class OneBuilder:
 
 
 def test_the_problem_on_the_device_builds_first_and_nothing_twice():
-    with SharedBuilds(pool := OneBuilder()) as shared:
-        present, following, dropped = (Share(shared, turn) for turn in range(3))
-        for share, job in ((following, "b1"), (dropped, "c"), (following, "b2"), (present, "a")):
-            share.submit(job.upper(), (job,))
-        dropped.close()
+    with contextlib.closing(BuildQueue(pool := OneBuilder())) as queue:
+        present, following, dropped = (Builds(queue, priority) for priority in range(3))
+        for builds, job in ((following, "b1"), (dropped, "c"), (following, "b2"), (present, "a")):
+            builds.start((job,))
+        queue.cancel(2)
         pool.open.set()
-        assert present.next_done() == ("A", Build("a"))
-        assert following.build_all([("b2",), ("b1",)]) == [Build("b2"), Build("b1")]
+        assert present.start(("a",)).result() == Build("a")
+        assert following.all([("b2",), ("b1",)]) == [Build("b2"), Build("b1")]
     assert pool.order == ["b1", "a", "b2"]
+
+
+def test_whoever_waits_for_a_build_learns_that_the_builders_have_stopped():
+    with contextlib.closing(BuildQueue(OneBuilder())) as queue:
+        running, waiting = (queue.submit(0, (job,)) for job in "ab")
+    assert type(running.exception(0)) is type(waiting.exception(0)) is CancelledError
+    with pytest.raises(CancelledError):
+        queue.submit(0, ("c",))

@@ -18,7 +18,7 @@ from autotune.errors import InputError, StorageError
 from autotune.search.store.dialects import DIALECTS, SQLITE
 from autotune.search.store.lock import holds_file
 from autotune.search.store.read_only import copy_if_read_only
-from autotune.search.store.rows import ERRORS, OURS, Storage, root_cause, studies_under
+from autotune.search.store.rows import ERRORS, OURS, Storage, root_cause, study_names_in
 from autotune.url import Url
 
 STUDY_WAIT_SECONDS = 2  # a server takes a moment to see that the last holder was killed
@@ -28,7 +28,7 @@ TABLES_WAIT_SECONDS = 60
 @contextlib.contextmanager
 def open_study(url: Url, name: str, *, writing: bool) -> Iterator[Storage]:
     with _connect(url, writing=writing) as database, contextlib.ExitStack() as locks:
-        if not writing and name not in (names := _names(database)):
+        if not writing and name not in (names := study_names_in(database)):
             held = f"It holds: {', '.join(names[:20])}{', ...' * (len(names) > 20)}. " * bool(names)
             raise InputError(f"There is no study {name} in {url}. {held}Run `autotune search` first, or give --study.")
         if writing and not _lock(database, f"{OURS}{name}", locks, STUDY_WAIT_SECONDS):
@@ -38,18 +38,12 @@ def open_study(url: Url, name: str, *, writing: bool) -> Iterator[Storage]:
 
 def study_names(url: Url) -> list[str]:
     with _connect(url, writing=False) as database:
-        return _names(database)
+        return study_names_in(database)
 
 
 def sqlite_file(url: Url) -> Path | None:
     address = _address(url)
     return Path(address.database or "") if address.get_backend_name() == "sqlite" else None
-
-
-def _names(database: sqlalchemy.Connection) -> list[str]:
-    if not sqlalchemy.inspect(database).has_table("studies"):
-        return []
-    return sorted({stage.rpartition("/")[0] for stage in studies_under(database, OURS).values()} - {""})
 
 
 def _address(url: Url) -> sqlalchemy.URL:
@@ -109,7 +103,7 @@ def _connect_to(address: sqlalchemy.URL, url: Url, *, writing: bool) -> Iterator
 
 
 def _lock(database: sqlalchemy.Connection, name: str, locks: contextlib.ExitStack, seconds: float) -> bool:
-    """It lasts as long as both the connection and `locks`."""
+    """Tries to take a named lock, which lasts as long as both the connection and `locks`."""
     dialect, deadline = DIALECTS[database.dialect.name], time.monotonic() + seconds
     while True:
         if dialect is SQLITE:

@@ -9,21 +9,21 @@ from pathlib import Path
 from autotune.errors import InputError
 from autotune.search.store.lock import only_writer
 from autotune.search.store.read_only import copy_if_read_only, is_read_only
+from autotune.search.store.records import FORMAT_VERSION, require_known_format
 from autotune.search.store.rows import ERRORS, Storage, root_cause
 
 APPLICATION_ID = 0x41545545
-FORMAT_VERSION = 1
 
 
 @contextlib.contextmanager
 def open_study(path: Path, *, writing: bool) -> Iterator[Storage]:
-    """Readers take no lock, and work during a search."""
+    """Opens a study file, and makes it for a writer. Readers take no lock, and work during a search."""
     with contextlib.ExitStack() as stack:
         if writing:
             stack.enter_context(_only_writer(path))
         file = path if writing else stack.enter_context(copy_if_read_only(path))
         try:
-            if writing and not holds_anything(path):
+            if writing and not _holds_anything(path):
                 _create(path)
             _require_ours(path, file)
             storage = _connect(file)
@@ -35,15 +35,8 @@ def open_study(path: Path, *, writing: bool) -> Iterator[Storage]:
             ) from None
 
 
-def holds_anything(path: Path) -> bool:
+def _holds_anything(path: Path) -> bool:
     return path.exists() and (path.is_dir() or path.stat().st_size > 0)
-
-
-def require_known_format(study: str, version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{study} has format {version}, and this autotune reads up to {FORMAT_VERSION}. Upgrade autotune."
-        )
 
 
 def _only_writer(path: Path) -> contextlib.AbstractContextManager[None]:
@@ -58,7 +51,7 @@ def _only_writer(path: Path) -> contextlib.AbstractContextManager[None]:
 
 
 def _create(path: Path) -> None:
-    """Under another name first: a study is there whole, or not at all."""
+    """Makes the file under another name first, so that a study is there whole or not at all."""
     draft = Path(f"{path.resolve()}.new")
     for suffix in ("", "-journal", "-wal", "-shm"):
         Path(f"{draft}{suffix}").unlink(missing_ok=True)
@@ -72,8 +65,8 @@ def _create(path: Path) -> None:
 
 
 def _require_ours(path: Path, file: Path) -> None:
-    """`file` is the study at `path`, or a copy of it."""
-    if not holds_anything(path):
+    """Refuses all but a sound study. `file` is the one at `path`, or a copy of it."""
+    if not _holds_anything(path):
         raise InputError(f"There is no study at {path}. Run `autotune search` first.")
     with contextlib.closing(sqlite3.connect(file, timeout=30)) as database:
         owner, version, health = (

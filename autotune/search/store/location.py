@@ -12,7 +12,7 @@ from autotune.url import LOOKS_LIKE_URL, MISPLACED, Url
 if TYPE_CHECKING:
     from autotune.search.store.rows import Storage
 
-LONGEST_NAME = 300  # Optuna's names have 512 characters, and ours also hold the stage and the run
+LONGEST_NAME = 300  # Optuna's names have 512 characters, and ours also hold a stage's key
 
 
 @dataclass(frozen=True)
@@ -28,41 +28,41 @@ class InDatabase:
         return f"{self.name} in {self.url}"
 
 
-Place = Path | InDatabase
+Location = Path | InDatabase
 
 
 def require_no_url(study: Path) -> Path:
-    """It would become a folder that is named after its password."""
+    """Refuses a URL as a path, where it would become a folder that is named after its password."""
     if LOOKS_LIKE_URL.match(str(study)):
         raise InputError(MISPLACED)
     return study
 
 
-def name_of(place: Place) -> str:
-    """What --study takes."""
-    return place.name if isinstance(place, InDatabase) else str(place)
+def name_of(location: Location) -> str:
+    """The study's name, as --study takes it."""
+    return location.name if isinstance(location, InDatabase) else str(location)
 
 
-def file_of(place: Place) -> Path | None:
-    if isinstance(place, Path):
-        return place
+def file_of(location: Location) -> Path | None:
+    if isinstance(location, Path):
+        return location
     from autotune.search.store.database import sqlite_file
 
-    return sqlite_file(place.url)
+    return sqlite_file(location.url)
 
 
-def require_reachable(place: Place) -> None:
-    """Before the work whose results would have nowhere to go."""
-    if isinstance(place, InDatabase):
+def require_reachable(location: Location) -> None:
+    """Checks that the database answers, before the work whose results would have nowhere to go."""
+    if isinstance(location, InDatabase):
         from autotune.search.store.database import study_names
 
-        study_names(place.url)
+        study_names(location.url)
 
 
-def open_study(place: Place, *, writing: bool) -> "contextlib.AbstractContextManager[Storage]":
-    """A study has one writer at a time. Readers take no lock, and work during a search."""
+def open_study(location: Location, *, writing: bool) -> "contextlib.AbstractContextManager[Storage]":
+    """Opens a study, which has one writer at a time. Readers take no lock, and work during a search."""
     from autotune.search.store import database, file
 
-    if isinstance(place, Path):
-        return file.open_study(place, writing=writing)
-    return database.open_study(place.url, place.name, writing=writing)
+    if isinstance(location, Path):
+        return file.open_study(location, writing=writing)
+    return database.open_study(location.url, location.name, writing=writing)

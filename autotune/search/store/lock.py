@@ -17,7 +17,7 @@ def only_writer(study: Path, lock: Path) -> Iterator[None]:
 
 
 def holds_file(lock: Path, until: contextlib.ExitStack) -> bool:
-    """The kernel drops the lock when its holder dies, so none is ever stale."""
+    """Tries to lock a file. The kernel drops the lock when its holder dies, so none is ever stale."""
     with contextlib.ExitStack() as stack:
         try:
             lock.parent.mkdir(parents=True, exist_ok=True)

@@ -12,10 +12,21 @@ from autotune.fusion.space import Config
 from autotune.measure.results import ModelResult, TrialResult
 from autotune.options import SAMPLERS
 
+FORMAT_VERSION = 2
+
 
 def require_sampler(name: str) -> None:
     if name not in SAMPLERS:
         raise InputError(f"There is no sampler {name!r}. Choose from {', '.join(SAMPLERS)}.")
+
+
+def require_known_format(what: str, version: int, newest: int = FORMAT_VERSION) -> None:
+    if version > newest:
+        raise InputError(f"{what} has format {version}, and this autotune reads up to {newest}. Upgrade autotune.")
+
+
+def run_name(conditions: Mapping[str, Any], stage_keys: Mapping[str, str]) -> str:
+    return f"run-{digest(sorted(conditions.items()), sorted(stage_keys.items()))}"
 
 
 @dataclass(frozen=True)
@@ -30,7 +41,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class StageResult:
-    """`trial` is None where the stage is left to PyTorch; `fastest` is then the kernel that lost."""
+    """One stage of a winner. `trial` is None where it is left to PyTorch; `fastest` is then the kernel that lost."""
 
     name: str
     trial: int | None
@@ -41,28 +52,37 @@ class StageResult:
 
 @dataclass(frozen=True)
 class Winner:
-    """The outcome of the finals. With no submission, every stage, or the whole model, was left to PyTorch."""
+    """The outcome of the selection. With no submission, every stage, or the whole model, was left to PyTorch."""
 
     trials: int  # that the run held at the time
     options: Mapping[str, Any]
     stages: Sequence[StageResult]
     library_ops: Sequence[str]
-    rejected: Mapping[int, str]  # finalists that the whole gate turned down, and why
-    judgement: ModelResult | None
+    rejected: Mapping[int, str]  # trials that the whole gate turned down, and why
+    result: ModelResult | None
     submission: str | None
-    # With these, the submission is rendered again. A stored winner may lack all three.
+    # With these two, the submission is rendered again.
     kernels: Mapping[str, Config] = field(default_factory=dict)  # by stage, those that are not tuned included
     template: Mapping[str, Any] | None = None  # the user's own
-    checksum: str | None = None  # of the submission, as it was stored
+    checksum: str = ""  # of the submission, as it was stored
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Winner":
+        if result := data["result"]:
+            parts = {"verdict": verdict_from_json(result["verdict"]), "checks": tuple(result["checks"])}
+            result = ModelResult(**result | parts)
+        stages = [StageResult(**stage) for stage in data["stages"]]
+        rejected = {int(number): reason for number, reason in data["rejected"].items()}
+        return cls(**{**data, "stages": stages, "rejected": rejected, "result": result})
 
     @property
     def is_damaged(self) -> bool:
-        return self.checksum not in (None, digest(self.submission))
+        return self.checksum != digest(self.submission)
 
 
 @dataclass
 class Run:
-    """All that was measured under one set of conditions."""
+    """One model under one set of conditions: the trials of its stages, and its winner."""
 
     key: str
     problem: str
@@ -75,8 +95,12 @@ class Run:
     def mode(self) -> str:
         return str(self.conditions.get("mode", MODES[0]))
 
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self.conditions["device_type"] == "cuda")
+
     def passed(self, stage: str | None = None) -> list[Trial]:
-        """Fastest first."""
+        """The trials that passed, fastest first."""
         found = [trial for trial in self.trials if trial.verdict.passed and stage in (None, trial.stage)]
         return sorted(found, key=lambda trial: trial.verdict.ms or 0.0)
 
@@ -90,7 +114,7 @@ class Run:
         return next((trial for trial in self.trials if trial.number == number), None)
 
     def winning_trials(self) -> list[Trial]:
-        """Those in the submission, which have passed the whole gate."""
+        """The trials in the submission, which have passed the whole gate."""
         stages = self.winner.stages if self.winner and self.winner.submission else ()
         return [found for stage in stages if stage.trial is not None and (found := self.trial(stage.trial))]
 
@@ -102,12 +126,3 @@ class Run:
 
 def verdict_from_json(data: Mapping[str, Any]) -> TrialResult:
     return TrialResult(**{**data, "notes": tuple(data["notes"])})
-
-
-def winner_from_json(data: Mapping[str, Any]) -> Winner:
-    judged = data["judgement"]
-    rest = judged and {**judged, "verdict": verdict_from_json(judged["verdict"]), "checks": tuple(judged["checks"])}
-    judgement = rest and ModelResult(**rest)
-    stages = [StageResult(**stage) for stage in data["stages"]]
-    rejected = {int(number): reason for number, reason in data["rejected"].items()}
-    return Winner(**{**data, "stages": stages, "rejected": rejected, "judgement": judgement})

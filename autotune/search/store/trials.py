@@ -1,8 +1,12 @@
-"""Runs and trials in Optuna's terms: one Optuna study for each stage of each run."""
+"""Runs and trials in Optuna's terms.
+
+A stage's trials are an Optuna study that is named after the stage's key, and every run with that stage shares it.
+A run is an Optuna study with no trials: its record names its stages, and the numbers that it gave to others' trials.
+"""
 
 import itertools
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -14,15 +18,19 @@ from autotune.fusion.space import Config, Space
 from autotune.measure.results import TrialResult
 from autotune.search.samplers.base import SpaceSampler, config_of
 from autotune.search.samplers.by_name import sampler_named
-from autotune.search.store.file import require_known_format
-from autotune.search.store.records import Run, Trial, Winner, verdict_from_json, winner_from_json
+from autotune.search.store.migration import migrate, stored_runs
+from autotune.search.store.records import FORMAT_VERSION, Run, Trial, Winner, run_name, verdict_from_json
 from autotune.search.store.rows import Storage
 
 TRIALS_PER_DRAFT = 100  # the samplers keep their own history, so memory need not hold it twice
 
+_History = Mapping[str, Sequence[FrozenTrial]]  # all the trials of some stages, by the stages' keys
+
 
 @dataclass(frozen=True)
 class Pending:
+    """A trial that is being built or measured."""
+
     number: int
     stage: str
     config: Config
@@ -30,31 +38,17 @@ class Pending:
 
 
 def read_runs(storage: Storage) -> list[Run]:
-    """The most recently used first."""
-    runs: dict[str, Run] = {}
-    for study in storage.stages():
-        attributes = storage.attributes(study)
-        if "run" not in attributes:
-            continue
-        about = attributes["run"]
-        require_known_format(f"The study of {about['problem']}", about.get("format", 1))
-        run = runs.setdefault(
-            about["key"], Run(about["key"], about["problem"], about["conditions"], about["last_used"])
-        )
-        trials = storage.get_all_trials(study, deepcopy=False)
-        run.trials += [_finished(trial, about["stage"]) for trial in trials if _is_finished(trial)]
-        if "winner" in attributes:
-            run.winner = winner_from_json(attributes["winner"])
-    for run in runs.values():
-        run.trials.sort(key=lambda trial: trial.number)
-    return sorted(runs.values(), key=lambda run: -run.last_used)
+    """A study's runs, the most recently used first."""
+    stored = stored_runs(storage)
+    history = _history(storage, {key for found in stored.values() for key in found["run"]["stages"].values()})
+    return sorted((_run(name, found, history) for name, found in stored.items()), key=lambda run: -run.last_used)
 
 
 class TrialStore:
-    """The run for the present conditions, open for more trials. The caller is the only writer.
+    """The run for the present conditions, open for more trials. The caller is the study's only writer.
 
-    Trials are asked for and told in memory, and each is stored in one transaction when it has
-    finished. So a kill leaves none running or half written.
+    Opening it inherits every trial that other runs have made of its stages. New trials are asked for and told in
+    memory, and each is stored in one transaction when it has finished. So a kill leaves none running or half written.
     """
 
     def __init__(
@@ -63,34 +57,55 @@ class TrialStore:
         *,
         problem: str,
         conditions: Mapping[str, Any],
+        keys: Mapping[str, str],
         spaces: Mapping[str, Space],
         seed: int,
         sampler: str = "gp",
     ) -> None:
-        kind = sampler_named(sampler)
-        key, runs = digest(sorted(conditions.items())), read_runs(storage)
-        self.run = next((run for run in runs if run.key == key), Run(key, problem, conditions))
-        self.other_runs = [run for run in runs if run.key != key]
-        self._storage = storage
-        self._studies: dict[str, int] = {}
-        self._samplers: dict[str, SpaceSampler] = {}
-        self._drafts: dict[str, optuna.Study] = {}
+        """`keys` and `spaces` go by the names that the run gives to its stages."""
+        kind, name = sampler_named(sampler), run_name(conditions, keys)
+        migrate(storage)
+        self._storage, self._keys = storage, keys
+        stored, history = storage.attributes("run", "winner", study=name).get(name), _history(storage, keys.values())
+        record = {"format": FORMAT_VERSION, "problem": problem, "conditions": conditions, "last_used": time.time()}
+        record |= {"stages": keys, "numbers": _inherit(name, stored["run"]["numbers"] if stored else {}, history)}
+        storage.write({**{key: {} for key in keys.values()}, name: {"run": record}})
+        self.run = _run(name, {**(stored or {}), "run": record}, history)
+        self.inherited = sum(map(len, record["numbers"].values()))
+        self.is_new = not (stored and self.run.trials)
+
         taken = {trial.number for trial in self.run.trials}
         self._numbers = (number for number in itertools.count() if number not in taken)
+        self._samplers: dict[str, SpaceSampler] = {}
+        self._drafts: dict[str, optuna.Study] = {}
         for stage, space in spaces.items():
-            study = self._studies[stage] = storage.stage_named(f"{stage}-{key}")
-            past = storage.get_all_trials(study, deepcopy=False)
-            stored = {knob: distribution for trial in past for knob, distribution in trial.distributions.items()}
+            past = history[keys[stage]]
+            parameters = {knob: distribution for trial in past for knob, distribution in trial.distributions.items()}
             # A resumed search with the same seed would begin by drawing what it has already tried.
-            self._samplers[stage] = kind(space, seed + 1_000_003 * len(past), stored)
-            about = {"key": key, "stage": stage, "problem": problem, "conditions": conditions, "last_used": time.time()}
-            storage.set_attribute(study, "run", about)
+            self._samplers[stage] = kind(space, seed + 1_000_003 * len(past), parameters)
         for trial in self.run.trials:
             self._samplers[trial.stage].note(trial.config, trial.verdict.ms)
 
-    def start_with(self, starts: Mapping[str, Iterable[Config]]) -> None:
-        for stage, configs in starts.items():
-            self._samplers[stage].start_with(configs)
+    def previous_run(self) -> Run | None:
+        """The latest of the study's other runs that has trials, without its winner."""
+        others = {name: found for name, found in self._storage.attributes("run").items() if name != self.run.key}
+        for name, found in sorted(others.items(), key=lambda item: -item[1]["run"]["last_used"]):
+            if (run := _run(name, found, _history(self._storage, found["run"]["stages"].values()))).trials:
+                return run
+        return None
+
+    def tuned_stages(self, budget: int) -> set[str]:
+        """The stages that have been through a finished search of at least so many trials, in any run."""
+        budgets = {key: found["budget"] for key, found in self._storage.attributes("budget").items()}
+        return {stage for stage, key in self._keys.items() if budgets.get(key, 0) >= budget}
+
+    def mark_tuned(self, budget: int) -> None:
+        """Notes that a search of so many trials has finished."""
+        stages = self._keys.keys() - self.tuned_stages(budget)
+        self._storage.write({self._keys[stage]: {"budget": budget} for stage in stages})
+
+    def start_with(self, stage: str, configs: Iterable[Config]) -> None:
+        self._samplers[stage].start_with(configs)
 
     def has_more(self, stage: str) -> bool:
         return not self._samplers[stage].is_spent
@@ -106,25 +121,55 @@ class TrialStore:
 
     def tell(self, pending: Pending, verdict: TrialResult) -> Trial:
         handle, state = pending.handle, TrialState.COMPLETE if verdict.passed else TrialState.FAIL
-        handle.set_user_attr("number", pending.number)
-        handle.set_user_attr("verdict", asdict(verdict))
-        finished = handle.study.tell(handle, verdict.ms, state)
-        self._storage.append_trial(self._studies[pending.stage], finished)
+        for key, value in (("run", self.run.key), ("number", pending.number), ("verdict", asdict(verdict))):
+            handle.set_user_attr(key, value)
+        self._storage.append_trial(self._keys[pending.stage], handle.study.tell(handle, verdict.ms, state))
         self._samplers[pending.stage].note(pending.config, verdict.ms)
         self.run.trials.append(trial := Trial(pending.number, pending.stage, pending.config, verdict))
         return trial
 
     def set_winner(self, winner: Winner) -> None:
         winner = replace(winner, checksum=digest(winner.submission))
-        self._storage.set_attribute(next(iter(self._studies.values())), "winner", asdict(winner))
+        self._storage.write({self.run.key: {"winner": asdict(winner)}})
         self.run.winner = winner
 
 
-def _is_finished(trial: FrozenTrial) -> bool:
-    return trial.state.is_finished() and "verdict" in trial.user_attrs
+def _history(storage: Storage, keys: Iterable[str]) -> _History:
+    return {key: storage.trials(key) for key in keys}
 
 
-def _finished(trial: FrozenTrial, stage: str) -> Trial:
-    return Trial(
-        trial.user_attrs["number"], stage, config_of(trial.params), verdict_from_json(trial.user_attrs["verdict"])
-    )
+def _number(run: str, numbers: Mapping[str, int], trial: FrozenTrial) -> int | None:
+    """A trial's number in a run, if the run has made it or inherited it."""
+    return trial.user_attrs["number"] if trial.user_attrs.get("run") == run else numbers.get(str(trial.number))
+
+
+def _inherit(run: str, numbers: Mapping[str, Mapping[str, int]], history: _History) -> dict[str, dict[str, int]]:
+    """Adds numbers for the trials that a run does not hold yet. Each keeps its first number, where that is free."""
+    result = {key: dict(numbers.get(key, {})) for key in history}
+    found = [(key, trial, _number(run, result[key], trial)) for key, trials in history.items() for trial in trials]
+    taken = {number for _, _, number in found}
+    wanted = taken | {trial.user_attrs["number"] for _, trial, number in found if number is None}
+    free = (number for number in itertools.count() if number not in wanted)
+    for key, trial, number in found:
+        if number is None:
+            first = trial.user_attrs["number"]
+            result[key][str(trial.number)] = next(free) if first in taken else first
+            taken.add(first)
+    return result
+
+
+def _run(name: str, stored: Mapping[str, Any], history: _History) -> Run:
+    record, trials = stored["run"], []
+    for stage, key in record["stages"].items():
+        timed: dict[str | None, int] = {}  # `same_as` is stored as a number of the run that made the trial
+        for trial in history[key]:
+            if (number := _number(name, record["numbers"][key], trial)) is not None:
+                verdict = verdict_from_json(trial.user_attrs["verdict"])
+                if verdict.same_as is not None:
+                    verdict = replace(verdict, same_as=timed.get(verdict.binary))
+                elif verdict.passed:
+                    timed.setdefault(verdict.binary, number)
+                trials.append(Trial(number, stage, config_of(trial.params), verdict))
+    trials.sort(key=lambda trial: trial.number)
+    winner = Winner.from_json(stored["winner"]) if "winner" in stored else None
+    return Run(name, record["problem"], record["conditions"], record["last_used"], trials, winner)

@@ -1,0 +1,174 @@
+"""The one driver of every search: ask, build, measure and tell, with builds ahead of the workers; then select."""
+
+import functools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+from autotune.measure.build.result import Build
+from autotune.measure.results import Cause, TrialResult
+from autotune.search.builds import Builds
+from autotune.search.clients import Clients
+from autotune.search.constants import Constants, ConstantSelection
+from autotune.search.dispatcher import Dispatcher
+from autotune.search.known import Entry, starts
+from autotune.search.selection import Selection
+from autotune.search.stages import Stages
+from autotune.search.store.records import Run, Winner
+from autotune.workers.device_pool import DeviceWorker
+from autotune.workers.outcomes import Outcomes
+
+if TYPE_CHECKING:  # Optuna is slow to import
+    from autotune.search.store.rows import Storage
+    from autotune.search.store.trials import Pending
+
+GIVE_UP_AFTER = 24  # failures of a stage, with no success
+
+
+class Stop(StrEnum):
+    TRIALS = "trials"
+    SPENT = "space_spent"
+    TIMEOUT = "timeout"
+    FAILING = "every_trial_fails"
+    HANGING = "trials_hang"
+
+
+class Driver:
+    """Tunes a plan's stages, or a submission's constants, into a study: `start`, `search`, and then `winner`.
+
+    A suite starts several problems before it searches the first, and an export may only ask for the winner.
+    """
+
+    def __init__(self, subject: Stages | Constants, clients: Clients, storage: "Storage") -> None:
+        from autotune.search.store.trials import TrialStore
+
+        self._subject, self._clients = subject, clients
+        self.store = TrialStore(
+            storage,
+            problem=subject.name,
+            conditions=subject.conditions,
+            keys=subject.keys,
+            spaces=subject.spaces,
+            seed=subject.options.seed,
+            sampler=subject.options.sampler,
+        )
+        self.run = run = self.store.run
+        self._finished = Counter(trial.stage for trial in run.trials)
+        self._asked = self._finished.copy()
+        self._best_ms = {trial.stage: trial.verdict.ms or 0.0 for trial in reversed(run.passed())}
+        self._timed = {
+            (t.stage, t.verdict.binary): t for t in run.passed() if t.verdict.binary and t.verdict.same_as is None
+        }
+        self._built: Outcomes[tuple[Pending, Build]] = Outcomes()
+
+    def start(self, builds: Builds, trials: int, table: Sequence[Entry]) -> None:
+        """Sets the builders to work, and needs no device. `table` has the best known configurations."""
+        subject, self._builds, self._budget = self._subject, builds, trials
+        self._tuned = self.store.tuned_stages(trials)
+        for stage, workload in subject.workloads.items():
+            self.store.start_with(stage, starts(table, subject.conditions["device"], workload, subject.spaces[stage]))
+        self._build_ahead()
+
+    def search(
+        self, deadline: float, on_trial: Callable[[Run], None] = lambda run: None, hangs: float = math.inf
+    ) -> Stop:
+        """Measures until the run holds its trials, and says why it stopped. It gives up after so many `hangs`."""
+        with Dispatcher(self._clients.workers, self._built, self._measure) as dispatcher:
+            while not (stop := self._feed_or_stop(left := deadline - time.monotonic(), hangs)):
+                if measured := dispatcher.next_done(None if math.isinf(left) else left):
+                    pending, build, verdict = measured
+                    self._finish(pending, verdict)
+                    hangs -= verdict.cause == Cause.TIMEOUT and build.library is not None
+                    on_trial(self.run)
+            for pending, _, verdict in dispatcher.rest():
+                self._finish(pending, verdict)
+                on_trial(self.run)
+        if stop == Stop.TRIALS:
+            self.store.mark_tuned(self._budget)
+        return stop
+
+    def winner(self, builds: Builds, *, afresh: bool = False) -> Winner:
+        """The stored winner, if it was chosen from all the trials under these rules. Else one is chosen and stored."""
+        if afresh or not self.run.is_decided(self._subject.options.rules):
+            self.store.set_winner(selection_of(self._subject, self.run, self._clients, builds).winner())
+        assert self.run.winner is not None
+        return self.run.winner
+
+    def _feed_or_stop(self, seconds_left: float, hangs_left: float) -> Stop | None:
+        if self._asked == self._finished and not self._stages_in_budget():
+            return Stop.TRIALS
+        if seconds_left <= 0 or hangs_left <= 0:
+            return Stop.TIMEOUT if seconds_left <= 0 else Stop.HANGING
+        self._build_ahead()
+        if self._asked == self._finished:
+            return Stop.FAILING if any(map(self._is_failing, self._subject.spaces)) else Stop.SPENT
+        return None
+
+    def _build_ahead(self) -> None:
+        """Asks for enough trials to keep every builder busy, and few enough to learn from results."""
+        builds = self._builds
+        window = builds.jobs + max(1, builds.jobs // 4) + len(self._clients.workers) - 1
+        while self._asked.total() - self._finished.total() < window and (stage := self._neediest_stage()):
+            pending = self.store.ask(stage)
+            self._asked[stage] += 1
+            future = builds.start(self._subject.job(stage, pending.config))
+            future.add_done_callback(functools.partial(self._on_built, pending))
+
+    def _stages_in_budget(self) -> list[str]:
+        """The stages that may get another trial. Inherited trials count, but leave no new stage without its first."""
+        stages, asked = self._subject.spaces, self._asked.total()
+        if asked < self._budget:
+            return list(stages)
+        has_room = asked - self.store.inherited < self._budget
+        return [stage for stage in stages if has_room and not self._asked[stage] and stage not in self._tuned]
+
+    def _neediest_stage(self) -> str | None:
+        """Each stage gets one trial, and then trials in proportion to its time. Those that are tuned come last."""
+        best_ms, asked = self._best_ms, self._asked
+        typical_ms = max(best_ms.values(), default=1.0)
+
+        def need(stage: str) -> tuple[bool, float]:
+            return stage not in self._tuned, best_ms.get(stage, typical_ms) / asked[stage] if asked[stage] else math.inf
+
+        is_open = (stage for stage in self._stages_in_budget() if not self._is_failing(stage))
+        return max(filter(self.store.has_more, is_open), key=need, default=None)
+
+    def _is_failing(self, stage: str) -> bool:
+        return stage not in self._best_ms and self._finished[stage] >= GIVE_UP_AFTER
+
+    def _on_built(self, pending: "Pending", future: Future[Build]) -> None:
+        try:
+            self._built.put((pending, future.result()))
+        except Exception as error:
+            self._built.put(error)
+
+    def _measure(self, worker: DeviceWorker, built: "tuple[Pending, Build]") -> "tuple[Pending, Build, TrialResult]":
+        """Measures a trial. This may run in the worker's own thread, and so only reads what `_finish` writes."""
+        pending, build = built
+        if twin := self._timed.get((pending.stage, build.binary or "")):
+            return pending, build, replace(twin.verdict, same_as=twin.number)
+        best_ms = self._best_ms.get(pending.stage)
+        verdict = self._subject.measure(self._clients.of(worker), pending.stage, pending.config, build, best_ms)
+        worker.trials += build.library is not None
+        return pending, build, verdict
+
+    def _finish(self, pending: "Pending", verdict: TrialResult) -> None:
+        stage, trial = pending.stage, self.store.tell(pending, verdict)
+        self._finished[stage] += 1
+        if verdict.passed and verdict.binary:
+            self._timed.setdefault((stage, verdict.binary), trial)
+        if verdict.ms is not None:
+            self._best_ms[stage] = min(verdict.ms, self._best_ms.get(stage, math.inf))
+
+
+def selection_of(
+    subject: Stages | Constants, run: Run, clients: Clients, builds: Builds
+) -> Selection | ConstantSelection:
+    if isinstance(subject, Stages):
+        return Selection(subject, run, clients, builds)
+    return ConstantSelection(subject, run, clients, builds)

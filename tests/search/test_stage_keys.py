@@ -1,0 +1,115 @@
+"""Trials belong to a stage's key, and outlive a change to the rest of the model."""
+
+from dataclasses import replace
+
+import pytest
+
+from autotune.measure.results import TrialResult
+from autotune.options import Options
+from autotune.report.files import runs_in
+from autotune.search.stages import Stages
+from autotune.search.store.file import open_study
+from autotune.search.store.trials import read_runs
+from autotune.workers.devices import Device
+from tests.helpers.harness import autotune, plan_of, problem_of, problem_text
+from tests.search.test_study import CONDITIONS, store_of
+
+H100 = Device("cuda", "cuda:0", "H100", "90", 227 << 10, "2.11", ())
+SHAPE = [4, 8, 12, 12]
+LAYERS = {
+    "pointwise": ("(X * self.NAME).tanh()", "nn.Parameter(torch.rand(12))"),
+    "reduce": ("self.NAME(X)", "nn.LayerNorm(12)"),
+    "BatchNorm": ("self.NAME(X).relu()", "nn.BatchNorm2d(8)"),
+    "matmul": ("self.NAME(X).relu()", "nn.Linear(12, 32)"),
+    "conv": ("self.NAME(X).relu()", "nn.Conv2d(8, 8, 3)"),
+    "window": ("self.NAME(X)", "nn.MaxPool2d(2)"),
+    "scan": ("X.cumsum(3)", "None"),
+}
+
+
+def keys_of(problem, shape=SHAPE, arithmetic=None, **changed):
+    conditions = CONDITIONS | {"shapes": [shape], "problem": problem.digest} | changed
+    return list(Stages("p.py", plan_of(problem), H100, Options(), conditions, arithmetic or {}).keys.values())
+
+
+def layer(kind, name="a", around="{}", given="x", parameter="x", shape=SHAPE):
+    call, made = LAYERS[kind]
+    forward = around.format(call.replace("NAME", name).replace("X", given))
+    return problem_of(forward, f"torch.rand{tuple(shape)}", f"self.{name} = {made}", parameter)
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_key_holds_no_name_and_nothing_of_other_stages(kind):
+    [alone] = keys_of(layer(kind))
+    among_others = keys_of(layer(kind, "other", "{}.msort().exp()", "image.sin().msort()", "image"))
+    assert len(among_others) == 3 and among_others[1] == alone
+
+
+def test_a_key_holds_all_that_decides_a_trial(monkeypatch):
+    problem = layer("matmul")
+    [stage] = plan_of(problem).stages.values()
+    keys = [
+        *keys_of(problem),
+        *keys_of(layer("matmul", shape=(wider := [6, *SHAPE[1:]])), wider),  # a run-time size
+        *keys_of(problem, [2, *SHAPE[1:]]),  # as on the host
+        *keys_of(problem, vary={"batch": [1, 4]}),
+        *keys_of(replace(problem, dtype="float16")),
+        *keys_of(problem, arithmetic={stage.layer: "tf32_even"}),
+        *(keys_of(problem, **{name: "other"})[0] for name in ("device", "compiler", "torch", "flags", "tf32")),
+        *(keys_of(replace(layer("BatchNorm"), mode=mode))[0] for mode in ("train", "eval")),
+    ]
+    monkeypatch.setattr("autotune.search.stages.template_digest", lambda family: "edited")
+    keys += keys_of(problem)
+    assert len(set(keys)) == len(keys) == 14
+
+
+def test_a_run_inherits_when_it_is_opened_and_its_numbers_never_change(tmp_path):
+    def opened(problem, **keys):
+        return store_of(storage, CONDITIONS | {"problem": problem}, keys)
+
+    def measure(store, stage, **verdict):
+        store.tell(store.ask(stage), TrialResult(ms=1.0, **verdict))
+
+    def held(run):
+        return {trial.number: (trial.stage, trial.verdict.same_as) for trial in run.trials}
+
+    with open_study(tmp_path / "s.db", writing=True) as storage:
+        first = opened("first", a="A", b="B")
+        for stage in "aba":
+            measure(first, stage, binary=stage)
+        second = opened("second", c="C", renamed="B")
+        assert held(second.run) == {1: ("renamed", None)}
+        measure(second, "renamed", binary="new")
+        measure(second, "renamed", binary="new", same_as=0)
+        assert [run.trials for run in read_runs(storage)] == [second.run.trials, first.run.trials]
+
+        again = opened("first", a="A", b="B")
+        assert held(again.run) == held(first.run) | {3: ("b", None), 4: ("b", 3)}
+        assert read_runs(storage)[0].trials == again.run.trials
+    assert len({frozenset(trial.config.items()) for trial in again.run.trials if trial.stage == "b"}) == 3
+
+
+def test_after_one_of_twenty_layers_changes_only_its_stage_is_measured(tmp_path):
+    def search(gains, trials):
+        """Gives the stages that were measured. Sorting stays in PyTorch, and so keeps the layers apart."""
+        layers = "".join(f"x = (x * {gain}).sin().msort()\n" for gain in gains)
+        (tmp_path / "p.py").write_text(problem_text(f"{layers}return x", "torch.rand(4, 8)"))
+        before = measured()
+        report = autotune("search", "p.py", "--trials", trials, "--device", "cpu", cwd=tmp_path)
+        assert report["submission"] and report["new_trials"] == len(measured()) - len(before)
+        return report, [trial.stage for trial in runs_in(study)[0].trials if trial.verdict not in before]
+
+    def measured():
+        return {trial.verdict for run in runs_in(study) for trial in run.trials} if study.exists() else set()
+
+    study, gains = tmp_path / "studies" / "p.db", [1 + layer / 128 for layer in range(1, 21)]
+    _, stages = search(gains, 22)
+    assert (len(stages), len(set(stages))) == (22, 20)
+    changed = max(stages, key=stages.count)
+    gains[int(changed.rpartition("_")[2])] = 0.75
+    report, again = search(gains, 22)
+    assert again == [changed] * stages.count(changed) and report["trials"] == 22
+    assert f"{22 - len(again)} trials of stages that are the same" in report["warnings"][0]
+
+    report, again = search([0.5, *gains], 22)  # the budget is spent, and every stage has another name
+    assert (again, report["trials"]) == (["pointwise_0"], 23)
