@@ -7,7 +7,7 @@ import pytest
 from autotune.measure.results import TrialResult
 from autotune.options import Options
 from autotune.report.files import runs_in
-from autotune.search.stages import Stages
+from autotune.search import stages
 from autotune.search.store.file import open_study
 from autotune.search.store.trials import read_runs
 from autotune.workers.devices import Device
@@ -29,7 +29,7 @@ LAYERS = {
 
 def keys_of(problem, shape=SHAPE, arithmetic=None, **changed):
     conditions = CONDITIONS | {"shapes": [shape], "problem": problem.digest} | changed
-    return list(Stages("p.py", plan_of(problem), H100, Options(), conditions, arithmetic or {}).keys.values())
+    return list(stages.Stages("p.py", plan_of(problem), H100, Options(), conditions, arithmetic or {}).keys.values())
 
 
 def layer(kind, name="a", around="{}", given="x", parameter="x", shape=SHAPE):
@@ -58,7 +58,7 @@ def test_a_key_holds_all_that_decides_a_trial(monkeypatch):
         *(keys_of(problem, **{name: "other"})[0] for name in ("device", "compiler", "torch", "flags", "tf32")),
         *(keys_of(replace(layer("BatchNorm"), mode=mode))[0] for mode in ("train", "eval")),
     ]
-    monkeypatch.setattr("autotune.search.stages.template_digest", lambda family: "edited")
+    monkeypatch.setattr(stages, "template_digest", lambda family: "edited")
     keys += keys_of(problem)
     assert len(set(keys)) == len(keys) == 14
 
@@ -81,7 +81,7 @@ def test_a_run_inherits_when_it_is_opened_and_its_numbers_never_change(tmp_path)
         assert held(second.run) == {1: ("renamed", None)}
         measure(second, "renamed", binary="new")
         measure(second, "renamed", binary="new", same_as=0)
-        assert [run.trials for run in read_runs(storage)] == [second.run.trials, first.run.trials]
+        assert list(map(held, read_runs(storage))) == [held(second.run), held(first.run)]
 
         again = opened("first", a="A", b="B")
         assert held(again.run) == held(first.run) | {3: ("b", None), 4: ("b", 3)}
@@ -103,12 +103,12 @@ def test_after_one_of_twenty_layers_changes_only_its_stage_is_measured(tmp_path)
         return {trial.verdict for run in runs_in(study) for trial in run.trials} if study.exists() else set()
 
     study, gains = tmp_path / "studies" / "p.db", [1 + layer / 128 for layer in range(1, 21)]
-    _, stages = search(gains, 22)
-    assert (len(stages), len(set(stages))) == (22, 20)
-    changed = max(stages, key=stages.count)
+    _, first = search(gains, 22)
+    assert (len(first), len(set(first))) == (22, 20)
+    changed = max(first, key=first.count)
     gains[int(changed.rpartition("_")[2])] = 0.75
     report, again = search(gains, 22)
-    assert again == [changed] * stages.count(changed) and report["trials"] == 22
+    assert again == [changed] * first.count(changed) and report["trials"] == 22
     assert f"{22 - len(again)} trials of stages that are the same" in report["warnings"][0]
 
     report, again = search([0.5, *gains], 22)  # the budget is spent, and every stage has another name

@@ -19,6 +19,7 @@ import sqlalchemy
 
 import autotune
 from autotune.measure.results import TrialResult
+from autotune.search.store import database
 from autotune.search.store.location import InDatabase, open_study
 from autotune.search.store.records import FORMAT_VERSION, Winner
 from autotune.search.store.trials import read_runs
@@ -73,9 +74,9 @@ class Postgres:
     def trials(self):
         """Their ids and their knobs, read without the package."""
         query = "SELECT trial_id, array_agg(param_value ORDER BY param_name)::text FROM trial_params GROUP BY 1"
-        with self._engine.connect() as database:
-            has_tables = sqlalchemy.inspect(database).has_table("trial_params")
-            return dict(database.exec_driver_sql(query).all()) if has_tables else {}
+        with self._engine.connect() as connection:
+            has_tables = sqlalchemy.inspect(connection).has_table("trial_params")
+            return dict(connection.exec_driver_sql(query).all()) if has_tables else {}
 
     @contextlib.contextmanager
     def gone(self):
@@ -115,9 +116,9 @@ def test_studies_share_a_database_with_each_other_and_with_strangers(url):
         for submission in ('"\\' * 100_000, "é" * 20_000):
             store.set_winner(Winner(1, {}, [], [], {}, None, submission))
             assert read_runs(storage)[0].winner == store.run.winner
-        with storage.engine.connect() as database:
+        with storage.engine.connect() as connection:
             assert (
-                database.exec_driver_sql("SELECT max(length(value_json)) FROM study_user_attributes").scalar() < 2**16
+                connection.exec_driver_sql("SELECT max(length(value_json)) FROM study_user_attributes").scalar() < 2**16
             )
         assert (theirs.trials, theirs.user_attrs) == (before, {"run": 7})
     for count, name in enumerate(names, 1):
@@ -137,7 +138,7 @@ def test_a_study_of_a_newer_format_is_refused(url):
 
 
 def test_a_study_has_one_writer_and_any_number_of_readers(url, monkeypatch):
-    monkeypatch.setattr("autotune.search.store.database.STUDY_WAIT_SECONDS", 0)
+    monkeypatch.setattr(database, "STUDY_WAIT_SECONDS", 0)
     with contextlib.ExitStack() as stack:
         store_of(stack.enter_context(open_study(InDatabase(url, "a"), writing=True)))
         stack.enter_context(open_study(InDatabase(url, "b"), writing=True))

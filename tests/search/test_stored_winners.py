@@ -69,7 +69,9 @@ def test_a_winner_of_format_1_is_exported_with_todays_guards(tmp_path, format):
     [stored] = autotune("show", "--study", study)["studies"]
     out = tmp_path / "out.py"
     report = autotune("export", PROBLEMS / "23.py", "--study", study, "-o", out, "--format", format)
-    assert report["best"]["config"] == stored["best"]["config"] and "require_eager_call" in out.read_text()
+    old, new = stored["best"]["config"], report["best"]["config"]
+    assert {knob: new[knob] for knob in old} == old and "KEEP" in new.keys() - old.keys()  # it had no such knob
+    assert "require_eager_call" in out.read_text() and f"KEEP={new['KEEP']}" in out.read_text()
     assert autotune("show", "--study", study)["studies"] == [stored]
 
 
