@@ -18,7 +18,7 @@ from autotune.report import files, summaries
 from autotune.report.files import DEFAULTS, STUDIES, PathLike, Settings
 from autotune.report.summaries import Report
 from autotune.search.builds import Builds, open_builders
-from autotune.search.driver import Driver, selection_of
+from autotune.search.driver import Driver
 from autotune.search.problem import plan_in_child, prepare
 from autotune.search.selection import Selection
 from autotune.search.stages import Stages, plan_digest
@@ -67,8 +67,8 @@ def export(
                 raise InputError("--trial and --problem-id belong to one problem's study, and not to a suite.")
             report, written = _export_suite(problem, output, level, problem_id, study, settings, options)
             options = replace(options, device=options.device or ("cuda" if report["on_gpu"] else "cpu"))
-            for file, (source, text) in written.items() if verify or sanitize else ():
-                _verified(source, text, file, options, sanitize=sanitize)
+            for file, (source, gated) in written.items() if verify or sanitize else ():
+                _verified(source, gated, file, options, sanitize=sanitize)
             return report | {"format": format, "verified": verify or sanitize}
     elif (level, problem_id) != (None, None):
         raise InputError("--level and --problem-id go with --format kernelbench-run.")
@@ -82,11 +82,14 @@ def export(
     if as_module and not is_ours:
         raise InputError("--format module is for templates: a --submission launches its kernels in a way of its own.")
     options = replace(options, device=options.device or run.conditions["device_type"])
-    plan, warnings = None, []
+    winner, plan, warnings = run.winner, None, []
     if trial is not None or not _is_decided(run, options):
-        run, plan = _selected(source, run, location, options, trial)
-    elif run.winner and run.winner.submission and is_ours and not (plan := _plan_as_gated(source, run)):
-        (run, plan), warnings = _gated_again(source, run, options), [_GATED_AGAIN]
+        run, plan = _made_anew(source, run, location, options, trial=trial)
+    elif winner and winner.submission and is_ours and not (plan := _plan_as_gated(source, run)):
+        as_chosen = replace(
+            options, library=options.library and winner.options["library"], split=winner.options["split"]
+        )
+        (run, plan), warnings = _made_anew(source, run, location, as_chosen, gate_again=True), [_GATED_AGAIN]
     assert run.winner is not None
     if (text := run.winner.submission) is None:
         raise NoKernelError(summaries.why_no_submission(run, run.winner))
@@ -134,7 +137,10 @@ def _is_decided(run: Run, options: Options) -> bool:
     winner = run.winner
     if winner is None or winner.trials != len(run.trials):
         return False
-    if any(rule not in (DEFAULTS.rules[name], winner.options[name]) for name, rule in options.rules.items()):
+    named = {name: rule for name, rule in options.rules.items() if rule != DEFAULTS.rules[name]}
+    if len(run.winning_trials()) == len(winner.stages) and not winner.library_ops:
+        named.pop("library", None)  # it leaves nothing to PyTorch as it is
+    if any(rule != winner.options[name] for name, rule in named.items()):
         return False
     if run.conditions["own_code"] == "--submission":
         return not (options.submission or winner.is_damaged)
@@ -157,48 +163,27 @@ def _plan_as_gated(source: Problem, run: Run) -> Plan | None:
     return None
 
 
-def _selected(
-    source: Problem, run: Run, location: Location, options: Options, number: int | None
+def _made_anew(
+    source: Problem, run: Run, location: Location, options: Options, trial: int | None = None, gate_again: bool = False
 ) -> tuple[Run, Plan | None]:
-    """The run with the best of its trials as its winner, or with the trial of that number, and the winner's plan."""
-    _require_custom_code(run, options)
+    """The run with a winner that has just passed the gate, and the plan from which that was rendered.
+
+    It is the given trial, or the stored winner under today's conditions, or else the best. Only the best is stored.
+    """
+    if (flag := run.conditions["own_code"]) and not (options.template or options.submission):
+        raise InputError(f"This has to be built again, so it needs the search's {flag} and --knob options.")
     with contextlib.ExitStack() as stack:
         subject, clients, device_pool = prepare(stack, source, options)
-        if changed := summaries.differences(run.conditions, subject.conditions):
+        if not gate_again and (changed := summaries.differences(run.conditions, subject.conditions)):
             raise InputError(f"The trials in {location} differ from today in: {changed}. Run `autotune search` again.")
         builds = Builds(stack.enter_context(open_builders(device_pool, options)))
-        if number is None:
+        if gate_again or trial is not None:
+            selection = Selection(subject, run, clients, builds)
+            run = replace(run, winner=selection.gated_again() if trial is None else selection.with_trial(trial))
+        else:
             if isinstance(location, Path):  # an export need not keep the winner that it finds
                 location = stack.enter_context(copy_if_read_only(location))
             driver = Driver(subject, clients, stack.enter_context(open_study(location, writing=True)))
-            driver.winner(builds)
-            run = driver.run
-        elif trial := run.trial(number):
-            run = replace(run, winner=selection_of(subject, run, clients, builds).with_trial(trial))
-            _require_passed(run, f"Trial {number} fails")
-        else:
-            raise InputError(f"There is no finished trial {number}; `autotune show` lists the best ones.")
+            if not (run := driver.run).is_decided(options.rules):
+                driver.select(builds)
     return run, subject.plan if isinstance(subject, Stages) else None
-
-
-def _gated_again(source: Problem, run: Run, options: Options) -> tuple[Run, Plan]:
-    """The run with its winner rendered and gated anew, and the winner's plan. The study is left as it is."""
-    _require_custom_code(run, options)
-    with contextlib.ExitStack() as stack:
-        stages, clients, device_pool = prepare(stack, source, options)
-        assert isinstance(stages, Stages)
-        builds = Builds(stack.enter_context(open_builders(device_pool, options)))
-        run = replace(run, winner=Selection(stages, run, clients, builds).gated_again())
-    _require_passed(run, "The stored winner fails now", " Run `autotune search` again.")
-    return run, stages.plan
-
-
-def _require_custom_code(run: Run, options: Options) -> None:
-    if (flag := run.conditions["own_code"]) and not (options.template or options.submission):
-        raise InputError(f"This has to be built again, so it needs the search's {flag} and --knob options.")
-
-
-def _require_passed(run: Run, failure: str, advice: str = "") -> None:
-    assert run.winner and run.winner.result
-    if not (verdict := run.winner.result.verdict).passed:
-        raise NoKernelError(f"{failure} ({verdict.cause}): {verdict.detail}{advice}")

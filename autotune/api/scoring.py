@@ -56,7 +56,7 @@ def suite(
     for output in filter(None, (csv, markdown)):
         files.require_writable(Path(output), [*inputs, known.SHIPPED])
 
-    with only_suite_in(folder), Runner(options, known.table_of(options)) as runner:
+    with only_suite_in(folder), Runner(options) as runner:
         # A named device need not be here: its finished rows can be read anywhere.
         on_gpu = (options.device_type or runner.device_pool.device.type) == "cuda"
         files.require_recordable(record, options, on_gpu=on_gpu)

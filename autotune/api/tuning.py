@@ -61,8 +61,9 @@ def search(
         with open_builders(device_pool, options) as queue:
             driver.start(Builds(queue), trials, table)
             stopped = driver.search(deadline, on_trial)
-        with open_builders(device_pool, options) as queue:  # anew, since a time-out leaves the others busy
-            driver.winner(Builds(queue))
+        if not run.is_decided(options.rules):
+            with open_builders(device_pool, options) as queue:  # anew, since a time-out leaves the others busy
+                driver.select(Builds(queue))
         report = summaries.of_run(run, location) | {"stopped": stopped.value, "new_trials": len(run.trials) - before}
         report |= {"warnings": warnings + device_pool.losses, "workers": device_pool.workers}
         return report | files.record_entries(record, known.entries_of(run, subject.workloads))

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,11 @@ from autotune.measure.client import WorkerClient
 from autotune.measure.results import ModelResult, TrialResult
 from autotune.options import Options
 from autotune.search.builds import Builds
-from autotune.search.clients import Clients
 from autotune.search.known import Workload
-from autotune.search.store.records import Run, StageResult, Trial, Winner
+from autotune.search.stages import Gated
+from autotune.search.store.records import Trial
 
 STAGE = "submission"
-GATED, RESERVES = 3, 5  # the fastest trials, and those that stand in where all of them fail the whole gate
 
 
 def _definitions(name: str) -> re.Pattern[str]:
@@ -54,69 +52,48 @@ def constant_knobs(text: str, path: Path, values: Mapping[str, Sequence[Any]]) -
 
 
 class Constants:
-    """What a search of --submission works on. Each configuration builds in a folder of its own under `folder`."""
+    """A submission as a search's subject, with the methods of Stages.
+
+    Each configuration builds in a folder of its own under `folder`, and runs in a fresh worker.
+    """
+
+    template, library_ops, pytorch_competes = None, (), False
 
     def __init__(self, name: str, options: Options, conditions: Mapping[str, Any], folder: Path) -> None:
         self.name, self.options, self._folder = name, options, folder
         self._path = Path(options.submission or "")
-        self.text = read_python(self._path)
-        self.spaces = {STAGE: Space((Variant(constant_knobs(self.text, self._path, options.knobs)),))}
-        templates = {STAGE: digest(self.text, sorted(options.knobs))}
+        self._text = read_python(self._path)
+        self.spaces = {STAGE: Space((Variant(constant_knobs(self._text, self._path, options.knobs)),))}
+        templates = {STAGE: digest(self._text, sorted(options.knobs))}
         self.conditions = {**conditions, "own_code": "--submission", "templates": templates}
         self.keys = {STAGE: f"{STAGE}-{digest(sorted(self.conditions.items()))}"}  # its one stage is the whole model
         self.workloads: dict[str, Workload] = {}
 
     def job(self, stage: str, config: Config) -> Job:
         folder = self._folder / digest(sorted(config.items()))
-        return "import_submission", with_constants(self.text, config), str(folder)
+        return "import_submission", with_constants(self._text, config), str(folder)
 
     def measure(
         self, client: WorkerClient, stage: str, config: Config, build: Build, best_ms: float | None
     ) -> TrialResult:
-        return self.judge(client, config, build, whole_gate=False).verdict
+        return self._judge(client, config, build, whole_gate=False).verdict
 
-    def judge(self, client: WorkerClient, config: Config, build: Build, *, whole_gate: bool = True) -> ModelResult:
-        """Gates and times a configuration in a fresh worker."""
+    def retime(self, client: WorkerClient, builds: Builds, stage: str, configs: Sequence[Config]) -> list[float] | None:
+        built = zip(configs, builds.all(self.job(stage, config) for config in configs), strict=True)
+        results = [self._judge(client, config, build, whole_gate=False) for config, build in built]
+        times = [result.verdict.ms for result in results if result.verdict.ms is not None]
+        return [*times, results[-1].eager_ms or 0.0] if len(times) == len(configs) else None
+
+    def gate(self, client: WorkerClient, builds: Builds, choice: Mapping[str, Trial], **how: bool) -> Gated:
+        config = choice[STAGE].config
+        result = self._judge(client, config, builds.start(self.job(STAGE, config)).result(), **how)
+        text = with_constants(self._text, config)
+        if self.conditions["device_type"] == "cpu":
+            text = f"{text.rstrip()}\n\n# NOT TUNED ON A GPU: autotune chose its constants on the host.\n"
+        return Gated(result, text, {})
+
+    def _judge(self, client: WorkerClient, config: Config, build: Build, **how: Any) -> ModelResult:
         if build.library is None:
             return ModelResult(TrialResult.of_failed(build))
         client.start_afresh()
-        text = with_constants(self.text, config)
-        return client.judge(text, self._path, extensions=build.library, whole_gate=whole_gate)
-
-
-@dataclass(frozen=True)
-class ConstantSelection:
-    """Makes winners of a submission's trials."""
-
-    constants: Constants
-    run: Run
-    clients: Clients
-    builds: Builds
-
-    def winner(self) -> Winner:
-        passed = [trial for trial in self.run.passed() if trial.config in self.constants.spaces[STAGE]]
-        judged = self._judge(passed[:GATED])
-        if not any(result.verdict.passed for _, result in judged):
-            judged += self._judge(passed[GATED : GATED + RESERVES])
-        rejected = {trial.number: result.verdict.detail for trial, result in judged if not result.verdict.passed}
-        if accepted := [entry for entry in judged if entry[1].verdict.passed]:
-            return self._winner(*min(accepted, key=lambda entry: entry[1].verdict.ms or 0.0), rejected)
-        nothing = StageResult(STAGE, None, None, None, None)
-        return Winner(len(self.run.trials), self.constants.options.rules, [nothing], [], rejected, None, None)
-
-    def with_trial(self, trial: Trial) -> Winner:
-        return self._winner(*self._judge([trial])[0], {})
-
-    def _winner(self, trial: Trial, result: ModelResult, rejected: Mapping[int, str]) -> Winner:
-        stage = StageResult(STAGE, trial.number, trial.number, result.verdict.ms, result.eager_ms)
-        text = with_constants(self.constants.text, trial.config)
-        if self.constants.conditions["device_type"] == "cpu":
-            text = f"{text.rstrip()}\n\n# NOT TUNED ON A GPU: autotune chose its constants on the host.\n"
-        return Winner(len(self.run.trials), self.constants.options.rules, [stage], [], rejected, result, text)
-
-    def _judge(self, trials: Sequence[Trial]) -> list[tuple[Trial, ModelResult]]:
-        constants = self.constants
-        built = list(zip(trials, self.builds.all(constants.job(STAGE, each.config) for each in trials), strict=True))
-        return self.clients.on_one_device(
-            lambda client: [(trial, constants.judge(client, trial.config, build)) for trial, build in built]
-        )
+        return client.judge(with_constants(self._text, config), self._path, extensions=build.library, **how)

@@ -14,12 +14,12 @@ from autotune.measure.build.result import Build
 from autotune.measure.results import Cause, TrialResult
 from autotune.search.builds import Builds
 from autotune.search.clients import Clients
-from autotune.search.constants import Constants, ConstantSelection
+from autotune.search.constants import Constants
 from autotune.search.dispatcher import Dispatcher
 from autotune.search.known import Entry, starts
 from autotune.search.selection import Selection
 from autotune.search.stages import Stages
-from autotune.search.store.records import Run, Winner
+from autotune.search.store.records import Run
 from autotune.workers.device_pool import DeviceWorker
 from autotune.workers.outcomes import Outcomes
 
@@ -39,9 +39,9 @@ class Stop(StrEnum):
 
 
 class Driver:
-    """Tunes a plan's stages, or a submission's constants, into a study: `start`, `search`, and then `winner`.
+    """Tunes a plan's stages, or a submission's constants, into a study: `start`, `search`, and then `select`.
 
-    A suite starts several problems before it searches the first, and an export may only ask for the winner.
+    A suite starts several problems before it searches the first, and an export only selects.
     """
 
     def __init__(self, subject: Stages | Constants, clients: Clients, storage: "Storage") -> None:
@@ -92,12 +92,9 @@ class Driver:
             self.store.mark_tuned(self._budget)
         return stop
 
-    def winner(self, builds: Builds, *, afresh: bool = False) -> Winner:
-        """The stored winner, if it was chosen from all the trials under these rules. Else one is chosen and stored."""
-        if afresh or not self.run.is_decided(self._subject.options.rules):
-            self.store.set_winner(selection_of(self._subject, self.run, self._clients, builds).winner())
-        assert self.run.winner is not None
-        return self.run.winner
+    def select(self, builds: Builds) -> None:
+        """Chooses the run's winner from all its trials, and stores it."""
+        self.store.set_winner(Selection(self._subject, self.run, self._clients, builds).winner())
 
     def _feed_or_stop(self, seconds_left: float, hangs_left: float) -> Stop | None:
         if self._asked == self._finished and not self._stages_in_budget():
@@ -164,11 +161,3 @@ class Driver:
             self._timed.setdefault((stage, verdict.binary), trial)
         if verdict.ms is not None:
             self._best_ms[stage] = min(verdict.ms, self._best_ms.get(stage, math.inf))
-
-
-def selection_of(
-    subject: Stages | Constants, run: Run, clients: Clients, builds: Builds
-) -> Selection | ConstantSelection:
-    if isinstance(subject, Stages):
-        return Selection(subject, run, clients, builds)
-    return ConstantSelection(subject, run, clients, builds)

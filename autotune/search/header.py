@@ -2,23 +2,25 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from autotune.frontend.plan import Plan
 from autotune.frontend.problem.source import vary_flags
 from autotune.measure.results import ModelResult
-from autotune.search.stages import Stages
 from autotune.search.store.records import Trial
 
 
-def header(stages: Stages, choice: Mapping[str, Trial], result: ModelResult) -> list[str]:
-    plan, conditions, verdict = stages.plan, stages.conditions, result.verdict
-
+def header(
+    problem: str, plan: Plan, conditions: Mapping[str, Any], choice: Mapping[str, Trial], result: ModelResult
+) -> list[str]:
     def settings(label: str, *, shrunk: bool) -> str:
         flags = [f"--set {k}={value}" for k, value in conditions["settings"].items() if (k in plan.shrunk) == shrunk]
         return f"{label}: {' '.join(flags)}" if flags else ""
 
-    dtype, vary = conditions.get("dtype"), conditions.get("vary")
+    dtype, vary, verdict = conditions.get("dtype"), conditions.get("vary"), result.verdict
+    ms, eager_ms = verdict.ms, result.eager_ms
     about = [
-        f"Problem: {Path(stages.name).name}",
+        f"Problem: {Path(problem).name}",
         settings("With", shrunk=False),
         vary and f"Range: {' '.join(vary_flags(vary))}",
         conditions.get("mode") == "eval" and "Mode: tuned and timed after eval(). It is right in train() too.",
@@ -26,12 +28,10 @@ def header(stages: Stages, choice: Mapping[str, Trial], result: ModelResult) -> 
         conditions.get("tf32")
         and "TF32: checked and timed against PyTorch with torch.backends.cuda.matmul.allow_tf32 = True.",
         f"Tuned on: {conditions['device']}; torch {conditions['torch']}; {conditions['compiler']}"
-        if stages.device.is_gpu
+        if conditions["device_type"] == "cuda"
         else "NOT TUNED ON A GPU: its kernels were only checked on the host.",
         settings("Checked with", shrunk=True),
-        verdict.ms
-        and result.eager_ms
-        and f"Time: {verdict.ms:.4g} ms, against {result.eager_ms:.4g} ms in eager PyTorch",
+        ms and eager_ms and f"Time: {ms:.4g} ms, against {eager_ms:.4g} ms in eager PyTorch",
         verdict.error is not None and f"Error: {verdict.error:.2g} of the evaluator's tolerance",
         result.shortfall,
     ]

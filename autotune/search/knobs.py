@@ -21,9 +21,9 @@ def with_knobs(spaces: Mapping[str, Space], values: Mapping[str, Sequence[Any]])
     for name, given in values.items():
         if name not in known:
             raise InputError(f"There is no knob {name}. There are: {', '.join(known)}.")
-        own = [value for space in spaces.values() for value in space.values(name)]
-        if not all(_is_like(value, own, is_count=is_built_in) for value in given):
-            raise InputError(f"The knob {name} takes values like {', '.join(map(str, dict.fromkeys(own)))}.")
+        listed = [value for space in spaces.values() for value in space.values(name)]
+        if not all(_is_like(value, listed, is_count=is_built_in) for value in given):
+            raise InputError(f"The knob {name} takes values like {', '.join(map(str, dict.fromkeys(listed)))}.")
 
     # A variant of one family says nothing about the stages of another.
     named = [space for space in spaces.values() if set(space.values("VARIANT")) & set(values.get("VARIANT", ()))]
@@ -55,11 +55,11 @@ def with_knobs(spaces: Mapping[str, Space], values: Mapping[str, Sequence[Any]])
     return result
 
 
-def _is_like(value: Any, own: Sequence[Any], *, is_count: bool) -> bool:
-    """The built-in constraints divide by their knobs, and index with them."""
-    if isinstance(value, str) or isinstance(own[0], str):
-        return isinstance(value, str) == isinstance(own[0], str)
-    return not is_count or (isinstance(value, int) and value >= min(1, *own))
+def _is_like(value: Any, listed: Sequence[Any], *, is_count: bool) -> bool:
+    """Whether a value is of a knob's kind. The built-in constraints divide by their knobs, and index with them."""
+    if isinstance(value, str) or isinstance(listed[0], str):
+        return isinstance(value, str) == isinstance(listed[0], str)
+    return not is_count or (isinstance(value, int) and value >= min(1, *listed))
 
 
 def _meant(space: Space, values: Mapping[str, Sequence[Any]]) -> list[Variant]:

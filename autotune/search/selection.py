@@ -2,19 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
-from typing import Any
 
-from autotune.codegen.program import Program
-from autotune.codegen.submission import submission_text, with_header
-from autotune.errors import InputError
+from autotune.errors import InputError, NoKernelError
 from autotune.measure.client import WorkerClient
-from autotune.measure.results import TIE, Cause, ModelResult, TrialResult, is_hopeless
+from autotune.measure.results import TIE, Cause, is_hopeless
 from autotune.search.builds import Builds
 from autotune.search.clients import Clients
-from autotune.search.header import header
+from autotune.search.constants import Constants
 from autotune.search.known import carried_over, likeness
-from autotune.search.stages import Stages
+from autotune.search.stages import Gated, Stages
 from autotune.search.store.records import Run, StageResult, Trial, Winner
 
 RETIMED, RESERVES = 5, 7  # a stage's fastest trials, and those that stand in where they fail the whole gate
@@ -33,54 +29,46 @@ class _Ranking:
 class Selection:
     """Makes winners of a run's trials. It stores nothing."""
 
-    def __init__(self, stages: Stages, run: Run, clients: Clients, builds: Builds) -> None:
-        self._stages, self._run, self._clients, self._builds = stages, run, clients, builds
+    def __init__(self, subject: Stages | Constants, run: Run, clients: Clients, builds: Builds) -> None:
+        self._subject, self._run, self._clients, self._builds = subject, run, clients, builds
         self._client = clients.first
-        # Whoever brings a template wants that template, however it fares.
-        self._pytorch_competes = stages.options.library and not stages.template
-        self._gated: dict[frozenset[int], tuple[ModelResult, str]] = {}
+        self._gated: dict[frozenset[int], Gated] = {}
 
     def winner(self) -> Winner:
         return self._clients.on_one_device(self._best)
 
-    def with_trial(self, trial: Trial) -> Winner:
+    def with_trial(self, number: int) -> Winner:
         """The given trial for its stage, whatever its verdict was, and the best so far for the others."""
         run = self._run
-        others = run.winning_trials() or [best for name in self._stages.spaces for best in run.passed(name)[:1]]
-        return self._of_choice({each.stage: each for each in (*others, trial)})
+        if (trial := run.trial(number)) is None:
+            raise InputError(f"There is no finished trial {number}; `autotune show` lists the best ones.")
+        others = run.winning_trials() or [best for name in self._subject.spaces for best in run.passed(name)[:1]]
+        return self._of_choice({each.stage: each for each in (*others, trial)}, f"Trial {number} fails")
 
     def gated_again(self) -> Winner:
         """The stored winner's configurations, carried over to the stages and the knobs that there are now."""
         choice = {}
         for name, old in self._counterparts().items():
             trial = None if old.trial is None else self._run.trial(old.trial)
-            if trial and (config := carried_over(trial.config, self._stages.spaces[name])):
+            if trial and (config := carried_over(trial.config, self._subject.spaces[name])):
                 choice[name] = replace(trial, stage=name, config=config)
         if not self._is_complete(choice):
             raise InputError(
                 "The stored winner does not fit the problem's stages any more. Run `autotune search` again."
             )
-        return self._of_choice(choice)
-
-    def against_compile(self) -> ModelResult:
-        """The run's winner, eager and torch.compile, timed side by side. Raises InputError where that fails."""
-        program = self._program({trial.stage: trial for trial in self._run.winning_trials()})
-        result = self._gate(program, submission_text(program), whole_gate=False, against_compile=True)
-        if not result.verdict.passed:
-            raise InputError(result.verdict.detail)
-        return result
+        return self._of_choice(choice, "The stored winner fails now", " Run `autotune search` again.")
 
     def _best(self, client: WorkerClient) -> Winner:
         self._client, self._gated = client, {}
-        rankings = {name: self._rank(name) for name in self._stages.spaces}
+        rankings = {name: self._rank(name) for name in self._subject.spaces}
         choice = {name: ranking.contenders[0] for name, ranking in rankings.items() if ranking.contenders}
         rejected: dict[int, str] = {}
-        if choice and not self._judge(choice)[0].verdict.passed:
+        if choice and not self._gate(choice).result.verdict.passed:
             # One stage at a time, so that a failure has one owner; the next best takes its place.
             choice = {}
             for name, ranking in rankings.items():
                 for trial in ranking.contenders:
-                    verdict = self._judge({**choice, name: trial})[0].verdict
+                    verdict = self._gate({**choice, name: trial}).result.verdict
                     if verdict.passed:
                         choice[name] = trial
                         break
@@ -94,72 +82,52 @@ class Selection:
         return self._winner(choice if self._is_complete(choice) else {}, stages, rejected)
 
     def _is_complete(self, choice: Choice) -> bool:
-        return len(choice) == len(self._stages.spaces) or (bool(choice) and self._stages.options.library)
+        return len(choice) == len(self._subject.spaces) or (bool(choice) and self._subject.options.library)
 
     def _counterparts(self) -> dict[str, StageResult]:
         """The stored winner's stage for each of today's. Their names may differ, and so may what is fused."""
         assert self._run.winner is not None
-        old, spaces = self._run.winner.stages, self._stages.spaces
+        old, spaces = self._run.winner.stages, self._subject.spaces
         if len(old) == len(spaces):
             return dict(zip(spaces, old, strict=True))
         configs = {trial.stage: trial.config for trial in self._run.trials}
 
         def most_alike(position: float, name: str) -> StageResult:
-            """By its knobs, which tell the family, and then by its position in the model."""
+            """The nearest old stage of the same family, which its knobs tell."""
             nearest = sorted(old, key=lambda stage: abs((old.index(stage) + 0.5) / len(old) - position))
             variants = spaces[name].variants
             return max(nearest, key=lambda stage: max(likeness(configs.get(stage.name, {}), v) for v in variants) > 0.5)
 
         return {name: most_alike((at + 0.5) / len(spaces), name) for at, name in enumerate(spaces)}
 
-    def _of_choice(self, choice: Choice) -> Winner:
-        numbers = {name: choice[name].number if name in choice else None for name in self._stages.spaces}
+    def _of_choice(self, choice: Choice, failure: str, advice: str = "") -> Winner:
+        if not (verdict := self._gate(choice).result.verdict).passed:
+            raise NoKernelError(f"{failure} ({verdict.cause}): {verdict.detail}{advice}")
+        numbers = {name: choice[name].number if name in choice else None for name in self._subject.spaces}
         return self._winner(choice, [StageResult(name, at, at, None, None) for name, at in numbers.items()], {})
 
-    def _winner(self, choice: Choice, results: Sequence[StageResult], rejected: Mapping[int, str]) -> Winner:
-        stages, template = self._stages, self._stages.template
-        result, text = self._judge(choice) if choice else (None, None)
-        if result and result.shortfall and self._pytorch_competes:
-            text = None
-        return Winner(
-            len(self._run.trials),
-            stages.options.rules,
-            results,
-            stages.plan.library_ops,
-            rejected,
-            result,
-            text,
-            self._program(choice).configs if text else {},
-            template and asdict(template) | {"path": str(template.path)},
-        )
+    def _winner(self, choice: Choice, stages: Sequence[StageResult], rejected: Mapping[int, str]) -> Winner:
+        subject = self._subject
+        winner = Winner(len(self._run.trials), subject.options.rules, stages, subject.library_ops, rejected, None, None)
+        if template := subject.template:
+            winner = replace(winner, template=asdict(template) | {"path": str(template.path)})
+        if not choice:
+            return winner
+        result, text, kernels = self._gate(choice)
+        if result.shortfall and subject.pytorch_competes:
+            return replace(winner, result=result)
+        return replace(winner, result=result, submission=text, kernels=kernels)
 
-    def _program(self, choice: Choice) -> Program:
-        return self._stages.program({name: trial.config for name, trial in choice.items()})
-
-    def _judge(self, choice: Choice) -> tuple[ModelResult, str]:
-        """The whole gate's result on the very text that would ship, and that text."""
+    def _gate(self, choice: Choice) -> Gated:
         key = frozenset(trial.number for trial in choice.values())
         if key not in self._gated:
-            program = self._program(choice)
-            result = self._gate(program, text := submission_text(program))
-            if result.verdict.cause == Cause.MEMORY:
-                device = self._stages.device.name
-                raise InputError(f"The gate ran out of memory on {device}; all trials are kept. Try a smaller --set.")
-            self._gated[key] = result, with_header(header(self._stages, choice, result), text)
+            self._gated[key] = self._subject.gate(self._client, self._builds, choice)
+        if self._gated[key].result.verdict.cause == Cause.MEMORY:
+            device = self._subject.conditions["device"]
+            raise InputError(f"The gate ran out of memory on {device}; all trials are kept. Try a smaller --set.")
         return self._gated[key]
 
-    def _gate(self, program: Program, text: str, **how: Any) -> ModelResult:
-        kernels = program.kernels
-        builds = dict(zip(program.configs, self._builds.all(map(self._stages.job_of, kernels)), strict=True))
-        if failed := [build for build in builds.values() if build.library is None]:
-            return ModelResult(TrialResult.of_failed(failed[0]))
-        declared = {each.stage.layer: str(each.config["ARITHMETIC"]) for each in kernels if each.stage.layer}
-        # A user's template declares nothing, so it is held to the reference's arithmetic at the tuned shape.
-        arithmetic = None if self._stages.template else declared
-        return self._client.judge(text, Path("<submission>"), builds, arithmetic=arithmetic, **how)
-
     def _rank(self, name: str) -> _Ranking:
-        stages = self._stages
         allowed = list(filter(self._is_allowed, self._run.passed(name)))
         passed = list({trial.verdict.binary or trial.number: trial for trial in reversed(allowed)}.values())
         passed.sort(key=lambda trial: trial.verdict.ms or 0.0)
@@ -170,24 +138,22 @@ class Selection:
         # The hopeless stay out, unless the new timings show that the best time was a lucky one.
         while joining := [t for t in passed[len(retimed) : RETIMED] if not is_hopeless(ms[t.number], min(ms.values()))]:
             retimed += joining
-            candidates = [stages.candidate(name, trial.config) for trial in retimed]
-            builds = self._builds.all(map(stages.job_of, candidates))
-            times = self._client.race(stages.plan, list(zip(candidates, builds, strict=True)))
+            times = self._subject.retime(self._client, self._builds, name, [trial.config for trial in retimed])
             ms |= dict(zip((trial.number for trial in retimed), times or [], strict=False))
-        eager_ms = times[-1] if times and stages.device.is_gpu else None
+        eager_ms = times[-1] if times and self._run.on_gpu else None
         reserves = _reserves(passed[len(retimed) :], RETIMED + RESERVES - len(retimed))
         contenders = sorted(retimed, key=lambda trial: ms[trial.number]) + reserves
         fastest = contenders[0]
-        if eager_ms is not None and self._pytorch_competes:
+        if eager_ms is not None and self._subject.pytorch_competes:
             contenders = [trial for trial in contenders if ms[trial.number] <= TIE * eager_ms]
         return _Ranking(contenders, ms, eager_ms, fastest)
 
     def _is_allowed(self, trial: Trial) -> bool:
-        options = self._stages.options
+        options = self._subject.options
         if not options.split and "split_bf16" in trial.config.values():
             return False
         as_asked = all(value in options.knobs.get(name, [value]) for name, value in trial.config.items())
-        return as_asked or trial.config in self._stages.spaces[trial.stage]
+        return as_asked or trial.config in self._subject.spaces[trial.stage]
 
 
 def _reserves(rest: Sequence[Trial], count: int) -> list[Trial]:

@@ -1,12 +1,13 @@
-"""A plan's stages on one model of device: their keys, their spaces and their builds. It starts no process."""
+"""A plan's stages on one model of device: their keys and spaces, and how they are built, measured and gated."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from autotune.codegen.cuda import Candidate, template_digest
 from autotune.codegen.program import Program, with_untuned
-from autotune.codegen.submission import forward_source
+from autotune.codegen.submission import forward_source, submission_text, with_header
 from autotune.digest import digest
 from autotune.errors import NoKernelError
 from autotune.frontend.custom.stage import with_template
@@ -19,18 +20,29 @@ from autotune.kernels.families import space_of
 from autotune.measure.build.pool import Job
 from autotune.measure.build.result import Build
 from autotune.measure.client import WorkerClient
-from autotune.measure.results import TrialResult
+from autotune.measure.results import ModelResult, TrialResult
 from autotune.options import Options
+from autotune.search.builds import Builds
+from autotune.search.header import header
 from autotune.search.knobs import with_knobs
 from autotune.search.known import Workload
+from autotune.search.store.records import Trial
 from autotune.workers.devices import Device
 
 # Those of a run's conditions that change a stage's times or verdicts, whichever model it is part of.
 _OF_ANY_STAGE = ("device_type", "device", "flags", "compiler", "torch", "tf32")
 
 
+class Gated(NamedTuple):
+    """A whole model that has been through the gate."""
+
+    result: ModelResult
+    text: str
+    kernels: Mapping[str, Config]
+
+
 class Stages:
-    """What a search of a plan works on. Raises NoKernelError where the plan has nothing to tune."""
+    """A plan as a search's subject. It holds no process. Raises NoKernelError where the plan has nothing to tune."""
 
     def __init__(
         self,
@@ -43,10 +55,12 @@ class Stages:
         template: Template | None = None,
     ) -> None:
         """`conditions` are the model's and the machine's. `arithmetic` says how the reference rounds each layer."""
-        self.name, self.device, self.options, self.template = name, device, options, template
-        self._arithmetic = arithmetic
+        self.name, self.options, self.template = name, options, template
+        self._device, self._arithmetic = device, arithmetic
         self._target = Target(device.shared_bytes, int(device.arch) if device.is_gpu else Target.capability)
         self.plan = plan = with_template(plan, template) if template else plan.on(self._target)
+        self.library_ops = plan.library_ops
+        self.pytorch_competes = options.library and not template  # whoever brings one wants it, however it fares
         self._require_something_to_tune()
 
         families = sorted({family for stage in plan.stages.values() for family in stage.by_template})
@@ -58,33 +72,54 @@ class Stages:
             **({"arithmetic": sorted(set(arithmetic.values()))} if arithmetic else {}),
         }
         self.keys = {name: self._key(stage) for name, stage in plan.stages.items()}
-        spaces = {name: space_of(stage, self.target(stage)) for name, stage in plan.stages.items()}
+        spaces = {name: space_of(stage, self._target_of(stage)) for name, stage in plan.stages.items()}
         self.spaces = with_knobs(spaces, options.knobs)
         # For the table of best known configurations. A user's template is in none: its knobs mean what the user likes.
         built_in = {} if template else plan.stages
         self.workloads = {name: Workload.of(stage, plan.tuned.graph) for name, stage in built_in.items()}
 
-    def target(self, stage: Stage) -> Target:
-        reference = self._arithmetic.get(stage.layer or (), "float32")
-        return replace(self._target, split=self.options.split, reference_arithmetic=reference)
-
-    def candidate(self, stage: str, config: Config) -> Candidate:
-        return Candidate(stage, self.plan.stages[stage], config)
-
-    def program(self, configs: Mapping[str, Config]) -> Program:
-        """The model with these kernels, and with kernels for the stages that only its other mode has."""
-        return Program.of(self.plan, with_untuned(self.plan, configs, self.target), self.device.type)
-
     def job(self, stage: str, config: Config) -> Job:
-        return self.job_of(self.candidate(stage, config))
+        return self._job(self._candidate(stage, config))
 
-    def job_of(self, candidate: Candidate) -> Job:
-        return "build", candidate.source(self.device.type), self.device.arch, self.conditions["compiler"]
+    def untuned_jobs(self) -> list[Job]:
+        """The builds for stages that only the model's other mode has, which the gate will need."""
+        return list(map(self._job, self._program({}).kernels))
 
     def measure(
         self, client: WorkerClient, stage: str, config: Config, build: Build, best_ms: float | None
     ) -> TrialResult:
-        return client.measure(self.plan, self.candidate(stage, config), build, best_ms)
+        return client.measure(self.plan, self._candidate(stage, config), build, best_ms)
+
+    def retime(self, client: WorkerClient, builds: Builds, stage: str, configs: Sequence[Config]) -> list[float] | None:
+        """Fresh times of a stage's configurations, and last of PyTorch. None if one of them fails."""
+        candidates = [self._candidate(stage, config) for config in configs]
+        return client.race(self.plan, list(zip(candidates, builds.all(map(self._job, candidates)), strict=True)))
+
+    def gate(self, client: WorkerClient, builds: Builds, choice: Mapping[str, Trial], **how: bool) -> Gated:
+        """Puts the very text that would ship through the gate. A stage with no trial is left to PyTorch."""
+        program = self._program({name: trial.config for name, trial in choice.items()})
+        kernels, text = program.kernels, submission_text(program)
+        built = dict(zip(program.configs, builds.all(map(self._job, kernels)), strict=True))
+        if failed := [build for build in built.values() if build.library is None]:
+            return Gated(ModelResult(TrialResult.of_failed(failed[0])), text, program.configs)
+        declared = {each.stage.layer: str(each.config["ARITHMETIC"]) for each in kernels if each.stage.layer}
+        # A user's template declares nothing, so it is held to the reference's arithmetic at the tuned shape.
+        result = client.judge(text, Path("<submission>"), built, arithmetic=None if self.template else declared, **how)
+        lines = header(self.name, self.plan, self.conditions, choice, result)
+        return Gated(result, with_header(lines, text), program.configs)
+
+    def _candidate(self, stage: str, config: Config) -> Candidate:
+        return Candidate(stage, self.plan.stages[stage], config)
+
+    def _program(self, configs: Mapping[str, Config]) -> Program:
+        return Program.of(self.plan, with_untuned(self.plan, configs, self._target_of), self._device.type)
+
+    def _job(self, candidate: Candidate) -> Job:
+        return "build", candidate.source(self._device.type), self._device.arch, self.conditions["compiler"]
+
+    def _target_of(self, stage: Stage) -> Target:
+        reference = self._arithmetic.get(stage.layer or (), "float32")
+        return replace(self._target, split=self.options.split, reference_arithmetic=reference)
 
     def _key(self, stage: Stage) -> str:
         """Names a stage's trials. It holds all that decides them, and nothing else of the model."""
@@ -96,13 +131,13 @@ class Stages:
             conditions.get("vary") if stage.symbols else None,
             dict(stage.flags),
             [conditions["templates"][family] for family in stage.by_template],
-            self.target(stage).reference_arithmetic,
+            self._target_of(stage).reference_arithmetic,
             [conditions.get(name) for name in _OF_ANY_STAGE],
         ]
         return f"{stage.template}-{digest(parts)}"
 
     def _require_something_to_tune(self) -> None:
-        left = ", ".join(dict.fromkeys(self.plan.library_ops))
+        left = ", ".join(dict.fromkeys(self.library_ops))
         if not self.plan.stages:
             raise NoKernelError(
                 f"No template covers any operation of {self.name} ({left or 'it has none'}), "

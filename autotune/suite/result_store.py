@@ -79,13 +79,6 @@ class ResultStore:
             raise InputError(f"{self.export(key)} has changed since it passed the gate.")
         return text
 
-    def present_submission(self, key: str) -> str | None:
-        """The export, if today's templates made it and it is whole."""
-        with contextlib.suppress(InputError):
-            if (row := self.read(key)) and row.status == Status.TUNED and not self.is_outdated(row):
-                return self.submission(key, row)
-        return None
-
     def keep(self, key: str, row: Row, submission: str | None) -> Row:
         """Stores a row, and returns it as stored. It goes last, so that a kill leaves none without its export."""
         row = replace(row, made_by=self._made_by(row), checksum=submission and _checksum(submission))

@@ -72,14 +72,15 @@ class Row:
         if on_gpu:
             self.note_baseline(result)
 
-    def note_winner(self, run: Run, stages: Stages) -> None:
+    def note_winner(self, run: Run, stages: Stages) -> str | None:
+        """Fills in what the run's winner decides, and returns its submission."""
         winner, plan = run.winner, stages.plan
         assert winner is not None
         best = of_winner(run, winner).get("best")
         if not (best and winner.submission and winner.result):
             self.status = (Status.EAGER_WINS if best else Status.FAILED).value
             self.reason = why_no_submission(run, winner)
-            return
+            return None
         ours = {plan.stages[trial.stage].key: trial.config for trial in run.winning_trials()}
         left = [name for stage in plan.tuned.stages if stage.key not in ours for name in stage.op_names]
         self.library_ops = list(dict.fromkeys([*winner.library_ops, *left]))
@@ -90,3 +91,4 @@ class Row:
         self.known = [entry.cells() for entry in entries_of(run, stages.workloads)]
         self.note_times(winner.result, on_gpu=run.on_gpu)
         self.status = Status.TUNED.value
+        return winner.submission

@@ -175,7 +175,7 @@ def test_a_read_only_study_is_shown_reported_and_exported(folder):
 def test_a_users_own_winners_are_exported(folder):
     words = ["export", "negation.py", "--study", "custom.db", "-o", "best.py"]
     assert "needs the search's --template" in autotune(*words, status=2, cwd=folder)["error"]
-    found = autotune(*words, "--template", "negation.cu.j2", cwd=folder)
+    found = autotune(*words, "--template", "negation.cu.j2", "--no-library", cwd=folder)
     assert (found["best"]["config"], found["failures"]) == ({"THREADS": 64, "SIGN": -1}, {"wrong": 2})
     agrees(folder, "negation.py", "best.py")
 

@@ -89,6 +89,17 @@ def test_a_run_inherits_when_it_is_opened_and_its_numbers_never_change(tmp_path)
     assert len({frozenset(trial.config.items()) for trial in again.run.trials if trial.stage == "b"}) == 3
 
 
+def test_a_stage_that_only_failed_gets_another_chance_in_another_model(tmp_path):
+    with open_study(tmp_path / "s.db", writing=True) as storage:
+        first = store_of(storage, keys={"failed": "A", "mixed": "B"})
+        for stage, cause in (("failed", "out_of_memory"), ("mixed", "wrong"), ("mixed", None)):
+            first.tell(first.ask(stage), TrialResult(cause, ms=None if cause else 1.0))
+        first.mark_tuned(3)
+        second = store_of(storage, CONDITIONS | {"problem": "smaller"}, {"failed": "A", "mixed": "B"})
+        assert [trial.stage for trial in second.run.trials] == ["mixed", "mixed"]
+        assert (second.tuned_stages(3), second.tuned_stages(4)) == ({"mixed"}, set())
+
+
 def test_after_one_of_twenty_layers_changes_only_its_stage_is_measured(tmp_path):
     def search(gains, trials):
         """Gives the stages that were measured. Sorting stays in PyTorch, and so keeps the layers apart."""

@@ -12,17 +12,27 @@ import torch
 
 from autotune.codegen.module import module_text
 from autotune.frontend.custom.template import Template
+from autotune.frontend.problem.source import Problem
+from autotune.measure.build.result import Build
 from autotune.measure.results import ModelResult, TrialResult
 from autotune.options import Options
 from autotune.report.summaries import of_run
 from autotune.search.selection import Selection
 from autotune.search.stages import Stages, plan_digest
 from autotune.search.store.records import Run, StageResult, Trial, Winner
-from tests.helpers.harness import PROBLEMS, Export, autotune, plan_of, problem_of, problem_text
+from tests.helpers.harness import PROBLEMS, ROOT, Export, autotune, plan_of, problem_of, problem_text
 from tests.search.test_stage_keys import H100
 from tests.search.test_study import CONDITIONS
 
 HOST = ("--device", "cpu", "--trials", 1, "--jobs", 1)
+EXAMPLES = ROOT / "docs" / "examples"
+ON_A_GPU = CONDITIONS | {"device_type": "cuda", "settings": {}}
+
+
+def selection_of(stages, run, result):
+    """On a GPU that is not there: everything builds, and the gate always gives that result."""
+    clients = SimpleNamespace(first=SimpleNamespace(judge=lambda *arguments, **how: result))
+    return Selection(stages, run, clients, SimpleNamespace(all=lambda jobs: [Build("built") for _ in jobs]))
 
 
 def exported(path):
@@ -77,37 +87,30 @@ def test_a_winner_of_format_1_is_exported_with_todays_guards(tmp_path, format):
 
 @pytest.mark.parametrize(
     ("options", "is_written"),
-    [(Options(), False), (Options(library=False), True), (Options(template=Path("own.cu.j2")), True)],
+    [(Options(), False), (Options(library=False), True), (Options(template=EXAMPLES / "swish.cu.j2"), True)],
     ids=["by default", "--no-library", "--template"],
 )
-def test_pytorch_competes_for_the_whole(monkeypatch, options, is_written):
-    export = Export(problem_of("x.tanh()", "torch.randn(4, 8)"), "cpu")
-    [(name, config)] = export.program.configs.items()
-    template = options.template and Template(options.template, "", "", {})
-    stages = SimpleNamespace(options=options, plan=export.plan, spaces=export.plan.stages, template=template)
-    conditions = {"device": "H100", "device_type": "cuda"}
-    run = Run("", "p.py", conditions, trials=[trial := Trial(0, name, config, TrialResult(ms=1.0))])
-    selection = Selection(stages, run, SimpleNamespace(first=None), None)
-    monkeypatch.setattr(
-        selection, "_judge", lambda choice: (ModelResult(TrialResult(ms=1.2), eager_ms=1.0), export.text)
-    )
-    monkeypatch.setattr(selection, "_program", lambda choice: export.program)
-    report = of_run(replace(run, winner=selection.with_trial(trial)), Path("p.db"))
+def test_pytorch_competes_for_the_whole(options, is_written):
+    template = options.template and Template.read(options.template)
+    plan = plan_of(Problem.read(EXAMPLES / "swish.py"))
+    stages = Stages("p.py", plan, H100, options, ON_A_GPU, {}, template)
+    [(name, space)] = stages.spaces.items()
+    run = Run("", "p.py", ON_A_GPU, trials=[Trial(0, name, space.defaults()[0], TrialResult(ms=1.0))])
+    winner = selection_of(stages, run, ModelResult(TrialResult(ms=1.2), eager_ms=1.0)).with_trial(0)
+    report = of_run(replace(run, winner=winner), Path("p.db"))
     assert (report["submission"], report["slower_than_eager"]) == (is_written, True)
     assert is_written or "0.83x" in report["why"] and "--no-library" in report["why"]
 
 
-def test_a_winner_finds_its_stages_after_they_were_renamed_and_one_was_fused_away(monkeypatch):
+def test_a_winner_finds_its_stages_after_they_were_renamed_and_one_was_fused_away():
     plan = plan_of(problem_of("x.softmax(1).msort().exp().msort().sin()", "torch.randn(4, 8)"))
-    stages = Stages("p.py", plan, H100, Options(), CONDITIONS | {"settings": {}}, {})
+    stages = Stages("p.py", plan, H100, Options(), ON_A_GPU, {})
     row, flat, _ = (space.defaults()[0] for space in stages.spaces.values())
     old = {"copy_0": flat, "rows_1": row, "flat_2": flat | {"THREADS": 128, "GONE": 1}, "flat_3": flat}
     trials = [Trial(at, name, config, TrialResult(ms=1.0)) for at, (name, config) in enumerate(old.items())]
     results = [StageResult(name, None if at == 3 else at, at, 1.0, 1.0) for at, name in enumerate(old)]
     run = Run("", "p.py", CONDITIONS, 0, trials, Winner(4, {}, results, [], {}, None, "text"))
-    selection = Selection(stages, run, SimpleNamespace(first=None), None)
-    monkeypatch.setattr(selection, "_gate", lambda program, text: ModelResult(TrialResult(ms=1.0)))
-    winner = selection.gated_again()
+    winner = selection_of(stages, run, ModelResult(TrialResult(ms=1.0))).gated_again()
     assert [stage.trial for stage in winner.stages] == [1, 2, None]
     assert list(winner.kernels.values()) == [row, flat | {"THREADS": 128}]
 

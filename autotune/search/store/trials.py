@@ -6,7 +6,7 @@ A run is an Optuna study with no trials: its record names its stages, and the nu
 
 import itertools
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -47,7 +47,7 @@ def read_runs(storage: Storage) -> list[Run]:
 class TrialStore:
     """The run for the present conditions, open for more trials. The caller is the study's only writer.
 
-    Opening it inherits every trial that other runs have made of its stages. New trials are asked for and told in
+    Opening it inherits the trials that other runs have made of its stages. New trials are asked for and told in
     memory, and each is stored in one transaction when it has finished. So a kill leaves none running or half written.
     """
 
@@ -67,11 +67,14 @@ class TrialStore:
         migrate(storage)
         self._storage, self._keys = storage, keys
         stored, history = storage.attributes("run", "winner", study=name).get(name), _history(storage, keys.values())
+        # Where no trial has passed, the cause may have been the rest of that model: its values, or its memory.
+        self._failed = {key for key, past in history.items() if past and not any(trial.values for trial in past)}
+        numbers = _inherit(name, stored["run"]["numbers"] if stored else {}, history, self._failed)
         record = {"format": FORMAT_VERSION, "problem": problem, "conditions": conditions, "last_used": time.time()}
-        record |= {"stages": keys, "numbers": _inherit(name, stored["run"]["numbers"] if stored else {}, history)}
+        record |= {"stages": keys, "numbers": numbers}
         storage.write({**{key: {} for key in keys.values()}, name: {"run": record}})
         self.run = _run(name, {**(stored or {}), "run": record}, history)
-        self.inherited = sum(map(len, record["numbers"].values()))
+        self.inherited = sum(map(len, numbers.values()))
         self.is_new = not (stored and self.run.trials)
 
         taken = {trial.number for trial in self.run.trials}
@@ -97,7 +100,7 @@ class TrialStore:
     def tuned_stages(self, budget: int) -> set[str]:
         """The stages that have been through a finished search of at least so many trials, in any run."""
         budgets = {key: found["budget"] for key, found in self._storage.attributes("budget").items()}
-        return {stage for stage, key in self._keys.items() if budgets.get(key, 0) >= budget}
+        return {stage for stage, key in self._keys.items() if budgets.get(key, 0) >= budget and key not in self._failed}
 
     def mark_tuned(self, budget: int) -> None:
         """Notes that a search of so many trials has finished."""
@@ -143,7 +146,9 @@ def _number(run: str, numbers: Mapping[str, int], trial: FrozenTrial) -> int | N
     return trial.user_attrs["number"] if trial.user_attrs.get("run") == run else numbers.get(str(trial.number))
 
 
-def _inherit(run: str, numbers: Mapping[str, Mapping[str, int]], history: _History) -> dict[str, dict[str, int]]:
+def _inherit(
+    run: str, numbers: Mapping[str, Mapping[str, int]], history: _History, left_out: Set[str]
+) -> dict[str, dict[str, int]]:
     """Adds numbers for the trials that a run does not hold yet. Each keeps its first number, where that is free."""
     result = {key: dict(numbers.get(key, {})) for key in history}
     found = [(key, trial, _number(run, result[key], trial)) for key, trials in history.items() for trial in trials]
@@ -151,7 +156,7 @@ def _inherit(run: str, numbers: Mapping[str, Mapping[str, int]], history: _Histo
     wanted = taken | {trial.user_attrs["number"] for _, trial, number in found if number is None}
     free = (number for number in itertools.count() if number not in wanted)
     for key, trial, number in found:
-        if number is None:
+        if number is None and key not in left_out:
             first = trial.user_attrs["number"]
             result[key][str(trial.number)] = next(free) if first in taken else first
             taken.add(first)
