@@ -9,7 +9,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import autotune
-from autotune.cli.app import Report, app, command, exit_status
+from autotune.cli.app import Report, command, exit_status
+from autotune.cli.app import app as app
 from autotune.cli.options import CONDITIONS, CUSTOM_CODE, RULES, SEARCHING
 from autotune.errors import InputError
 from autotune.options import SUITE_TRIALS, Options
