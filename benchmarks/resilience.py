@@ -68,8 +68,8 @@ def crashes(folder: Path, device: str, trials: int = 200) -> dict[str, Any]:
 
 def make_crash(sandbox: Sandbox, one_in: int) -> None:
     """Renders that share of the convolutions' candidates with a store to an address that does not exist."""
-    for family, sane in _RUN_BY_EVERY_KERNEL.items():
-        template = sandbox.folder / "templates" / family / "kernel.cu.j2"
+    for folder, sane in _RUN_BY_EVERY_KERNEL.items():
+        template = sandbox.folder / "templates" / folder / "kernel.cu.j2"
         assert sane in template.read_text(), f"{template} has changed"
         template.write_text(template.read_text().replace(sane, sane + " {{ fault() }}"))
     renderer = sandbox.folder / "autotune" / "codegen" / "cuda.py"
@@ -77,8 +77,8 @@ def make_crash(sandbox: Sandbox, one_in: int) -> None:
 
 
 _RUN_BY_EVERY_KERNEL = {
-    "conv2d": "DEVICE float bias_at(const Arguments& args, int channel) {",
-    "conv": "const Kind kind(blockIdx.x % KINDS);",
+    "conv/direct": "DEVICE float bias_at(const Arguments& args, int channel) {",
+    "conv/gemm": "const Kind kind(blockIdx.x % KINDS);",
 }
 _FAULT = """
 _order = {}

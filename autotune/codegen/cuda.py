@@ -28,14 +28,9 @@ class Candidate:
     def function(self) -> str:
         return f"run_{self.name}"
 
-    @property
-    def rendered(self) -> Stage:
-        """The stage itself, or the alternative whose configuration this is."""
-        return self.stage.for_config(self.config)
-
     @cached_property
     def body(self) -> str:
-        stage = self.rendered
+        stage = self.stage
         name, variables = f"{stage.template}/kernel.cu.j2", families()[stage.template].variables(stage, self.config)
         try:
             template = environment().get_template(name)

@@ -13,7 +13,7 @@ _ANY_STRIDES = {"aten.view.default": "aten.reshape.default", "aten.view_as.defau
 
 def launch_code(candidate: Candidate, runs_on: Sequence[tuple[int, int | None]] = ()) -> str:
     """Defines the kernel, and the function that runs it. `runs_on` holds ranges of compute capabilities."""
-    stage, kernel = candidate.rendered, candidate.name.upper()
+    stage, kernel = candidate.stage, candidate.name.upper()
     operands = []
     for name, value in stage.inputs.items():
         wanted = [_shape(value.shape), f"torch.{value.dtype}", DEVICE.text, *["updated=True"] * (name in stage.updated)]

@@ -43,10 +43,7 @@ class Plan:
 
     def on(self, target: Target) -> "Plan":
         """An older GPU may have no kernel for a stage. Other families then get its operations, or PyTorch does."""
-        choices = (stage.by_template.values() for stage in self.stages.values())
-        if target == HOPPER or all(
-            any(families()[each.template].variants_on(each, target) for each in choice) for choice in choices
-        ):
+        if target == HOPPER or all(families()[each.template].can_run(each, target) for each in self.stages.values()):
             return self
         tuned, other, *cast = (cover(each.graph, families(), target) for each in self.covers)
         return replace(self, tuned=tuned, other=other, cast=tuple(cast))

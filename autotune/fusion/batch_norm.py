@@ -1,25 +1,11 @@
 """BatchNorm behind a producer: when a sink can take it, and what the sink needs to know."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.stage import StageBuilder
 from autotune.ir.graph import Code, Op, Value
 from autotune.ir.pointwise import FLOATS, float_literal
-
-
-def fuse_batch_norm(
-    after: Op, around: Neighbourhood, stage: StageBuilder, coordinates: Mapping[str, int]
-) -> tuple[list[Op], dict[str, Any] | None]:
-    """The BatchNorm that alone reads `after`, with its tail, for templates/include/batch_norm_sink.cu.j2."""
-    norm = around.sole_user(after)
-    if norm is None or not is_fusable_batch_norm(norm, around) or norm.arguments["input"] != after.result:
-        return [], None
-    parameters, tail = norm_parameters(norm, around, stage), around.tail(norm)
-    return [*counting_ops(norm, around), norm, *tail], parameters | {
-        "tail": stage.chain(tail, norm.result, coordinates, stored=True)
-    }
 
 
 def is_fusable_batch_norm(norm: Op, around: Neighbourhood) -> bool:

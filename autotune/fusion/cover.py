@@ -1,7 +1,7 @@
 """Covering a graph with stages."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
@@ -25,46 +25,13 @@ class Cover:
 def cover(graph: Graph, families: Mapping[str, Family], target: Target = HOPPER) -> Cover:
     around = Neighbourhood(graph)
     ending_at: dict[Op, Stage] = {}
-    for rank in dict.fromkeys(family.rank for family in families.values()):
-        competing = {name: family for name, family in families.items() if family.rank == rank}
+    for family in families.values():
         for op in reversed(graph.ops):
-            if op not in around.claimed and not op.is_view and (stage := _best_stage(op, around, competing, target)):
+            if op not in around.claimed and not op.is_view and (stage := family.stage_at(op, around, target)):
                 around.claim(stage.ops, stage.outputs.values())
                 ending_at[stage.ops[-1]] = stage
     steps = [ending_at.get(op, op) for op in graph.ops if op in ending_at or op not in around.claimed]
     return Cover(graph, _with_views_in_place(steps, graph))
-
-
-def _best_stage(op: Op, around: Neighbourhood, competing: Mapping[str, Family], target: Target) -> Stage | None:
-    """The one that fuses most, of those that can run. Between those that fuse the same, the search chooses."""
-
-    def variants(stage: Stage) -> Sequence[str]:
-        return competing[stage.template].variants_on(stage, target)
-
-    def can_run(stage: Stage) -> bool:
-        keeps_strides = around.graph.strided.isdisjoint(value.name for value in stage.outputs.values())
-        return keeps_strides and bool(variants(stage))
-
-    stages = [stage for family in competing.values() if (stage := family.match(op, around))]
-    stages.sort(key=lambda stage: (len(stage.op_names), competing[stage.template].merit(stage)), reverse=True)
-    best = next(filter(can_run, stages), None)
-    if best is None:
-        return None
-    alike = filter(None, (_called_like(other, best) for other in stages if other is not best))
-    return replace(best, alternatives={name: each for each in alike for name in variants(each)})
-
-
-def _called_like(stage: Stage, other: Stage) -> Stage | None:
-    """With its inputs in the order of the other's, if one call can serve both."""
-    fields = {value: name for name, value in stage.inputs.items()}
-    same = all(getattr(stage, name) == getattr(other, name) for name in ("ops", "outputs", "symbols", "flags"))
-    if (
-        not same
-        or fields.keys() != {*other.inputs.values()}
-        or not len(fields) == len(stage.inputs) == len(other.inputs)
-    ):
-        return None
-    return replace(stage, inputs={fields[value]: value for value in other.inputs.values()})
 
 
 def _with_views_in_place(steps: Sequence[Stage | Op], graph: Graph) -> tuple[Stage | Op, ...]:

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from autotune.fusion.batch_norm import norm_parameters
-from autotune.fusion.epilogue_links import SPATIAL, Link, Triple, links_after
+from autotune.fusion.epilogue_links import SPATIAL, Link, Triple
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.region import SECTOR
 from autotune.fusion.space import Knob, ceil_div
 from autotune.fusion.stage import StageBuilder
-from autotune.ir.graph import Op, Value
+from autotune.ir.graph import Value
 from autotune.ir.pointwise import HALVES, float_literal
 
 Parameters = Mapping[str, Any]
@@ -28,6 +28,14 @@ class Needs:
     multiple: Triple = (1, 1, 1)  # of which the box is one
     whole_rows: bool = False
     all_channels: bool = False
+
+
+class Tilings(Protocol):
+    """Those of a producer that meet some needs."""
+
+    def has_any(self) -> bool: ...
+
+    def least_ms(self) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -110,26 +118,21 @@ def tile_bytes(box: Sequence[int], oc_tile: int) -> int:
     return 4 * oc_tile * ((math.prod(box) + 3) // 8 * 8 + 4)
 
 
-def fuse_tail(
-    convolution: Op,
-    around: Neighbourhood,
-    stage: StageBuilder,
-    fits: Callable[[Needs], bool],
-    producer_ms: Callable[[Needs], float],
-) -> tuple[list[Op], Tail]:
-    """The tail adds the convolution's bias, and gives `stage` its tensors.
+def links_worth_fusing(
+    links: Sequence[Link], around: Neighbourhood, tilings: Callable[[Needs], Tilings]
+) -> Sequence[Link]:
+    """The most links whose needs some tiling of the producer meets.
 
-    It is the longest whose needs the producer `fits`, unless meeting them slows the producer down by more
-    than it costs to leave the end of the tail to another stage. `producer_ms` estimates a run without stores.
+    Fewer where meeting them slows the producer down by more than it costs to leave the last ones to another stage.
     """
-    links, groups = list(links_after(convolution, around)), convolution.arguments.get("groups", 1)
+    convolution, groups = links[0].op, links[0].op.arguments["groups"]
 
     def is_possible(links: Sequence[Link]) -> bool:
         needs = _needs(links)
         if links[-1].last.result.name in around.graph.strided or (needs.all_channels and groups > 1):
             return False
         has_fixed_width = isinstance(convolution.result.shape[-1], int)
-        return (has_fixed_width or not needs.whole_rows) and fits(needs)
+        return (has_fixed_width or not needs.whole_rows) and tilings(needs).has_any()
 
     starts = (links[:count] for count in range(len(links), 0, -1))
     chosen = next(filter(is_possible, starts), links[:1])
@@ -138,11 +141,10 @@ def fuse_tail(
             continue
         size = math.prod(map(around.graph.largest, shorter[-1].last.result.shape))
         another_stage = LAUNCH_MS + 2 * 4 * size / BYTES_PER_MS
-        saving = producer_ms(_needs(chosen)) / ESTIMATE_MARGIN - another_stage
-        if saving > 0 and producer_ms(_needs(shorter)) < saving:
+        saving = tilings(_needs(chosen)).least_ms() / ESTIMATE_MARGIN - another_stage
+        if saving > 0 and tilings(_needs(shorter)).least_ms() < saving:
             chosen = shorter
-    ops = [op for link in chosen for op in link.ops if op is not convolution]
-    return ops, _described(chosen, groups, around, stage)
+    return chosen
 
 
 def _needs(links: Sequence[Link]) -> Needs:
@@ -151,7 +153,8 @@ def _needs(links: Sequence[Link]) -> Needs:
     return Needs((d, h, w), "rows" in kinds, "channels" in kinds)
 
 
-def _described(links: Sequence[Link], groups: int, around: Neighbourhood, stage: StageBuilder) -> Tail:
+def described(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder) -> Tail:
+    """The links as the templates need them, from the convolution's bias on. Gives `stage` their tensors."""
     steps, later_steps = list[Parameters](), list[Parameters]()
     norm = reduction = None
     source = shape = _shape(links[:1], around, stage)
@@ -167,7 +170,7 @@ def _described(links: Sequence[Link], groups: int, around: Neighbourhood, stage:
             (later_steps if norm else steps).extend(_steps(link, before, shape, stage))
     norm_launches = (3 if stage.flags.get("training", True) else 1) if norm else 0
     images, launches = stage.size(links[0].op.result.shape[0]), 1 + norm_launches + bool(reduction)
-    output = links[-1].last.result
+    output, groups = links[-1].last.result, links[0].op.arguments["groups"]
     return Tail(_needs(links), images, groups, source, steps, norm, later_steps, shape, reduction, output, launches)
 
 

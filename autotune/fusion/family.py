@@ -1,6 +1,6 @@
 """What a kernel family tells the planner and the search."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,26 +9,32 @@ from autotune.fusion.space import Config, Space, Target
 from autotune.fusion.stage import Stage
 from autotune.ir.graph import Op
 
+Match = Callable[[Op, Neighbourhood], Stage | None]
+
 
 @dataclass(frozen=True)
 class Family:
-    match: Callable[[Op, Neighbourhood], Stage | None]
+    match: Match
     space: Callable[[Stage, Target], Space]
-    rank: int  # families with a lower rank choose their operations first; those of one rank compete
-    variables: Callable[[Stage, Config], Mapping[str, Any]] = lambda stage, config: (
-        config
-    )  # beside the stage's parameters
-    merit: Callable[[Stage], int] = lambda stage: 0  # of competing stages that fuse the same, the best is tried first
-    # Where a space is slow to make: the names of its variants, or none if no configuration is allowed.
-    variant_names: Callable[[Stage, Target], Sequence[str]] | None = None
+    rank: int  # families with a lower rank choose their operations first
+    # What the template gets beside the stage's parameters.
+    variables: Callable[[Stage, Config], Mapping[str, Any]] = lambda stage, config: config
+    # A match that fuses less: for a GPU that cannot run the whole stage, and for the family's starter.
+    plain_match: Match | None = None
+    # Whether the space has an allowed configuration, where the space itself is slow to make.
+    has_config: Callable[[Stage, Target], bool] | None = None
+    launches: Callable[[Stage, Config], int] = lambda stage, config: stage.launches
     # Whether a configuration from another GPU launches on this one, where that takes less than its space asks.
     launches_on: Callable[[Stage, Config, Target], bool] | None = None
 
-    def variants_on(self, stage: Stage, target: Target) -> Sequence[str]:
-        """The names of a stage's variants, or none where it cannot run."""
-        if self.variant_names:
-            return self.variant_names(stage, target)
-        variants = self.space(stage, target).variants
-        # Showing that a variant allows nothing takes all its points, so the smallest goes first.
-        can_run = any(variant.defaults() for variant in sorted(variants, key=lambda variant: variant.points))
-        return [str(variant.knobs[0].default) for variant in variants if can_run]
+    def can_run(self, stage: Stage, target: Target) -> bool:
+        return self.has_config(stage, target) if self.has_config else self.space(stage, target).has_config()
+
+    def stage_at(self, op: Op, around: Neighbourhood, target: Target) -> Stage | None:
+        """The stage that this family makes of an operation and its neighbours, if the target can run it."""
+        for match in filter(None, (self.match, self.plain_match)):
+            stage = match(op, around)
+            keeps_strides = stage and around.graph.strided.isdisjoint(value.name for value in stage.outputs.values())
+            if stage and keeps_strides and self.can_run(stage, target):
+                return stage
+        return None

@@ -49,7 +49,7 @@ class Variant:
 
     knobs: tuple[Knob, ...]
     allows: Callable[[Config], bool] = lambda config: True
-    template: str = field(default="", kw_only=True)  # a space may hold the variants of several
+    template: str = field(default="", kw_only=True)  # its folder: a family may have several kernels
     runners_up: tuple[Config, ...] = field(default=(), kw_only=True)  # to try after the default, as changes to it
 
     @property
@@ -115,6 +115,10 @@ class Space:
     def defaults(self) -> list[Config]:
         """One for each variant that has any allowed configuration, with its runners-up. The likeliest winner first."""
         return [config for variant in self.variants for config in variant.defaults()]
+
+    def has_config(self) -> bool:
+        # Showing that a variant allows nothing takes all its points, so the smallest goes first.
+        return any(variant.defaults() for variant in sorted(self.variants, key=lambda variant: variant.points))
 
     def count(self, most_listed: int = MAX_LISTED) -> int:
         """Exact where the space can be listed, else estimated from a sample."""

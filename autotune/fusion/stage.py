@@ -32,17 +32,8 @@ class Stage:
     flags: Mapping[str, int]  # may differ between training and eval for one build
     symbols: tuple[str, ...]  # the graph's run-time sizes that shapes and `sizes` mention
     parameters: Mapping[str, Any]  # for the template and its knobs
-    launches: int
+    launches: int  # of its first variant
     layer: tuple[int, ...] | None = None  # the weight shape by which the reference's arithmetic is looked up
-    # Other templates' stages for the same work and with the same arguments, by the names of their variants.
-    alternatives: Mapping[str, "Stage"] = field(default_factory=dict)
-
-    def for_config(self, config: Mapping[str, Any]) -> "Stage":
-        return self.alternatives.get(config.get("VARIANT", ""), self)
-
-    @property
-    def by_template(self) -> dict[str, "Stage"]:
-        return {stage.template: stage for stage in (self, *self.alternatives.values())}
 
     @property
     def output(self) -> Value:
@@ -65,8 +56,7 @@ class Stage:
         # Sizes that only PyTorch's version needs are parameters of the kernel's function too.
         words = re.findall(r"\w+", str([[shape for _, shape, _ in tensors], *self.sizes.values()]))
         unused = [name for name in self.symbols if name not in words]
-        alternatives = [alternative.key for alternative in self.by_template.values() if alternative is not self]
-        return digest(self.template, tensors, dict(self.sizes), dict(self.parameters), *unused, *alternatives)
+        return digest(self.template, tensors, dict(self.sizes), dict(self.parameters), *unused)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def architectures(stage: Stage, config: Config) -> list[tuple[int, int | None]]:
 
     There can be gaps, because a newer GPU may have less shared memory. 0 and None mean that no limit is known.
     """
-    stage, arithmetic = stage.for_config(config), str(config.get("ARITHMETIC"))
+    arithmetic = str(config.get("ARITHMETIC"))
     family, reference = families()[stage.template], arithmetic if arithmetic.startswith("tf32") else "float32"
 
     def runs(capability: int) -> bool:
@@ -44,5 +44,9 @@ def architectures(stage: Stage, config: Config) -> list[tuple[int, int | None]]:
 
 
 def space_of(stage: Stage, target: Target) -> Space:
-    spaces = {name: families()[name].space(each, target) for name, each in stage.by_template.items()}
-    return Space(tuple(replace(variant, template=name) for name, space in spaces.items() for variant in space.variants))
+    variants = families()[stage.template].space(stage, target).variants
+    return Space(tuple(replace(variant, template=variant.template or stage.template) for variant in variants))
+
+
+def launches_of(stage: Stage, config: Config) -> int:
+    return families()[stage.template].launches(stage, config)

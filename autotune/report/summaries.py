@@ -27,7 +27,7 @@ def of_plan(plan: Plan, spaces: Mapping[str, Space]) -> Report:
         {
             "name": names[stage.key],
             "template": stage.template,
-            "rivals": list(stage.by_template)[1:],
+            "rivals": [],
             "ops": stage.op_names,
             "replaces": [op.result.name for op in stage.ops],
             "output": list(stage.output.shape),

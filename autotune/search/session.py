@@ -70,7 +70,7 @@ class Session:
 
     @property
     def conditions(self) -> dict[str, Any]:
-        families = sorted({template for stage in self.plan.stages.values() for template in stage.by_template})
+        families = sorted({stage.template for stage in self.plan.stages.values()})
         return self.rig.conditions | {
             "plan": plan_digest(self.plan),
             "templates": {family: template_digest(family) for family in families},

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from autotune.codegen.cuda import Candidate
 from autotune.codegen.program import Program, with_untuned
 from autotune.frontend.plan import Plan
+from autotune.kernels.families import launches_of
 from autotune.measure.build.result import Build
 from autotune.measure.results import Baseline, ModelResult
 from autotune.report import summaries as reports
@@ -103,12 +104,10 @@ class ProblemRun:
         stages = session.plan.tuned.stages
         left = [name for stage in stages if stage.key not in ours for name in stage.op_names]
         row.library_ops = list(dict.fromkeys([*winner.library_ops, *left]))
-        row.launches = sum(stage.for_config(ours[stage.key]).launches for stage in stages if stage.key in ours)
+        row.launches = sum(launches_of(stage, ours[stage.key]) for stage in stages if stage.key in ours)
         row.arithmetic, row.error = report["best"]["arithmetic"], winner.judgement.verdict.error
         row.notes += winner.judgement.verdict.notes
-        row.families = sorted(
-            {name for each in session.plan.covers for stage in each.stages for name in stage.by_template}
-        )
+        row.families = sorted({stage.template for each in session.plan.covers for stage in each.stages})
         row.known = [entry.cells() for entry in session.entries(run)]
         self._note_times(winner.judgement)
         row.status, self.submission = Status.TUNED.value, winner.submission

@@ -62,7 +62,7 @@ def test_several_stages_share_the_trials(tmp_path):
 def test_plan_gives_stages_and_library_ops():
     report = autotune("plan", PROBLEMS / "73.py")
     [stage] = report["stages"]
-    assert (stage["template"], stage["ops"], stage["launches"]) == ("conv2d", ["conv2d", "batch_norm", "mul"], 3)
+    assert (stage["template"], stage["ops"], stage["launches"]) == ("conv", ["conv2d", "batch_norm", "mul"], 3)
     assert stage["configs"] > 1000 and report["library_ops"] == []
 
 

@@ -20,14 +20,14 @@ CONV = "self.conv = nn.Conv2d(4, 4, 3, padding=1)"
 @pytest.mark.parametrize(
     ("forward", "stages", "library"),
     [
-        ("y = self.conv(x)\ny -= 1\nreturn F.relu(y, inplace=True)", [("conv2d", "conv2d", "sub", "relu")], []),
-        ("self.conv(x).relu().msort() * 2", [("conv2d", "conv2d", "relu"), ("pointwise", "mul")], ["msort"]),
-        ("y = self.conv(x)\nreturn y, y.exp()", [("conv2d", "conv2d"), ("pointwise", "exp")], []),
-        ("y = self.conv(x)\nreturn y - y.amax(1, True)", [("conv2d", "conv2d"), ("reduce", "amax", "sub")], []),
+        ("y = self.conv(x)\ny -= 1\nreturn F.relu(y, inplace=True)", [("conv", "conv2d", "sub", "relu")], []),
+        ("self.conv(x).relu().msort() * 2", [("conv", "conv2d", "relu"), ("pointwise", "mul")], ["msort"]),
+        ("y = self.conv(x)\nreturn y, y.exp()", [("conv", "conv2d"), ("pointwise", "exp")], []),
+        ("y = self.conv(x)\nreturn y - y.amax(1, True)", [("conv", "conv2d"), ("reduce", "amax", "sub")], []),
         ("(x * x).sum((2, 3)).sqrt()", [("reduce", "mul", "sum", "sqrt")], []),
         ("x.sum((0, 2))", [("reduce", "sum")], []),
         ("x.mean(1), x.mean(2)", [("reduce", "mean"), ("reduce", "mean")], []),
-        ("self.conv(x.mT)", [("conv2d", "conv2d")], ["mT"]),
+        ("self.conv(x.mT)", [("conv", "conv2d")], ["mT"]),
         ("F.conv2d(x, self.conv.weight[:, :2], groups=2)", [("conv", "conv2d")], ["slice"]),
         ("x.double().exp()", [], ["to", "exp"]),
         ("with torch.no_grad():\n    return x.flatten(1) + 1", [("pointwise", "flatten", "add")], []),
@@ -126,7 +126,7 @@ NORMS = f"{CONV}; self.a, self.b = nn.BatchNorm2d(4), nn.BatchNorm2d(4)"
             [("pointwise", "mul"), ("pointwise", "add")],
             ["add", "batch_norm"],
         ),
-        ("self.a(self.conv(x)), self.a(self.conv(x))", [("conv2d", "conv2d")] * 2, ["add", "batch_norm"] * 2),
+        ("self.a(self.conv(x)), self.a(self.conv(x))", [("conv", "conv2d")] * 2, ["add", "batch_norm"] * 2),
         ("self.a(x) * self.a.num_batches_tracked", [("reduce", "batch_norm", "mul")], ["add"]),
         ("(x.mT * 2).as_strided((2, 3), (1, 4))", [], ["mul"]),
         ("y = x.mT * 2\ny.mT.view(-1)[:1].zero_()\nreturn y", [], ["mul", "zero"]),
@@ -200,15 +200,15 @@ def test_stages_that_share_a_kernel_take_the_same_sizes():
     assert len({stage.key for stage in stages}) == len({stage.symbols for stage in stages})
 
 
-@pytest.mark.parametrize(("channels", "templates"), [(4, ["conv2d", "conv"]), (32, ["conv", "conv2d"])])
-def test_templates_that_fuse_the_same_share_one_space(device, channels, templates):
+@pytest.mark.parametrize(("channels", "templates"), [(4, ["conv/direct", "conv"]), (32, ["conv", "conv/direct"])])
+def test_both_convolution_kernels_share_one_space(device, channels, templates):
     layers = f"self.conv, self.norm = nn.Conv2d({channels}, 8, 3), nn.BatchNorm2d(8)"
     problem = problem_of("self.norm(self.conv(x)) * 2", f"torch.randn(2, {channels}, 7, 9)", layers)
-    stage = next(stage for stage in plan_of(problem).stages.values() if stage.alternatives)
-    assert list(stage.by_template) == templates
+    [stage] = plan_of(problem).stages.values()
+    assert list(dict.fromkeys(variant.template for variant in space_of(stage, Target()).variants)) == templates
     narrowed = with_knobs({"stage": space_of(stage, Target())}, {"WAVES": [1]})["stage"]
-    assert {variant.template for variant in narrowed.variants} == {"conv2d"}
-    export = Export(problem, device, family=templates[1], VARIANT="fma" if channels == 32 else "plain")
+    assert {variant.template for variant in narrowed.variants} == {"conv/direct"}
+    export = Export(problem, device, family="conv", VARIANT="fma" if channels == 32 else "plain")
     for training in (True, False):
         export.model.train(training), export.ours.train(training)
         export.agrees()

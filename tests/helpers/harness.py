@@ -89,7 +89,7 @@ def stage_of(problem, family):
 def candidates_of(plan, choose=None, *, family=None, beside="", library="", **knobs):
     """A kernel for each stage, from `choose(stage)` or the knobs. Without any, PyTorch would be compared with itself.
 
-    `family` names the templates that have to be rendered, as in "conv2d reduce". All work is then theirs, but for what
+    `family` names the templates that have to be rendered, as in "conv reduce". All work is then theirs, but for what
     the families in `beside` may take and the operations in `library`, and each knob has to reach a kernel.
     """
     if not plan.stages:
@@ -97,7 +97,7 @@ def candidates_of(plan, choose=None, *, family=None, beside="", library="", **kn
     choose = choose or (lambda stage: nearest(stage, knobs))
     candidates = [Candidate(name, stage, choose(stage)) for name, stage in plan.stages.items()]
     if family:
-        rendered = {each.rendered.template for each in candidates}
+        rendered = {each.stage.template for each in candidates}
         _require("the families", rendered - {*beside.split()}, {*family.split()})
         _require("the library calls", {*plan.library_ops}, {*library.split()})
         _require("the knobs", dict(item for each in candidates for item in each.config.items() & knobs.items()), knobs)

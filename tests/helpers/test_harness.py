@@ -13,8 +13,8 @@ CONV = "self.conv = nn.Conv2d(4, 4, 3)"
         ("x.msort()", {}, "no kernel"),
         ("x.exp().msort()", {"family": "pointwise"}, "library calls .*msort"),
         ("x.exp().msort().sum(1)", {"family": "reduce", "library": "msort"}, "families .*pointwise"),
-        ("self.conv(x)", {"family": "conv2d", "VARIANT": "plain"}, "families .*'conv'"),  # the rival's variant
-        ("self.conv(x)", {"family": "conv2d", "TEAM": 32}, "knobs .*TEAM"),
+        ("self.conv(x)", {"family": "window"}, "families .*'conv'"),
+        ("self.conv(x)", {"family": "conv", "TEAM": 32}, "knobs .*TEAM"),
     ],
 )
 def test_another_plan_than_the_one_meant_is_refused(forward, meant, message):

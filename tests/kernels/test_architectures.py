@@ -58,8 +58,8 @@ def target(capability):
             {"VARIANT": "mma", "TILE_N": 128, "M_TILES": 1, "WARPGROUPS": 2, "STAGES": 4},
             [(80, 80), (87, 87), (90, 110)],
         ),
-        (CONVOLUTION, "conv2d", {"VARIANT": "fma"}, [(0, None)]),
-        (CONVOLUTION, "conv2d", {"VARIANT": "mma", "TILE": 256}, [(80, None)]),
+        (CONVOLUTION, "conv", {"VARIANT": "fma"}, [(0, None)]),
+        (CONVOLUTION, "conv", {"VARIANT": "mma", "TILE": 256}, [(80, None)]),
         (TRANSPOSED, "conv", {"VARIANT": "single", "ENGINE": "wgmma"}, [(90, 90)]),
         (TRANSPOSED, "conv", {"VARIANT": "plain", "MIN_BLOCKS": 3}, [(80, None)]),
         (POOL, "window", {"VARIANT": "direct"}, [(0, None)]),
@@ -69,7 +69,7 @@ def target(capability):
 def test_a_configuration_says_where_it_runs(problem, family, knobs, ranges):
     [stage] = plan_of(problem).stages.values()
     config = nearest(stage, knobs)
-    assert (stage.for_config(config).template, architectures(stage, config)) == (family, ranges)
+    assert (stage.template, architectures(stage, config)) == (family, ranges)
 
 
 def test_a_template_of_the_users_has_no_known_limit(tmp_path):
@@ -97,7 +97,7 @@ def test_no_cluster_is_larger_than_the_gpu_takes(capability, largest):
 @pytest.mark.nvcc
 def test_bfloat16_compiles_for_sm_75(tmp_path):
     stages = plan_of(EVERY_FAMILY).on(target(75)).stages
-    assert {stage.template for stage in stages.values()} == families().keys() - {"conv", "matmul", "own"}
+    assert {stage.template for stage in stages.values()} == families().keys() - {"matmul", "own"}
     # One file, since starting nvcc takes longer than a kernel does.
     source = prelude("cuda") + "#undef EXPORTED\n#define EXPORTED\n"
     for name, stage in stages.items():

@@ -11,7 +11,7 @@ VARIANTS = pytest.mark.parametrize("knobs", [MMA, FMA], ids=["mma", "fma"])
 
 
 def fused(problem, device, **knobs):
-    export = Export(problem, device, family="conv2d", **knobs)
+    export = Export(problem, device, family="conv", **knobs)
     assert len(export.plan.tuned.stages) == 1
     return export
 

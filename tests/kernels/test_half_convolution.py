@@ -1,4 +1,4 @@
-"""Both convolution families, and their sinks, in half precision."""
+"""Both convolution kernels, and their epilogues, in half precision."""
 
 from dataclasses import replace
 
@@ -8,15 +8,15 @@ from tests.helpers.harness import Export, problem_of
 
 CONV = "self.conv = nn.Conv2d(5, 12, 3, padding=1)"
 CASES = {
-    "conv2d-mma": ("F.mish(self.conv(x) - 0.5)", "2, 5, 9, 14", CONV, "bfloat16", {"VARIANT": "mma", "TILE": 256}),
-    "conv2d-odd-norm": (
+    "conv-direct-mma": ("F.mish(self.conv(x) - 0.5)", "2, 5, 9, 14", CONV, "bfloat16", {"VARIANT": "mma", "TILE": 256}),
+    "conv-direct-odd-norm": (
         "self.norm(self.conv(x)) * 2",
         "3, 5, 9, 13",
         f"{CONV}; self.norm = nn.BatchNorm2d(12)",
         "float16",
         {"VARIANT": "mma", "TILE": 256},
     ),
-    "conv2d-fma": ("self.conv(x).relu()", "2, 5, 9, 13", CONV, "float16", {"VARIANT": "fma", "OC_TILE": 4}),
+    "conv-direct-fma": ("self.conv(x).relu()", "2, 5, 9, 13", CONV, "float16", {"VARIANT": "fma", "OC_TILE": 4}),
     "conv-transposed": (
         "self.conv(x).softmax(1)",
         "2, 20, 5, 7",

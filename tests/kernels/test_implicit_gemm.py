@@ -9,7 +9,7 @@ import torch
 
 from autotune.frontend.problem.source import Problem
 from autotune.fusion.space import Target
-from autotune.kernels.families import space_of, variant_names
+from autotune.kernels.families import families, space_of
 from autotune.measure.arithmetic import Declared
 from tests.helpers.harness import PROBLEMS, Export, nearest, plan_of, problem_of, stage_of
 
@@ -47,7 +47,7 @@ def drawn(device, seed):
 
     def choose(stage):
         rng, variants = random.Random(seed), space_of(stage, target_of(device)).variants
-        assert "conv" in stage.by_template  # or the draws would never end
+        assert any(variant.template == "conv" for variant in variants)  # or the draws would never end
         while True:
             variant = rng.choice(variants)
             if (config := variant.draw(rng)) in variant and variant.template == "conv":
@@ -147,17 +147,18 @@ def test_nan_and_infinity_come_out_where_pytorch_puts_them(device, name):
 
 
 @pytest.mark.parametrize(
-    ("layer", "forward", "template"),
+    ("layer", "forward", "kernels"),
     [
-        ("Conv2d(16, 8, 3)", "self.conv(x)", "conv"),
-        ("Conv2d(8, 8, 3)", "self.conv(x[:, :8].exp())", "conv2d"),
-        ("Conv2d(8, 8, 3)", "F.max_pool2d(self.conv(x[:, :8].exp()), 2)", "conv"),
-        ("Conv2d(16, 16, 3, groups=16)", "self.conv(x)", "window"),
+        ("Conv2d(16, 8, 3)", "self.conv(x)", ["conv", "conv/direct"]),
+        ("Conv2d(8, 8, 3)", "self.conv(x[:, :8].exp())", ["conv/direct", "conv"]),
+        ("Conv2d(8, 8, 3)", "F.max_pool2d(self.conv(x[:, :8].exp()), 2)", ["conv"]),
+        ("Conv2d(16, 16, 3, groups=16)", "self.conv(x)", ["window"]),
     ],
 )
-def test_which_family_gets_a_layer(layer, forward, template):
+def test_which_kernels_a_layer_is_offered_and_in_which_order(layer, forward, kernels):
     plan = plan_of(problem_of(forward, "torch.rand(2, 16, 20, 20)", f"self.conv = nn.{layer}"))
-    assert [stage.template for stage in plan.stages.values() if "conv2d" in stage.op_names] == [template]
+    [stage] = (stage for stage in plan.stages.values() if "conv2d" in stage.op_names)
+    assert list(dict.fromkeys(variant.template for variant in space_of(stage, Target()).variants)) == kernels
 
 
 def test_the_search_starts_with_several_unlike_tilings_on_the_tensor_cores():
@@ -177,6 +178,13 @@ def test_an_output_of_2_to_the_31_elements_is_one_stage():
 
 
 @pytest.mark.parametrize("target", [Target(), Target(99 << 10, 86), Target(64 << 10, 75)])
-def test_the_variants_are_known_without_ranking_the_tilings(target):
+def test_whether_a_layer_runs_is_known_without_ranking_the_tilings(target):
     stage = stage_of(layer_problem("transposed-3d"), "conv")
-    assert {*variant_names(stage, target)} == {config["VARIANT"] for config in space_of(stage, target).defaults()}
+    assert families()["conv"].can_run(stage, target) == bool(space_of(stage, target).defaults())
+
+
+def test_a_gpu_without_the_implicit_gemm_gets_the_direct_kernel_and_a_shorter_epilogue():
+    plan = plan_of(layer_problem("2d-stem", "F.max_pool2d(self.conv(x).relu(), 2)"))
+    assert [stage.op_names for stage in plan.tuned.stages] == [["conv2d", "relu", "max_pool2d"]]
+    older = plan.on(Target(64 << 10, 75)).tuned.stages
+    assert [stage.op_names for stage in older] == [["conv2d", "relu"], ["max_pool2d"]]

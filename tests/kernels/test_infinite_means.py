@@ -55,7 +55,7 @@ def test_the_mean_of_var_mean_is_nan_as_in_pytorch():
     ("family", "forward", "knobs"),
     [
         ("reduce", "self.norm(x)", {}),
-        ("conv2d", "self.norm(self.conv(y) + x)", {"VARIANT": "fma"}),
+        ("conv", "self.norm(self.conv(y) + x)", {"VARIANT": "fma"}),
         ("conv", "self.norm(self.conv(y) + x)", {"VARIANT": "plain"}),
     ],
 )
@@ -64,7 +64,7 @@ def test_batch_norm_tracks_an_infinite_mean(device, family, forward, knobs):
     problem = problem_of(forward, "torch.randn(2, 8, 6, 10), torch.randn(2, 2, 6, 10)", layers, "x, y")
     export = Export(problem, device, **knobs)
     [stage] = export.plan.tuned.stages
-    assert stage.for_config(knobs).template == family
+    assert stage.template == family and export.candidates[0].config.items() >= knobs.items()
     x, y = spoiled(export.inputs[0], 1), export.inputs[1]
     on_cpu = export.model.cpu()  # what cuDNN makes of an infinity depends on where it lies
     with torch.no_grad():

@@ -31,15 +31,15 @@ TRANSPOSED = problem_of("self.f(x)", "torch.rand(2, 40, 9, 12)", "self.f = nn.Co
 LINEAR = problem_of("self.f(x).relu()", "torch.rand(1024, 2048)", "self.f = nn.Linear(2048, 4096)")
 # Each name begins with its family.
 VARIANTS = {
-    "conv2d-87-mma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma"}),
-    "conv2d-87-mma-tf32": (
+    "conv-direct-87-mma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma"}),
+    "conv-direct-87-mma-tf32": (
         Problem.read(PROBLEMS / "87.py"),
         {"VARIANT": "mma", "ARITHMETIC": "tf32_even", "STAGES": 1},
     ),
-    "conv2d-87-fma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "fma", "VEC": 4}),
-    "conv2d-73-mma": (Problem.read(PROBLEMS / "73.py"), {"VARIANT": "mma"}),
-    "conv2d-varying-mma": (VARYING_CONVOLUTION, {"VARIANT": "mma", "WEIGHTS": "shared"}),
-    "conv2d-varying-fma-tf32": (VARYING_CONVOLUTION, {"VARIANT": "fma", "ARITHMETIC": "tf32_away"}),
+    "conv-direct-87-fma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "fma", "VEC": 4}),
+    "conv-direct-73-mma": (Problem.read(PROBLEMS / "73.py"), {"VARIANT": "mma"}),
+    "conv-direct-varying-mma": (VARYING_CONVOLUTION, {"VARIANT": "mma", "WEIGHTS": "shared"}),
+    "conv-direct-varying-fma-tf32": (VARYING_CONVOLUTION, {"VARIANT": "fma", "ARITHMETIC": "tf32_away"}),
     "conv-single": (TRANSPOSED, {"VARIANT": "single", "ENGINE": "wgmma", "ARITHMETIC": "tf32_away", "CHUNK": 16}),
     "conv-series": (TRANSPOSED, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
     "conv-half": (replace(TRANSPOSED, dtype="bfloat16"), {"VARIANT": "single", "ENGINE": "wgmma"}),
@@ -47,7 +47,7 @@ VARIANTS = {
         problem_of("self.f(x)", "torch.rand(9, 16, 3001)", "self.f = nn.Conv1d(16, 8, 1)"),
         {"ENGINE": "mma"},
     ),
-    "conv2d-73-half": (replace(Problem.read(PROBLEMS / "73.py"), dtype="float16"), {"VARIANT": "mma"}),
+    "conv-direct-73-half": (replace(Problem.read(PROBLEMS / "73.py"), dtype="float16"), {"VARIANT": "mma"}),
     "conv-tail-reloaded": (LONG_TAIL, {"VARIANT": "plain", "NORM": "store"}),
     "conv-tail-half": (replace(LONG_TAIL, dtype="float16"), {"VARIANT": "single", "ENGINE": "mma", "NORM": "store"}),
     "conv-tail-in-place": (NORMED_TAIL, {"VARIANT": "plain", "NORM": "store"}),
@@ -107,4 +107,4 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
 
 
 def test_no_family_is_left_out():
-    assert {candidate_of(variant).rendered.template for variant in VARIANTS} == families().keys() - {"own"}
+    assert {candidate_of(variant).stage.template for variant in VARIANTS} == families().keys() - {"own"}

@@ -24,20 +24,22 @@ chains = st.lists(st.sampled_from(STEPS), min_size=1, max_size=6).map(
 seeds = st.integers(0, 2**16)
 
 
-def any_configuration(seed, family=None):
-    """Of that family, for a stage where it competes with others."""
+def any_configuration(seed, kernel=None):
+    """Of that kernel, for a stage that has several."""
 
     def choose(stage):
         rng, space = random.Random(seed), space_of(stage, Target())
         variants = [space.variant_of(config) for config in space.defaults()]
-        variant = rng.choice([each for each in variants if each.template == family] or variants)
+        variant = rng.choice([each for each in variants if each.template == kernel] or variants)
         return next(filter(variant.allows, iter(lambda: variant.draw(rng), None)))
 
     return choose
 
 
-def drawn(problem, device, seed, family, beside=""):
-    return Export(problem, device, any_configuration(seed, family), family=family, beside=beside)
+def drawn(problem, device, seed, kernel, beside=""):
+    export = Export(problem, device, any_configuration(seed, kernel), family=kernel.partition("/")[0], beside=beside)
+    assert ("// Direct convolution" in export.text) == (kernel == "conv/direct")
+    return export
 
 
 def broadcastable(data, shape):
@@ -64,7 +66,7 @@ def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-@pytest.mark.parametrize("family", ["conv2d", "conv"])
+@pytest.mark.parametrize("kernels", ["conv/direct", "conv"])
 @settings(QUICK, max_examples=5)
 @given(
     chains,
@@ -79,7 +81,7 @@ def pairs(low, high):
     seeds,
 )
 def test_convolutions(
-    device, family, chain, in_channels, out_channels, kernel, stride, padding, dilation, image, normed, seed
+    device, kernels, chain, in_channels, out_channels, kernel, stride, padding, dilation, image, normed, seed
 ):
     assume(kernel != (1, 1) or in_channels > 1)  # a norm would magnify what little spread is left
     layers = f"self.conv = nn.Conv2d({in_channels}, {out_channels}, {kernel}, {stride}, {padding}, {dilation})"
@@ -87,7 +89,7 @@ def test_convolutions(
     layers += f"; self.y = nn.Parameter(torch.randn({out_channels}, 1, 1))"
     forward = f"x, y = self.norm(self.conv(x)), self.y\n{chain}return x"
     problem = problem_of(forward, f"torch.randn(3, {in_channels}, *{image})", layers)
-    drawn(problem, device, seed, family).agrees(tolerance=3e-4)
+    drawn(problem, device, seed, kernels).agrees(tolerance=3e-4)
 
 
 # The batch, m, k and n. With one row or one column, a product is a reduction.

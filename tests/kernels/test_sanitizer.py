@@ -41,13 +41,13 @@ HALF_PRODUCT = replace(
     problem_of("self.f(x)", "torch.rand(150, 300)", "self.f = nn.Linear(300, 264)"), dtype="bfloat16"
 )
 CASES = {
-    "conv2d-mma": ("conv2d", NORMED, {"VARIANT": "mma", "STAGES": 2, "WAVES": 1, "WEIGHTS": "registers"}),
-    "conv2d-one-strip": (
-        "conv2d",
+    "conv-direct-mma": ("conv", NORMED, {"VARIANT": "mma", "STAGES": 2, "WAVES": 1, "WEIGHTS": "registers"}),
+    "conv-direct-one-strip": (
+        "conv",
         NORMED,
         {"VARIANT": "mma", "STAGES": 1, "WAVES": 1, "WEIGHTS": "shared", "ARITHMETIC": "tf32_away"},
     ),
-    "conv2d-fma": ("conv2d", NORMED, {"VARIANT": "fma", "WAVES": 1}),
+    "conv-direct-fma": ("conv", NORMED, {"VARIANT": "fma", "WAVES": 1}),
     "reduce-and-pointwise": ("reduce pointwise", SUMS, {}),
     "reduce-cluster": ("reduce", STATISTICS, {"THREADS": 64, "TEAM": 64, "CLUSTER": 2}),
     "reduce-split": ("reduce", STATISTICS, {"TEAM": 64, "SPLIT": 4}),
@@ -56,7 +56,7 @@ CASES = {
     "conv": ("conv", LAYERS, {"VARIANT": "single", "CHUNK": 16}),
     "conv-series": ("conv", LAYERS, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
     "conv-borrowing": ("conv", BORROWING, {"VARIANT": "single"}),
-    "conv2d-half": ("conv2d", replace(NORMED, dtype="bfloat16"), {"VARIANT": "mma", "WAVES": 1}),
+    "conv-direct-half": ("conv", replace(NORMED, dtype="bfloat16"), {"VARIANT": "mma", "WAVES": 1}),
     "conv-tails-half": ("conv", replace(TAILS, dtype="float16"), {"NORM": "store"}),
     "conv-tails": ("conv", TAILS, {"NORM": "store"}),
     "matmul-mma": ("matmul", PRODUCT, {"VARIANT": "mma", "COPIES": "threads", "STAGES": 2, "SPLIT": 2}),
@@ -81,6 +81,6 @@ def test_every_template_is_clean(name):
 
 
 def test_a_missing_barrier_is_found():
-    export = Export(NORMED, "cuda", family="conv2d", VARIANT="mma")
+    export = Export(NORMED, "cuda", family="conv", VARIANT="mma")
     text = export.text.replace("__syncthreads();  // this strip", "// this strip")
     assert sanitized(NORMED, text).failure.startswith("racecheck")

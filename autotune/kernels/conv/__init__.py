@@ -1,12 +1,17 @@
-"""Dense, grouped and transposed convolution in 1 to 3 dimensions, as an implicit GEMM with its tail fused in."""
+"""Dense, grouped and transposed convolution in 1 to 3 dimensions, with its epilogue fused in.
+
+The variants are those of an implicit GEMM (knobs.py) and, for few input channels, those of a direct kernel (direct.py).
+"""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
-from autotune.fusion.epilogue import Needs, fuse_tail
+from autotune.fusion.epilogue import Needs, described, links_worth_fusing
+from autotune.fusion.epilogue_links import links_after
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.padding import zero_padding
@@ -14,7 +19,8 @@ from autotune.fusion.space import Config, Space, Target
 from autotune.fusion.stage import Stage, StageBuilder
 from autotune.ir.graph import Op
 from autotune.ir.pointwise import has_one_float_type
-from autotune.kernels.conv.knobs import engines_of, space_for, tilings_of, variant_names_for
+from autotune.kernels.conv import direct
+from autotune.kernels.conv.knobs import Tilings, engines_of, gemm_variants, tilings_of
 from autotune.kernels.conv.layer import Axis, Layer
 
 FUNCTION = re.compile(r"aten\.conv(_transpose)?([123])d\.(?:default|padding|input)")
@@ -23,7 +29,8 @@ MOST_STRIDE_PHASES = 4096
 BORROWING_TERMS, BORROWING_RATIO = 512, 64
 
 
-def match(op: Op, around: Neighbourhood) -> Stage | None:
+def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | None:
+    """Without the implicit GEMM, the stage has only what the direct kernel can fuse."""
     found = FUNCTION.fullmatch(op.function)
     if not found or not has_one_float_type(op):
         return None
@@ -37,7 +44,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         if inputs == 1 and groups > 1:
             return None  # depthwise, with nothing for the tensor cores to sum over
 
-    padding = None if transposed else zero_padding(op, rank, around)
+    padding = zero_padding(op, rank, around) if has_gemm and not transposed else None
     x = padding.operands[0] if padding else x
     axes = _axes(op, transposed, padding.arguments["pad"] if padding else [], around)
     if not axes or axes[0].phases * axes[1].phases * axes[2].phases > MOST_STRIDE_PHASES:
@@ -45,19 +52,16 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     width = x.shape[-1]
     alignment = next(size for size in (4, 2, 1) if width % size == 0) if isinstance(width, int) else 1
     layer = Layer(axes, around.graph.largest(x.shape[0]), groups, inputs, outputs, alignment)
-    if not tilings_of(layer, Needs()).has_any():
+    if not (tilings_of(layer, Needs()).has_any() if has_gemm else direct.takes(layer)):
         return None
 
+    links = list(links_after(op, around))
+    links = links_worth_fusing(links, around, partial(tilings_of, layer)) if has_gemm else direct.links_taken(links)
+    has_direct = direct.takes(layer) and not padding and direct.links_taken(links) == links
     stage = StageBuilder("conv", around.graph)
     stage.tensor("x", x)
     stage.tensor("weight", weight)
-    tail_ops, tail = fuse_tail(
-        op,
-        around,
-        stage,
-        lambda needs: tilings_of(layer, needs).has_any(),
-        lambda needs: tilings_of(layer, needs).least_ms(),
-    )
+    tail = described(links, around, stage)
     # Pooling drops what fills no window.
     used = tail.source if tail.needs.whole_rows else tail.used
     axes = tuple(replace(axis, outputs=size) for axis, size in zip(axes, used.largest[2:], strict=True))
@@ -67,39 +71,63 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "in_sizes": [stage.size(size) for size in (1, 1, *x.shape[2:])[-3:]],
         "out_sizes": used.extent,
         "tail": tail,
+        "norm": tail.norm,
+        "has_gemm": has_gemm,
+        "direct": direct.described(layer, links, around, stage) if has_direct else None,
     }
-    ops = around.in_order([*filter(None, [padding]), op, *tail_ops])
-    made = stage.finish(ops, parameters, outputs=[tail.output], launches=1 + tail.launches, layer=weight.shape)
-    return replace(made, launches=made.launches + _borrows(made))
+    ops = around.in_order([*filter(None, [padding]), *(each for link in links for each in link.ops)])
+    made = stage.finish(ops, parameters, outputs=[tail.output], layer=weight.shape)
+    return replace(made, launches=direct.launches(made) if _is_direct_first(made) else _gemm_launches(made))
 
 
 def space(stage: Stage, target: Target) -> Space:
-    return space_for(Layer.of(stage.parameters), stage.parameters["tail"], target, stage.dtype)
+    layer, tail = Layer.of(stage.parameters), stage.parameters["tail"]
+    gemms = gemm_variants(layer, tail, target, stage.dtype) if stage.parameters["has_gemm"] else ()
+    directs = direct.variants(stage, target) if stage.parameters["direct"] else ()
+    return Space((*directs, *gemms) if _is_direct_first(stage) else (*gemms, *directs))
 
 
-def variant_names(stage: Stage, target: Target) -> Sequence[str]:
-    return variant_names_for(Layer.of(stage.parameters), stage.parameters["tail"], target)
+def has_config(stage: Stage, target: Target) -> bool:
+    if stage.parameters["has_gemm"] and engines_of(target) and _tilings(stage).has_any(target.shared_bytes >> 10 << 10):
+        return True
+    return bool(stage.parameters["direct"]) and Space(direct.variants(stage, target)).has_config()
 
 
 def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
-    tiling = tilings_of(Layer.of(stage.parameters), stage.parameters["tail"].needs).of(config)
+    if config["VARIANT"] in direct.VARIANTS:
+        return {**config, "kernel": "direct"}
+    tiling = _tilings(stage).of(config)
     assert tiling
     of_tiling = tiling.variables(int(config["MIN_BLOCKS"]), int(config["SHARED_KB"]) << 10)
-    return {**config, **of_tiling, "least_ratio": BORROWING_RATIO * _borrows(stage)}
+    return {**config, **of_tiling, "kernel": "gemm", "least_ratio": BORROWING_RATIO * _borrows(stage)}
+
+
+def launches(stage: Stage, config: Config) -> int:
+    return direct.launches(stage) if config["VARIANT"] in direct.VARIANTS else _gemm_launches(stage)
 
 
 def launches_on(stage: Stage, config: Config, target: Target) -> bool:
     """One block has to fit, with as many slabs of weights as were compiled in."""
-    tiling = tilings_of(Layer.of(stage.parameters), stage.parameters["tail"].needs).of(config)
+    if config["VARIANT"] in direct.VARIANTS:
+        return Space(direct.variants(stage, target)).allows({**config, "MIN_BLOCKS": 1})
+    tiling = _tilings(stage).of(config)
     assert tiling
     slabs = tiling.stages(int(config["MIN_BLOCKS"]), int(config["SHARED_KB"]) << 10)
     return config["ENGINE"] in engines_of(target) and tiling.stages(1, target.shared_bytes) >= slabs
 
 
-def merit(stage: Stage) -> int:
-    """Against the direct kernel, which is the better one while a 2-D filter is small."""
-    layer = Layer.of(stage.parameters)
-    return 1 if layer.inputs >= 16 or max(layer.taps) > 25 or len(stage.inputs["x"].shape) != 4 else -1
+def _tilings(stage: Stage) -> Tilings:
+    return tilings_of(Layer.of(stage.parameters), stage.parameters["tail"].needs)
+
+
+def _is_direct_first(stage: Stage) -> bool:
+    is_likelier = direct.goes_first(Layer.of(stage.parameters), rank=len(stage.inputs["x"].shape) - 2)
+    return bool(stage.parameters["direct"]) and (is_likelier or not stage.parameters["has_gemm"])
+
+
+def _gemm_launches(stage: Stage) -> int:
+    """The first packs the weights."""
+    return int(1 + stage.parameters["tail"].launches + _borrows(stage))
 
 
 def _borrows(stage: Stage) -> bool:
@@ -129,5 +157,12 @@ def _axes(op: Op, transposed: bool, pads: Sequence[int], around: Neighbourhood) 
 
 
 FAMILY = Family(
-    match, space, rank=10, variables=variables, merit=merit, variant_names=variant_names, launches_on=launches_on
+    match,
+    space,
+    rank=10,
+    variables=variables,
+    plain_match=partial(match, has_gemm=False),
+    has_config=has_config,
+    launches=launches,
+    launches_on=launches_on,
 )

@@ -1,4 +1,4 @@
-"""The knobs of a layer, with the defaults that the estimate likes best."""
+"""The knobs of the implicit GEMM, with the defaults that the estimate likes best."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from autotune.fusion.epilogue import Needs, Tail
-from autotune.fusion.space import Knob, Space, Target, Variant, ceil_div, round_up
+from autotune.fusion.space import Knob, Target, Variant, ceil_div, round_up
 from autotune.kernels.conv.estimate import Load, load_of
 from autotune.kernels.conv.layer import Layer
 from autotune.kernels.conv.tiling import Tiling, best_sides
@@ -112,12 +112,7 @@ def engines_of(target: Target) -> list[str]:
     return [*["wgmma"] * (target.capability == 90), "mma", "fma"] if target.capability >= 80 else []
 
 
-def variant_names_for(layer: Layer, tail: Tail, target: Target) -> tuple[str, ...]:
-    can_run = engines_of(target) and tilings_of(layer, tail.needs).has_any(target.shared_bytes >> 10 << 10)
-    return ("single", "series", "plain") if can_run else ()
-
-
-def space_for(layer: Layer, tail: Tail, target: Target, dtype: str) -> Space:
+def gemm_variants(layer: Layer, tail: Tail, target: Target, dtype: str) -> tuple[Variant, ...]:
     tilings, shared_kb = tilings_of(layer, tail.needs), target.shared_bytes >> 10
     is_half = dtype != "float32"
     unsplit = [dtype] if is_half else [target.reference_arithmetic] * (target.reference_arithmetic != "float32")
@@ -163,7 +158,7 @@ def space_for(layer: Layer, tail: Tail, target: Target, dtype: str) -> Space:
     fast = [variant("single", engines, arithmetics, (1,)), variant("series", engines, arithmetics, (4, 16))]
     if favourites and favourites[0].knobs["BOXES"] > 1:
         fast.reverse()
-    return Space((*fast, variant("plain", ["fma"], ["float32"] if is_half else [*unsplit, "float32"], (1,))))
+    return (*fast, variant("plain", ["fma"], ["float32"] if is_half else [*unsplit, "float32"], (1,)))
 
 
 def _favourites(ranked: list[tuple[float, Option]]) -> list[Option]:
