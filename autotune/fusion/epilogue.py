@@ -129,7 +129,7 @@ def links_worth_fusing(
 
     def is_possible(links: Sequence[Link]) -> bool:
         needs = _needs(links)
-        if links[-1].last.result.name in around.graph.strided or (needs.all_channels and groups > 1):
+        if links[-1].chain.result.name in around.graph.strided or (needs.all_channels and groups > 1):
             return False
         has_fixed_width = isinstance(convolution.result.shape[-1], int)
         return (has_fixed_width or not needs.whole_rows) and tilings(needs).has_any()
@@ -139,7 +139,7 @@ def links_worth_fusing(
     for shorter in filter(is_possible, starts):
         if _needs(shorter) == _needs(chosen):
             continue
-        size = math.prod(map(around.graph.largest, shorter[-1].last.result.shape))
+        size = math.prod(map(around.graph.largest, shorter[-1].chain.result.shape))
         another_stage = LAUNCH_MS + 2 * 4 * size / BYTES_PER_MS
         saving = tilings(_needs(chosen)).least_ms() / ESTIMATE_MARGIN - another_stage
         if saving > 0 and tilings(_needs(shorter)).least_ms() < saving:
@@ -164,13 +164,13 @@ def described(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder)
             break
         before, shape = shape, _shape(links[: number + 1], around, stage)
         if link.kind == "norm":
-            fits_in_output = links[-1].last.result.shape == link.op.result.shape and links[-1].kind != "reduction"
+            fits_in_output = links[-1].value.result.shape == link.op.result.shape and links[-1].kind != "reduction"
             norm = _norm(link, around, stage) | {"shape": shape, "fits_in_output": fits_in_output}
         else:
             (later_steps if norm else steps).extend(_steps(link, before, shape, stage))
     norm_launches = (3 if stage.flags.get("training", True) else 1) if norm else 0
     images, launches = stage.size(links[0].op.result.shape[0]), 1 + norm_launches + bool(reduction)
-    output, groups = links[-1].last.result, links[0].op.arguments["groups"]
+    output, groups = links[-1].chain.result, links[0].op.arguments["groups"]
     return Tail(_needs(links), images, groups, source, steps, norm, later_steps, shape, reduction, output, launches)
 
 
@@ -210,8 +210,8 @@ def _steps(link: Link, before: Shape, after: Shape, stage: StageBuilder) -> list
         steps = [{"kind": "rows", "width": link.op.result.shape[-1], "eps": float_literal(given["eps"])}]
         signs = {"weight": "*", "bias": "+"}
         affine = [f"value {sign}= {parameter(name, 'w')};" for name, sign in signs.items() if given[name] is not None]
-    if affine or link.pointwise or is_half:  # a chain rounds, even an empty one
-        chain = stage.chain(link.pointwise, link.value.result, dict.fromkeys(link.axes, 1))
+    if affine or link.chain.ops or is_half:  # a chain rounds, even an empty one
+        chain = link.chain.function(stage, dict.fromkeys(link.axes, 1))
         steps.append({"kind": "pointwise", "affine": affine, "chain": chain})
     return steps
 
@@ -222,7 +222,7 @@ def _norm(link: Link, around: Neighbourhood, stage: StageBuilder) -> dict[str, A
         "over_batch": norm.name == "batch_norm",
         "group_size": channels // norm.arguments.get("num_groups", channels),
         "needs_two_values": norm.name != "group_norm",
-        "chain": stage.chain(link.pointwise, norm.result, dict.fromkeys(link.axes, 1), unnormed=norm.operands[0]),
+        "chain": link.chain.function(stage, dict.fromkeys(link.axes, 1), unnormed=norm.operands[0]),
     }
 
 
@@ -233,5 +233,5 @@ def _reduction(link: Link, before: Shape, stage: StageBuilder) -> Parameters:
         "whole_planes": "w" in link.reduced,
         "reducer": link.reducer,
         "divisor": " * ".join(["1.f", *(sizes[axis] for axis in link.reduced if link.averages)]),
-        "chain": stage.chain(link.pointwise, link.value.result, {"i": len(link.axes)}),
+        "chain": link.chain.function(stage, {"i": len(link.axes)}),
     }

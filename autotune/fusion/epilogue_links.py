@@ -1,10 +1,12 @@
-"""The operations after a convolution that can work on its tiles, one link of the chain after another."""
+"""The operations after a convolution that can work on its tiles, one link after another."""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from autotune.fusion.batch_norm import counting_ops, is_fusable_batch_norm
+from autotune.fusion.chain import Chain, epilogue_of, values_of
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.ir.graph import Op
 from autotune.ir.pointwise import FLOATS
@@ -18,27 +20,28 @@ _GLOBAL_POOL = re.compile(r"aten\.adaptive_avg_pool([123])d\.default")
 _REDUCERS = {"sum": "Sum", "mean": "Sum", "max": "Largest", "amax": "Largest", "min": "Smallest", "amin": "Smallest"}
 
 
-@dataclass(frozen=True)
-class Link:
-    """An operation that is not pointwise, or the convolution itself, with the pointwise work after it."""
+class _Step(NamedTuple):
+    """What an operation does to a tile."""
 
-    kind: str  # convolution, pool, channels, rows, norm or reduction
-    op: Op
-    value: Op  # gives the operation's result: itself, or the one that picks the values from (values, indices)
-    axes: Axes  # of that result
+    kind: str
     reduced: Axes = ()
     reducer: str = ""
     window: Triple = (1, 1, 1)
-    companions: list[Op] = field(default_factory=list)
-    pointwise: list[Op] = field(default_factory=list)
 
-    @property
-    def ops(self) -> list[Op]:
-        return [self.op, *self.companions, *self.pointwise]
 
-    @property
-    def last(self) -> Op:
-        return self.pointwise[-1] if self.pointwise else self.value
+@dataclass(frozen=True)
+class Link:
+    """An operation that is not pointwise, or the convolution itself, with the epilogue of its own result."""
+
+    op: Op
+    value: Op  # gives the operation's result: itself, or the one that picks the values from (values, indices)
+    axes: Axes  # of that result
+    ops: list[Op]  # all of the link's
+    chain: Chain
+    kind: str  # convolution, pool, channels, rows, norm or reduction
+    reduced: Axes = ()
+    reducer: str = ""
+    window: Triple = (1, 1, 1)
 
     @property
     def averages(self) -> bool:
@@ -46,79 +49,75 @@ class Link:
 
 
 def links_after(convolution: Op, around: Neighbourhood) -> Iterator[Link]:
-    """Any number of them from the start makes a stage. There is at most one norm, and a reduction ends it."""
-    axes = ("image", "channel", *SPATIAL[5 - len(convolution.result.shape) :])
-    link: Link | None = Link("convolution", convolution, convolution, axes, pointwise=around.tail(convolution))
+    """Any number of them from the start makes a stage. There is at most one norm, and a reduction or a view ends it."""
+    axes, chain = ("image", "channel", *SPATIAL[5 - len(convolution.result.shape) :]), epilogue_of(convolution, around)
+    link: Link | None = Link(convolution, convolution, axes, [convolution, *chain.ops], chain, "convolution")
     may_norm = True
     while link:
         yield link
         may_norm &= link.kind != "norm" and "channel" not in link.reduced
-        link = None if link.kind == "reduction" else _next(link, around, may_norm=may_norm)
+        is_last = link.kind == "reduction" or link.chain.result.shape != link.value.result.shape
+        link = None if is_last else _next(link, around, may_norm=may_norm)
+
+
+def per_axis(given: Any, rank: int) -> list[Any]:
+    """A stride or the like, which may be given once for all axes."""
+    return (list(given) * rank)[:rank] if isinstance(given, list | tuple) else [given] * rank
 
 
 def _next(before: Link, around: Neighbourhood, *, may_norm: bool) -> Link | None:
-    source, axes = before.last.result, before.axes
+    source, axes = before.chain.result, before.axes
     users = around.users(source)
     for op in around.in_order(filter(None, users)):
         is_plain = all(value.dtype in FLOATS for value in op.operands) and op.operands.count(source) == 1
-        if not is_plain or op.operands[0] != source or not around.is_free_beside(op, before.last):
+        if not is_plain or op.operands[0] != source or not around.is_free_beside(op, before.op):
             continue
-        link = _pool(op, axes) or _rows(op, axes) or _reduction(op, axes, around)
-        link = link or (_norm(op, axes, around) if may_norm else None)
-        if link and link.value.result.dtype == source.dtype:
-            link = replace(link, pointwise=around.tail(link.value))
-            # The work after a norm still has the norm's input at hand.
-            if users <= {op, *(link.pointwise if link.kind == "norm" else ())}:
-                return link
+        step = _pool(op, axes) or _rows(op) or _reduction(op, axes) or (_norm(op, around) if may_norm else None)
+        value = values_of(op, around)
+        if step and value and value.result.dtype == source.dtype:
+            chain, is_norm = epilogue_of(value, around), step.kind == "norm"
+            # The work after a norm still has the same element of the norm's input at hand.
+            if users <= {op, *(each for each in chain.ops if is_norm and not each.is_view)}:
+                keeps_axes = len(value.result.shape) == len(axes)
+                left = tuple(axis for axis in axes if keeps_axes or axis not in step.reduced)
+                own = [op, *counting_ops(op, around)] if is_norm else around.inseparable(op)
+                return Link(op, value, left, [*own, *chain.ops], chain, *step)
     return None
 
 
-def _pool(op: Op, axes: Axes) -> Link | None:
+def _pool(op: Op, axes: Axes) -> _Step | None:
     """Only windows that tile the tensor, so that none lies in two boxes."""
     if not (found := _POOL.fullmatch(op.function)) or axes[-(rank := int(found[2])) :] != SPATIAL[-rank:]:
         return None
-
-    def spelled(name: str) -> list[int]:
-        given = op.arguments.get(name, 1)
-        return [given] * rank if isinstance(given, int) else (list(given) * rank)[:rank]
-
-    window = spelled("kernel_size")
-    tiles = spelled("stride") in ([], window) and not any(spelled("padding")) and set(spelled("dilation")) == {1}
-    if not tiles or op.arguments["ceil_mode"] or op.arguments.get("divisor_override"):
-        return None
-    if not all(isinstance(size, int) for size in window):
+    names = ("kernel_size", "stride", "padding", "dilation")
+    window, stride, padding, dilation = (per_axis(op.arguments.get(name, 1), rank) for name in names)
+    tiles = stride in ([], window) and not any(padding) and set(dilation) == {1} and not op.arguments["ceil_mode"]
+    if not tiles or op.arguments.get("divisor_override") or not all(isinstance(size, int) for size in window):
         return None
     d, h, w = [1] * (3 - rank) + window
-    return Link("pool", op, op, axes, reducer="Largest" if found[1] == "max" else "Sum", window=(d, h, w))
+    return _Step("pool", reducer="Largest" if found[1] == "max" else "Sum", window=(d, h, w))
 
 
-def _rows(op: Op, axes: Axes) -> Link | None:
+def _rows(op: Op) -> _Step | None:
     is_over_rows = op.function == "aten.layer_norm.default" and len(op.arguments["normalized_shape"]) == 1
-    return Link("rows", op, op, axes) if is_over_rows and isinstance(op.result.shape[-1], int) else None
+    return _Step("rows") if is_over_rows and isinstance(op.result.shape[-1], int) else None
 
 
-def _norm(op: Op, axes: Axes, around: Neighbourhood) -> Link | None:
-    if is_fusable_batch_norm(op, around):
-        return Link("norm", op, op, axes, companions=counting_ops(op, around))
+def _norm(op: Op, around: Neighbourhood) -> _Step | None:
     is_instance_norm = op.function == "aten.instance_norm.default" and op.arguments["running_mean"] is None
     is_group_norm = op.function == "aten.group_norm.default" and isinstance(op.arguments["num_groups"], int)
-    return Link("norm", op, op, axes) if is_instance_norm or is_group_norm else None
+    return _Step("norm") if is_fusable_batch_norm(op, around) or is_instance_norm or is_group_norm else None
 
 
-def _reduction(op: Op, axes: Axes, around: Neighbourhood) -> Link | None:
-    over, value = _reduced_axes(op, axes), _values_of(op, around)
-    if not over or value is None or "image" in over:
+def _reduction(op: Op, axes: Axes) -> _Step | None:
+    over = _reduced_axes(op, axes)
+    if not over or "image" in over:
         return None
-    left = axes if len(value.result.shape) == len(axes) else tuple(axis for axis in axes if axis not in over)
     reducer = "Sum" if _GLOBAL_POOL.fullmatch(op.function) else _REDUCERS.get(op.name, "")
-    companions = [each for each in around.inseparable(op) if each is not op]
     if over == ("channel",):
-        keeps_channels = op.name.endswith("softmax")
-        return Link("channels", op, value, left, () if keeps_channels else over, reducer, companions=companions)
+        return _Step("channels", () if op.name.endswith("softmax") else over, reducer)
     whole_planes = set(over) >= set(axes) & set(SPATIAL)
-    if reducer and (whole_planes or set(over) <= {"d", "h"}):
-        return Link("reduction", op, value, left, over, reducer, companions=companions)
-    return None
+    return _Step("reduction", over, reducer) if reducer and (whole_planes or set(over) <= {"d", "h"}) else None
 
 
 def _reduced_axes(op: Op, axes: Axes) -> Axes:
@@ -130,13 +129,3 @@ def _reduced_axes(op: Op, axes: Axes) -> Axes:
     given = op.arguments.get("dim")
     dims = {dim % len(axes) for dim in ([given] if isinstance(given, int) else given or ())}
     return tuple(axis for dim, axis in enumerate(axes) if dim in dims)
-
-
-def _values_of(op: Op, around: Neighbourhood) -> Op | None:
-    """None where the indices of a maximum or minimum are wanted too."""
-    if op.result.dtype:
-        return op
-    picks = around.users(op.result)
-    wanted = [pick for pick in picks if pick is None or around.users(pick.result)]
-    pick = wanted[0] if len(wanted) == 1 else None
-    return pick if pick and pick.name == "getitem" and pick.arguments["1"] == 0 else None

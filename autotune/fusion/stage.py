@@ -2,19 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass
 from typing import Any
 
 from autotune.digest import digest
 from autotune.ir.graph import Code, Graph, Op, Size, Value, counts_a_batch, leaves_of
-from autotune.ir.loops.index import Index, unflattened
-from autotune.ir.loops.lazy import Lazy, Point, canonical, in_memory
-from autotune.ir.loops.lowering import deep_recursion, lower
+from autotune.ir.loops.index import Place
 from autotune.ir.loops.passes import Writer
-from autotune.ir.loops.scalars import Loop, Scalar, needed_for, stored_as
-from autotune.ir.loops.sizes import times
-from autotune.ir.pointwise import FLOATS, HALVES, STORAGE_TYPES, computed_type
+from autotune.ir.pointwise import FLOATS
 
 PRODUCTS = (0,)  # the layer of every matrix product: one switch of PyTorch's decides how they all round
 
@@ -59,16 +54,6 @@ class Stage:
         return digest(self.template, tensors, dict(self.sizes), dict(self.parameters), *unused)
 
 
-@dataclass(frozen=True)
-class Chain:
-    """Pointwise operations as the body of a C++ function."""
-
-    lines: tuple[str, ...]
-    result: str
-    type: str
-    streamed: Mapping[str, str] = field(default_factory=dict)  # operands that the caller loads, with their types
-
-
 class StageBuilder:
     def __init__(self, template: str, graph: Graph) -> None:
         self.template, self.graph = template, graph
@@ -89,41 +74,9 @@ class StageBuilder:
         name = size if size.isidentifier() and size.isascii() else f"size{len(self._sizes)}"
         return f"args.{self._sizes.setdefault(size, name)}"
 
-    def chain(
-        self,
-        ops: Sequence[Op],
-        source: Value,
-        coordinates: Mapping[str, int],
-        *,
-        loaded: bool = False,
-        stored: bool = False,
-        **others: Value,
-    ) -> Chain:
-        """The operations that follow `source`, which the function gets as `value`, and `others` by their names.
-
-        `coordinates` names the function's indices, each with the number of dimensions that it runs over.
-        Floats come and go as `float`, and are rounded wherever PyTorch holds them in half precision. That is spared
-        for `value` if it was `loaded` from its tensor, and for the result if it will only be `stored` in its own.
-        """
-        loop, writer = Loop(), self.writer()
-
-        def parameter(name: str, value: Value) -> Lazy:
-            scalar = loop.scalar(name, computed_type(value.dtype))
-            if loaded and name == "value":
-                scalar.fits = HALVES & {value.dtype}
-            return Lazy(canonical(value.shape), scalar.dtype or "", lambda point: scalar).rounded(value.dtype)
-
-        given = {value.name: parameter(name, value) for name, value in {"value": source, **others}.items()}
-        result = ops[-1].result if ops else source
-        last = _element(lower(ops, given)[result.name], coordinates, loop)
-        return _chain(stored_as(last, result.dtype) if stored else last, writer, {})
-
-    def streaming_chain(self, ops: Sequence[Op], result: Value) -> Chain:
-        """The operations that make `result` from memory, at the flat index `i`."""
-        lazy = lower(ops).get(result.name) or in_memory(result)
-        last, flat = _element(lazy, {"i": len(result.shape)}, Loop()), Index.variable("i", times(*lazy.shape))
-        loads = {each: each.place.tensor for each in needed_for([last]) if each.place and each.place.offset == flat}
-        return _chain(last, self.writer(), loads)
+    def offset(self, place: Place) -> str:
+        """Of an element in its tensor, in C++."""
+        return place.offset.text(self.size)  # type: ignore[arg-type]
 
     def writer(self, lane: str | None = None, outputs: Sequence[Value] = (), *, half: bool = False) -> Writer:
         fields = {value.name: name for name, value in _output_fields(outputs).items()}
@@ -169,20 +122,3 @@ class StageBuilder:
 
 def _output_fields(outputs: Sequence[Value]) -> dict[str, Value]:
     return {f"out{position or ''}": value for position, value in enumerate(outputs)}
-
-
-def _element(lazy: Lazy, coordinates: Mapping[str, int], loop: Loop) -> Scalar:
-    sizes, indices = iter(lazy.shape), list[Index]()
-    for name, rank in coordinates.items():
-        shape = list(islice(sizes, rank))
-        indices += unflattened(Index.variable(name, times(*shape)), shape)
-    with deep_recursion():
-        return lazy(Point(loop, tuple(indices)))
-
-
-def _chain(last: Scalar, writer: Writer, loads: Mapping[Scalar, Value]) -> Chain:
-    for scalar, tensor in loads.items():
-        writer.call(scalar, writer.field(tensor))
-    streamed = {writer.field(tensor): STORAGE_TYPES[tensor.dtype or ""] for tensor in loads.values()}
-    lines = writer.lines(scalar for scalar in needed_for([last]) if scalar not in loads)
-    return Chain(tuple(lines), writer.name(last), str(STORAGE_TYPES[last.dtype or ""]), streamed)

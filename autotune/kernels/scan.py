@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+from autotune.fusion.chain import FLAT, Chain, epilogue_of, is_read_through, prologue_of
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import Knob, Space, Target, Variant, at_most
@@ -52,9 +53,10 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         return None
 
     shape, dim, last = form.source.shape, reader.dim, form.ops[-1]
-    with_head, tail = around.with_head(form.ops), around.tail(last, may_cast=last.result.dtype in FLOATS)
     # Pointwise work that only lends the filler its shape is replaced, and never computed.
-    head = needed_for(form.source, with_head)
+    replaced = around.with_head(form.ops)
+    prologue = prologue_of(form.source, around, replaced)
+    epilogue = epilogue_of(last, around, may_cast=last.result.dtype in FLOATS)
     inside, scanned = pointwise_on(form.source, form.before)
     value = replace(last.result, name=op.result.name, dtype=op.result.dtype or op.arguments["self"].dtype)
     outside, finished = pointwise_on(value, form.after)
@@ -64,10 +66,11 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     extents = {"outer": product(shape[:dim]), "length": shape[dim], "inner": product(shape[dim + 1 :])}
     rows = extents["inner"] == 1
     contiguous = [shape[dim]] if rows else shape[dim + 1 :]
-    stage = StageBuilder("scan", around.graph)
+    after = Chain([*outside, *epilogue.ops], epilogue.result, value if outside else last.result)
+    stage, flat = StageBuilder("scan", around.graph), {FLAT: len(shape)}
     parameters = {
-        "prologue": stage.streaming_chain([*head, *inside], scanned),
-        "epilogue": stage.chain([*outside, *tail], value if outside else last.result, {"i": len(shape)}, stored=True),
+        "prologue": Chain([*prologue.ops, *inside], scanned).function(stage, flat),
+        "epilogue": after.function(stage, flat, stored=True),
         **{name: stage.size(size) for name, size in extents.items()},
         "largest": {name: max(1, around.graph.largest(size)) for name, size in extents.items()},
         "rows": rows,
@@ -76,8 +79,8 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "reverse": form.reverse,
         "exclusive": form.exclusive,
     }
-    result = tail[-1] if tail else last
-    return stage.finish([*around.in_order({*with_head, *tail} - {result}), result], parameters)
+    result = [last, *epilogue.ops][-1]
+    return stage.finish([*around.in_order({*prologue.ops, *replaced, *epilogue.ops} - {result}), result], parameters)
 
 
 class FormReader:
@@ -99,7 +102,8 @@ class FormReader:
             source = before[0].source if before else self.scan.arguments["self"]
             for after in self.ways_out(core[-1].result, MAX_STEPS):
                 last, kind = after[-1].op if after else core[-1], direction_and_shift(before, after)
-                if kind and source.shape == last.result.shape and source.dtype in STORAGE_TYPES:
+                is_whole = source.shape == last.result.shape and not is_read_through(last, self.around)
+                if kind and is_whole and source.dtype in STORAGE_TYPES:
                     steps = [op for step in (*before, *after) for op in (step.op, *step.filler)]
                     if ops := self.enclosed({*core, *steps}, source, last):
                         yield Form(ops, source, before, after, *kind)
@@ -111,7 +115,7 @@ class FormReader:
         yield []
         op = self.around.producer(value)
         if depth and op and (step := self.step(op)):
-            # Pointwise work at either end is left to the head and the tail, which take more of it.
+            # Pointwise work at either end is left to the prologue and the epilogue, which take more of it.
             yield from (
                 [*way, step] for way in self.ways_in(step.source, depth - 1) if way or "pointwise" not in step.moves
             )
@@ -232,15 +236,6 @@ def is_one_less(size: Size, other: Size, graph: Graph) -> bool:
     """At the sizes that were seen, and at others that are larger and all different."""
     larger = {name: 3 * seen + 7 * number for number, (name, seen) in enumerate(graph.sizes.items(), 1)}
     return all(at.largest(size) + 1 == at.largest(other) for at in (graph, replace(graph, sizes=larger)))
-
-
-def needed_for(value: Value, ops: Sequence[Op]) -> list[Op]:
-    names, needed = {value.name}, []
-    for op in reversed(ops):
-        if op.result.name in names:
-            names.update(operand.name for operand in op.operands)
-            needed.append(op)
-    return needed[::-1]
 
 
 def pointwise_on(value: Value, steps: Sequence[Step]) -> tuple[list[Op], Value]:

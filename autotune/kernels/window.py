@@ -9,9 +9,10 @@ from functools import cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from autotune.fusion.chain import FLAT, epilogue_of, is_read_through, prologue_of, values_of, zero_padding
+from autotune.fusion.epilogue_links import per_axis
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
-from autotune.fusion.padding import zero_padding
 from autotune.fusion.space import (
     REGISTERS_PER_SM,
     SMS,
@@ -59,10 +60,11 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     if not found or any(value.dtype not in FLOATS for value in op.operands):
         return None
     kind, rank, given = KINDS[found[2]], int(found[3]), op.arguments
-    ops = _with_values(op, around)
-    if not ops or (kind == "convolution" and not _is_depthwise(op, rank)):
+    values = values_of(op, around)
+    if not values or (kind == "convolution" and not _is_depthwise(op, rank)):
         return None
-    x, shape = op.operands[0], ops[-1].result.shape
+    ops = [*(each for each in around.inseparable(op) if each is not values), values]
+    x, shape = op.operands[0], values.result.shape
     if found[1] and kind == "average" and set(shape[-rank:]) == {1}:
         return None  # a plain mean
     if not isinstance(given.get("divisor_override"), int | None):
@@ -80,8 +82,8 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         return None
 
     stage = StageBuilder("window", around.graph)
-    head, tail = _head(ops[0], x, around), around.tail(ops[-1], may_cast=True)
-    if not head:
+    prologue, epilogue = prologue_of(x, around, _before(ops[0], x, around)), epilogue_of(ops[-1], around, may_cast=True)
+    if not prologue.ops:
         stage.tensor("x", x)
     for name in ("weight", "bias"):
         if given.get(name) is not None:
@@ -114,20 +116,11 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "has_bias": given.get("bias") is not None,
         "counts_padding": bool(given.get("count_include_pad")),
         "divisor": given.get("divisor_override") or 0,
-        "has_prologue": bool(head),
-        "prologue": stage.streaming_chain(head, x),
-        "epilogue": stage.chain(tail, ops[-1].result, coordinates, stored=True),
+        "has_prologue": bool(prologue.ops),
+        "prologue": prologue.function(stage, {FLAT: len(x.shape)}),
+        "epilogue": epilogue.function(stage, coordinates, stored=True),
     }
-    return stage.finish([*head, *ops, *tail], parameters)
-
-
-def _with_values(op: Op, around: Neighbourhood) -> list[Op]:
-    """`op` and what unpacks its values, those last. Empty where its indices are used."""
-    if op.result.dtype:
-        return [op]
-    items = {user.arguments.get("1"): user for user in around.in_order(filter(None, around.users(op.result)))}
-    unused = [item for index, item in items.items() if index != 0]
-    return [op, *unused, items[0]] if 0 in items and not any(around.users(item.result) for item in unused) else []
+    return stage.finish(list(dict.fromkeys([*prologue.ops, *ops, *epilogue.ops])), parameters)
 
 
 def _is_depthwise(op: Op, rank: int) -> bool:
@@ -141,10 +134,7 @@ def _windows(op: Op, rank: int, extra_pads: Sequence[int]) -> list[Window]:
     given = op.arguments
     kernels = given["weight"].shape[2:] if "weight" in given else given["kernel_size"]
     pads = 0 if isinstance(given["padding"], str) else given["padding"]
-    settings = [
-        (list(setting) * rank)[:rank] if isinstance(setting, list | tuple) else [setting] * rank
-        for setting in (kernels, given["stride"] or kernels, given.get("dilation", 1), pads)
-    ]
+    settings = [per_axis(each, rank) for each in (kernels, given["stride"] or kernels, given.get("dilation", 1), pads)]
     if not all(isinstance(number, int) for setting in settings for number in setting):
         return []
     windows = []
@@ -178,10 +168,11 @@ def _crops(op: Op, rank: int, around: Neighbourhood) -> list[Op]:
         return []
     is_prefix = user.arguments.get("start") in (None, 0) and user.arguments.get("step", 1) == 1
     keeps_planes = user.result.shape[:-rank] == op.result.shape[:-rank]
-    return [user, *_crops(user, rank, around)] if is_prefix and keeps_planes else []
+    is_crop = is_prefix and keeps_planes and not is_read_through(user, around)
+    return [user, *_crops(user, rank, around)] if is_crop else []
 
 
-def _head(op: Op, x: Value, around: Neighbourhood) -> list[Op]:
+def _before(op: Op, x: Value, around: Neighbourhood) -> list[Op]:
     """The pointwise work that makes `x`. What makes a weight is left out."""
     producer = around.producer(x)
     fuses = producer and producer in around.with_head([op]) and op.operands.count(x) == 1

@@ -73,8 +73,8 @@ MUTANTS = (
     Mutant(
         "The weight's sign is lost in a square root",
         "norm",
-        "gamma * rsqrtf(variances[channel] + EPSILON)",
-        "sqrtf(gamma * gamma / (variances[channel] + EPSILON))",
+        "gamma * rsqrtf(variance + 1e-05f)",
+        "sqrtf(gamma * gamma / (variance + 1e-05f))",
     ),
     Mutant(
         "Momentum weighs the old mean, not the new",
@@ -87,7 +87,7 @@ MUTANTS = (
     Mutant(
         "eps is added to the deviation",
         "norm",
-        "gamma * rsqrtf(variances[channel] + EPSILON)",
-        "gamma / (sqrtf(variances[channel]) + EPSILON)",
+        "gamma * rsqrtf(variance + 1e-05f)",
+        "gamma / (sqrtf(variance) + 1e-05f)",
     ),
 )

@@ -10,11 +10,11 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+from autotune.fusion.chain import Chain, prologue_of, zero_padding
 from autotune.fusion.epilogue import Needs, described, links_worth_fusing
-from autotune.fusion.epilogue_links import links_after
+from autotune.fusion.epilogue_links import SPATIAL, links_after, per_axis
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
-from autotune.fusion.padding import zero_padding
 from autotune.fusion.space import Config, Space, Target
 from autotune.fusion.stage import Stage, StageBuilder
 from autotune.ir.graph import Op
@@ -49,8 +49,10 @@ def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | No
     axes = _axes(op, transposed, padding.arguments["pad"] if padding else [], around)
     if not axes or axes[0].phases * axes[1].phases * axes[2].phases > MOST_STRIDE_PHASES:
         return None
-    width = x.shape[-1]
-    alignment = next(size for size in (4, 2, 1) if width % size == 0) if isinstance(width, int) else 1
+    views, width = prologue_of(x, around) if has_gemm else Chain([], x), x.shape[-1]
+    place = views.place(dict.fromkeys(("image", "channel", *SPATIAL[-rank:]), 1)) if views.ops else None
+    runs = [run for run in (4, 2) if isinstance(width, int) and width % run == 0]
+    alignment = next((run for run in runs if not place or views.moves_runs_of(run)), 1)
     layer = Layer(axes, around.graph.largest(x.shape[0]), groups, inputs, outputs, alignment)
     if not (tilings_of(layer, Needs()).has_any() if has_gemm else direct.takes(layer)):
         return None
@@ -59,7 +61,7 @@ def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | No
     links = links_worth_fusing(links, around, partial(tilings_of, layer)) if has_gemm else direct.links_taken(links)
     has_direct = direct.takes(layer) and not padding and direct.links_taken(links) == links
     stage = StageBuilder("conv", around.graph)
-    stage.tensor("x", x)
+    stage.tensor("x", place.tensor if place else x)
     stage.tensor("weight", weight)
     tail = described(links, around, stage)
     # Pooling drops what fills no window.
@@ -67,6 +69,8 @@ def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | No
     axes = tuple(replace(axis, outputs=size) for axis, size in zip(axes, used.largest[2:], strict=True))
     parameters = {
         **asdict(replace(layer, axes=axes)),
+        "rank": rank,
+        "viewed": place and stage.offset(place),
         "batch": stage.size(x.shape[0]),
         "in_sizes": [stage.size(size) for size in (1, 1, *x.shape[2:])[-3:]],
         "out_sizes": used.extent,
@@ -75,7 +79,7 @@ def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | No
         "has_gemm": has_gemm,
         "direct": direct.described(layer, links, around, stage) if has_direct else None,
     }
-    ops = around.in_order([*filter(None, [padding]), *(each for link in links for each in link.ops)])
+    ops = around.in_order([*views.ops, *filter(None, [padding]), *(each for link in links for each in link.ops)])
     made = stage.finish(ops, parameters, outputs=[tail.output], layer=weight.shape)
     return replace(made, launches=direct.launches(made) if _is_direct_first(made) else _gemm_launches(made))
 
@@ -121,7 +125,7 @@ def _tilings(stage: Stage) -> Tilings:
 
 
 def _is_direct_first(stage: Stage) -> bool:
-    is_likelier = direct.goes_first(Layer.of(stage.parameters), rank=len(stage.inputs["x"].shape) - 2)
+    is_likelier = direct.goes_first(Layer.of(stage.parameters), stage.parameters["rank"])
     return bool(stage.parameters["direct"]) and (is_likelier or not stage.parameters["has_gemm"])
 
 
@@ -141,13 +145,8 @@ def _borrows(stage: Stage) -> bool:
 def _axes(op: Op, transposed: bool, pads: Sequence[int], around: Neighbourhood) -> tuple[Axis, ...] | None:
     """Always three. `pads` is that of an F.pad before the layer. None where a stride or the like is no literal."""
     kernel, axes = op.arguments["weight"].shape[2:], [Axis(transposed)] * 2
-
-    def along(name: str, axis: int) -> Any:
-        value = op.arguments[name]
-        return value[axis % len(value)] if isinstance(value, list | tuple) else value
-
-    for axis, size in enumerate(kernel):
-        stride, dilation, pad = (along(name, axis) for name in ("stride", "dilation", "padding"))
+    settings = (per_axis(op.arguments[name], len(kernel)) for name in ("stride", "dilation", "padding"))
+    for axis, (size, stride, dilation, pad) in enumerate(zip(kernel, *settings, strict=True)):
         if not isinstance(stride, int) or not isinstance(dilation, int) or not isinstance(pad, int | str):
             return None
         pad = {"same": dilation * (size - 1) // 2, "valid": 0}[pad] if isinstance(pad, str) else pad

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from autotune.fusion.chain import Function
 from autotune.fusion.epilogue_links import Link
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import REGISTERS_PER_SM, THREADS_PER_SM, Knob, Target, Variant, ceil_div, round_up
-from autotune.fusion.stage import Chain, Stage, StageBuilder
+from autotune.fusion.stage import Stage, StageBuilder
 from autotune.ir.graph import Op
 from autotune.ir.pointwise import element_bytes, float_literal
 from autotune.kernels.conv.layer import Layer
@@ -26,8 +27,8 @@ class Direct:
     padding: tuple[int, ...]  # of both ends of each axis together
     largest_width: int
     bias: str  # C++
-    epilogue: Chain
-    after_norm: Chain | None
+    epilogue: Function
+    after_norm: Function | None
 
 
 def takes(layer: Layer) -> bool:
@@ -46,17 +47,18 @@ def goes_first(layer: Layer, rank: int) -> bool:
 
 
 def described(layer: Layer, links: Sequence[Link], around: Neighbourhood, stage: StageBuilder) -> Direct:
-    op, pointwise = links[0].op, links[0].pointwise
+    op, chain = links[0].op, links[0].chain
     x, coordinates = op.arguments["input"], {"image": 1, "channel": 1, "pixel": len(op.result.shape) - 2}
     is_same = op.arguments["padding"] == "same"
     padding = tuple(axis.dilation * (axis.kernel - 1) if is_same else 2 * axis.pad for axis in layer.axes)
-    shifts = _leading_shifts(op, pointwise, around) if x.dtype == "float32" else []  # PyTorch rounds halves after each
+    shifts = _leading_shifts(op, chain.ops, around) if x.dtype == "float32" else []  # PyTorch rounds halves after each
     bias = "0.f" if op.arguments["bias"] is None else "__ldg(args.bias + channel)"
     bias += "".join(f" {SHIFTS[each.name]} {float_literal(each.arguments['other'])}" for each in shifts)
-    epilogue = stage.chain([each for each in pointwise if each not in shifts], [op, *shifts][-1].result, coordinates)
+    rest = replace(chain, ops=[each for each in chain.ops if each not in shifts], source=[op, *shifts][-1].result)
+    epilogue = rest.function(stage, coordinates)
     after_norm = None
     for norm in links[1:]:
-        after_norm = stage.chain(norm.pointwise, norm.op.result, coordinates, stored=True, unnormed=norm.op.operands[0])
+        after_norm = norm.chain.function(stage, coordinates, stored=True, unnormed=norm.op.operands[0])
     return Direct(padding, around.graph.largest(x.shape[-1]), bias, epilogue, after_norm)
 
 
@@ -142,10 +144,10 @@ def variants(stage: Stage, target: Target) -> tuple[Variant, ...]:
     return Variant(mma, mma_allows, template="conv/direct"), Variant(fma, fma_allows, template="conv/direct")
 
 
-def _leading_shifts(convolution: Op, tail: list[Op], around: Neighbourhood) -> list[Op]:
+def _leading_shifts(convolution: Op, epilogue: Sequence[Op], around: Neighbourhood) -> list[Op]:
     """Additions of a constant that can go into the bias, where they cost nothing an output."""
     shifts = [convolution]
-    while (op := around.sole_user(shifts[-1])) and op in tail and op.name in SHIFTS:
+    while (op := around.sole_user(shifts[-1])) and op in epilogue and op.name in SHIFTS:
         if not isinstance(op.arguments["other"], int | float) or op.arguments["alpha"] != 1:
             break
         shifts.append(op)

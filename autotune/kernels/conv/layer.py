@@ -70,7 +70,7 @@ class Layer:
     groups: int
     inputs: int  # channels of one group
     outputs: int
-    alignment: int  # floats of which a row of the input is always a multiple: 1, 2 or 4
+    alignment: int  # elements of a row of the input that are always aligned neighbours: 1, 2 or 4
 
     @classmethod
     def of(cls, parameters: Mapping[str, Any]) -> "Layer":

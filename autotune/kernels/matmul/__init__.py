@@ -1,17 +1,21 @@
-"""Matrix products, however they are spelled, with their bias and pointwise tail fused in."""
+"""Matrix products, however they are spelled, with their bias and epilogue fused in."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from autotune.fusion.chain import epilogue_of
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import Config, Space, Target
 from autotune.fusion.stage import PRODUCTS, Stage, StageBuilder
 from autotune.ir.graph import Op
-from autotune.ir.pointwise import HALVES, has_one_float_type
+from autotune.ir.pointwise import HALVES, element_bytes, has_one_float_type
 from autotune.kernels.matmul import float_knobs, half_knobs
 from autotune.kernels.matmul.contraction import after_product, as_einsum, readings_of
 from autotune.kernels.matmul.operand import SIDES, is_strided, operand_of
+
+STORE_BYTES = 16  # the shortest runs in which a permuted result is written
 
 
 def match(op: Op, around: Neighbourhood) -> Stage | None:
@@ -30,32 +34,26 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
 
     stage = StageBuilder("matmul", around.graph)
     operands = {side: operand_of(side, product, views, stage) for side in SIDES}
-    tail = _tail(op, around)
-    ops = around.in_order([*views, op, *tail, *around.views_behind(tail)])
-    source, own = after_product(op, bias)
-    after = [step for each in ops for step in (own if each is op else [each])]
+    epilogue = epilogue_of(op, around, store_run=STORE_BYTES // element_bytes(op.result.dtype))
+    ops = around.in_order([*views, op, *epilogue.ops])
+    source, scaling = after_product(op, bias)
+    epilogue = replace(
+        epilogue, ops=[step for each in ops for step in (scaling if each is op else [each])], source=source
+    )
     coordinates = {"batch": len(product.batch), "m": len(product.m), "n": len(product.n)}
-    epilogue = stage.chain(after if tail or own else [], source, coordinates, stored=True)
+    function, place = epilogue.function(stage, coordinates, stored=True), epilogue.place(coordinates)
     batches, depth = product.size(product.batch), product.size(product.k)
     parameters = {
         **operands,
         "batches": stage.size(batches),
         "depth": stage.size(depth),
         "largest": {"batches": around.graph.largest(batches), "depth": around.graph.largest(depth)},
-        "epilogue": epilogue,
+        "epilogue": function,
+        "permuted": stage.offset(place) if place and epilogue.permutations else None,
     }
     if op.result.dtype in HALVES:
         return stage.finish(ops, parameters)
     return stage.finish(ops, parameters, launches=2, layer=PRODUCTS)
-
-
-def _tail(anchor: Op, around: Neighbourhood) -> list[Op]:
-    """Pointwise work, and triangles, which only need to know where an element is."""
-    tail = around.tail(anchor)
-    user = around.sole_user(tail[-1] if tail else anchor)
-    if user and user.name in ("triu", "tril") and around.can_join(user, anchor):
-        return [*tail, user, *_tail(user, around)]
-    return tail
 
 
 def space(stage: Stage, target: Target) -> Space:

@@ -60,7 +60,8 @@ class _Workload:
         self.rows: int = left["largest_rows"]
         self.columns: int = right["largest_rows"]
         self.slabs: int = ceil_div(largest["depth"], SLAB_K)
-        self.may_stage = self.columns % 8 == 0 or not right["rows"].isdigit()
+        self.is_dense = not stage.parameters["permuted"]
+        self.may_stage = self.is_dense and (self.columns % 8 == 0 or not right["rows"].isdigit())
         self.outputs: int = self.batches * self.rows * self.columns
         lines = sum(side["largest_rows"] * (self.batches if side["is_batched"] else 1) for side in (left, right))
         self.bytes: int = 2 * (lines * largest["depth"] + self.outputs)
@@ -98,7 +99,7 @@ def space(stage: Stage, target: Target) -> Space:
             and (knobs.get("CLUSTER", 1) == 1 or work.rows > tiling.rows)
             and (
                 knobs["STORES"] != "staged"
-                or (tiling.split == 1 and tiling.boxes(knobs["STAGES"], target.shared_bytes) > 0)
+                or (work.is_dense and tiling.split == 1 and tiling.boxes(knobs["STAGES"], target.shared_bytes) > 0)
             )
         )
 

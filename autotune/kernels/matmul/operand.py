@@ -61,7 +61,7 @@ def operand_of(side: str, product: Contraction, views: Sequence[Op], stage: Stag
     return Operand(
         field=side,
         rows=stage.size(product.size(rows)),
-        offset=place.offset.text(stage.writer().size),  # type: ignore[arg-type]
+        offset=stage.offset(place),
         is_batched=batch_stride != 0,
         along_k=along_k,
         width=math.gcd(4, *map(known_factor, [*multiples, product.size(length)])) if step == 1 else 1,

@@ -1,0 +1,226 @@
+"""Prologues and epilogues: what a producer does to each element as it loads it, and before it stores it.
+
+Every producer finds its own here, and gets them as C++ functions of its coordinates, by way of the loop IR.
+"""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from autotune.fusion.neighbourhood import Neighbourhood
+from autotune.fusion.stage import StageBuilder
+from autotune.ir.graph import Op, Value
+from autotune.ir.loops.index import Index, Place, flattened, unflattened
+from autotune.ir.loops.layouts import permuted
+from autotune.ir.loops.lazy import Lazy, Point, Shape, canonical, in_memory
+from autotune.ir.loops.lowering import deep_recursion, lower
+from autotune.ir.loops.scalars import Loop, Scalar, UnfusableError, needed_for, stored_as
+from autotune.ir.loops.sizes import known_factor, times
+from autotune.ir.pointwise import FLOATS, STORAGE_TYPES, computed_type, expression
+
+Coordinates = Mapping[str, int]  # a function's indices, each with the number of dimensions that it runs over
+Permutations = tuple[tuple[Shape, tuple[int, ...]], ...]  # each a view's sizes, and their order in its source's memory
+
+FLAT = "i"
+
+
+@dataclass(frozen=True)
+class Function:
+    """The body of a C++ function of one element."""
+
+    lines: tuple[str, ...]
+    result: str
+    type: str
+    streamed: Mapping[str, str] = field(default_factory=dict)  # operands that the caller loads, with their types
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Operations that make each element of `result` by itself.
+
+    An epilogue makes it from one element of `source`, the producer's result. A prologue has none, and reads memory.
+    Either way, coordinates are the producer's: they run over the tensor that it makes, or over the one that it takes.
+    """
+
+    ops: Sequence[Op]  # with the views that they read through
+    result: Value
+    source: Value | None = None
+    permutations: Permutations = ()  # on the way from the source to the result
+
+    def function(
+        self, stage: StageBuilder, coordinates: Coordinates, *, stored: bool = False, **others: Value
+    ) -> Function:
+        """It gets the source as `value`, and `others` by their names.
+
+        Floats come and go as `float`, and are rounded wherever PyTorch holds them in half precision. That is spared
+        for the result if it will only be `stored` in its own tensor. A prologue's caller does the loads at `FLAT`.
+        """
+        loop, writer = Loop(), stage.writer()
+
+        def parameter(name: str, value: Value) -> Lazy:
+            scalar = loop.scalar(name, computed_type(value.dtype))
+            return Lazy(canonical(value.shape), scalar.dtype or "", lambda point: scalar).rounded(value.dtype)
+
+        given = {
+            value.name: parameter(name, value) for name, value in {"value": self.source, **others}.items() if value
+        }
+        last = self._element(self._lowered(given), coordinates, loop)
+        last = stored_as(last, self.result.dtype) if stored else last
+        scalars, flat = list(needed_for([last])), _flat(self.result)
+        loads = {each: each.place.tensor for each in scalars if not given and each.place and each.place.offset == flat}
+        for scalar, tensor in loads.items():
+            writer.call(scalar, writer.field(tensor))
+        streamed = {writer.field(tensor): STORAGE_TYPES[tensor.dtype or ""] for tensor in loads.values()}
+        lines = writer.lines(scalar for scalar in scalars if scalar not in loads)
+        return Function(tuple(lines), writer.name(last), str(STORAGE_TYPES[last.dtype or ""]), streamed)
+
+    def place(self, coordinates: Coordinates) -> Place | None:
+        """Where an epilogue stores its element, or where a prologue finds its own if that is all it does."""
+        return self._element(in_memory(self.result) if self.source else self._lowered({}), coordinates, Loop()).place
+
+    def moves_runs_of(self, length: int) -> bool:
+        """Whether aligned runs of that many elements stay together, and aligned."""
+        place = self.place({FLAT: len((self.source or self.result).shape)})
+        step, multiples = place.along(FLAT) if place else (0, [])
+        return step == 1 and all(known_factor(size) % length == 0 for size in multiples)
+
+    def _lowered(self, given: Mapping[str, Lazy]) -> Lazy:
+        return lower(self.ops, given).get(self.result.name) or in_memory(self.result)
+
+    def _element(self, lazy: Lazy, coordinates: Coordinates, loop: Loop) -> Scalar:
+        """Of a tensor of the result's shape. The views after the producer are undone, last first."""
+        for sizes, order in reversed(self.permutations):
+            lazy = permuted(lazy.reshaped(sizes), order)
+        if self.source and lazy.shape != canonical(self.source.shape):
+            lazy = lazy.reshaped(canonical(self.source.shape))
+        all_sizes, indices = iter(lazy.shape), list[Index]()
+        for name, rank in coordinates.items():
+            shape = list(islice(all_sizes, rank))
+            indices += unflattened(Index.variable(name, times(*shape)), shape)
+        with deep_recursion():
+            return lazy(Point(loop, tuple(indices)))
+
+
+def prologue_of(value: Value, around: Neighbourhood, available: Sequence[Op] = ()) -> Chain:
+    """Those of the `available` operations that make `value`, and the views behind them.
+
+    Views by themselves count only where PyTorch would have to copy: a dense one costs nothing.
+    """
+    names, ops = {value.name}, list[Op]()
+    for op in reversed(available):
+        if op.result.name in names:
+            names.update(operand.name for operand in op.operands)
+            ops.append(op)
+    if ops:
+        return Chain(_with_views(ops, around), value)
+    view = around.producer(value)
+    views = Chain(_with_views([view], around) if view and around.is_transparent(view) else [], value)
+    place = views.place({FLAT: len(value.shape)}) if views.ops and value.dtype in STORAGE_TYPES else None
+    needs_copy = place and not place.bounds and place.tensor.dtype == value.dtype and place.offset != _flat(value)
+    return views if needs_copy else Chain([], value)
+
+
+def epilogue_of(producer: Op, around: Neighbourhood, *, may_cast: bool = False, store_run: int = 0) -> Chain:
+    """The most work after the producer that takes its elements one by one, and leaves one result.
+
+    That has the producer's type or, if it `may_cast`, any type of float. Views on the way may change the shape.
+    They may change the order too if the producer can store anywhere, in runs of `store_run` elements.
+    """
+    source, dtypes = producer.result, FLOATS if may_cast else {producer.result.dtype}
+    made: dict[str, Permutations] = {source.name: ()}
+    ops, taken, open_uses = list[Op](), 0, around.users(source)
+    while open_uses and None not in open_uses:
+        op = around.in_order(filter(None, open_uses))[0]
+        permutations = _permutations_after(op, made, around) if around.is_free_beside(op, producer) else None
+        if permutations is None:
+            break
+        ops.append(op)
+        made[op.result.name] = permutations
+        open_uses.discard(op)
+        # A view at the end is better left to its readers, unless it is one that changes nothing.
+        can_end = not op.is_view or (_is_pointwise(op) and not is_read_through(op, around))
+        if not open_uses and can_end and op.result.dtype in dtypes:
+            can_store = (
+                not permutations or store_run and Chain([], op.result, source, permutations).moves_runs_of(store_run)
+            )
+            taken = len(ops) if can_store else taken
+        open_uses |= around.users(op.result)
+    result = ops[taken - 1].result if taken else source
+    return Chain(_with_views(around.with_head(ops[:taken]), around, source), result, source, made[result.name])
+
+
+def is_read_through(op: Op, around: Neighbourhood) -> bool:
+    """Whether a stage may be reading this view's source in its place. No other stage can then end with the view."""
+    return op.is_view and not around.claimed.isdisjoint(around.readers(op.result))
+
+
+def values_of(op: Op, around: Neighbourhood) -> Op | None:
+    """The operation, or the one that picks the values from its (values, indices). None if the indices are used."""
+    if op.result.dtype:
+        return op
+    wanted = [pick for pick in around.users(op.result) if pick is None or around.users(pick.result)]
+    pick = wanted[0] if len(wanted) == 1 else None
+    return pick if pick and pick.name == "getitem" and pick.arguments["1"] == 0 else None
+
+
+def zero_padding(convolution: Op, rank: int, around: Neighbourhood) -> Op | None:
+    """The F.pad with which causal and TensorFlow-style layers start, and which a convolution can take over."""
+    x = convolution.operands[0]
+    op = around.producer(x)
+    if not op or op.function not in ("aten.pad.default", "aten.constant_pad_nd.default") or op in around.claimed:
+        return None
+    pads = op.arguments["pad"]
+    with_zeros = op.arguments.get("mode", "constant") == "constant" and op.arguments["value"] in (None, 0)
+    widens = len(pads) <= 2 * rank and all(isinstance(pad, int) and pad >= 0 for pad in pads)
+    is_private = around.sole_user(op) is convolution and convolution.operands.count(x) == 1
+    return op if with_zeros and widens and is_private else None
+
+
+def _is_pointwise(op: Op) -> bool:
+    return bool(expression(op)) or op.name in ("alias", "detach")
+
+
+def _permutations_after(op: Op, made: Mapping[str, Permutations], around: Neighbourhood) -> Permutations | None:
+    """Those of the operation's result, or None unless each of its elements comes from one of the producer's."""
+    operands = [value for value in op.operands if value.name in made]
+    before, *others = {made[value.name] for value in operands}
+    if _is_pointwise(op) or (op.name in ("triu", "tril") and around.can_join(op, op)):
+        return before if not others and all(value.shape == op.result.shape for value in operands) else None
+    sizes = tuple(size for size in canonical(op.result.shape) if size != 1)
+    order = _order_in_memory(op, operands[0], sizes, around) if len(operands) == 1 else None
+    if order is None:
+        return None
+    return before if list(order) == sorted(order) else (*before, (sizes, order))
+
+
+def _order_in_memory(view: Op, source: Value, sizes: Shape, around: Neighbourhood) -> tuple[int, ...] | None:
+    """The view's `sizes` by falling stride, if it shows every element of its source exactly once."""
+    lazy, place = around.lowered(view) if around.can_join(view, view) else None, None
+    indices = tuple(Index.variable(str(dim), size) for dim, size in enumerate(sizes))
+    with contextlib.suppress(UnfusableError):
+        if isinstance(lazy, Lazy) and not lazy.checks and times(*sizes) == times(*source.shape):
+            place = lazy.reshaped(sizes)(Point(Loop(), indices)).place
+    if place is None or place.tensor != source or place.bounds or view.result.dtype != source.dtype:
+        return None
+    by_stride, order = {place.offset.along(str(dim))[0]: dim for dim in range(len(sizes))}, list[int]()
+    while (dim := by_stride.pop(times(*(sizes[dim] for dim in order)), None)) is not None:
+        order.insert(0, dim)
+    dense = flattened([indices[dim] for dim in order], [sizes[dim] for dim in order])
+    return tuple(order) if len(order) == len(sizes) and place.offset == dense else None
+
+
+def _with_views(ops: Sequence[Op], around: Neighbourhood, source: Value | None = None) -> list[Op]:
+    """`ops`, and the views through which they read anything but the source."""
+    found, unvisited = set(ops), list(ops)
+    while unvisited:
+        for value in unvisited.pop().operands:
+            view = around.producer(value)
+            if view and value != source and view not in found and around.is_transparent(view):
+                found.add(view)
+                unvisited.append(view)
+    return around.in_order(found)
+
+
+def _flat(value: Value) -> Index:
+    return Index.variable(FLAT, times(*value.shape))
