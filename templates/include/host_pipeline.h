@@ -1,4 +1,4 @@
-// The host's side of arithmetic.cuh, pipeline.cuh and instructions.cu.j2.
+// The host's side of arithmetic.cuh, pipeline.cuh and tensor_cores.cuh.
 //
 // Whatever is asynchronous happens as late as it may: a copy lands when its barrier is awaited, with NaN in its
 // place until then, and a wgmma reads shared memory and changes its sums when it is awaited.

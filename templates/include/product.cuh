@@ -1,26 +1,9 @@
-{# Needs ENGINE, ARITHMETIC and TILE_N, and follows arithmetic.cuh and pipeline.cuh. #}
-{% set narrow = ARITHMETIC in ("bfloat16", "float16") and ENGINE != "fma" %}
 // The inner loop of a matrix product or a convolution: sums (rows x columns) += A (rows x K) * B (columns x K).
+// It follows tensor_cores.cuh.
 //
 // A, the large operand, is handed over as floats in registers and is encoded here. B is encoded on every call by
 // `pack_slabs`, into the very bytes that the tensor cores read from shared memory, so a plain copy loads it.
 constexpr int STEP_K = 16, SLAB_K = 2 * STEP_K;
-
-// Of the step's values k = 4t + 2h + {0, 1}, encoded, word t of the step's chunk h is `first`, and two chunks on is
-// `second`, which the tensor cores do not need of a 16-bit type.
-constexpr int STEP_CHUNKS = {{ 2 if narrow else 4 }};
-
-struct SlabRow {
-  Pack<uint32_t, 4> chunks[2 * STEP_CHUNKS];
-};
-
-// Where a row keeps a chunk, so that eight rows cover all banks.
-DEVICE int swizzled_chunk(int chunk, int row) { return chunk ^ {{ "row / 2 % 4" if narrow else "row % 8" }}; }
-
-template <int ROWS>
-struct Slab {
-  SlabRow rows[ROWS];
-};
 
 #ifdef __CUDACC__
 // An infinity becomes the largest finite value.
@@ -42,40 +25,63 @@ DEVICE uint32_t pack_finite_bf16(float low, float high) {
 }
 #endif
 
-// An infinity goes into the low part, over a finite high part of its sign, so that it never meets a low part.
-DEVICE Encoded encode_a(float u, float v) {
-  if constexpr (ARITHMETIC == Arithmetic::split_bf16) {
-    const uint32_t high = pack_finite_bf16(u, v);
-    return {high, pack_bf16(u - __uint_as_float(high << 16), v - __uint_as_float(high & 0xFFFF0000u))};
-  }
-#if __CUDA_ARCH__ >= 900
-  if constexpr (ARITHMETIC == Arithmetic::tf32_even) return {tf32_ties_even(u), tf32_ties_even(v)};
-#endif
-{% if ENGINE != "fma" %}
-  // The tensor cores truncate, so half a unit more is enough. Added as a float, it leaves a NaN as it is.
-  const auto nudged = [](float x) { return __float_as_uint(fmaf(__uint_as_float(__float_as_uint(x) & 0xFF800000u), 0x1p-11f, x)); };
-  if constexpr (ARITHMETIC == Arithmetic::tf32_away) return {nudged(u), nudged(v)};
-{% else %}
-  if constexpr (is_half(ARITHMETIC)) return encode<Arithmetic::float32>(u, v);
-{% endif %}
-  return encode<ARITHMETIC>(u, v);
-}
+// How an engine takes its operands.
+template <Engine ENGINE_, Arithmetic ARITHMETIC_>
+struct Encoding {
+  static constexpr Engine ENGINE = ENGINE_;
+  static constexpr Arithmetic ARITHMETIC = ARITHMETIC_;
+  static constexpr bool NARROW = is_half(ARITHMETIC) && ENGINE != Engine::fma;
 
-// Here that high part is 1, which no low part of A can make overflow.
-DEVICE Encoded encode_b(float u, float v) {
-  Encoded encoded = encode_a(u, v);
-  if constexpr (ARITHMETIC == Arithmetic::split_bf16) {
-    const auto finite = [](float value) { return fabsf(value) == INFINITY ? copysignf(1.f, value) : value; };
-    encoded.first = pack_finite_bf16(finite(u), finite(v));
+  // Of the step's values k = 4t + 2h + {0, 1}, encoded, word t of the step's chunk h is `first`, and two chunks on is
+  // `second`, which the tensor cores do not need of a 16-bit type.
+  static constexpr int STEP_CHUNKS = NARROW ? 2 : 4;
+
+  struct Row {
+    Pack<uint32_t, 4> chunks[2 * STEP_CHUNKS];
+  };
+
+  // Where a row keeps a chunk, so that eight rows cover all banks.
+  static DEVICE int swizzled_chunk(int chunk, int row) { return chunk ^ (NARROW ? row / 2 % 4 : row % 8); }
+
+  // An infinity goes into the low part, over a finite high part of its sign, so that it never meets a low part.
+  static DEVICE Encoded of_a(float u, float v) {
+    if constexpr (ARITHMETIC == Arithmetic::split_bf16) {
+      const uint32_t high = pack_finite_bf16(u, v);
+      return {high, pack_bf16(u - __uint_as_float(high << 16), v - __uint_as_float(high & 0xFFFF0000u))};
+    }
+#if __CUDA_ARCH__ >= 900
+    if constexpr (ARITHMETIC == Arithmetic::tf32_even) return {tf32_ties_even(u), tf32_ties_even(v)};
+#endif
+    if constexpr (ENGINE != Engine::fma && ARITHMETIC == Arithmetic::tf32_away) {
+      // The tensor cores truncate, so half a unit more is enough. Added as a float, it leaves a NaN as it is.
+      const auto nudged = [](float x) { return __float_as_uint(fmaf(__uint_as_float(__float_as_uint(x) & 0xFF800000u), 0x1p-11f, x)); };
+      return {nudged(u), nudged(v)};
+    }
+    return encode<is_half(ARITHMETIC) && !NARROW ? Arithmetic::float32 : ARITHMETIC>(u, v);
   }
-  return encoded;
-}
+
+  // Here that high part is 1, which no low part of A can make overflow.
+  static DEVICE Encoded of_b(float u, float v) {
+    Encoded encoded = of_a(u, v);
+    if constexpr (ARITHMETIC == Arithmetic::split_bf16) {
+      const auto finite = [](float value) { return fabsf(value) == INFINITY ? copysignf(1.f, value) : value; };
+      encoded.first = pack_finite_bf16(finite(u), finite(v));
+    }
+    return encoded;
+  }
+};
+
+// SLAB_K terms of ROWS rows of B.
+template <class Code, int ROWS>
+struct PackedTile {
+  typename Code::Row rows[ROWS];
+};
 
 constexpr int PACK_THREADS = 256;
 
 // A block a slab, and four threads a row.
-template <int ROWS, class Source>
-__global__ void __launch_bounds__(PACK_THREADS) pack(const Source source, Slab<ROWS>* __restrict__ slabs, int slabs_per_tile) {
+template <class Code, int ROWS, class Source>
+__global__ void __launch_bounds__(PACK_THREADS) pack(const Source source, PackedTile<Code, ROWS>* __restrict__ slabs, int slabs_per_tile) {
   const int tile = blockIdx.x / slabs_per_tile, step = threadIdx.x / 2 % 2, h = threadIdx.x % 2;
   const int first_k = blockIdx.x % slabs_per_tile * SLAB_K + step * STEP_K + 2 * h;
   constexpr int ROUNDS = ceil_div(4 * ROWS, PACK_THREADS);
@@ -93,67 +99,55 @@ __global__ void __launch_bounds__(PACK_THREADS) pack(const Source source, Slab<R
     Pack<uint32_t, 4> first, second;
 #pragma unroll
     for (int t = 0; t < 4; ++t) {
-      const Encoded encoded = encode_b(values[round][t][0], values[round][t][1]);
+      const Encoded encoded = Code::of_b(values[round][t][0], values[round][t][1]);
       first[t] = encoded.first, second[t] = encoded.second;
     }
-    slabs[blockIdx.x].rows[row].chunks[swizzled_chunk(STEP_CHUNKS * step + h, row)] = first;
-    if constexpr (STEP_CHUNKS == 4) slabs[blockIdx.x].rows[row].chunks[swizzled_chunk(4 * step + 2 + h, row)] = second;
+    slabs[blockIdx.x].rows[row].chunks[Code::swizzled_chunk(Code::STEP_CHUNKS * step + h, row)] = first;
+    if constexpr (!Code::NARROW) slabs[blockIdx.x].rows[row].chunks[Code::swizzled_chunk(4 * step + 2 + h, row)] = second;
   }
 }
 
 // slabs[tile * slabs_per_tile + k / SLAB_K] gets source(tile, row, k).
-template <int ROWS, class Source>
-Error pack_slabs(Source source, Slab<ROWS>* slabs, int64_t tiles, int slabs_per_tile, Stream stream) {
+template <class Code, int ROWS, class Source>
+Error pack_slabs(Source source, PackedTile<Code, ROWS>* slabs, int64_t tiles, int slabs_per_tile, Stream stream) {
   if (tiles * slabs_per_tile >> 31) return "cannot launch: an operand is too large";
-  return launch(pack<ROWS, Source>, dim3(tiles * slabs_per_tile), PACK_THREADS, 0, stream, source, slabs, slabs_per_tile);
+  return launch(pack<Code, ROWS, Source>, dim3(tiles * slabs_per_tile), PACK_THREADS, 0, stream, source, slabs, slabs_per_tile);
 }
 
-{% include "include/instructions.cu.j2" %}
-// A warp's M_TILES tiles of 16 rows. Lane 4g + t holds, in sums[m][j][2h + e], row g + 8h and column 8j + 2t + e.
-template <int M_TILES, int COLUMNS>
-struct Product {
+template <class Code, int M_TILES, int COLUMNS>
+struct Product : Accumulators<Code::ENGINE, M_TILES, COLUMNS> {
+  using Row = typename Code::Row;
+  using Accumulators<Code::ENGINE, M_TILES, COLUMNS>::sums;
+  static constexpr Arithmetic ARITHMETIC = Code::ARITHMETIC;
   static constexpr int N_TILES = COLUMNS / 8;
-  float sums[M_TILES][N_TILES][4];
   Fragment fragments[2][M_TILES];  // one step's are encoded while the tensor cores read the other's
 
-  template <class Visit>
-  DEVICE void for_each_sum(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < M_TILES * N_TILES * 4; ++i) visit(sums[i / 4 / N_TILES][i / 4 % N_TILES][i % 4]);
-  }
-
-  DEVICE void clear() { for_each_sum([](float& sum) { sum = 0.f, pin(sum); }); }
-
-  // a[m][h][i] is row g + 8h at k = 16 step + 4t + i. TURN alternates between 0 and 1, unless `finish` comes between.
+  // a[m][h][i] is row g + 8h at k = 16 step + 4t + i. BUFFER alternates between 0 and 1, unless `finish` comes between.
   // On return, all earlier steps have done with their slabs.
-  template <int TURN>
-  DEVICE void add(const SlabRow* b, const Pack<float, 4> (&a)[M_TILES][2], int step = TURN) {
+  template <int BUFFER>
+  DEVICE void add(const Row* b, const Pack<float, 4> (&a)[M_TILES][2], int step = BUFFER) {
 #pragma unroll
     for (int m = 0; m < M_TILES; ++m)
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
-        const Encoded encoded = encode_a(a[m][word % 2][word / 2 * 2], a[m][word % 2][word / 2 * 2 + 1]);
-        fragments[TURN][m].first[word] = encoded.first, fragments[TURN][m].second[word] = encoded.second;
+        const Encoded encoded = Code::of_a(a[m][word % 2][word / 2 * 2], a[m][word % 2][word / 2 * 2 + 1]);
+        fragments[BUFFER][m].first[word] = encoded.first, fragments[BUFFER][m].second[word] = encoded.second;
       }
-    accumulate(fragments[TURN], b, STEP_CHUNKS * step);
+    if constexpr (Code::ENGINE == Engine::wgmma) by_wgmma(fragments[BUFFER], b, Code::STEP_CHUNKS * step);
+    else if constexpr (Code::ENGINE == Engine::fma) by_fma(fragments[BUFFER], b, Code::STEP_CHUNKS * step);
+    else if constexpr (Code::NARROW) by_narrow_mma(fragments[BUFFER], b, Code::STEP_CHUNKS * step);
+    else by_mma(fragments[BUFFER], b, Code::STEP_CHUNKS * step);
   }
 
-{% if ENGINE == "wgmma" %}
-  // Before the sums are read.
-  DEVICE void finish() {
-    await_wgmmas<0>();
-    for_each_sum([](float& sum) { pin(sum); });
-  }
-
-  DEVICE void accumulate(Fragment (&a)[M_TILES], const SlabRow* b, int chunk) {
+  DEVICE void by_wgmma(Fragment (&a)[M_TILES], const Row* b, int chunk) {
     constexpr bool SPLIT = ARITHMETIC == Arithmetic::split_bf16;
 #pragma unroll
     for (int i = 0; i < 4 * M_TILES; ++i) {
       pin(a[i / 4].first[i % 4]);
       if constexpr (!is_half(ARITHMETIC)) pin(a[i / 4].second[i % 4]);
     }
-    for_each_sum([](float& sum) { pin(sum); });
-    const uint64_t first = matrix_at<sizeof(SlabRow)>(b->chunks + chunk), second = matrix_at<sizeof(SlabRow)>(b->chunks + chunk + 2);
+    this->pin_sums();
+    const uint64_t first = matrix_at<sizeof(Row)>(b->chunks + chunk), second = matrix_at<sizeof(Row)>(b->chunks + chunk + 2);
     begin_wgmmas();
 #pragma unroll
     for (int m = 0; m < M_TILES; ++m) {
@@ -164,20 +158,20 @@ struct Product {
     commit_wgmmas();
     await_wgmmas<1>();
   }
-{% elif ENGINE == "mma" %}
-  DEVICE void finish() {}
 
-  DEVICE void accumulate(const Fragment (&a)[M_TILES], const SlabRow* b, int chunk) {
+  DEVICE void by_narrow_mma(const Fragment (&a)[M_TILES], const Row* b, int chunk) {
     const int row = threadIdx.x % 8, matrix = threadIdx.x % 32 / 8;
-{% if narrow %}
 #pragma unroll
     for (int j = 0; j < N_TILES; j += 2) {
-      const auto words = load_matrices(&b[8 * min(j + matrix / 2, N_TILES - 1) + row].chunks[swizzled_chunk(chunk + matrix % 2, row)]);
+      const auto words = load_matrices(&b[8 * min(j + matrix / 2, N_TILES - 1) + row].chunks[Code::swizzled_chunk(chunk + matrix % 2, row)]);
 #pragma unroll
       for (int i = 0; i < 2 * M_TILES; ++i)
         if (j + i % 2 < N_TILES) mma_k16<ARITHMETIC>(sums[i / 2][j + i % 2], a[i / 2].first, words[i % 2 * 2], words[i % 2 * 2 + 1]);
     }
-{% else %}
+  }
+
+  DEVICE void by_mma(const Fragment (&a)[M_TILES], const Row* b, int chunk) {
+    const int row = threadIdx.x % 8, matrix = threadIdx.x % 32 / 8;
 #pragma unroll
     for (int j = 0; j < N_TILES; ++j) {
       const auto words = load_matrices(&b[8 * j + row].chunks[(chunk + matrix) ^ row]);
@@ -194,13 +188,10 @@ struct Product {
         times(a[m].first, 0);
       }
     }
-{% endif %}
   }
-{% else %}
-  DEVICE void finish() {}
 
   // A chunk holds one k from each lane of a quad, so the quad first shares its values of A.
-  DEVICE void accumulate(const Fragment (&a)[M_TILES], const SlabRow* b, int chunk) {
+  DEVICE void by_fma(const Fragment (&a)[M_TILES], const Row* b, int chunk) {
     static_assert(ARITHMETIC != Arithmetic::split_bf16, "split products are for the tensor cores");
     const int lane = threadIdx.x % 32;
 #pragma unroll
@@ -225,5 +216,4 @@ struct Product {
       }
     }
   }
-{% endif %}
 };

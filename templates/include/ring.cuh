@@ -1,14 +1,17 @@
-struct Ring {
-  SlabOfA a[STAGES];
-  SlabOfB b[STAGES];
+// STAGES pairs of tiles in shared memory, which some threads fill while READERS others work on them. A pair is full
+// after FILLERS arrivals. BY_THREADS says that those are not all TMA's. It follows pipeline.cuh.
+template <class TileA, class TileB, int STAGES, int READERS, int FILLERS, bool BY_THREADS = false, int CLUSTER = 1>
+struct RingOf {
+  TileA a[STAGES];
+  TileB b[STAGES];
   Barrier full[STAGES], empty[STAGES], landed[STAGES];  // the last is for a slab of B that is still to be encoded
 
   DEVICE void open() {
     if (threadIdx.x < STAGES) {
-      constexpr int WARPS = COMPUTING / 32;
-      full[threadIdx.x].init(BY_THREADS * COPYING + B_IN_BULK + ENCODING_WARPS);
+      constexpr int WARPS = READERS / 32;
+      full[threadIdx.x].init(FILLERS);
       landed[threadIdx.x].init(1);
-      empty[threadIdx.x].init((BY_THREADS ? COMPUTING : WARPS) + (CLUSTER - 1) * WARPS);
+      empty[threadIdx.x].init((BY_THREADS ? READERS : WARPS) + (CLUSTER - 1) * WARPS);
       publish_barriers();
     }
     CLUSTER > 1 ? cluster_sync() : __syncthreads();
