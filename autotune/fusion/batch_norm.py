@@ -1,4 +1,4 @@
-"""BatchNorm behind a producer: when a sink can take it, and what the sink needs to know."""
+"""BatchNorm behind a producer: when an epilogue can take it, and what the epilogue needs to know."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ def norm_parameters(norm: Op, around: Neighbourhood, stage: StageBuilder) -> dic
 
 
 def _counter(norm: Op, around: Neighbourhood) -> Value | None:
-    """The module's `num_batches_tracked`, where the sink is the one to count."""
+    """The module's `num_batches_tracked`, where the epilogue is the one to count."""
     mean = norm.arguments.get("running_mean")
     if mean is None or not mean.name.endswith(".running_mean"):
         return None

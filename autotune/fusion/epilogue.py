@@ -1,4 +1,4 @@
-"""What a producer of tiles can fuse behind itself: the Python side of templates/include/sinks."""
+"""What a producer of tiles can fuse behind itself: the Python side of templates/include/epilogue."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ PARTIAL_SECTOR_COST = 3  # in whole ones: it is read before it is written, and t
 
 @dataclass(frozen=True)
 class Needs:
-    """What a tail asks of the producer's tiles."""
+    """What an epilogue asks of the producer's tiles."""
 
     multiple: Triple = (1, 1, 1)  # of which the box is one
     whole_rows: bool = False
@@ -64,7 +64,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Tail:
+class Epilogue:
     """The steps that a tile goes through. A norm cuts them in two, and a reduction beyond the box ends them."""
 
     needs: Needs
@@ -107,14 +107,14 @@ class Tail:
         return (Knob("NORM", ("recompute", "store"), "recompute" if recomputed < stored else "store"),)
 
     def store_ms(self, box: Sequence[int], steps: Sequence[int] = (1, 1)) -> float:
-        """An estimate for what the tail moves through global memory, by which to compare boxes."""
+        """An estimate for what the epilogue moves through global memory, by which to compare boxes."""
         if not self.reduction:
             return self.last.store_ms(box, steps)
         return 0 if self.reduction["whole_planes"] else 2 * self.last.store_ms(box, steps, self.reduction["axes"])
 
 
 def tile_bytes(box: Sequence[int], oc_tile: int) -> int:
-    """`tail::TILE_BYTES`."""
+    """`epilogue::TILE_BYTES`."""
     return 4 * oc_tile * ((math.prod(box) + 3) // 8 * 8 + 4)
 
 
@@ -153,7 +153,7 @@ def _needs(links: Sequence[Link]) -> Needs:
     return Needs((d, h, w), "rows" in kinds, "channels" in kinds)
 
 
-def described(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder) -> Tail:
+def described(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder) -> Epilogue:
     """The links as the templates need them, from the convolution's bias on. Gives `stage` their tensors."""
     steps, later_steps = list[Parameters](), list[Parameters]()
     norm = reduction = None
@@ -171,7 +171,7 @@ def described(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder)
     norm_launches = (3 if stage.flags.get("training", True) else 1) if norm else 0
     images, launches = stage.size(links[0].op.result.shape[0]), 1 + norm_launches + bool(reduction)
     output, groups = links[-1].chain.result, links[0].op.arguments["groups"]
-    return Tail(_needs(links), images, groups, source, steps, norm, later_steps, shape, reduction, output, launches)
+    return Epilogue(_needs(links), images, groups, source, steps, norm, later_steps, shape, reduction, output, launches)
 
 
 def _shape(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder) -> Shape:

@@ -80,8 +80,8 @@ def _next(before: Link, around: Neighbourhood, *, may_norm: bool) -> Link | None
             if users <= {op, *(each for each in chain.ops if is_norm and not each.is_view)}:
                 keeps_axes = len(value.result.shape) == len(axes)
                 left = tuple(axis for axis in axes if keeps_axes or axis not in step.reduced)
-                own = [op, *counting_ops(op, around)] if is_norm else around.inseparable(op)
-                return Link(op, value, left, [*own, *chain.ops], chain, *step)
+                ops = [op, *counting_ops(op, around)] if is_norm else around.inseparable(op)
+                return Link(op, value, left, [*ops, *chain.ops], chain, *step)
     return None
 
 

@@ -98,8 +98,8 @@ class Space:
     def allows(self, config: Config) -> bool:
         """By the constraints of its variant alone, since a user may give a knob values that it does not list."""
         labels = ((variant, variant.knobs[0]) for variant in self.variants)
-        own = (variant for variant, label in labels if label.name != "VARIANT" or config["VARIANT"] in label.values)
-        return any(variant.allows(config) for variant in own)
+        named = (variant for variant, label in labels if label.name != "VARIANT" or config["VARIANT"] in label.values)
+        return any(variant.allows(config) for variant in named)
 
     def variant_of(self, config: Config) -> Variant:
         """By the first knob alone, so that it also works on a part of a configuration."""

@@ -17,7 +17,7 @@ def with_knobs(spaces: Mapping[str, Space], values: Mapping[str, Sequence[Any]])
     known = dict.fromkeys(
         knob.name for space in spaces.values() for variant in space.variants for knob in variant.knobs
     )
-    is_built_in = all(variant.template != "own" for space in spaces.values() for variant in space.variants)
+    is_built_in = all(variant.template != "custom" for space in spaces.values() for variant in space.variants)
     for name, given in values.items():
         if name not in known:
             raise InputError(f"There is no knob {name}. There are: {', '.join(known)}.")

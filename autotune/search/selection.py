@@ -91,7 +91,11 @@ class Selection:
         if judgement and judgement.shortfall and self._pytorch_competes:
             text = None
         template = next(
-            (stage.parameters["own"].template for stage in session.plan.stages.values() if "own" in stage.parameters),
+            (
+                stage.parameters["custom"].template
+                for stage in session.plan.stages.values()
+                if "custom" in stage.parameters
+            ),
             None,
         )
         return Winner(

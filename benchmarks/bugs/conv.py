@@ -20,7 +20,7 @@ SUBJECTS = {
 }
 MUTANTS = (
     Mutant("A patch is read before it has landed", "conv-chunks", "__syncthreads();  // this patch has landed", "//"),
-    Mutant("The sink takes a tile half written", "conv-chunks", "__syncthreads();  // the tile is whole", ""),
+    Mutant("The epilogue takes a tile half written", "conv-chunks", "__syncthreads();  // the tile is whole", ""),
     Mutant(
         "Padding takes the neighbouring row's values",
         "conv-chunks",

@@ -44,8 +44,8 @@ MUTANTS = (
     Mutant(
         "No barrier after the weights are loaded",
         "fma",
-        "  }\n  __syncthreads();\n\n  typename Sink",
-        "  }\n\n  typename Sink",
+        "  }\n  __syncthreads();\n\n  typename Epilogue",
+        "  }\n\n  typename Epilogue",
     ),
     Mutant("Padding is checked for rows only", "fma", " && unsigned(column) < unsigned(geometry.width));", ");"),
     Mutant("The batch size is compiled in", "fma", "images(args.batch)", "images(2)"),

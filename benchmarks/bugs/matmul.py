@@ -18,7 +18,9 @@ MUTANTS = (
         "if constexpr (SPLIT) wgmma<ARITHMETIC>(sums[m], a[m].first, second);",
         "",
     ),
-    Mutant("A slab is read before it has landed", "product-wgmma", "ring.full[turn.stage].wait(turn.parity);", ""),
+    Mutant(
+        "A k-tile is read before it has landed", "product-wgmma", "ring.full[cursor.stage].wait(cursor.parity);", ""
+    ),
     Mutant(
         "Carried sums are not given back",
         "product-wgmma",
@@ -26,7 +28,10 @@ MUTANTS = (
         "++i) {}",
     ),
     Mutant(
-        "The last, partial slab is left out", "product-fma", "return ceil_div(depth, SLAB);", "return depth / SLAB;"
+        "The last, partial k-tile is left out",
+        "product-fma",
+        "return ceil_div(depth, TILE_K);",
+        "return depth / TILE_K;",
     ),
     Mutant("Each part of a split sum gets the bias", "product-fma", "SPLIT > 1 ? sum : epilogue(", "epilogue("),
     Mutant(

@@ -126,7 +126,7 @@ Error describe_tensor(TensorMap& map, const T* base, const int64_t (&sizes)[RANK
     map.sizes[d] = sizes[d], map.strides[d] = strides[d], map.box[d] = box[d];
     valid &= sizes[d] > 0 && box[d] > 0 && box[d] <= 256 && (!d || strides[d] * sizeof(T) % 16 == 0);
   }
-  return valid ? nullptr : "cannot launch: the copy engine cannot address this tensor";
+  return valid ? nullptr : "cannot launch: TMA cannot address this tensor";
 }
 
 template <int RANK>

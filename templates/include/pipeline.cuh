@@ -46,7 +46,7 @@ struct Barrier {
   DEVICE void wait(int parity) { while (!has_passed(parity)) {} }
 };
 
-// Between ordinary writes to shared memory and reads of it by wgmma or the copy engine.
+// Between ordinary writes to shared memory and reads of it by wgmma or TMA.
 DEVICE void fence_async_proxy() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -88,7 +88,7 @@ DEVICE void pin(T*& global) {
   __builtin_assume(__isGlobal(global));
 }
 
-// The copy engine of sm_90. Addresses and sizes are multiples of 16 bytes.
+// sm_90's TMA. Addresses and sizes are multiples of 16 bytes.
 DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& landed) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&landed)) : "memory");
@@ -130,7 +130,7 @@ Error describe_tensor(TensorMap& map, const T* base, const int64_t (&sizes)[RANK
   int device = 0;
   cudaGetDevice(&device);
   cudaSetDevice(device);
-  return encoded() ? nullptr : "cannot launch: the copy engine cannot address this tensor";
+  return encoded() ? nullptr : "cannot launch: TMA cannot address this tensor";
 }
 
 // What lies outside the tensor arrives as zeros, and counts as bytes too. The box starts at a multiple of 16 bytes.
@@ -167,7 +167,7 @@ DEVICE void await_stored_boxes() { asm volatile("cp.async.bulk.wait_group.read %
 
 // A place in a ring of buffers. Its reader waits for `full` with `parity`, and its writer for `empty` with `parity ^ 1`.
 template <int STAGES>
-struct Turn {
+struct Cursor {
   int stage = 0, parity = 0;
 
   DEVICE void advance() {

@@ -2,8 +2,8 @@
 // It follows tensor_cores.cuh.
 //
 // A, the large operand, is handed over as floats in registers and is encoded here. B is encoded on every call by
-// `pack_slabs`, into the very bytes that the tensor cores read from shared memory, so a plain copy loads it.
-constexpr int STEP_K = 16, SLAB_K = 2 * STEP_K;
+// `pack_k_tiles`, into the very bytes that the tensor cores read from shared memory, so a plain copy loads it.
+constexpr int STEP_K = 16, PACKED_K = 2 * STEP_K;
 
 #ifdef __CUDACC__
 // An infinity becomes the largest finite value.
@@ -71,7 +71,7 @@ struct Encoding {
   }
 };
 
-// SLAB_K terms of ROWS rows of B.
+// PACKED_K terms of ROWS rows of B.
 template <class Code, int ROWS>
 struct PackedTile {
   typename Code::Row rows[ROWS];
@@ -79,11 +79,11 @@ struct PackedTile {
 
 constexpr int PACK_THREADS = 256;
 
-// A block a slab, and four threads a row.
+// A block a k-tile, and four threads a row.
 template <class Code, int ROWS, class Source>
-__global__ void __launch_bounds__(PACK_THREADS) pack(const Source source, PackedTile<Code, ROWS>* __restrict__ slabs, int slabs_per_tile) {
-  const int tile = blockIdx.x / slabs_per_tile, step = threadIdx.x / 2 % 2, h = threadIdx.x % 2;
-  const int first_k = blockIdx.x % slabs_per_tile * SLAB_K + step * STEP_K + 2 * h;
+__global__ void __launch_bounds__(PACK_THREADS) pack(const Source source, PackedTile<Code, ROWS>* __restrict__ k_tiles, int depth_in_tiles) {
+  const int tile = blockIdx.x / depth_in_tiles, step = threadIdx.x / 2 % 2, h = threadIdx.x % 2;
+  const int first_k = blockIdx.x % depth_in_tiles * PACKED_K + step * STEP_K + 2 * h;
   constexpr int ROUNDS = ceil_div(4 * ROWS, PACK_THREADS);
   float values[ROUNDS][4][2];
 #pragma unroll
@@ -102,16 +102,16 @@ __global__ void __launch_bounds__(PACK_THREADS) pack(const Source source, Packed
       const Encoded encoded = Code::of_b(values[round][t][0], values[round][t][1]);
       first[t] = encoded.first, second[t] = encoded.second;
     }
-    slabs[blockIdx.x].rows[row].chunks[Code::swizzled_chunk(Code::STEP_CHUNKS * step + h, row)] = first;
-    if constexpr (!Code::NARROW) slabs[blockIdx.x].rows[row].chunks[Code::swizzled_chunk(4 * step + 2 + h, row)] = second;
+    k_tiles[blockIdx.x].rows[row].chunks[Code::swizzled_chunk(Code::STEP_CHUNKS * step + h, row)] = first;
+    if constexpr (!Code::NARROW) k_tiles[blockIdx.x].rows[row].chunks[Code::swizzled_chunk(4 * step + 2 + h, row)] = second;
   }
 }
 
-// slabs[tile * slabs_per_tile + k / SLAB_K] gets source(tile, row, k).
+// k_tiles[tile * depth_in_tiles + k / PACKED_K] gets source(tile, row, k).
 template <class Code, int ROWS, class Source>
-Error pack_slabs(Source source, PackedTile<Code, ROWS>* slabs, int64_t tiles, int slabs_per_tile, Stream stream) {
-  if (tiles * slabs_per_tile >> 31) return "cannot launch: an operand is too large";
-  return launch(pack<Code, ROWS, Source>, dim3(tiles * slabs_per_tile), PACK_THREADS, 0, stream, source, slabs, slabs_per_tile);
+Error pack_k_tiles(Source source, PackedTile<Code, ROWS>* k_tiles, int64_t tiles, int depth_in_tiles, Stream stream) {
+  if (tiles * depth_in_tiles >> 31) return "cannot launch: an operand is too large";
+  return launch(pack<Code, ROWS, Source>, dim3(tiles * depth_in_tiles), PACK_THREADS, 0, stream, source, k_tiles, depth_in_tiles);
 }
 
 template <class Code, int M_TILES, int COLUMNS>
@@ -123,7 +123,7 @@ struct Product : Accumulators<Code::ENGINE, M_TILES, COLUMNS> {
   Fragment fragments[2][M_TILES];  // one step's are encoded while the tensor cores read the other's
 
   // a[m][h][i] is row g + 8h at k = 16 step + 4t + i. BUFFER alternates between 0 and 1, unless `finish` comes between.
-  // On return, all earlier steps have done with their slabs.
+  // On return, all earlier steps have done with their k-tiles.
   template <int BUFFER>
   DEVICE void add(const Row* b, const Pack<float, 4> (&a)[M_TILES][2], int step = BUFFER) {
 #pragma unroll

@@ -4,7 +4,7 @@ template <class TileA, class TileB, int STAGES, int READERS, int FILLERS, bool B
 struct RingOf {
   TileA a[STAGES];
   TileB b[STAGES];
-  Barrier full[STAGES], empty[STAGES], landed[STAGES];  // the last is for a slab of B that is still to be encoded
+  Barrier full[STAGES], empty[STAGES], landed[STAGES];  // the last is for a k-tile of B that is still to be encoded
 
   DEVICE void open() {
     if (threadIdx.x < STAGES) {
@@ -28,7 +28,7 @@ struct RingOf {
   }
 
   // A block has to outlive the copies that it has started, and the arrivals that others send it.
-  DEVICE void close(Turn<STAGES> turn) {
-    for (int i = 0; i < STAGES; ++i, turn.advance()) empty[turn.stage].wait(turn.parity ^ 1);
+  DEVICE void close(Cursor<STAGES> cursor) {
+    for (int i = 0; i < STAGES; ++i, cursor.advance()) empty[cursor.stage].wait(cursor.parity ^ 1);
   }
 };

@@ -56,7 +56,7 @@ STARTED = {
 def test_a_starter_is_right(tmp_path, device, name):
     (tmp_path / "new.cu.j2").write_text(starter(plan_of(STARTED[name])))
     export = Export(STARTED[name], device, template=Template.read(tmp_path / "new.cu.j2"), PER_THREAD=2)
-    assert list(export.plan.stages) == ["own_0"]
+    assert list(export.plan.stages) == ["custom_0"]
     for training in (True, False):
         export.model.train(training)
         export.ours.train(training)

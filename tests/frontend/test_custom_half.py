@@ -18,7 +18,7 @@ def test_a_starter_is_right_in_half_precision(tmp_path, device):
     problem = problem_of("self.f(x + x.relu())", "torch.randn(5, 1000)", "self.f = nn.LayerNorm(1000)")
     problem = replace(problem, dtype="bfloat16")
     (tmp_path / "new.cu.j2").write_text(starter(plan_of(problem)))
-    Export(problem, device, template=Template.read(tmp_path / "new.cu.j2"), family="own").agrees(tolerance=1e-2)
+    Export(problem, device, template=Template.read(tmp_path / "new.cu.j2"), family="custom").agrees(tolerance=1e-2)
 
 
 def swish(tmp_path, kind, opening=""):
@@ -30,15 +30,15 @@ def swish(tmp_path, kind, opening=""):
 
 def test_a_template_takes_any_type_as_element_and_no_other(tmp_path):
     problem, template = swish(tmp_path, "Element")
-    Export(problem, "cpu", template=template, family="own").agrees(tolerance=2e-2)
+    Export(problem, "cpu", template=template, family="custom").agrees(tolerance=2e-2)
     with pytest.raises(RuntimeError, match="a tensor keeps its type"):
-        Export(problem, "cpu", template=swish(tmp_path, "Float16")[1], family="own").agrees()
+        Export(problem, "cpu", template=swish(tmp_path, "Float16")[1], family="custom").agrees()
 
 
 @pytest.mark.nvcc
 def test_a_template_with_cudas_own_half_type_compiles_for_a_gpu(tmp_path):
     problem, template = swish(tmp_path, "__nv_bfloat16", "#include <cuda_bf16.h>")
-    [candidate] = candidates_of(with_template(plan_of(problem), template), family="own")
+    [candidate] = candidates_of(with_template(plan_of(problem), template), family="custom")
     source = candidate.source("cuda")
     (tmp_path / "kernel.cu").write_text(source.replace("x[i] / (1.f + __expf(-x[i])) * gain", "x[i] * gain"))
     command = ["nvcc", "-std=c++17", *CUDA_FLAGS, "-arch=sm_80", "-cubin", "kernel.cu"]

@@ -75,7 +75,7 @@ def test_a_configuration_says_where_it_runs(problem, family, knobs, ranges):
 def test_a_template_of_the_users_has_no_known_limit(tmp_path):
     (tmp_path / "own.cu.j2").write_text(starter(plan_of(POOL)))
     [stage] = with_template(plan_of(POOL), Template.read(tmp_path / "own.cu.j2")).stages.values()
-    assert (stage.template, architectures(stage, nearest(stage, {}))) == ("own", [(0, None)])
+    assert (stage.template, architectures(stage, nearest(stage, {}))) == ("custom", [(0, None)])
 
 
 @pytest.mark.parametrize("capability", [75, 86, 90, 120])
@@ -97,7 +97,7 @@ def test_no_cluster_is_larger_than_the_gpu_takes(capability, largest):
 @pytest.mark.nvcc
 def test_bfloat16_compiles_for_sm_75(tmp_path):
     stages = plan_of(EVERY_FAMILY).on(target(75)).stages
-    assert {stage.template for stage in stages.values()} == families().keys() - {"matmul", "own"}
+    assert {stage.template for stage in stages.values()} == families().keys() - {"matmul", "custom"}
     # One file, since starting nvcc takes longer than a kernel does.
     source = prelude("cuda") + "#undef EXPORTED\n#define EXPORTED\n"
     for name, stage in stages.items():

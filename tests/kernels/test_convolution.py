@@ -54,7 +54,7 @@ def test_one_and_three_dimensions_with_a_norm(device, knobs, layer, shape):
 
 
 @VARIANTS
-def test_sizes_that_vary_and_operands_in_the_tail(device, knobs):
+def test_sizes_that_vary_and_operands_in_the_epilogue(device, knobs):
     inputs = (
         "x := torch.randn(2, 4, *torch.randint(12, 24, (2,), device='cpu').tolist()), torch.randn(2, 6, *x.shape[2:])"
     )

@@ -1,4 +1,4 @@
-"""What templates/include/sinks does with a convolution's tiles."""
+"""What templates/include/epilogue does with a convolution's tiles."""
 
 import math
 
@@ -43,7 +43,7 @@ def with_special_values(x):
     ],
     ids=["pools", "depth", "planes"],
 )
-def test_tails_that_shrink_the_output(device, layers, forward, shape):
+def test_epilogues_that_shrink_the_output(device, layers, forward, shape):
     export = fused(device, layers, forward, shape)
     export.agrees()
     x = with_special_values(export.inputs[0])
@@ -69,7 +69,7 @@ def test_a_stored_batch_norm_tracks_its_statistics_and_uses_them_in_eval(device)
 
 
 @pytest.mark.parametrize("knob", ["recompute", "store"])
-def test_a_group_norm_whose_tail_reads_its_input_at_sizes_that_vary(device, knob):
+def test_a_group_norm_whose_epilogue_reads_its_input_at_sizes_that_vary(device, knob):
     layers, shape = (
         "Conv3d(2, 12, 1); self.norm = nn.GroupNorm(3, 12)",
         "2, 2, 3, *torch.randint(6, 14, (2,), device='cpu').tolist()",

@@ -10,7 +10,7 @@ from tests.helpers.harness import Export, layouts_of, problem_of
 # The forward, its layers, the input's shape, and knobs. Those that split their work also use a workspace.
 FAMILIES = {
     "conv": ("self.f(x)", "nn.ConvTranspose2d(16, 8, 3, stride=2)", "3, 16, 3, 5", {}),
-    "conv-tail": (
+    "conv-epilogue": (
         "F.max_pool2d(self.f(x), 2).softmax(1)",
         "nn.Sequential(nn.Conv2d(16, 8, 3), nn.GroupNorm(2, 8))",
         "3, 16, 6, 7",
@@ -89,7 +89,7 @@ LARGE = {
     "conv-direct-mma": ("self.f(x)", "nn.Conv2d(1, 1, 1)", "1, 1024, 1024", {"VARIANT": "mma"}),
     "conv-direct-fma": ("self.f(x)", "nn.Conv2d(1, 1, 1)", "1, 1024, 1024", {"VARIANT": "fma"}),
     "conv": ("self.f(x)", "nn.Conv2d(16, 16, 3, padding=1, groups=2)", "16, 256, 256", {}),
-    "conv-tail": ("self.f(x).softmax(1)", "nn.ConvTranspose2d(16, 16, 3, padding=1)", "16, 256, 256", {}),
+    "conv-epilogue": ("self.f(x).softmax(1)", "nn.ConvTranspose2d(16, 16, 3, padding=1)", "16, 256, 256", {}),
     "matmul": ("self.f(x)", "nn.Linear(256, 256)", "16, 256, 256", {}),
     "matmul-half": ("self.f(x)", "nn.Linear(256, 256)", "16, 256, 256", {}),
 }

@@ -29,7 +29,7 @@ LAYERS = {
     "transposed-3d": ("ConvTranspose3d(3, 16, 3, stride=2, padding=1)", "2, 3, 4, 5, 8"),
     "transposed-3d-unit": ("ConvTranspose3d(16, 8, (2, 3, 3), padding=(0, 3, 1))", "1, 16, 3, 9, 6"),
 }
-SIZES_OF_A_RING = ("CHUNK_SLABS", " CHUNK", " STAGES")
+SIZES_OF_A_RING = ("CHUNK_K_TILES", " CHUNK", " STAGES")
 
 
 def layer_problem(name, forward="self.conv(x)"):
@@ -90,8 +90,8 @@ def test_weights_that_do_not_fit_go_round_a_ring(device, knobs, layer):
     is_ampere = target_of(device).capability != 90 and knobs["VARIANT"] != "plain"
     problem = problem_of("self.conv(x)", "torch.randn(3, 40, 9, 10)", f"self.conv = nn.{layer}")
     export = fused(problem, device, **(knobs | {"ENGINE": "mma"} if is_ampere else knobs))
-    slabs, chunks, stages = (int(re.search(rf"{name} = (\d+)", export.text)[1]) for name in SIZES_OF_A_RING)
-    assert stages < slabs * -(-40 // chunks)
+    k_tiles, chunks, stages = (int(re.search(rf"{name} = (\d+)", export.text)[1]) for name in SIZES_OF_A_RING)
+    assert stages < k_tiles * -(-40 // chunks)
     agrees_exactly(export)
 
 

@@ -15,7 +15,7 @@ from tests.helpers.harness import Export, nearest, outline, problem_of, stage_of
 
 WGMMA, IN_PLACE, MMA, FMA = ({"VARIANT": name} for name in ("wgmma", "wgmma_in_place", "mma", "fma"))
 THREADS = {"COPIES": "threads"}
-# The forward, the shapes of x and y, and knobs. A is streamed either way round, by the copy engine and by threads.
+# The forward, the shapes of x and y, and knobs. A is streamed either way round, by TMA and by threads.
 CASES = {
     "linear": ("F.gelu(F.linear(x, y, y[:, 0]))", "(133, 164), (270, 164)", WGMMA | {"TILE_N": 256, "CARRY": 128}),
     "transposed": ("(x.T @ y).triu(1) * 2", "(70, 300), (70, 37)", WGMMA | {"M_TILES": 2, "STAGES": 2, "GROUP": 1}),
@@ -47,11 +47,11 @@ def export_of(problem, device, knobs, beside=""):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_product_and_its_tail_are_one_stage_that_agrees(device, case):
+def test_a_product_and_its_epilogue_are_one_stage_that_agrees(device, case):
     forward, shapes, knobs = CASES[case]
     export = export_of(product(forward, shapes), device, knobs)
     assert len(export.plan.stages) == 1
-    assert ("encode_slabs" in export.text) == case.startswith("in-place")
+    assert ("encode_k_tiles" in export.text) == case.startswith("in-place")
     export.agrees()
     if case == "linear":
         x, y = export.inputs

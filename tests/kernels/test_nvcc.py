@@ -19,12 +19,12 @@ VARYING_CONVOLUTION = problem_of(
     "self.conv, self.norm = nn.Conv2d(12, 12, 5, padding=2), nn.BatchNorm2d(12, momentum=None)",
 )
 DEPTHWISE = problem_of("self.f(x)", "torch.rand(2, 8, 30, 32)", "self.f = nn.Conv2d(8, 8, 3, padding=1, groups=8)")
-LONG_TAIL = problem_of(
+LONG_EPILOGUE = problem_of(
     "F.max_pool3d(self.norm(self.rows(self.conv(x))), 2).softmax(1).mean(2)",
     "torch.rand(2, 2, 4, 4, 14)",
     "self.conv, self.rows, self.norm = nn.Conv3d(2, 8, 1), nn.LayerNorm(14), nn.GroupNorm(2, 8)",
 )
-NORMED_TAIL = problem_of(
+NORMED_EPILOGUE = problem_of(
     "self.norm(self.conv(x))", "torch.rand(2, 2, 99)", "self.conv, self.norm = nn.Conv1d(2, 8, 1), nn.BatchNorm1d(8)"
 )
 TRANSPOSED = problem_of("self.f(x)", "torch.rand(2, 40, 9, 12)", "self.f = nn.ConvTranspose2d(40, 16, 3, stride=2)")
@@ -48,9 +48,12 @@ VARIANTS = {
         {"ENGINE": "mma"},
     ),
     "conv-direct-73-half": (replace(Problem.read(PROBLEMS / "73.py"), dtype="float16"), {"VARIANT": "mma"}),
-    "conv-tail-reloaded": (LONG_TAIL, {"VARIANT": "plain", "NORM": "store"}),
-    "conv-tail-half": (replace(LONG_TAIL, dtype="float16"), {"VARIANT": "single", "ENGINE": "mma", "NORM": "store"}),
-    "conv-tail-in-place": (NORMED_TAIL, {"VARIANT": "plain", "NORM": "store"}),
+    "conv-epilogue-reloaded": (LONG_EPILOGUE, {"VARIANT": "plain", "NORM": "store"}),
+    "conv-epilogue-half": (
+        replace(LONG_EPILOGUE, dtype="float16"),
+        {"VARIANT": "single", "ENGINE": "mma", "NORM": "store"},
+    ),
+    "conv-epilogue-in-place": (NORMED_EPILOGUE, {"VARIANT": "plain", "NORM": "store"}),
     "matmul-wgmma": (LINEAR, {"VARIANT": "wgmma", "STORES": "evicted"}),
     "matmul-in-place": (
         problem_of("x @ x.T", "torch.rand(64, 4096)"),
@@ -107,4 +110,4 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
 
 
 def test_no_family_is_left_out():
-    assert {candidate_of(variant).stage.template for variant in VARIANTS} == families().keys() - {"own"}
+    assert {candidate_of(variant).stage.template for variant in VARIANTS} == families().keys() - {"custom"}

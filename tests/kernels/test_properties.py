@@ -107,12 +107,12 @@ def test_products(device, chain, sizes, transposes_left, transposes_right, seed)
     drawn(problem_of(forward, f"torch.randn{left_shape}", layers), device, seed, "matmul").agrees(tolerance=3e-4)
 
 
-TAILS = ["x", "x.softmax(1)", "x.amax(1)", "x.mean({space})", "F.max_pool{rank}d(x, 2)", "F.group_norm(x, 2)"]
+EPILOGUES = ["x", "x.softmax(1)", "x.amax(1)", "x.mean({space})", "F.max_pool{rank}d(x, 2)", "F.group_norm(x, 2)"]
 
 
 @settings(QUICK, max_examples=4)
-@given(st.sampled_from(["Conv", "ConvTranspose"]), st.integers(1, 3), st.sampled_from(TAILS), seeds, st.data())
-def test_layers_of_any_rank_with_a_tail(device, kind, rank, tail, seed, data):
+@given(st.sampled_from(["Conv", "ConvTranspose"]), st.integers(1, 3), st.sampled_from(EPILOGUES), seeds, st.data())
+def test_layers_of_any_rank_with_an_epilogue(device, kind, rank, epilogue, seed, data):
     def each_axis(low, high):
         return data.draw(st.tuples(*[st.integers(low, high)] * rank))
 
@@ -121,6 +121,6 @@ def test_layers_of_any_rank_with_a_tail(device, kind, rank, tail, seed, data):
     geometry = f"{each_axis(1, 3)}, {each_axis(1, 2)}, {each_axis(0, 1)}, dilation={each_axis(1, 2)}, groups={groups}"
     layer = f"self.conv = nn.{kind}{rank}d({groups * inputs}, {groups * outputs * 2}, {geometry})"
     shape = (2, groups * inputs, *each_axis(8, 8 + 120 // rank**3))
-    forward = f"x = self.conv(x).tanh()\nreturn {tail.format(rank=rank, space=tuple(range(2, 2 + rank)))}"
+    forward = f"x = self.conv(x).tanh()\nreturn {epilogue.format(rank=rank, space=tuple(range(2, 2 + rank)))}"
     beside = "reduce" * (groups > 1)  # no box holds the channels of two groups
     drawn(problem_of(forward, f"torch.randn{shape}", layer), device, seed, "conv", beside).agrees(tolerance=3e-4)

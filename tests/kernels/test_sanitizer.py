@@ -16,7 +16,7 @@ NORMED = problem_of(
     "torch.rand(1300, 5, 7, 9)",
     "self.conv, self.norm = nn.Conv2d(5, 20, 3, padding=1), nn.BatchNorm2d(20)",
 )
-TAILS = problem_of(
+EPILOGUES = problem_of(
     "F.max_pool3d(self.norm(self.rows(self.conv(x))), 2).softmax(1).mean((2, 3, 4))",
     "torch.rand(9, 3, 7, 9, 15)",
     "self.conv, self.rows, self.norm = nn.Conv3d(3, 12, 3), nn.LayerNorm(13), nn.GroupNorm(2, 12)",
@@ -57,8 +57,8 @@ CASES = {
     "conv-series": ("conv", LAYERS, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
     "conv-borrowing": ("conv", BORROWING, {"VARIANT": "single"}),
     "conv-direct-half": ("conv", replace(NORMED, dtype="bfloat16"), {"VARIANT": "mma", "WAVES": 1}),
-    "conv-tails-half": ("conv", replace(TAILS, dtype="float16"), {"NORM": "store"}),
-    "conv-tails": ("conv", TAILS, {"NORM": "store"}),
+    "conv-epilogues-half": ("conv", replace(EPILOGUES, dtype="float16"), {"NORM": "store"}),
+    "conv-epilogues": ("conv", EPILOGUES, {"NORM": "store"}),
     "matmul-mma": ("matmul", PRODUCT, {"VARIANT": "mma", "COPIES": "threads", "STAGES": 2, "SPLIT": 2}),
     "matmul-wgmma": ("matmul", PRODUCT, {"VARIANT": "wgmma", "STAGES": 2}),
     "matmul-odd": ("matmul", ODD_PRODUCT, {"VARIANT": "wgmma", "STAGES": 2, "SPLIT": 1}),

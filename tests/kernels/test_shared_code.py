@@ -1,4 +1,4 @@
-"""The products and the pipeline of templates/include take their shapes as parameters, so one kernel can have several."""
+"""The products and the pipeline of templates/include take shapes as parameters, so one kernel can have several."""
 
 import subprocess
 from pathlib import Path

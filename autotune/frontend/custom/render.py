@@ -35,7 +35,7 @@ class _MarkLines(Extension):
 
 
 def render(own: "CustomKernel", config: Config) -> dict[str, Any]:
-    """What templates/own/kernel.cu.j2 needs. Includes are lifted out, as the rest goes into a namespace."""
+    """What templates/custom/kernel.cu.j2 needs. Includes are lifted out, as the rest goes into a namespace."""
     template = own.template
     file = json.dumps(re.sub(r"[^\w.+-]", "_", template.path.name, flags=re.ASCII))
     code = [

@@ -83,9 +83,9 @@ def _cover(graph: Graph, template: Template) -> Cover:
             f"a template makes one tensor, but its operations give: {', '.join(sorted(results)) or 'nothing'}. "
             f"List those that it replaces, as in replaces = {names[:2]}. The model has: {', '.join(names)}.",
         )
-    stage = StageBuilder("own", graph)
+    stage = StageBuilder("custom", graph)
     own = _bind(stage, ops, template)
-    finished = stage.finish(ops, {"own": own}, launches=len(own.launches))
+    finished = stage.finish(ops, {"custom": own}, launches=len(own.launches))
     return Cover(graph, tuple(finished if op is ops[-1] else op for op in graph.ops if op not in ops[:-1]))
 
 

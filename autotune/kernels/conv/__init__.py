@@ -63,9 +63,9 @@ def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | No
     stage = StageBuilder("conv", around.graph)
     stage.tensor("x", place.tensor if place else x)
     stage.tensor("weight", weight)
-    tail = described(links, around, stage)
+    epilogue = described(links, around, stage)
     # Pooling drops what fills no window.
-    used = tail.source if tail.needs.whole_rows else tail.used
+    used = epilogue.source if epilogue.needs.whole_rows else epilogue.used
     axes = tuple(replace(axis, outputs=size) for axis, size in zip(axes, used.largest[2:], strict=True))
     parameters = {
         **asdict(replace(layer, axes=axes)),
@@ -74,19 +74,19 @@ def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | No
         "batch": stage.size(x.shape[0]),
         "in_sizes": [stage.size(size) for size in (1, 1, *x.shape[2:])[-3:]],
         "out_sizes": used.extent,
-        "tail": tail,
-        "norm": tail.norm,
+        "epilogue": epilogue,
+        "norm": epilogue.norm,
         "has_gemm": has_gemm,
         "direct": direct.described(layer, links, around, stage) if has_direct else None,
     }
     ops = around.in_order([*views.ops, *filter(None, [padding]), *(each for link in links for each in link.ops)])
-    made = stage.finish(ops, parameters, outputs=[tail.output], layer=weight.shape)
+    made = stage.finish(ops, parameters, outputs=[epilogue.output], layer=weight.shape)
     return replace(made, launches=direct.launches(made) if _is_direct_first(made) else _gemm_launches(made))
 
 
 def space(stage: Stage, target: Target) -> Space:
-    layer, tail = Layer.of(stage.parameters), stage.parameters["tail"]
-    gemms = gemm_variants(layer, tail, target, stage.dtype) if stage.parameters["has_gemm"] else ()
+    layer, epilogue = Layer.of(stage.parameters), stage.parameters["epilogue"]
+    gemms = gemm_variants(layer, epilogue, target, stage.dtype) if stage.parameters["has_gemm"] else ()
     directs = direct.variants(stage, target) if stage.parameters["direct"] else ()
     return Space((*directs, *gemms) if _is_direct_first(stage) else (*gemms, *directs))
 
@@ -111,17 +111,17 @@ def launches(stage: Stage, config: Config) -> int:
 
 
 def launches_on(stage: Stage, config: Config, target: Target) -> bool:
-    """One block has to fit, with as many slabs of weights as were compiled in."""
+    """One block has to fit, with as many k-tiles of weights as were compiled in."""
     if config["VARIANT"] in direct.VARIANTS:
         return Space(direct.variants(stage, target)).allows({**config, "MIN_BLOCKS": 1})
     tiling = _tilings(stage).of(config)
     assert tiling
-    slabs = tiling.stages(int(config["MIN_BLOCKS"]), int(config["SHARED_KB"]) << 10)
-    return config["ENGINE"] in engines_of(target) and tiling.stages(1, target.shared_bytes) >= slabs
+    k_tiles = tiling.stages(int(config["MIN_BLOCKS"]), int(config["SHARED_KB"]) << 10)
+    return config["ENGINE"] in engines_of(target) and tiling.stages(1, target.shared_bytes) >= k_tiles
 
 
 def _tilings(stage: Stage) -> Tilings:
-    return tilings_of(Layer.of(stage.parameters), stage.parameters["tail"].needs)
+    return tilings_of(Layer.of(stage.parameters), stage.parameters["epilogue"].needs)
 
 
 def _is_direct_first(stage: Stage) -> bool:
@@ -131,14 +131,14 @@ def _is_direct_first(stage: Stage) -> bool:
 
 def _gemm_launches(stage: Stage) -> int:
     """The first packs the weights."""
-    return int(1 + stage.parameters["tail"].launches + _borrows(stage))
+    return int(1 + stage.parameters["epilogue"].launches + _borrows(stage))
 
 
 def _borrows(stage: Stage) -> bool:
     """Where PyTorch may need no memory but the output: with few channels, cuDNN often has no workspace."""
-    layer, tail = Layer.of(stage.parameters), stage.parameters["tail"]
+    layer, epilogue = Layer.of(stage.parameters), stage.parameters["epilogue"]
     weights = layer.groups * layer.inputs * layer.outputs * sum(layer.taps)
-    is_large = math.prod(tail.source.largest) >= 2 * BORROWING_RATIO * weights
+    is_large = math.prod(epilogue.source.largest) >= 2 * BORROWING_RATIO * weights
     return len(stage.ops) == 1 and is_large and layer.inputs * max(layer.taps) <= BORROWING_TERMS
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from autotune.fusion.epilogue import BYTES_PER_MS
 from autotune.fusion.space import SMS, ceil_div
-from autotune.kernels.conv.tiling import SLAB_ROW_BYTES, STEP_K, Tiling
+from autotune.kernels.conv.tiling import ROW_BYTES, STEP_K, Tiling
 
 CLOCKS_PER_MS = 1.7e6
 SHORT_RUN = 18  # floats: memory moves runs of this length at half its speed
@@ -37,8 +37,8 @@ class Load(NamedTuple):
 
         instructions = 20 + 16 * split + 16 * bool(tiling.chunk % STEP_K)
         instructions += (20 if self.is_resident else 40) // tiling.m_tiles
-        gathering, tail = products * instructions + patches / tiling.vec / 70, self.outputs / 8
-        issue = gathering + tail + tiling.warps * (25 + 30 / tiling.boxes)
+        gathering, epilogue = products * instructions + patches / tiling.vec / 70, self.outputs / 8
+        issue = gathering + epilogue + tiling.warps * (25 + 30 / tiling.boxes)
 
         read_ms = tiling.layer.input_bytes / BYTES_PER_MS * _slowdown(tiling.input_run)
         dram = 0.56 * (read_ms + store_ms * _slowdown(tiling.output_run)) * CLOCKS_PER_MS / self.boxes_an_sm
@@ -47,7 +47,7 @@ class Load(NamedTuple):
         waits = (740 + patches / tiling.chunks / 175) / tiling.boxes + 136 * tiling.chunks
         chain = self.steps * (133 + 84 * tiling.m_tiles) + 50 * self.drains
         alone = waits + math.hypot(tensor, shared, gathering, chain)
-        alone += math.hypot(tail * max(1, 10 / tiling.warps), 0.4 * dram)
+        alone += math.hypot(epilogue * max(1, 10 / tiling.warps), 0.4 * dram)
         # The blocks of a series fall into step, and so overlap less.
         clocks = math.hypot(tensor, shared, issue, dram, l2, alone / self.blocks) * (1 + math.log2(tiling.boxes) / 40)
         return (clocks * self.boxes_an_sm + alone * tiling.boxes / 2) / CLOCKS_PER_MS
@@ -57,9 +57,9 @@ def load_of(tiling: Tiling, blocks: int, stages: int) -> Load:
     layer, share = tiling.layer, tiling.chunks / len(tiling.steps)
     kinds = layer.groups * ceil_div(layer.outputs, tiling.oc_tile) * len(tiling.steps)
     boxes = layer.images * math.prod(map(ceil_div, (axis.positions for axis in layer.axes), tiling.sides))
-    is_resident = stages >= tiling.chunks * max(tiling.slabs)
+    is_resident = stages >= tiling.chunks * max(tiling.k_tiles)
     phases = [steps for each in tiling.steps for steps in each if steps]
-    weight_bytes = share * sum(tiling.slabs) * tiling.oc_tile * SLAB_ROW_BYTES
+    weight_bytes = share * sum(tiling.k_tiles) * tiling.oc_tile * ROW_BYTES
     return Load(
         tiling,
         blocks,
@@ -68,7 +68,7 @@ def load_of(tiling: Tiling, blocks: int, stages: int) -> Load:
         drains=share * sum(1 + (steps > 1 and steps % 2) for steps in phases),
         is_resident=is_resident,
         weight_bytes=weight_bytes / (tiling.boxes if is_resident else 1),
-        patch_bytes=share * sum(map(bool, tiling.slabs)) * 4 * tiling.chunk * tiling.patch_words,
+        patch_bytes=share * sum(map(bool, tiling.k_tiles)) * 4 * tiling.chunk * tiling.patch_words,
         outputs=math.prod(tiling.box) * tiling.oc_tile,
     )
 

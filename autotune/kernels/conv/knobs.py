@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from autotune.fusion.epilogue import Needs, Tail
+from autotune.fusion.epilogue import Epilogue, Needs
 from autotune.fusion.space import Knob, Target, Variant, ceil_div, round_up
 from autotune.kernels.conv.estimate import Load, load_of
 from autotune.kernels.conv.layer import Layer
@@ -25,7 +25,7 @@ class Option(NamedTuple):
 
 
 class Tilings:
-    """Those of a layer that meet the needs of a tail."""
+    """Those of a layer that meet the needs of an epilogue."""
 
     def __init__(self, layer: Layer, needs: Needs) -> None:
         self.layer, self.needs = layer, needs
@@ -112,11 +112,11 @@ def engines_of(target: Target) -> list[str]:
     return [*["wgmma"] * (target.capability == 90), "mma", "fma"] if target.capability >= 80 else []
 
 
-def gemm_variants(layer: Layer, tail: Tail, target: Target, dtype: str) -> tuple[Variant, ...]:
-    tilings, shared_kb = tilings_of(layer, tail.needs), target.shared_bytes >> 10
+def gemm_variants(layer: Layer, epilogue: Epilogue, target: Target, dtype: str) -> tuple[Variant, ...]:
+    tilings, shared_kb = tilings_of(layer, epilogue.needs), target.shared_bytes >> 10
     is_half = dtype != "float32"
     unsplit = [dtype] if is_half else [target.reference_arithmetic] * (target.reference_arithmetic != "float32")
-    store_ms = cache(tail.store_ms)
+    store_ms = cache(epilogue.store_ms)
     rated = (
         (option.load.ms(split=not unsplit, store_ms=store_ms(option.tiling.box, option.tiling.gaps)), option)
         for option in tilings.options(shared_kb << 10)
@@ -133,22 +133,22 @@ def gemm_variants(layer: Layer, tail: Tail, target: Target, dtype: str) -> tuple
             if not tiling or not knobs["SHARED_KB"] <= shared_kb or knobs["MIN_BLOCKS"] < 1:
                 return False
             fits = tiling.stages(knobs["MIN_BLOCKS"], knobs["SHARED_KB"] << 10)
-            return bool(fits and tail.allows(tiling.box, tiling.oc_tile, tiling.gaps))
+            return bool(fits and epilogue.allows(tiling.box, tiling.oc_tile, tiling.gaps))
 
         label = Knob("VARIANT", (name,), name)
-        own = [option for option in promising if option.knobs["BOXES"] in boxes]
-        if not own or not arithmetics or not engines_of(target):
+        fitting = [option for option in promising if option.knobs["BOXES"] in boxes]
+        if not fitting or not arithmetics or not engines_of(target):
             return Variant((label,), lambda knobs: False)
         values = tilings.values | {"BOXES": boxes, "MIN_BLOCKS": MIN_BLOCKS}
         for knob, most in MOST_VALUES.items():
-            values[knob] = tuple(sorted(list(dict.fromkeys(option.knobs[knob] for option in own))[:most]))
+            values[knob] = tuple(sorted(list(dict.fromkeys(option.knobs[knob] for option in fitting))[:most]))
         knobs = (
             label,
             Knob("ENGINE", tuple(engines), engines[0]),
             Knob("ARITHMETIC", tuple(arithmetics), arithmetics[0]),
-            *(Knob(knob, options, own[0].knobs[knob]) for knob, options in values.items()),
+            *(Knob(knob, options, fitting[0].knobs[knob]) for knob, options in values.items()),
             Knob("SHARED_KB", (shared_kb,), shared_kb),
-            *tail.knobs(own[0].load.ms(split=not unsplit, store_ms=0)),
+            *epilogue.knobs(fitting[0].load.ms(split=not unsplit, store_ms=0)),
         )
         runners_up = [option.knobs for option in favourites if option.knobs["BOXES"] in boxes and name != "plain"]
         return Variant(knobs, allows, runners_up=tuple(runners_up[1:]))

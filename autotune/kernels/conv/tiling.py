@@ -9,7 +9,7 @@ from autotune.fusion.epilogue import tile_bytes
 from autotune.fusion.space import REGISTERS_PER_SM, THREADS_PER_SM, ceil_div, round_up
 from autotune.kernels.conv.layer import Layer, Reach
 
-STEP_K, SLAB_K, SLAB_ROW_BYTES = 16, 32, 128
+STEP_K, TILE_K, ROW_BYTES = 16, 32, 128
 RESERVED_BYTES = 1024
 FEWEST_STAGES, MOST_STAGES, SMALL_WEIGHTS = 3, 8, 32 << 10
 
@@ -85,7 +85,7 @@ class Tiling:
         return [[ceil_div(self.chunk * taps, STEP_K) for taps in phases] for phases in sets]
 
     @cached_property
-    def slabs(self) -> list[int]:
+    def k_tiles(self) -> list[int]:
         """Of one chunk, for each set of phases."""
         return [sum(ceil_div(steps, 2) for steps in phases) for phases in self.steps]
 
@@ -100,16 +100,16 @@ class Tiling:
         return self.sums + 18 * self.m_tiles + 28
 
     def stages(self, blocks: int, shared_bytes: int) -> int:
-        """The slabs of weights in shared memory, with that many blocks an SM. 0 where they do not fit."""
+        """The k-tiles of weights in shared memory, with that many blocks an SM. 0 where they do not fit."""
         threads = 32 * self.warps * blocks
         if threads > THREADS_PER_SM or self.registers > min(255, REGISTERS_PER_SM // threads // 8 * 8):
             return 0
-        offsets = 4 * max(self.slabs) * (SLAB_K if self.chunk % STEP_K else 2)
+        offsets = 4 * max(self.k_tiles) * (TILE_K if self.chunk % STEP_K else 2)
         room = (shared_bytes + RESERVED_BYTES) // blocks // 128 * 128 - RESERVED_BYTES - offsets - 16 * MOST_STAGES - 32
         tile, patches = tile_bytes(self.box, self.oc_tile), 4 * min(2, self.chunks) * (self.chunk * self.pitch + 4)
-        slab, needed = self.oc_tile * SLAB_ROW_BYTES, self.chunks * max(self.slabs)
-        fitting = (room - patches - tile * (self.boxes > 1)) // slab if tile <= room else 0
-        if needed <= fitting and (self.boxes > 1 or needed * slab <= SMALL_WEIGHTS or needed <= MOST_STAGES):
+        k_tile, needed = self.oc_tile * ROW_BYTES, self.chunks * max(self.k_tiles)
+        fitting = (room - patches - tile * (self.boxes > 1)) // k_tile if tile <= room else 0
+        if needed <= fitting and (self.boxes > 1 or needed * k_tile <= SMALL_WEIGHTS or needed <= MOST_STAGES):
             return needed
         return min(fitting, MOST_STAGES) if fitting >= FEWEST_STAGES else 0
 
@@ -128,7 +128,7 @@ class Tiling:
                 bundles, key=lambda size: ceil_div(places * self.chunk // size, 32 * self.warps) * (8 + size)
             ),
             "pitch": self.pitch,
-            "chunk_slabs": max(self.slabs),
+            "chunk_k_tiles": max(self.k_tiles),
             "pads_k": any(self.chunk * taps % STEP_K for taps in self.layer.taps),
             "stages": self.stages(blocks, shared_bytes),
         }

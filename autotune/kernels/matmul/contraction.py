@@ -116,7 +116,7 @@ def _einsum(op: Op) -> tuple[Factor, Factor, Labels, None] | None:
         return [*before, *range(len(before + after) - len(value.shape) if dots else 0, 0), *after]
 
     first, second = (
-        Factor(value, labels(own, value)) for own, value in zip(given.split(","), op.operands, strict=True)
+        Factor(value, labels(letters, value)) for letters, value in zip(given.split(","), op.operands, strict=True)
     )
     return first, second, labels(kept, op.result), None
 

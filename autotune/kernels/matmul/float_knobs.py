@@ -12,7 +12,7 @@ from autotune.kernels.matmul.operand import SIDES, Operand
 TF32 = ("tf32_even", "tf32_away")
 TILE_NS, STAGES = (16, 32, 64, 128, 192, 256), (2, 3, 4, 5, 6, 8)
 SPLITS, GROUPS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128), (1, 4, 8, 16, 128)
-SLAB_K, SLAB_ROW_BYTES, BARRIER_BYTES = 32, 128, 1024
+TILE_K, ROW_BYTES, BARRIER_BYTES = 32, 128, 1024
 L2_BYTES = 50 << 20  # only the defaults assume it
 LONGEST_RUN = 1024  # terms over which the tensor cores' drift stays well under the error of splitting
 
@@ -23,8 +23,8 @@ class _Workload:
     def __init__(self, stage: Stage) -> None:
         self._sides: list[Operand] = [stage.parameters[side] for side in SIDES]
         self.batches: int = stage.parameters["largest"]["batches"]
-        self.slabs: int = ceil_div(stage.parameters["largest"]["depth"], SLAB_K)
-        self.longest_sum = self.slabs * SLAB_K if stage.parameters["depth"].isdigit() else math.inf
+        self.k_tiles: int = ceil_div(stage.parameters["largest"]["depth"], TILE_K)
+        self.longest_sum = self.k_tiles * TILE_K if stage.parameters["depth"].isdigit() else math.inf
         self.output_bytes = 4 * self.batches * math.prod(side["largest_rows"] for side in self._sides)
         self.larger = max(self._sides, key=lambda side: (self.rows(side), side["strides"] is not None))["field"]
 
@@ -36,7 +36,7 @@ class _Workload:
         return operand["largest_rows"] * (self.batches if operand["is_batched"] else 1)
 
     def suits_encoding_in_place(self, streamed: str) -> bool:
-        """Whether the copy engine can fetch both operands, and few tiles of A meet each slab of B."""
+        """Whether TMA can fetch both operands, and few tiles of A meet each k-tile of B."""
         a, b = self.operands(streamed)
         is_little_used = a["largest_rows"] * self.batches * b["largest_rows"] <= 2048 * self.rows(b)
         return bool(a["strides"] and b["strides"] and b["along_k"] and is_little_used and self.rows(a) >= self.rows(b))
@@ -48,13 +48,13 @@ class _Workload:
         )
 
     def split(self, streamed: str, m_tiles: int, tile_n: int) -> int:
-        return at_most(min(SMS / self.tiles(streamed, m_tiles, tile_n), self.slabs / 8), SPLITS)
+        return at_most(min(SMS / self.tiles(streamed, m_tiles, tile_n), self.k_tiles / 8), SPLITS)
 
     def cost(self, streamed: str, shape: tuple[int, int]) -> float:
-        """Waves, times the time of a slab, times the slabs of a tile with what it costs to begin and end it."""
+        """Waves, times the time of a k-tile, times the k-tiles of a tile with what it costs to begin and end it."""
         (m_tiles, tile_n), split = shape, self.split(streamed, *shape)
         waves = ceil_div(self.tiles(streamed, *shape) * split, SMS)
-        return waves * (m_tiles * (max(tile_n, 48) + 14) + 10) * (self.slabs / split + 2 + 8 * (split > 1))
+        return waves * (m_tiles * (max(tile_n, 48) + 14) + 10) * (self.k_tiles / split + 2 + 8 * (split > 1))
 
 
 def launches_on(knobs: Mapping[str, Any], target: Target) -> bool:
@@ -63,7 +63,7 @@ def launches_on(knobs: Mapping[str, Any], target: Target) -> bool:
     return bool(
         target.capability >= (90 if knobs.get("COPIES") == "engine" else 80)
         and (target.capability == 90 or not knobs["VARIANT"].startswith("wgmma"))
-        and knobs["STAGES"] * rows * SLAB_ROW_BYTES + BARRIER_BYTES <= target.shared_bytes
+        and knobs["STAGES"] * rows * ROW_BYTES + BARRIER_BYTES <= target.shared_bytes
     )
 
 
@@ -72,7 +72,7 @@ def space(stage: Stage, target: Target) -> Space:
     arithmetics = (*TF32 * tf32, *["split_bf16"] * target.split)
 
     def most_stages(tile_m: int, tile_n: int) -> int:
-        return (target.shared_bytes - BARRIER_BYTES) // ((tile_m + tile_n) * SLAB_ROW_BYTES)
+        return (target.shared_bytes - BARRIER_BYTES) // ((tile_m + tile_n) * ROW_BYTES)
 
     def fits(knobs: Mapping[str, Any], *, registers: int, narrowest: int) -> bool:
         (a, b), m_tiles = work.operands(knobs["STREAMED"]), knobs.get("M_TILES", 1)
@@ -84,7 +84,7 @@ def space(stage: Stage, target: Target) -> Space:
             launches_on(knobs, target)
             and registers <= budget
             and (tile_n < 2 * b["largest_rows"] or tile_n == narrowest)
-            and (knobs["SPLIT"] == 1 or knobs["SPLIT"] <= min(work.slabs, 8 * SMS / tiles))
+            and (knobs["SPLIT"] == 1 or knobs["SPLIT"] <= min(work.k_tiles, 8 * SMS / tiles))
             and (knobs.get("CLUSTER", 1) == 1 or a["largest_rows"] > tile_m)
             and 16 * work.rows(a) >= work.rows(b)
         )
@@ -110,7 +110,7 @@ def space(stage: Stage, target: Target) -> Space:
         m, n = min(
             ((m, n) for m in m_tiles for n in useful if n <= widest and m * n <= 256), key=partial(work.cost, streamed)
         )
-        tiles_in_l2 = L2_BYTES / 3 / (n * work.slabs * SLAB_ROW_BYTES)
+        tiles_in_l2 = L2_BYTES / 3 / (n * work.k_tiles * ROW_BYTES)
         return [
             Knob("STREAMED", tuple(sides), streamed),
             Knob("TILE_N", tile_ns, n),
@@ -123,7 +123,7 @@ def space(stage: Stage, target: Target) -> Space:
         ]
 
     larger = work.operands(work.larger)[0]
-    shares_b = larger["strides"] and work.slabs >= 8 and larger["largest_rows"] >= 2048
+    shares_b = larger["strides"] and work.k_tiles >= 8 and larger["largest_rows"] >= 2048
     # cuBLAS lets its TF32 sums drift, and a kernel that is compared with it has to drift along.
     carry = Knob("CARRY", (0, 128, 256, 512, 1024), LONGEST_RUN * (work.longest_sum > LONGEST_RUN and not tf32))
     arithmetic = Knob("ARITHMETIC", ("split_bf16", *TF32), target.reference_arithmetic if tf32 else "split_bf16")

@@ -10,13 +10,13 @@ from autotune.kernels.matmul.float_knobs import (
     BARRIER_BYTES,
     GROUPS,
     L2_BYTES,
-    SLAB_ROW_BYTES,
+    ROW_BYTES,
     SPLITS,
     STAGES,
     launches_on,
 )
 
-SLAB_K, TILE_NS, STAGED_BOX_BYTES = 64, (64, 128, 192, 256), 16 * 128
+TILE_K, TILE_NS, STAGED_BOX_BYTES = 64, (64, 128, 192, 256), 16 * 128
 # Bytes a cycle on an H100. Only the defaults assume them.
 INTO_AN_SM, OUT_OF_AN_SM, FROM_MEMORY = 44, 24, 1700
 LAUNCH_CYCLES = 5000
@@ -41,12 +41,12 @@ class Tiling(NamedTuple):
         return 64 * self.warpgroups * self.m_tiles
 
     @property
-    def slab_bytes(self) -> int:
-        return (self.rows + self.columns) * SLAB_ROW_BYTES
+    def k_tile_bytes(self) -> int:
+        return (self.rows + self.columns) * ROW_BYTES
 
     def boxes(self, stages: int, shared_bytes: int) -> int:
         """How many of its boxes of results a warp can stage beside the ring. They take turns evenly."""
-        room = (shared_bytes - BARRIER_BYTES - stages * self.slab_bytes) // (4 * self.warpgroups * STAGED_BOX_BYTES)
+        room = (shared_bytes - BARRIER_BYTES - stages * self.k_tile_bytes) // (4 * self.warpgroups * STAGED_BOX_BYTES)
         all_boxes = self.m_tiles * self.columns // 64
         return max((count for count in range(1, room + 1) if all_boxes % count == 0), default=0)
 
@@ -59,7 +59,7 @@ class _Workload:
         self.batches: int = largest["batches"]
         self.rows: int = left["largest_rows"]
         self.columns: int = right["largest_rows"]
-        self.slabs: int = ceil_div(largest["depth"], SLAB_K)
+        self.k_tiles: int = ceil_div(largest["depth"], TILE_K)
         self.is_dense = not stage.parameters["permuted"]
         self.may_stage = self.is_dense and (self.columns % 8 == 0 or not right["rows"].isdigit())
         self.outputs: int = self.batches * self.rows * self.columns
@@ -74,16 +74,18 @@ class _Workload:
             tiling.m_tiles * tiling.columns <= 256
             and (tiling.columns < 2 * self.columns or tiling.columns == TILE_NS[0])
             and (tiling.m_tiles == 1 or tiling.rows < 2 * self.rows)
-            and (tiling.split == 1 or tiling.split <= min(self.slabs, 8 * SMS / self.tiles(tiling)))
+            and (tiling.split == 1 or tiling.split <= min(self.k_tiles, 8 * SMS / self.tiles(tiling)))
         )
 
     def cycles(self, tiling: Tiling) -> float:
-        """A slab waits for the tensor cores or for L2, and the whole for the blocks or for memory."""
+        """A k-tile waits for the tensor cores or for L2, and the whole for the blocks or for memory."""
         rows, columns = min(tiling.rows, self.rows), min(tiling.columns, self.columns)
-        slab = max(tiling.rows * tiling.columns / 32, (rows + columns) * SLAB_ROW_BYTES / INTO_AN_SM)
-        slab += 30 * (3 - tiling.warpgroups)
+        k_tile = max(tiling.rows * tiling.columns / 32, (rows + columns) * ROW_BYTES / INTO_AN_SM)
+        k_tile += 30 * (3 - tiling.warpgroups)
         ending = 500 + rows * columns * (2 if tiling.split == 1 else 4) / OUT_OF_AN_SM
-        blocks = ceil_div(self.tiles(tiling) * tiling.split, SMS) * (slab * ceil_div(self.slabs, tiling.split) + ending)
+        blocks = ceil_div(self.tiles(tiling) * tiling.split, SMS) * (
+            k_tile * ceil_div(self.k_tiles, tiling.split) + ending
+        )
         adding = (LAUNCH_CYCLES + 4 * tiling.split * self.outputs / FROM_MEMORY) * (tiling.split > 1)
         return max(blocks, self.bytes / FROM_MEMORY) + blocks / 10 + adding
 
@@ -110,10 +112,10 @@ def space(stage: Stage, target: Target) -> Space:
         def suggested(tiling: Tiling) -> dict[str, Any]:
             is_staged = "staged" in stores and tiling.split == 1
             staging = 2 * 4 * tiling.warpgroups * STAGED_BOX_BYTES * is_staged
-            tiles_in_l2 = L2_BYTES / 3 / (tiling.columns * work.slabs * SLAB_ROW_BYTES)
-            is_paired = work.slabs >= 8 and (work.rows >= 2048 or ceil_div(work.rows, tiling.rows) % 2 == 0)
+            tiles_in_l2 = L2_BYTES / 3 / (tiling.columns * work.k_tiles * ROW_BYTES)
+            is_paired = work.k_tiles >= 8 and (work.rows >= 2048 or ceil_div(work.rows, tiling.rows) % 2 == 0)
             return tiling.knobs | {
-                "STAGES": at_most((target.shared_bytes - BARRIER_BYTES - staging) / tiling.slab_bytes, STAGES),
+                "STAGES": at_most((target.shared_bytes - BARRIER_BYTES - staging) / tiling.k_tile_bytes, STAGES),
                 "GROUP": at_most(max(8, tiles_in_l2), GROUPS),
                 "STORES": "staged" if is_staged else "evicted" if work.outputs > L2_BYTES else "kept",
                 **({"CLUSTER": 1 + is_paired} if is_wgmma else {}),

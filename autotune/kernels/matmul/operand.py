@@ -23,7 +23,7 @@ class Operand(TypedDict):
     is_batched: bool
     along_k: bool  # whether neighbours in memory differ in k, and not in their row
     width: int  # how many of those neighbours may move at once
-    strides: tuple[str, str, str] | None  # for the copy engine: start, the other dimension's, and the batch's
+    strides: tuple[str, str, str] | None  # for TMA: start, the other dimension's, and the batch's
     largest_rows: int
 
 

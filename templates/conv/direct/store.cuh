@@ -1,5 +1,5 @@
-// A producer computes a tensor of (image, channel, pixel) and hands it to a sink, in runs of
-// neighbouring pixels. A thread keeps to the same channels for its whole life, so a sink may
+// The convolution computes a tensor of (image, channel, pixel) and hands it to an epilogue, in runs of
+// neighbouring pixels. A thread keeps to the same channels for its whole life, so an epilogue may
 // hold something for each in registers:
 //
 //   State open(args, channel)                     before the first run
@@ -41,10 +41,10 @@ struct Store {
 };
 
 // The fused pointwise operations and nothing else.
-struct Epilogue {
+struct Pointwise {
   struct State {};
   DEVICE State open(const Arguments&, int) const { return {}; }
   DEVICE float operator()(const Arguments& args, State, float value, int64_t image, int channel, int pixel) const {
-    return epilogue(args, value, image, channel, pixel);
+    return pointwise(args, value, image, channel, pixel);
   }
 };

@@ -1,6 +1,6 @@
-// A view is one box of a tensor, some channels of one image, as the steps of a tail hand it on.
+// A view is one box of a tensor, some channels of one image, as the steps of an epilogue hand it on.
 // `Held` lies in shared memory. `Mapped` adds pointwise work, which is done as values are read.
-constexpr int THREADS = SINK_THREADS;
+constexpr int THREADS = EPILOGUE_THREADS;
 [[maybe_unused]] constexpr int WARPS = THREADS / 32, SECTOR = 32 / sizeof(Element);
 
 struct Int3 {

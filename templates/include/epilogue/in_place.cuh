@@ -1,4 +1,4 @@
-// The second half of a tail, where the norm's input was stored in the output and only pointwise work follows.
+// The second half of an epilogue, where the norm's input was stored in the output and only pointwise work follows.
 // A warp takes a chunk of one plane, from the sector in which the plane starts.
 constexpr int IN_PLACE_THREADS = 256, IN_PLACE_PACKS = 4, IN_PLACE_CHUNK = 32 * 4 * IN_PLACE_PACKS;
 

@@ -15,7 +15,7 @@ MUTANTS = (
     Mutant(
         "Pooled values overwrite a tile that is being read",
         "pooled",
-        "sink_sync();  // the tile has",
+        "tile_sync();  // the tile has",
         "// the tile has",
     ),
     Mutant("A window's maximum starts from zero", "pooled", "total = pack[e];", "total = Reducer::of(0.f, pack[e]);"),

@@ -1,4 +1,4 @@
-// The second half of a tail, where the norm's input was stored and more than pointwise work follows.
+// The second half of an epilogue, where the norm's input was stored and more than pointwise work follows.
 // A block copies one box back into shared memory, and the steps go on as they would behind the producer.
 template <int N>
 DEVICE void copy_box(const Normed& view, const Element* tensor) {
@@ -23,10 +23,10 @@ template <class Rest>
 __global__ void __launch_bounds__(THREADS) reload(const Arguments args, const Element* tensor, const Rest rest) {
   const Int3 extent = normed_extent(args), boxes = Normed::boxes(extent);
   // Backwards, since what was stored last may still be in the L2.
-  const unsigned tile = gridDim.x - 1 - blockIdx.x, box = tile % boxes.volume(), slab = tile / boxes.volume();
-  const int channel = slab % CHANNEL_TILES * Normed::C;
+  const unsigned tile = gridDim.x - 1 - blockIdx.x, box = tile % boxes.volume(), planes = tile / boxes.volume();
+  const int channel = planes % CHANNEL_TILES * Normed::C;
   const Int3 place{int(box / boxes.w / boxes.h), int(box / boxes.w % boxes.h), int(box % boxes.w)};
-  const Normed view{shared_memory<float>(), {slab / CHANNEL_TILES, channel, min(Normed::C, CHANNELS - channel), place}, extent};
+  const Normed view{shared_memory<float>(), {planes / CHANNEL_TILES, channel, min(Normed::C, CHANNELS - channel), place}, extent};
   if (Normed::VEC == 4 && extent.w % 4 == 0) copy_box<Normed::VEC>(view, tensor);
   else if (Normed::VEC >= 2 && extent.w % 2 == 0) copy_box<gcd(Normed::VEC, 2)>(view, tensor);
   else copy_box<1>(view, tensor);

@@ -68,7 +68,7 @@ DEVICE Held<CHANNELS_LEFT, View::D, View::H, View::W> each_column(const View& vi
     Column<View> column(view, team, first + team.number);
     work(column);
   }
-  sink_sync();  // every column is written
+  tile_sync();  // every column is written
   return {view.values, {view.part.image, 0, CHANNELS_LEFT, view.part.box}, view.extent};
 }
 

@@ -30,6 +30,6 @@ DEVICE typename View::Plain standardised_rows(const View& view, float epsilon, u
       held.write(c, View::spot(d, h, w), pack);
     }
   }
-  sink_sync();  // every row is standardised
+  tile_sync();  // every row is standardised
   return held;
 }

@@ -31,13 +31,13 @@ DEVICE auto pooled(const View& view, Int3 extent, float scale, unsigned thread) 
         }
       }
   });
-  sink_sync();  // the tile has been read
+  tile_sync();  // the tile has been read
   const Result result{view.values, view.part, extent};
   each_item([&](int turn, int c, Spot window) {
 #pragma unroll
     for (int e = 0; e < N; ++e) totals[turn][e] *= scale;
     result.write(c, window, totals[turn]);
   });
-  sink_sync();  // the pooled values are in place
+  tile_sync();  // the pooled values are in place
   return result;
 }
