@@ -61,7 +61,7 @@ def shared_header(name: str) -> str:
 
 
 def template_digest(family: str) -> str:
-    """Covers the CUDA alone: a knob that gains a value does not outdate a timing."""
+    """A digest of a family's CUDA alone: a knob that gains a value does not outdate a timing."""
     paths = [path for folder in (family, "include") for path in sorted((TEMPLATES / folder).rglob("*"))]
     return digest(
         [
@@ -73,7 +73,7 @@ def template_digest(family: str) -> str:
 
 
 def argument_fields(stage: Stage) -> list[str]:
-    """In the order in which `launch_code` hands them over."""
+    """The fields of `Arguments`, in the order in which `launch_code` hands them over."""
     tensors = [
         f"{'' if name in (*stage.updated, *stage.outputs) else 'const '}{STORAGE_TYPES[value.dtype or '']}* {name}"
         for name, value in {**stage.inputs, **stage.outputs}.items()

@@ -1,4 +1,4 @@
-"""What a producer of tiles can fuse behind itself: the Python side of templates/include/epilogue."""
+"""The epilogue of a producer of tiles: the Python side of templates/include/epilogue."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -31,7 +31,7 @@ class Needs:
 
 
 class Tilings(Protocol):
-    """Those of a producer that meet some needs."""
+    """The tilings of a producer that meet some needs."""
 
     def has_any(self) -> bool: ...
 
@@ -40,7 +40,7 @@ class Tilings(Protocol):
 
 @dataclass(frozen=True)
 class Shape:
-    """Of the tensor between two steps."""
+    """The shape of the tensor between two steps."""
 
     extent: tuple[str, ...]  # depth, height and width, in C++
     window: Triple  # how many of the producer's pixels went into one
@@ -49,11 +49,11 @@ class Shape:
 
     @property
     def ms(self) -> float:
-        """To read or write it once."""
+        """The time to read or write the tensor once."""
         return 4 * math.prod(self.largest) / BYTES_PER_MS
 
     def store_ms(self, box: Sequence[int], steps: Sequence[int], folded: Sequence[str] = ()) -> float:
-        """With one value a box along the `folded` axes."""
+        """The time to store the tensor box by box, with one value a box along the `folded` axes."""
         sizes = dict(zip(SPATIAL, self.largest[2:], strict=True))
         sides = {axis: min(sizes[axis], box[i] // self.window[i]) or 1 for i, axis in enumerate(SPATIAL)}
         share = math.prod(ceil_div(sizes[axis], sides[axis]) / max(1, sizes[axis]) for axis in folded)
@@ -89,7 +89,7 @@ class Epilogue:
         return Shape(tuple(extent), (1, 1, 1), True, (*self.source.largest[:2], *sizes))
 
     def allows(self, box: Sequence[int], oc_tile: int, steps: Sequence[int] = (1, 1)) -> bool:
-        """`steps` lie between a box's planes, and between its rows."""
+        """Whether a tile meets the needs. `steps` lie between a box's planes, and between its rows."""
         _, channels, _, _, width = self.source.largest
         return (
             all(side % multiple == 0 for side, multiple in zip(box, self.needs.multiple, strict=True))
@@ -99,7 +99,7 @@ class Epilogue:
         )
 
     def knobs(self, producer_ms: float) -> tuple[Knob, ...]:
-        """`producer_ms` is an estimate for one run of the producer, without its stores."""
+        """The epilogue's knobs. `producer_ms` is an estimate for one run of the producer, without its stores."""
         if not self.norm:
             return ()
         normed, result = self.norm["shape"].ms, 0 if self.reduction else self.last.ms
@@ -114,7 +114,7 @@ class Epilogue:
 
 
 def tile_bytes(box: Sequence[int], oc_tile: int) -> int:
-    """`epilogue::TILE_BYTES`."""
+    """The size of a tile in shared memory, as `epilogue::TILE_BYTES` computes it."""
     return 4 * oc_tile * ((math.prod(box) + 3) // 8 * 8 + 4)
 
 
@@ -175,7 +175,7 @@ def described(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder)
 
 
 def _shape(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder) -> Shape:
-    """After the last of the links."""
+    """The tensor's shape after the last of the links."""
     sizes = dict(zip(links[-1].axes, links[-1].value.result.shape, strict=True))
     return Shape(
         tuple(_as_int(stage.size(sizes.get(axis, 1))) for axis in SPATIAL),

@@ -39,7 +39,7 @@ class Target:
 
     @property
     def largest_cluster(self) -> int:
-        """8 blocks are portable. Only the data-centre GPUs take 16."""
+        """The most blocks a cluster: 8 are portable, and only the data-centre GPUs take 16."""
         return 16 if self.capability in (90, 100, 103) else 8 if self.capability >= 90 else 1
 
 
@@ -96,13 +96,13 @@ class Space:
         return config.keys() == {knob.name for knob in self.variant_of(config).knobs} and self.allows(config)
 
     def allows(self, config: Config) -> bool:
-        """By the constraints of its variant alone, since a user may give a knob values that it does not list."""
+        """Whether a configuration meets its variant's constraints. A user may give a knob values that it lacks."""
         labels = ((variant, variant.knobs[0]) for variant in self.variants)
         named = (variant for variant, label in labels if label.name != "VARIANT" or config["VARIANT"] in label.values)
         return any(variant.allows(config) for variant in named)
 
     def variant_of(self, config: Config) -> Variant:
-        """By the first knob alone, so that it also works on a part of a configuration."""
+        """A configuration's variant, by the first knob alone, so that a part of a configuration will do."""
         named = (variant for variant in self.variants if config.get(variant.knobs[0].name) in variant.knobs[0].values)
         return next(named, self.variants[0])
 
@@ -113,7 +113,7 @@ class Space:
         return list(dict.fromkeys(found))
 
     def defaults(self) -> list[Config]:
-        """One for each variant that has any allowed configuration, with its runners-up. The likeliest winner first."""
+        """Each variant's default configuration, if it allows any, with its runners-up. The likeliest winner first."""
         return [config for variant in self.variants for config in variant.defaults()]
 
     def has_config(self) -> bool:
@@ -121,7 +121,7 @@ class Space:
         return any(variant.defaults() for variant in sorted(self.variants, key=lambda variant: variant.points))
 
     def count(self, most_listed: int = MAX_LISTED) -> int:
-        """Exact where the space can be listed, else estimated from a sample."""
+        """The number of configurations: exact where the space can be listed, else estimated from a sample."""
         rng, samples = random.Random(0), min(10_000, most_listed)
         return sum(
             sum(1 for _ in variant.nearest({}))

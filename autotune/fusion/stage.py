@@ -36,7 +36,7 @@ class Stage:
 
     @property
     def dtype(self) -> str:
-        """Of its main tensor: the first of its inputs, or else of its outputs, that holds floats."""
+        """The type of the main tensor: the first of the inputs, or else of the outputs, that holds floats."""
         tensors = (*self.inputs.values(), *self.outputs.values())
         return next((value.dtype for value in tensors if value.dtype in FLOATS), "float32")
 
@@ -46,7 +46,7 @@ class Stage:
 
     @property
     def key(self) -> str:
-        """Equal for stages that one kernel serves."""
+        """A digest that is equal for stages that one kernel serves."""
         tensors = [(name, value.shape, value.dtype) for name, value in {**self.inputs, **self.outputs}.items()]
         # Sizes that only PyTorch's version needs are parameters of the kernel's function too.
         words = re.findall(r"\w+", str([[shape for _, shape, _ in tensors], *self.sizes.values()]))
@@ -68,14 +68,14 @@ class StageBuilder:
         self._updated += [name] * updated
 
     def size(self, size: Size) -> str:
-        """A C++ expression: a literal, or a field that is filled in at run time."""
+        """A size in C++: a literal, or a field that is filled in at run time."""
         if isinstance(size, int):
             return str(size)
         name = size if size.isidentifier() and size.isascii() else f"size{len(self._sizes)}"
         return f"args.{self._sizes.setdefault(size, name)}"
 
     def offset(self, place: Place) -> str:
-        """Of an element in its tensor, in C++."""
+        """The offset of an element in its tensor, in C++."""
         return place.offset.text(self.size)  # type: ignore[arg-type]
 
     def writer(self, lane: str | None = None, outputs: Sequence[Value] = (), *, half: bool = False) -> Writer:
@@ -91,7 +91,7 @@ class StageBuilder:
         launches: int = 1,
         layer: tuple[int, ...] | None = None,
     ) -> Stage:
-        """Without `outputs`, the stage makes the result of its last operation."""
+        """The finished stage. Without `outputs`, it makes the result of its last operation."""
         fields = _output_fields(outputs or [ops[-1].result])
         tensors = [*self._inputs.values(), *fields.values(), *(value for op in ops for value in op.operands)]
         # PyTorch's version of the stage gets the same parameters, and may spell sizes out.

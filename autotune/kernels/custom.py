@@ -9,13 +9,13 @@ from autotune.ir.pointwise import FLOATS, STORAGE_TYPES
 
 
 def variables(stage: Stage, config: Config) -> dict[str, Any]:
-    """`Element` is the output's type, since a user's inputs are in no order that means anything."""
+    """The user's rendered CUDA. `Element` is the output's type, since the inputs are in no meaningful order."""
     dtype = stage.output.dtype if stage.output.dtype in FLOATS else stage.dtype
     return {**stage.parameters["custom"].rendered(config), "element": STORAGE_TYPES[dtype]}
 
 
 def space(stage: Stage, target: Target) -> Space:
-    """Renders the default, so that a mistake in the file is told by `plan`, and before a search's first trial."""
+    """The template's space. Rendering its default lets `plan` tell a mistake in the file, before any trial."""
     found: Space = stage.parameters["custom"].space()
     for config in found.defaults():
         stage.parameters["custom"].rendered(config)

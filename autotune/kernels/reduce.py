@@ -107,7 +107,7 @@ class _Work:
 
     @cached_property
     def per_word(self) -> int:
-        """Elements in four bytes."""
+        """The number of elements in four bytes."""
         return 2 if any(each.has_halves for each in self.parameters["streaming"]) else 1
 
     @cached_property
@@ -175,7 +175,7 @@ class _Work:
         return (self.registers(knobs) <= most or is_leanest) and self._is_worth_a_trial(knobs)
 
     def _is_worth_a_trial(self, knobs: Mapping[str, Any]) -> bool:
-        """On a large tensor, what cannot come near the speed of memory is left out."""
+        """Whether the configuration can come near the speed of memory. On a small tensor any is worth a trial."""
         _, packs, in_all = self.layout(knobs)
         if self.rows * self.length < 16 * THREADS_TO_FILL_A_GPU:
             return True
@@ -191,7 +191,7 @@ class _Work:
         )
 
     def default(self) -> dict[str, int]:
-        """Reads memory once if the row fits on chip, and gives each thread about 64 bytes in flight."""
+        """The default knobs: they read memory once if the row fits on chip, with about 64 bytes in flight a thread."""
         vec = max((load.pack for load in self.parameters["streaming"][0].loads if load.step == 1), default=1)
         if not self.along_rows:  # even loaded one by one, two neighbours make a warp's misaligned span waste less
             vec = max(vec, 2)
@@ -201,7 +201,7 @@ class _Work:
         return self._unrolled(self._kept(vec) or self._streamed(vec))
 
     def runners_up(self, default: Mapping[str, int]) -> list[Config]:
-        """Halves leave half the time for a cluster's barriers, and for the addresses of single loads."""
+        """Second choices in half precision, which leaves less time for a cluster's barriers and for single loads."""
         if self.per_word == 1:
             return []
         streamed: list[Config] = [self._unrolled(self._streamed(default["VEC"]))] * (default["CLUSTER"] > 1)
@@ -253,7 +253,7 @@ def _power_under(size: int) -> int:
 
 
 def _words(types: Iterable[str], vec: int = 1) -> int:
-    """Of a pack of each."""
+    """The registers that hold a pack of each type."""
     return sum(ceil_div(vec, 2) if name in HALF_TYPES else WORDS.get(name, 1) * vec for name in types)
 
 

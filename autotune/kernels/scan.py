@@ -129,7 +129,7 @@ class FormReader:
                 )
 
     def enclosed(self, region: set[Op], source: Value, last: Op) -> list[Op] | None:
-        """With the views that lend a filler its shape, or None if one kernel cannot stand in for them all."""
+        """The region with the views that lend a filler its shape, or None if one kernel cannot stand in for it."""
         unvisited = list(region)
         while unvisited:
             for value in unvisited.pop().operands:
@@ -233,7 +233,7 @@ def direction_and_shift(before: Sequence[Step], after: Sequence[Step]) -> tuple[
 
 
 def is_one_less(size: Size, other: Size, graph: Graph) -> bool:
-    """At the sizes that were seen, and at others that are larger and all different."""
+    """Whether size + 1 == other, at the sizes that were seen and at others that are larger and all different."""
     larger = {name: 3 * seen + 7 * number for number, (name, seen) in enumerate(graph.sizes.items(), 1)}
     return all(at.largest(size) + 1 == at.largest(other) for at in (graph, replace(graph, sizes=larger)))
 
@@ -279,7 +279,7 @@ def rows_variant(rows: int, length: int, per_word: int) -> Variant:
 
 
 def columns_variant(outer: int, length: int, inner: int, grain: int, per_word: int) -> Variant:
-    """`grain` divides `inner` at every size."""
+    """The variant for a scan across columns. `grain` divides `inner` at every size."""
     widths = tuple(vec for vec in (1, 2, 4) if grain % vec == 0 or inner % vec == 0)
     all_lanes = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 

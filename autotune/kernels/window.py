@@ -41,7 +41,7 @@ REGISTERS_PER_QUARTER_SM = REGISTERS_PER_SM // 4
 
 
 class Window(NamedTuple):
-    """Along one axis."""
+    """A window along one axis."""
 
     kernel: int = 1
     stride: int = 1
@@ -130,7 +130,7 @@ def _is_depthwise(op: Op, rank: int) -> bool:
 
 
 def _windows(op: Op, rank: int, extra_pads: Sequence[int]) -> list[Window]:
-    """Empty where an argument is only known at run time. `extra_pads` are in the order of F.pad."""
+    """The window along each axis, or none if an argument varies. `extra_pads` are in the order of F.pad."""
     given = op.arguments
     kernels = given["weight"].shape[2:] if "weight" in given else given["kernel_size"]
     pads = 0 if isinstance(given["padding"], str) else given["padding"]
@@ -232,7 +232,7 @@ class Layer:
         return ceil_div(share, ceil_div(share, 32 // self.pack))
 
     def tile(self, run: int, rows: int, threads: int) -> Tile:
-        """As wide as the threads allow, then as high, then as many planes; each evened out over the tiles."""
+        """A block's tile: as wide as the threads allow, then as high, then as many planes, each evened out."""
         all_across, all_down = ceil_div(self.out_width, run), ceil_div(self.out_height, rows)
         across = _evened(all_across, threads)
         if across < all_across:
@@ -259,7 +259,7 @@ class Layer:
         return min(tiles, key=lambda tile: tile.passes + 1 / tile.vec)
 
     def tiles(self, tile: Tile, run: int, rows: int) -> int:
-        """In one step of the walk."""
+        """The number of tiles in one step of the walk."""
         across, down = ceil_div(self.out_width, tile.across * run), ceil_div(self.out_height, tile.down * rows)
         return across * down * ceil_div(self.planes, tile.planes)
 
@@ -299,7 +299,7 @@ class Layer:
 def _pitches(
     patches: tuple[int, int, int], strides: tuple[int, int], box: tuple[int, int], vec: int, pack: int
 ) -> tuple[int, int, float]:
-    """Of a box's rows and planes: widened a little where a warp's lanes would otherwise meet on a bank."""
+    """The pitches of a box's rows and planes, widened a little where a warp's lanes would meet on a bank."""
     step, lanes = max(vec, pack), 32 // pack
     first_two_warps = list(itertools.islice(itertools.product(*map(range, patches)), 64))
 
@@ -365,7 +365,7 @@ def _direct(layer: Layer) -> Variant:
 
 
 def _tiled(layer: Layer, shared_bytes: int) -> Variant:
-    """Offers only the patches with the best estimates. A value that the user adds only has to fit."""
+    """The tiled variant, with only the patches that the estimate likes. A value that the user adds only has to fit."""
     # Of the THREADS that give one tile, the fewest.
     distinct = {
         (run, rows, layer.tile(run, rows, threads)): (run, rows, threads)

@@ -30,7 +30,7 @@ BORROWING_TERMS, BORROWING_RATIO = 512, 64
 
 
 def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | None:
-    """Without the implicit GEMM, the stage has only what the direct kernel can fuse."""
+    """A convolution's stage. Without the implicit GEMM, it has only what the direct kernel can fuse."""
     found = FUNCTION.fullmatch(op.function)
     if not found or not has_one_float_type(op):
         return None
@@ -111,7 +111,7 @@ def launches(stage: Stage, config: Config) -> int:
 
 
 def launches_on(stage: Stage, config: Config, target: Target) -> bool:
-    """One block has to fit, with as many k-tiles of weights as were compiled in."""
+    """Whether one block fits the target, with as many k-tiles of weights as were compiled in."""
     if config["VARIANT"] in direct.VARIANTS:
         return Space(direct.variants(stage, target)).allows({**config, "MIN_BLOCKS": 1})
     tiling = _tilings(stage).of(config)
@@ -130,12 +130,12 @@ def _is_direct_first(stage: Stage) -> bool:
 
 
 def _gemm_launches(stage: Stage) -> int:
-    """The first packs the weights."""
+    """The launches of the implicit GEMM, of which the first packs the weights."""
     return int(1 + stage.parameters["epilogue"].launches + _borrows(stage))
 
 
 def _borrows(stage: Stage) -> bool:
-    """Where PyTorch may need no memory but the output: with few channels, cuDNN often has no workspace."""
+    """Whether to pack the weights into the output: with few channels, cuDNN often needs no workspace either."""
     layer, epilogue = Layer.of(stage.parameters), stage.parameters["epilogue"]
     weights = layer.groups * layer.inputs * layer.outputs * sum(layer.taps)
     is_large = math.prod(epilogue.source.largest) >= 2 * BORROWING_RATIO * weights
@@ -143,7 +143,7 @@ def _borrows(stage: Stage) -> bool:
 
 
 def _axes(op: Op, transposed: bool, pads: Sequence[int], around: Neighbourhood) -> tuple[Axis, ...] | None:
-    """Always three. `pads` is that of an F.pad before the layer. None where a stride or the like is no literal."""
+    """The layer's three axes, or None if a stride or the like varies. `pads` is that of an F.pad before it."""
     kernel, axes = op.arguments["weight"].shape[2:], [Axis(transposed)] * 2
     settings = (per_axis(op.arguments[name], len(kernel)) for name in ("stride", "dilation", "padding"))
     for axis, (size, stride, dilation, pad) in enumerate(zip(kernel, *settings, strict=True)):

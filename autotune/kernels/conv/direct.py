@@ -42,7 +42,7 @@ def links_taken(links: Sequence[Link]) -> Sequence[Link]:
 
 
 def goes_first(layer: Layer, rank: int) -> bool:
-    """Whether it is likely to beat the implicit GEMM, as it does while a 2-D filter is small."""
+    """Whether the direct kernel is likely to beat the implicit GEMM, as it does while a 2-D filter is small."""
     return rank == 2 and layer.inputs < 16 and max(layer.taps) <= 25
 
 
@@ -155,7 +155,7 @@ def _leading_shifts(convolution: Op, epilogue: Sequence[Op], around: Neighbourho
 
 
 def _strip_words(stage: Stage, layer: Layer, tile: int, vec: int) -> int:
-    """`Strip::words` of mma.cu.j2."""
+    """The length of a strip in shared memory, as `Strip::words` of mma.cu.j2 computes it."""
     (_, height, width), direct = layer.axes, stage.parameters["direct"]
     out_width, pixels = max(1, width.outputs), tile + 32 // element_bytes(stage.dtype)
     pitch = round_up(round_up(width.pad, vec) + int(direct.largest_width + direct.padding[2]) - width.pad, vec)

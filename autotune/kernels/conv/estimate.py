@@ -28,7 +28,7 @@ class Load(NamedTuple):
     outputs: int
 
     def ms(self, *, split: bool, store_ms: float) -> float:
-        """The clocks that each unit of an SM spends on a box, and the box's own chain of waits, overlap in part."""
+        """The layer's time. What each unit of an SM spends on a box, and the box's chain of waits, overlap in part."""
         tiling, weights, patches = self.tiling, self.weight_bytes, self.patch_bytes
         products = self.steps * tiling.warps / 4 * tiling.m_tiles  # of 64 rows and one step
         columns = tiling.oc_tile * (3 if split else 2)

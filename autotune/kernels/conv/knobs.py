@@ -25,7 +25,7 @@ class Option(NamedTuple):
 
 
 class Tilings:
-    """Those of a layer that meet the needs of an epilogue."""
+    """The tilings of a layer that meet the needs of an epilogue."""
 
     def __init__(self, layer: Layer, needs: Needs) -> None:
         self.layer, self.needs = layer, needs
@@ -49,7 +49,7 @@ class Tilings:
         return any(tiling and tiling.stages(1, shared_bytes) for tiling in tilings)
 
     def least_ms(self) -> float:
-        """Without stores, and before the arithmetic is known."""
+        """The best tiling's estimated time, without stores and before the arithmetic is known."""
         return min(option.load.ms(split=False, store_ms=0) for option in self.options(Target.shared_bytes))
 
     def _options(self, shared_bytes: int) -> list[Option]:
@@ -98,7 +98,7 @@ class Tilings:
         return tuple(sorted(worthwhile | ({1} if taps > 100 else set())))
 
     def _phase_axes(self) -> tuple[int, ...]:
-        """A pooling window needs all the phases of its axis in one box."""
+        """The values of PHASE_AXES. A pooling window needs all the phases of its axis in one box."""
         fewest = 3 if self.needs.multiple[0] > 1 else 2 if self.needs.multiple[1] > 1 else 1
         distinct = {math.prod(self.layer.box_phases(axes)): axes for axes in range(3, fewest - 1, -1)}
         return tuple(sorted(axes for phases, axes in distinct.items() if phases <= MOST_PHASES))
@@ -108,7 +108,7 @@ tilings_of = lru_cache(maxsize=16)(Tilings)
 
 
 def engines_of(target: Target) -> list[str]:
-    """The fastest first. All need sm_80's asynchronous copies."""
+    """The target's engines, the fastest first. All need sm_80's asynchronous copies."""
     return [*["wgmma"] * (target.capability == 90), "mma", "fma"] if target.capability >= 80 else []
 
 
@@ -162,7 +162,7 @@ def gemm_variants(layer: Layer, epilogue: Epilogue, target: Target, dtype: str) 
 
 
 def _favourites(ranked: list[tuple[float, Option]]) -> list[Option]:
-    """The best by the estimate, and others that are nearly as good but unlike it, in case the estimate errs."""
+    """The best option by the estimate, and others that are nearly as good but unlike it, in case the estimate errs."""
     shortlist = ranked[:SHORTLIST]
     chosen = [option for _, option in shortlist[:1]]
 

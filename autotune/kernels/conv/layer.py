@@ -41,7 +41,7 @@ class Axis:
 
     @cached_property
     def shifts(self) -> list[list[int]]:
-        """For each phase, from a position to the inputs that its taps read."""
+        """The distances from a position to the inputs that its taps read, for each phase."""
         reaches = [tap * self.dilation - self.pad for tap in range(self.kernel)]
         if not self.transposed:
             return [reaches]
@@ -74,18 +74,18 @@ class Layer:
 
     @classmethod
     def of(cls, parameters: Mapping[str, Any]) -> "Layer":
-        """From a stage's parameters, which are plain data."""
+        """The layer of a stage's parameters, which are plain data."""
         sizes = (parameters[name] for name in ("images", "groups", "inputs", "outputs", "alignment"))
         return cls(tuple(Axis(**axis) for axis in parameters["axes"]), *sizes)
 
     @cached_property
     def taps(self) -> list[int]:
-        """Of each phase, the last axis running fastest."""
+        """The number of taps of each phase, the last axis running fastest."""
         return [math.prod(map(len, phase)) for phase in itertools.product(*(axis.shifts for axis in self.axes))]
 
     @cached_property
     def input_bytes(self) -> int:
-        """Roughly."""
+        """Roughly the size of the input."""
         return 4 * self.images * self.groups * self.inputs * math.prod(axis.positions * axis.step for axis in self.axes)
 
     def box_phases(self, phase_axes: int) -> tuple[int, ...]:

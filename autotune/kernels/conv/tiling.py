@@ -27,12 +27,12 @@ class Tiling:
 
     @cached_property
     def box(self) -> tuple[int, ...]:
-        """In pixels of the output."""
+        """The box's sides, in pixels of the output."""
         return box_of(self.layer, self.sides, self.phase_axes)
 
     @cached_property
     def gaps(self) -> tuple[int, ...]:
-        """Between the box's planes, and between its rows."""
+        """The distances between the box's planes, and between its rows."""
         return tuple(
             axis.phases * side // size
             for axis, side, size in zip(self.layer.axes[:2], self.sides, self.box, strict=False)
@@ -53,7 +53,7 @@ class Tiling:
 
     @cached_property
     def vec(self) -> int:
-        """Floats a copy: rows and patches must start at multiples of it."""
+        """The elements that one copy moves: rows and patches must start at multiples of it."""
         between_patches = 0 if self.spans_rows else self.sides[2] * self.layer.axes[2].step
         return math.gcd(self.layer.alignment, between_patches)
 
@@ -65,12 +65,12 @@ class Tiling:
 
     @cached_property
     def patch_words(self) -> int:
-        """Of one channel."""
+        """The size of one channel of a patch."""
         return math.prod(reach.extent for reach in self.reaches)
 
     @cached_property
     def pitch(self) -> int:
-        """With three channels, one of them is read at two neighbouring taps, and needs more than eight banks."""
+        """The distance between a patch's channels. Of three, one is read at two taps and needs over eight banks."""
         skew, period = (12, 32) if self.chunk == 3 else (8, 16)
         return round_up(self.patch_words - skew, period) + skew
 
@@ -80,18 +80,18 @@ class Tiling:
 
     @cached_property
     def steps(self) -> list[list[int]]:
-        """Of one chunk, for each phase of each set."""
+        """The steps along k of one chunk, for each phase of each set."""
         sets = self.layer.phase_sets(self.phase_axes)
         return [[ceil_div(self.chunk * taps, STEP_K) for taps in phases] for phases in sets]
 
     @cached_property
     def k_tiles(self) -> list[int]:
-        """Of one chunk, for each set of phases."""
+        """The k-tiles of one chunk, for each set of phases."""
         return [sum(ceil_div(steps, 2) for steps in phases) for phases in self.steps]
 
     @cached_property
     def sums(self) -> int:
-        """Accumulators a thread."""
+        """The number of a thread's accumulators."""
         phases = max(sum(map(bool, phases)) for phases in self.steps)
         return phases * self.m_tiles * self.oc_tile // 2
 

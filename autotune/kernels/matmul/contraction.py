@@ -31,7 +31,7 @@ class Factor:
 
     @property
     def sizes(self) -> dict[Hashable, Size]:
-        """Without the dimensions along which it is broadcast."""
+        """The size of each label, without those along which the factor is broadcast."""
         return {label: size for label, size in zip(self.labels, canonical(self.value.shape), strict=True) if size != 1}
 
 
@@ -122,7 +122,7 @@ def _einsum(op: Op) -> tuple[Factor, Factor, Labels, None] | None:
 
 
 def readings_of(first: Factor, second: Factor, kept: Labels) -> Iterator[Contraction]:
-    """Those with the most dimensions in m come first. A label that one factor lacks may also count as a batch."""
+    """The ways to read an einsum as a product, the most dimensions in m first. A label of one factor may be a batch."""
     summed = [label for label in first.sizes | second.sizes if label not in kept]
     if not all(label in first.sizes and label in second.sizes for label in summed):
         return

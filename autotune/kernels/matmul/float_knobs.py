@@ -29,7 +29,7 @@ class _Workload:
         self.larger = max(self._sides, key=lambda side: (self.rows(side), side["strides"] is not None))["field"]
 
     def operands(self, streamed: object) -> list[Operand]:
-        """A and B."""
+        """The operands A, which is streamed, and B."""
         return self._sides if streamed == "left" else self._sides[::-1]
 
     def rows(self, operand: Operand) -> int:
@@ -51,14 +51,14 @@ class _Workload:
         return at_most(min(SMS / self.tiles(streamed, m_tiles, tile_n), self.k_tiles / 8), SPLITS)
 
     def cost(self, streamed: str, shape: tuple[int, int]) -> float:
-        """Waves, times the time of a k-tile, times the k-tiles of a tile with what it costs to begin and end it."""
+        """A tile shape's cost: waves, times the time of a k-tile, times a tile's k-tiles with its start and end."""
         (m_tiles, tile_n), split = shape, self.split(streamed, *shape)
         waves = ceil_div(self.tiles(streamed, *shape) * split, SMS)
         return waves * (m_tiles * (max(tile_n, 48) + 14) + 10) * (self.k_tiles / split + 2 + 8 * (split > 1))
 
 
 def launches_on(knobs: Mapping[str, Any], target: Target) -> bool:
-    """In any precision: the GPU has the instructions, and room for the ring."""
+    """Whether, in any precision, the GPU has the instructions, and room for the ring."""
     rows = 64 * knobs["WARPGROUPS"] * knobs.get("M_TILES", 1) + knobs["TILE_N"]
     return bool(
         target.capability >= (90 if knobs.get("COPIES") == "engine" else 80)
@@ -103,7 +103,7 @@ def space(stage: Stage, target: Target) -> Space:
         return knobs["ARITHMETIC"] == "float32" and fits(knobs, registers=knobs["TILE_N"] // 2 + 80, narrowest=64)
 
     def tiling(sides: Sequence[str], tile_ns: tuple[int, ...], m_tiles: tuple[int, ...], widest: int) -> list[Knob]:
-        """By default the larger operand is streamed, in the tiles that cost least."""
+        """The knobs of the tiles. By default the larger operand is streamed, in the tiles that cost least."""
         streamed = work.larger if work.larger in sides else sides[0]
         columns = work.operands(streamed)[1]["largest_rows"]
         useful = [n for n in tile_ns if n < 2 * columns or n == tile_ns[0]]

@@ -78,7 +78,7 @@ class _Workload:
         )
 
     def cycles(self, tiling: Tiling) -> float:
-        """A k-tile waits for the tensor cores or for L2, and the whole for the blocks or for memory."""
+        """A tiling's time: a k-tile waits for the tensor cores or for L2, and the whole for the blocks or for memory."""
         rows, columns = min(tiling.rows, self.rows), min(tiling.columns, self.columns)
         k_tile = max(tiling.rows * tiling.columns / 32, (rows + columns) * ROW_BYTES / INTO_AN_SM)
         k_tile += 30 * (3 - tiling.warpgroups)

@@ -28,7 +28,7 @@ class Operand(TypedDict):
 
 
 def _stride(place: Place, variable: str) -> Size | None:
-    """None where the offset is not simply a multiple of the variable."""
+    """The stride along a variable, or None where the offset is not simply a multiple of it."""
     terms = [
         (digit, weight) for digit, weight in place.offset.terms if variable in Index(frozenset({(digit, 1)})).variables
     ]
