@@ -140,7 +140,7 @@ def epilogue_of(producer: Op, around: Neighbourhood, *, may_cast: bool = False, 
         open_uses.discard(op)
         # A view at the end is better left to its readers, unless it is one that changes nothing.
         can_end = not op.is_view or (_is_pointwise(op) and not is_read_through(op, around))
-        if not open_uses and can_end and op.result.dtype in dtypes:
+        if not open_uses and can_end and op.result.dtype in dtypes and op.result.name not in around.graph.strided:
             can_store = (
                 not permutations or store_run and Chain([], op.result, source, permutations).moves_runs_of(store_run)
             )

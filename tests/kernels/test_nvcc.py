@@ -29,6 +29,14 @@ NORMED_EPILOGUE = problem_of(
 )
 TRANSPOSED = problem_of("self.f(x)", "torch.rand(2, 40, 9, 12)", "self.f = nn.ConvTranspose2d(40, 16, 3, stride=2)")
 LINEAR = problem_of("self.f(x).relu()", "torch.rand(1024, 2048)", "self.f = nn.Linear(2048, 4096)")
+VIEWED = problem_of(
+    "self.f(x.permute(0, 3, 1, 2))", "torch.rand(2, 30, 32, 8)", "self.f = nn.Conv2d(8, 32, 3, padding=1)"
+)
+HEADS = problem_of(
+    "self.f(x).view(-1, 197, 12, 64).transpose(1, 2).contiguous()",
+    "torch.rand(64, 197, 768)",
+    "self.f = nn.Linear(768, 768)",
+)
 # Each name begins with its family.
 VARIANTS = {
     "conv-direct-87-mma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma"}),
@@ -54,6 +62,11 @@ VARIANTS = {
         {"VARIANT": "single", "ENGINE": "mma", "NORM": "store"},
     ),
     "conv-epilogue-in-place": (NORMED_EPILOGUE, {"VARIANT": "plain", "NORM": "store"}),
+    "conv-viewed": (VIEWED, {"VARIANT": "single", "ENGINE": "wgmma"}),
+    "conv-direct-viewed-mma": (VIEWED, {"VARIANT": "mma"}),
+    "conv-direct-viewed-fma": (VIEWED, {"VARIANT": "fma"}),
+    "matmul-heads": (HEADS, {"VARIANT": "wgmma", "SPLIT": 1}),
+    "matmul-heads-half": (replace(HEADS, dtype="bfloat16"), {"VARIANT": "wgmma", "SPLIT": 1}),
     "matmul-wgmma": (LINEAR, {"VARIANT": "wgmma", "STORES": "evicted"}),
     "matmul-in-place": (
         problem_of("x @ x.T", "torch.rand(64, 4096)"),

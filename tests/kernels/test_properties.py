@@ -107,6 +107,30 @@ def test_products(device, chain, sizes, transposes_left, transposes_right, seed)
     drawn(problem_of(forward, f"torch.randn{left_shape}", layers), device, seed, "matmul").agrees(tolerance=3e-4)
 
 
+VIEWS = [
+    "x.transpose(-2, -3)",
+    "x.transpose(1, -2)",
+    "x.mT",
+    "x.contiguous()",
+    "x.flatten(-2).reshape(x.shape)",
+    "x.tril()",
+]
+VIEWS += [
+    "x * torch.arange(x.shape[-2], device=x.device)[:, None]",
+    "x + x.transpose(1, 2).transpose(2, 1)",
+    "x.relu()",
+]
+
+
+@settings(QUICK, max_examples=6)
+@given(st.lists(st.sampled_from(VIEWS), min_size=2, max_size=5), seeds)
+def test_views_after_a_product(device, views, seed):
+    steps = "".join(f"x = {view}\n" for view in views)
+    forward = f"x = self.f(x).view(-1, 5, 2, 4, 8)\n{steps}return x + 1"
+    problem = problem_of(forward, "torch.randn(3, 5, 20)", "self.f = nn.Linear(20, 64)")
+    drawn(problem, device, seed, "matmul", beside="pointwise").agrees()
+
+
 EPILOGUES = ["x", "x.softmax(1)", "x.amax(1)", "x.mean({space})", "F.max_pool{rank}d(x, 2)", "F.group_norm(x, 2)"]
 
 
