@@ -1,9 +1,9 @@
 """The epilogue of a producer of tiles: the Python side of templates/include/epilogue."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from autotune.fusion.batch_norm import norm_parameters
 from autotune.fusion.epilogue_links import SPATIAL, Link, Triple
@@ -16,8 +16,7 @@ from autotune.ir.pointwise import HALVES, float_literal
 
 Parameters = Mapping[str, Any]
 
-BYTES_PER_MS, LAUNCH_MS = 2.8e9, 0.02
-ESTIMATE_MARGIN = 1.1
+BYTES_PER_MS = 2.8e9
 PARTIAL_SECTOR_COST = 3  # in whole ones: it is read before it is written, and that by two boxes
 
 
@@ -29,13 +28,11 @@ class Needs:
     whole_rows: bool = False
     all_channels: bool = False
 
-
-class Tilings(Protocol):
-    """The tilings of a producer that meet some needs."""
-
-    def has_any(self) -> bool: ...
-
-    def least_ms(self) -> float: ...
+    @classmethod
+    def of(cls, links: Sequence[Link]) -> "Needs":
+        d, h, w = (math.prod(sides) for sides in zip(*(link.window for link in links), strict=True))
+        kinds = {link.kind for link in links}
+        return cls((d, h, w), "rows" in kinds, "channels" in kinds)
 
 
 @dataclass(frozen=True)
@@ -68,8 +65,6 @@ class Epilogue:
     """The steps that a tile goes through. A norm cuts them in two, and a reduction beyond the box ends them."""
 
     needs: Needs
-    images: str
-    groups: int
     source: Shape
     steps: list[Parameters]
     norm: Parameters | None
@@ -118,41 +113,6 @@ def tile_bytes(box: Sequence[int], oc_tile: int) -> int:
     return 4 * oc_tile * ((math.prod(box) + 3) // 8 * 8 + 4)
 
 
-def links_worth_fusing(
-    links: Sequence[Link], around: Neighbourhood, tilings: Callable[[Needs], Tilings]
-) -> Sequence[Link]:
-    """The most links whose needs some tiling of the producer meets.
-
-    Fewer where meeting them slows the producer down by more than it costs to leave the last ones to another stage.
-    """
-    convolution, groups = links[0].op, links[0].op.arguments["groups"]
-
-    def is_possible(links: Sequence[Link]) -> bool:
-        needs = _needs(links)
-        if links[-1].chain.result.name in around.graph.strided or (needs.all_channels and groups > 1):
-            return False
-        has_fixed_width = isinstance(convolution.result.shape[-1], int)
-        return (has_fixed_width or not needs.whole_rows) and tilings(needs).has_any()
-
-    starts = (links[:count] for count in range(len(links), 0, -1))
-    chosen = next(filter(is_possible, starts), links[:1])
-    for shorter in filter(is_possible, starts):
-        if _needs(shorter) == _needs(chosen):
-            continue
-        size = math.prod(map(around.graph.largest, shorter[-1].chain.result.shape))
-        another_stage = LAUNCH_MS + 2 * 4 * size / BYTES_PER_MS
-        saving = tilings(_needs(chosen)).least_ms() / ESTIMATE_MARGIN - another_stage
-        if saving > 0 and tilings(_needs(shorter)).least_ms() < saving:
-            chosen = shorter
-    return chosen
-
-
-def _needs(links: Sequence[Link]) -> Needs:
-    d, h, w = (math.prod(sides) for sides in zip(*(link.window for link in links), strict=True))
-    kinds = {link.kind for link in links}
-    return Needs((d, h, w), "rows" in kinds, "channels" in kinds)
-
-
 def described(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder) -> Epilogue:
     """The links as the templates need them, from the convolution's bias on. Gives `stage` their tensors."""
     steps, later_steps = list[Parameters](), list[Parameters]()
@@ -169,9 +129,9 @@ def described(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder)
         else:
             (later_steps if norm else steps).extend(_steps(link, before, shape, stage))
     norm_launches = (3 if stage.flags.get("training", True) else 1) if norm else 0
-    images, launches = stage.size(links[0].op.result.shape[0]), 1 + norm_launches + bool(reduction)
-    output, groups = links[-1].chain.result, links[0].op.arguments["groups"]
-    return Epilogue(_needs(links), images, groups, source, steps, norm, later_steps, shape, reduction, output, launches)
+    launches = 1 + norm_launches + bool(reduction)
+    output = links[-1].chain.result
+    return Epilogue(Needs.of(links), source, steps, norm, later_steps, shape, reduction, output, launches)
 
 
 def _shape(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder) -> Shape:
@@ -179,7 +139,7 @@ def _shape(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder) ->
     sizes = dict(zip(links[-1].axes, links[-1].value.result.shape, strict=True))
     return Shape(
         tuple(_as_int(stage.size(sizes.get(axis, 1))) for axis in SPATIAL),
-        _needs(links).multiple,
+        Needs.of(links).multiple,
         not any("channel" in link.reduced for link in links),
         tuple(around.graph.largest(sizes.get(axis, 1)) for axis in ("image", "channel", *SPATIAL)),
     )

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from autotune.fusion.batch_norm import counting_ops, is_fusable_batch_norm
 from autotune.fusion.chain import Chain, epilogue_of, values_of
 from autotune.fusion.neighbourhood import Neighbourhood
+from autotune.fusion.windows import Window, windows_of
 from autotune.ir.graph import Op
 from autotune.ir.pointwise import FLOATS
 
@@ -60,11 +61,6 @@ def links_after(convolution: Op, around: Neighbourhood) -> Iterator[Link]:
         link = None if is_last else _next(link, around, may_norm=may_norm)
 
 
-def per_axis(given: Any, rank: int) -> list[Any]:
-    """A stride or the like, which may be given once for all axes."""
-    return (list(given) * rank)[:rank] if isinstance(given, list | tuple) else [given] * rank
-
-
 def _next(before: Link, around: Neighbourhood, *, may_norm: bool) -> Link | None:
     source, axes = before.chain.result, before.axes
     users = around.users(source)
@@ -89,12 +85,11 @@ def _pool(op: Op, axes: Axes) -> _Step | None:
     """Only windows that tile the tensor, so that none lies in two boxes."""
     if not (found := _POOL.fullmatch(op.function)) or axes[-(rank := int(found[2])) :] != SPATIAL[-rank:]:
         return None
-    names = ("kernel_size", "stride", "padding", "dilation")
-    window, stride, padding, dilation = (per_axis(op.arguments.get(name, 1), rank) for name in names)
-    tiles = stride in ([], window) and not any(padding) and set(dilation) == {1} and not op.arguments["ceil_mode"]
-    if not tiles or op.arguments.get("divisor_override") or not all(isinstance(size, int) for size in window):
+    windows = windows_of(op, rank)
+    tiles = windows and all(each == Window(each.kernel, stride=each.kernel) for each in windows)
+    if not tiles or op.arguments.get("divisor_override"):
         return None
-    d, h, w = [1] * (3 - rank) + window
+    d, h, w = [1] * (3 - rank) + [each.kernel for each in windows]
     return _Step("pool", reducer="Largest" if found[1] == "max" else "Sum", window=(d, h, w))
 
 

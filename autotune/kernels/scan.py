@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from autotune.fusion.chain import FLAT, Chain, epilogue_of, is_read_through, prologue_of
+from autotune.fusion.chain import FLAT, Chain, epilogue_of, is_read_through, prologue_of, values_of
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import Knob, Space, Target, Variant, at_most
@@ -92,24 +92,19 @@ class FormReader:
         self.dim: int = scan.arguments["dim"] % self.rank
 
     def forms(self) -> Iterator[Form]:
-        core = [self.scan]
-        if self.scan.result.dtype is None:  # values and indices, of which only the values may be used
-            items = [user for user in self.users_of(self.scan.result) if user.name == "getitem"]
-            core += sorted(items, key=lambda item: item.arguments["1"] == 0)
-        if core[-1].result.dtype not in FLOATS:
+        values = values_of(self.scan, self.around)
+        if values is None or values.result.dtype not in FLOATS:
             return
+        core = self.around.inseparable(self.scan)
         for before in self.ways_in(self.scan.arguments["self"], MAX_STEPS):
             source = before[0].source if before else self.scan.arguments["self"]
-            for after in self.ways_out(core[-1].result, MAX_STEPS):
-                last, kind = after[-1].op if after else core[-1], direction_and_shift(before, after)
+            for after in self.ways_out(values.result, MAX_STEPS):
+                last, kind = after[-1].op if after else values, direction_and_shift(before, after)
                 is_whole = source.shape == last.result.shape and not is_read_through(last, self.around)
                 if kind and is_whole and source.dtype in STORAGE_TYPES:
                     steps = [op for step in (*before, *after) for op in (step.op, *step.filler)]
                     if ops := self.enclosed({*core, *steps}, source, last):
                         yield Form(ops, source, before, after, *kind)
-
-    def users_of(self, value: Value) -> list[Op]:
-        return self.around.in_order(filter(None, self.around.users(value)))
 
     def ways_in(self, value: Value, depth: int) -> Iterator[list[Step]]:
         yield []
@@ -122,7 +117,7 @@ class FormReader:
 
     def ways_out(self, value: Value, depth: int) -> Iterator[list[Step]]:
         yield []
-        for op in self.users_of(value) if depth else ():
+        for op in self.around.in_order(filter(None, self.around.users(value))) if depth else ():
             if (step := self.step(op)) and step.source == value:
                 yield from (
                     [step, *way] for way in self.ways_out(op.result, depth - 1) if way or "pointwise" not in step.moves

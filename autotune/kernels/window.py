@@ -9,8 +9,7 @@ from functools import cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from autotune.fusion.chain import FLAT, epilogue_of, is_read_through, prologue_of, values_of, zero_padding
-from autotune.fusion.epilogue_links import per_axis
+from autotune.fusion.chain import FLAT, epilogue_of, is_read_through, prologue_of, values_of
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import (
@@ -26,6 +25,7 @@ from autotune.fusion.space import (
     round_up,
 )
 from autotune.fusion.stage import Stage, StageBuilder
+from autotune.fusion.windows import Window, windows_of, zero_padding
 from autotune.ir.graph import Op, Size, Value, product
 from autotune.ir.pointwise import FLOATS, HALVES
 
@@ -38,21 +38,6 @@ RUNS, ROWS, TILED_THREADS, WALKS = (1, 3, 5, 7, 9, 15), (1, 2, 4, 7, 8), (64, 12
 TEAMS, UNROLLS = (1, 2, 4, 8, 16, 32, 128, 256), (1, 2, 4, 8)
 MAX_HELD_TAPS, MAX_UNROLLED_TAPS, SHORTLIST = 128, 2048, 8
 REGISTERS_PER_QUARTER_SM = REGISTERS_PER_SM // 4
-
-
-class Window(NamedTuple):
-    """A window along one axis."""
-
-    kernel: int = 1
-    stride: int = 1
-    dilation: int = 1
-    pad: int = 0  # before the first element
-    overhangs: bool = False
-    adaptive: bool = False
-
-    def reach(self, outputs: int) -> int:
-        """The inputs from the first tap of that many neighbouring windows to the last."""
-        return (outputs - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
 
 
 def match(op: Op, around: Neighbourhood) -> Stage | None:
@@ -70,12 +55,10 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     if not isinstance(given.get("divisor_override"), int | None):
         return None
 
-    extra_pads = [0] * 2 * rank
-    if kind == "convolution" and (padding := zero_padding(op, rank, around)):
+    if padding := zero_padding(op, rank, around) if kind == "convolution" else None:
         ops, x = [padding, *ops], padding.operands[0]
-        extra_pads[: len(padding.arguments["pad"])] = padding.arguments["pad"]
     sizes = x.shape[-rank:]
-    windows = list(map(_adaptive_window, sizes, shape[-rank:])) if found[1] else _windows(op, rank, extra_pads)
+    windows = list(map(_adaptive_window, sizes, shape[-rank:])) if found[1] else windows_of(op, rank, padding)
     crops = [] if found[1] else _crops(ops[-1], rank, around)
     ops, shape = [*ops, *crops], [*ops, *crops][-1].result.shape
     if not windows or not _fits_in_integers(windows, [around.graph.largest(size) for size in (*sizes, *shape[-rank:])]):
@@ -127,23 +110,6 @@ def _is_depthwise(op: Op, rank: int) -> bool:
     channels, (out_channels, per_group, *_) = op.operands[0].shape[-rank - 1], op.arguments["weight"].shape
     multiplier_is_fixed = channels == out_channels or isinstance(channels, int) and isinstance(out_channels, int)
     return bool(per_group == 1 and channels not in (0, 1) and multiplier_is_fixed)
-
-
-def _windows(op: Op, rank: int, extra_pads: Sequence[int]) -> list[Window]:
-    """The window along each axis, or none if an argument varies. `extra_pads` are in the order of F.pad."""
-    given = op.arguments
-    kernels = given["weight"].shape[2:] if "weight" in given else given["kernel_size"]
-    pads = 0 if isinstance(given["padding"], str) else given["padding"]
-    settings = [per_axis(each, rank) for each in (kernels, given["stride"] or kernels, given.get("dilation", 1), pads)]
-    if not all(isinstance(number, int) for setting in settings for number in setting):
-        return []
-    windows = []
-    for axis, (kernel, stride, dilation, pad) in enumerate(zip(*settings, strict=True)):
-        total = dilation * (kernel - 1) if given["padding"] == "same" else 2 * pad
-        before, after = extra_pads[2 * (rank - 1 - axis) :][:2]
-        overhangs = bool(total or before or after or given.get("ceil_mode"))
-        windows.append(Window(kernel, stride, dilation, total // 2 + before, overhangs))
-    return windows
 
 
 def _adaptive_window(size: Size, out: Size) -> Window:

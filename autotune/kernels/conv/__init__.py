@@ -6,17 +6,18 @@ The variants are those of an implicit GEMM (knobs.py) and, for few input channel
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from autotune.fusion.chain import Chain, prologue_of, zero_padding
-from autotune.fusion.epilogue import Needs, described, links_worth_fusing
-from autotune.fusion.epilogue_links import SPATIAL, links_after, per_axis
+from autotune.fusion.chain import Chain, prologue_of
+from autotune.fusion.epilogue import BYTES_PER_MS, Needs, described
+from autotune.fusion.epilogue_links import SPATIAL, Link, links_after
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import Config, Space, Target
 from autotune.fusion.stage import Stage, StageBuilder
+from autotune.fusion.windows import Window, windows_of, zero_padding
 from autotune.ir.graph import Op
 from autotune.ir.pointwise import has_one_float_type
 from autotune.kernels.conv import direct
@@ -27,6 +28,7 @@ FUNCTION = re.compile(r"aten\.conv(_transpose)?([123])d\.(?:default|padding|inpu
 MOST_STRIDE_PHASES = 4096
 # Where the packed weights borrow the end of the output: the most terms a sum, and the least outputs a borrowed one.
 BORROWING_TERMS, BORROWING_RATIO = 512, 64
+LAUNCH_MS, ESTIMATE_MARGIN = 0.02, 1.1
 
 
 def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | None:
@@ -34,31 +36,21 @@ def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | No
     found = FUNCTION.fullmatch(op.function)
     if not found or not has_one_float_type(op):
         return None
-    transposed, rank, given = bool(found[1]), int(found[2]), op.arguments
-    x, weight, groups = given["input"], given["weight"], given["groups"]
-    if len(x.shape) != rank + 2 or not all(isinstance(size, int) and size for size in (*weight.shape, groups)):
-        return None
-    inputs, outputs = weight.shape[0] // groups, weight.shape[1]
-    if not transposed:
-        inputs, outputs = outputs, inputs
-        if inputs == 1 and groups > 1:
-            return None  # depthwise, with nothing for the tensor cores to sum over
-
+    transposed, rank, weight = bool(found[1]), int(found[2]), op.arguments["weight"]
     padding = zero_padding(op, rank, around) if has_gemm and not transposed else None
-    x = padding.operands[0] if padding else x
-    axes = _axes(op, transposed, padding.arguments["pad"] if padding else [], around)
-    if not axes or axes[0].phases * axes[1].phases * axes[2].phases > MOST_STRIDE_PHASES:
+    x = (padding or op).operands[0]
+    layer = _layer_of(op, transposed, windows_of(op, rank, padding), around) if len(x.shape) == rank + 2 else None
+    if layer is None:
         return None
     views, width = prologue_of(x, around) if has_gemm else Chain([], x), x.shape[-1]
     place = views.place(dict.fromkeys(("image", "channel", *SPATIAL[-rank:]), 1)) if views.ops else None
-    runs = [run for run in (4, 2) if isinstance(width, int) and width % run == 0]
-    alignment = next((run for run in runs if not place or views.moves_runs_of(run)), 1)
-    layer = Layer(axes, around.graph.largest(x.shape[0]), groups, inputs, outputs, alignment)
+    runs = (run for run in (4, 2) if isinstance(width, int) and width % run == 0)
+    layer = replace(layer, alignment=next((run for run in runs if not place or views.moves_runs_of(run)), 1))
     if not (tilings_of(layer, Needs()).has_any() if has_gemm else direct.takes(layer)):
         return None
 
-    links = list(links_after(op, around))
-    links = links_worth_fusing(links, around, partial(tilings_of, layer)) if has_gemm else direct.links_taken(links)
+    offered = list(links_after(op, around))
+    links = _worth_fusing(offered, layer, around) if has_gemm else direct.links_taken(offered)
     has_direct = direct.takes(layer) and not padding and direct.links_taken(links) == links
     stage = StageBuilder("conv", around.graph)
     stage.tensor("x", place.tensor if place else x)
@@ -66,9 +58,9 @@ def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | No
     epilogue = described(links, around, stage)
     # Pooling drops what fills no window.
     used = epilogue.source if epilogue.needs.whole_rows else epilogue.used
-    axes = tuple(replace(axis, outputs=size) for axis, size in zip(axes, used.largest[2:], strict=True))
+    axes = tuple(replace(axis, outputs=size) for axis, size in zip(layer.axes, used.largest[2:], strict=True))
     parameters = {
-        **asdict(replace(layer, axes=axes)),
+        "layer": replace(layer, axes=axes),
         "rank": rank,
         "viewed": place and stage.offset(place),
         "batch": stage.size(x.shape[0]),
@@ -85,7 +77,7 @@ def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | No
 
 
 def space(stage: Stage, target: Target) -> Space:
-    layer, epilogue = Layer.of(stage.parameters), stage.parameters["epilogue"]
+    layer, epilogue = stage.parameters["layer"], stage.parameters["epilogue"]
     gemms = gemm_variants(layer, epilogue, target, stage.dtype) if stage.parameters["has_gemm"] else ()
     directs = direct.variants(stage, target) if stage.parameters["direct"] else ()
     return Space((*directs, *gemms) if _is_direct_first(stage) else (*gemms, *directs))
@@ -120,12 +112,55 @@ def launches_on(stage: Stage, config: Config, target: Target) -> bool:
     return config["ENGINE"] in engines_of(target) and tiling.stages(1, target.shared_bytes) >= k_tiles
 
 
+def _layer_of(op: Op, transposed: bool, windows: Sequence[Window], around: Neighbourhood) -> Layer | None:
+    """The layer's geometry, or None where it varies or does not suit this family."""
+    weight, groups, (images, _, *sizes) = op.arguments["weight"], op.arguments["groups"], op.result.shape
+    if not windows or not all(isinstance(size, int) and size for size in (*weight.shape, groups)):
+        return None
+    inputs, outputs = weight.shape[0] // groups, weight.shape[1]
+    if not transposed:
+        inputs, outputs = outputs, inputs
+        if inputs == 1 and groups > 1:
+            return None  # depthwise, with nothing for the tensor cores to sum over
+    axes = (Axis(transposed),) * (3 - len(windows)) + tuple(
+        Axis(transposed, window.kernel, window.stride, window.dilation, window.pad, around.graph.largest(size))
+        for window, size in zip(windows, sizes, strict=True)
+    )
+    has_few_phases = math.prod(axis.phases for axis in axes) <= MOST_STRIDE_PHASES
+    return Layer(axes, around.graph.largest(images), groups, inputs, outputs) if has_few_phases else None
+
+
+def _worth_fusing(links: Sequence[Link], layer: Layer, around: Neighbourhood) -> Sequence[Link]:
+    """The most links whose needs some tiling meets.
+
+    Fewer where meeting them slows the convolution down by more than it costs to leave the last ones to another stage.
+    """
+    has_fixed_width = isinstance(links[0].op.result.shape[-1], int)
+
+    def is_possible(links: Sequence[Link]) -> bool:
+        needs = Needs.of(links)
+        if links[-1].chain.result.name in around.graph.strided or (needs.all_channels and layer.groups > 1):
+            return False
+        return (has_fixed_width or not needs.whole_rows) and tilings_of(layer, needs).has_any()
+
+    starts = (links[:count] for count in range(len(links), 0, -1))
+    chosen = next(filter(is_possible, starts), links[:1])
+    for shorter in filter(is_possible, starts):
+        if Needs.of(shorter) != Needs.of(chosen):
+            size = math.prod(map(around.graph.largest, shorter[-1].chain.result.shape))
+            another_stage = LAUNCH_MS + 2 * 4 * size / BYTES_PER_MS
+            saving = tilings_of(layer, Needs.of(chosen)).least_ms() / ESTIMATE_MARGIN - another_stage
+            if saving > 0 and tilings_of(layer, Needs.of(shorter)).least_ms() < saving:
+                chosen = shorter
+    return chosen
+
+
 def _tilings(stage: Stage) -> Tilings:
-    return tilings_of(Layer.of(stage.parameters), stage.parameters["epilogue"].needs)
+    return tilings_of(stage.parameters["layer"], stage.parameters["epilogue"].needs)
 
 
 def _is_direct_first(stage: Stage) -> bool:
-    is_likelier = direct.goes_first(Layer.of(stage.parameters), stage.parameters["rank"])
+    is_likelier = direct.goes_first(stage.parameters["layer"], stage.parameters["rank"])
     return bool(stage.parameters["direct"]) and (is_likelier or not stage.parameters["has_gemm"])
 
 
@@ -136,23 +171,10 @@ def _gemm_launches(stage: Stage) -> int:
 
 def _borrows(stage: Stage) -> bool:
     """Whether to pack the weights into the output: with few channels, cuDNN often needs no workspace either."""
-    layer, epilogue = Layer.of(stage.parameters), stage.parameters["epilogue"]
+    layer, epilogue = stage.parameters["layer"], stage.parameters["epilogue"]
     weights = layer.groups * layer.inputs * layer.outputs * sum(layer.taps)
     is_large = math.prod(epilogue.source.largest) >= 2 * BORROWING_RATIO * weights
     return len(stage.ops) == 1 and is_large and layer.inputs * max(layer.taps) <= BORROWING_TERMS
-
-
-def _axes(op: Op, transposed: bool, pads: Sequence[int], around: Neighbourhood) -> tuple[Axis, ...] | None:
-    """The layer's three axes, or None if a stride or the like varies. `pads` is that of an F.pad before it."""
-    kernel, axes = op.arguments["weight"].shape[2:], [Axis(transposed)] * 2
-    settings = (per_axis(op.arguments[name], len(kernel)) for name in ("stride", "dilation", "padding"))
-    for axis, (size, stride, dilation, pad) in enumerate(zip(kernel, *settings, strict=True)):
-        if not isinstance(stride, int) or not isinstance(dilation, int) or not isinstance(pad, int | str):
-            return None
-        pad = {"same": dilation * (size - 1) // 2, "valid": 0}[pad] if isinstance(pad, str) else pad
-        pad += sum(pads[2 * (len(kernel) - 1 - axis) :][:1])
-        axes.append(Axis(transposed, size, stride, dilation, pad, around.graph.largest(op.result.shape[2 + axis])))
-    return tuple(axes[-3:])
 
 
 FAMILY = Family(

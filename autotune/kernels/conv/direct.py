@@ -67,7 +67,7 @@ def launches(stage: Stage) -> int:
 
 
 def variants(stage: Stage, target: Target) -> tuple[Variant, ...]:
-    layer, is_half = Layer.of(stage.parameters), stage.dtype != "float32"
+    layer, is_half = stage.parameters["layer"], stage.dtype != "float32"
     tf32 = None if is_half or target.reference_arithmetic == "float32" else target.reference_arithmetic
     for_tensor_cores = (stage.dtype,) if is_half else (tf32, "split_bf16" if target.split else None)
     depth, height, width = layer.axes

@@ -2,10 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from autotune.fusion.space import ceil_div, round_up
 
@@ -70,13 +69,7 @@ class Layer:
     groups: int
     inputs: int  # channels of one group
     outputs: int
-    alignment: int  # elements of a row of the input that are always aligned neighbours: 1, 2 or 4
-
-    @classmethod
-    def of(cls, parameters: Mapping[str, Any]) -> "Layer":
-        """The layer of a stage's parameters, which are plain data."""
-        sizes = (parameters[name] for name in ("images", "groups", "inputs", "outputs", "alignment"))
-        return cls(tuple(Axis(**axis) for axis in parameters["axes"]), *sizes)
+    alignment: int = 1  # elements of a row of the input that are always aligned neighbours: 1, 2 or 4
 
     @cached_property
     def taps(self) -> list[int]:
