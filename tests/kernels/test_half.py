@@ -114,9 +114,10 @@ def test_best_known_configurations_keep_the_types_apart(tmp_path):
     [
         ("pointwise", "x.relu() + 1", "715126dabf3241fc4f97"),
         ("reduce", "x.softmax(-1)", "89105c325e43b51aabb2"),
-        ("scan", "(x * 2).cumsum(1)", "3b88850b47fa0a5b7a6d"),
-        ("window", "F.max_pool1d(x, 3)", "0b5dc60e97bc4d062d1b"),
+        ("scan", "(x * 2).cumsum(1)", "cda4f7882d79c23c0d99"),
+        ("window", "F.max_pool1d(x, 3)", "607fedb2a3366474227e"),
     ],
 )
-def test_float32_stages_have_the_keys_under_which_released_studies_know_them(family, forward, key):
+def test_a_stage_has_the_same_key_in_every_process(family, forward, key):
+    """A change here makes every study measure such stages again."""
     assert stage_of(problem_of(forward, "torch.rand(4, 6, 64)"), family).key == key

@@ -66,6 +66,17 @@ def test_what_is_no_permutation_of_runs_is_left_to_another_stage(forward):
     assert (stages[0], [stage[0] for stage in stages], library) == (("matmul", "linear"), ["matmul", "pointwise"], [])
 
 
+@pytest.mark.parametrize("merged", [".reshape(-1, 7, 32)", ".contiguous().view(-1, 7, 32)"])
+def test_no_stage_of_a_written_out_attention_only_moves_heads(device, merged):
+    forward = f"""q, k, v = self.qkv(x).view(-1, 7, 3, 4, 8).permute(2, 0, 3, 1, 4)
+return y + self.out(((q @ k.mT / 3).softmax(-1) @ v).transpose(1, 2){merged})"""
+    layers = "self.qkv, self.out = nn.Linear(24, 96), nn.Linear(32, 32)"
+    problem = problem_of(forward, "torch.randn(3, 7, 24), torch.randn(3, 7, 32)", layers, "x, y")
+    export = Export(problem, device, family="matmul reduce", **FMA | THREADS)
+    assert [stage.template for stage in export.plan.tuned.steps] == ["matmul", "matmul", "reduce", "matmul", "matmul"]
+    export.agrees()
+
+
 CONV = "self.f, self.norm = nn.Conv2d(6, 8, 3, padding=1), nn.BatchNorm2d(8)"
 DEPTHWISE = "self.f = nn.Conv1d(6, 6, 4, padding=3, groups=6)"
 OTHERS = {
