@@ -63,7 +63,7 @@ class Stages:
         self.pytorch_competes = options.library and not template  # whoever brings one wants it, however it fares
         self._require_something_to_tune()
 
-        families = sorted({family for stage in plan.stages.values() for family in stage.by_template})
+        families = sorted({stage.template for stage in plan.stages.values()})
         self.conditions = {
             **conditions,
             "plan": plan_digest(plan),
@@ -130,7 +130,7 @@ class Stages:
             [sizes[name] for name in stage.symbols],
             conditions.get("vary") if stage.symbols else None,
             dict(stage.flags),
-            [conditions["templates"][family] for family in stage.by_template],
+            conditions["templates"][stage.template],
             self._target_of(stage).reference_arithmetic,
             [conditions.get(name) for name in _OF_ANY_STAGE],
         ]

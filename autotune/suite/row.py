@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from autotune.kernels.families import launches_of
 from autotune.measure.results import Baseline, ModelResult
 from autotune.report.summaries import of_winner, why_no_submission
 from autotune.search.known import entries_of
@@ -84,10 +85,10 @@ class Row:
         ours = {plan.stages[trial.stage].key: trial.config for trial in run.winning_trials()}
         left = [name for stage in plan.tuned.stages if stage.key not in ours for name in stage.op_names]
         self.library_ops = list(dict.fromkeys([*winner.library_ops, *left]))
-        self.launches = sum(each.for_config(ours[each.key]).launches for each in plan.tuned.stages if each.key in ours)
+        self.launches = sum(launches_of(each, ours[each.key]) for each in plan.tuned.stages if each.key in ours)
         self.arithmetic, self.error = best["arithmetic"], best["error"]
         self.notes += winner.result.verdict.notes
-        self.families = sorted({name for cover in plan.covers for stage in cover.stages for name in stage.by_template})
+        self.families = sorted({stage.template for cover in plan.covers for stage in cover.stages})
         self.known = [entry.cells() for entry in entries_of(run, stages.workloads)]
         self.note_times(winner.result, on_gpu=run.on_gpu)
         self.status = Status.TUNED.value

@@ -1,4 +1,4 @@
-// The host's side of arithmetic.cuh, pipeline.cuh and instructions.cu.j2.
+// The host's side of arithmetic.cuh, pipeline.cuh and tensor_cores.cuh.
 //
 // Whatever is asynchronous happens as late as it may: a copy lands when its barrier is awaited, with NaN in its
 // place until then, and a wgmma reads shared memory and changes its sums when it is awaited.
@@ -126,7 +126,7 @@ Error describe_tensor(TensorMap& map, const T* base, const int64_t (&sizes)[RANK
     map.sizes[d] = sizes[d], map.strides[d] = strides[d], map.box[d] = box[d];
     valid &= sizes[d] > 0 && box[d] > 0 && box[d] <= 256 && (!d || strides[d] * sizeof(T) % 16 == 0);
   }
-  return valid ? nullptr : "cannot launch: the copy engine cannot address this tensor";
+  return valid ? nullptr : "cannot launch: TMA cannot address this tensor";
 }
 
 template <int RANK>

@@ -19,27 +19,35 @@ VARYING_CONVOLUTION = problem_of(
     "self.conv, self.norm = nn.Conv2d(12, 12, 5, padding=2), nn.BatchNorm2d(12, momentum=None)",
 )
 DEPTHWISE = problem_of("self.f(x)", "torch.rand(2, 8, 30, 32)", "self.f = nn.Conv2d(8, 8, 3, padding=1, groups=8)")
-LONG_TAIL = problem_of(
+LONG_EPILOGUE = problem_of(
     "F.max_pool3d(self.norm(self.rows(self.conv(x))), 2).softmax(1).mean(2)",
     "torch.rand(2, 2, 4, 4, 14)",
     "self.conv, self.rows, self.norm = nn.Conv3d(2, 8, 1), nn.LayerNorm(14), nn.GroupNorm(2, 8)",
 )
-NORMED_TAIL = problem_of(
+NORMED_EPILOGUE = problem_of(
     "self.norm(self.conv(x))", "torch.rand(2, 2, 99)", "self.conv, self.norm = nn.Conv1d(2, 8, 1), nn.BatchNorm1d(8)"
 )
 TRANSPOSED = problem_of("self.f(x)", "torch.rand(2, 40, 9, 12)", "self.f = nn.ConvTranspose2d(40, 16, 3, stride=2)")
 LINEAR = problem_of("self.f(x).relu()", "torch.rand(1024, 2048)", "self.f = nn.Linear(2048, 4096)")
+VIEWED = problem_of(
+    "self.f(x.permute(0, 3, 1, 2))", "torch.rand(2, 30, 32, 8)", "self.f = nn.Conv2d(8, 32, 3, padding=1)"
+)
+HEADS = problem_of(
+    "self.f(x).view(-1, 197, 12, 64).transpose(1, 2).contiguous()",
+    "torch.rand(64, 197, 768)",
+    "self.f = nn.Linear(768, 768)",
+)
 # Each name begins with its family.
 VARIANTS = {
-    "conv2d-87-mma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma"}),
-    "conv2d-87-mma-tf32": (
+    "conv-direct-87-mma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma"}),
+    "conv-direct-87-mma-tf32": (
         Problem.read(PROBLEMS / "87.py"),
         {"VARIANT": "mma", "ARITHMETIC": "tf32_even", "STAGES": 1},
     ),
-    "conv2d-87-fma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "fma", "VEC": 4}),
-    "conv2d-73-mma": (Problem.read(PROBLEMS / "73.py"), {"VARIANT": "mma"}),
-    "conv2d-varying-mma": (VARYING_CONVOLUTION, {"VARIANT": "mma", "WEIGHTS": "shared"}),
-    "conv2d-varying-fma-tf32": (VARYING_CONVOLUTION, {"VARIANT": "fma", "ARITHMETIC": "tf32_away"}),
+    "conv-direct-87-fma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "fma", "VEC": 4}),
+    "conv-direct-73-mma": (Problem.read(PROBLEMS / "73.py"), {"VARIANT": "mma"}),
+    "conv-direct-varying-mma": (VARYING_CONVOLUTION, {"VARIANT": "mma", "WEIGHTS": "shared"}),
+    "conv-direct-varying-fma-tf32": (VARYING_CONVOLUTION, {"VARIANT": "fma", "ARITHMETIC": "tf32_away"}),
     "conv-single": (TRANSPOSED, {"VARIANT": "single", "ENGINE": "wgmma", "ARITHMETIC": "tf32_away", "CHUNK": 16}),
     "conv-series": (TRANSPOSED, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
     "conv-half": (replace(TRANSPOSED, dtype="bfloat16"), {"VARIANT": "single", "ENGINE": "wgmma"}),
@@ -47,10 +55,18 @@ VARIANTS = {
         problem_of("self.f(x)", "torch.rand(9, 16, 3001)", "self.f = nn.Conv1d(16, 8, 1)"),
         {"ENGINE": "mma"},
     ),
-    "conv2d-73-half": (replace(Problem.read(PROBLEMS / "73.py"), dtype="float16"), {"VARIANT": "mma"}),
-    "conv-tail-reloaded": (LONG_TAIL, {"VARIANT": "plain", "NORM": "store"}),
-    "conv-tail-half": (replace(LONG_TAIL, dtype="float16"), {"VARIANT": "single", "ENGINE": "mma", "NORM": "store"}),
-    "conv-tail-in-place": (NORMED_TAIL, {"VARIANT": "plain", "NORM": "store"}),
+    "conv-direct-73-half": (replace(Problem.read(PROBLEMS / "73.py"), dtype="float16"), {"VARIANT": "mma"}),
+    "conv-epilogue-reloaded": (LONG_EPILOGUE, {"VARIANT": "plain", "NORM": "store"}),
+    "conv-epilogue-half": (
+        replace(LONG_EPILOGUE, dtype="float16"),
+        {"VARIANT": "single", "ENGINE": "mma", "NORM": "store"},
+    ),
+    "conv-epilogue-in-place": (NORMED_EPILOGUE, {"VARIANT": "plain", "NORM": "store"}),
+    "conv-viewed": (VIEWED, {"VARIANT": "single", "ENGINE": "wgmma"}),
+    "conv-direct-viewed-mma": (VIEWED, {"VARIANT": "mma"}),
+    "conv-direct-viewed-fma": (VIEWED, {"VARIANT": "fma"}),
+    "matmul-heads": (HEADS, {"VARIANT": "wgmma", "SPLIT": 1}),
+    "matmul-heads-half": (replace(HEADS, dtype="bfloat16"), {"VARIANT": "wgmma", "SPLIT": 1}),
     "matmul-wgmma": (LINEAR, {"VARIANT": "wgmma", "STORES": "evicted"}),
     "matmul-in-place": (
         problem_of("x @ x.T", "torch.rand(64, 4096)"),
@@ -107,4 +123,4 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
 
 
 def test_no_family_is_left_out():
-    assert {candidate_of(variant).rendered.template for variant in VARIANTS} == families().keys() - {"own"}
+    assert {candidate_of(variant).stage.template for variant in VARIANTS} == families().keys() - {"custom"}

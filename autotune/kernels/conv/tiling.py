@@ -9,7 +9,7 @@ from autotune.fusion.epilogue import tile_bytes
 from autotune.fusion.space import REGISTERS_PER_SM, THREADS_PER_SM, ceil_div, round_up
 from autotune.kernels.conv.layer import Layer, Reach
 
-STEP_K, SLAB_K, SLAB_ROW_BYTES = 16, 32, 128
+STEP_K, TILE_K, ROW_BYTES = 16, 32, 128
 RESERVED_BYTES = 1024
 FEWEST_STAGES, MOST_STAGES, SMALL_WEIGHTS = 3, 8, 32 << 10
 
@@ -27,12 +27,12 @@ class Tiling:
 
     @cached_property
     def box(self) -> tuple[int, ...]:
-        """In pixels of the output."""
+        """The box's sides, in pixels of the output."""
         return box_of(self.layer, self.sides, self.phase_axes)
 
     @cached_property
     def gaps(self) -> tuple[int, ...]:
-        """Between the box's planes, and between its rows."""
+        """The distances between the box's planes, and between its rows."""
         return tuple(
             axis.phases * side // size
             for axis, side, size in zip(self.layer.axes[:2], self.sides, self.box, strict=False)
@@ -53,7 +53,7 @@ class Tiling:
 
     @cached_property
     def vec(self) -> int:
-        """Floats a copy: rows and patches must start at multiples of it."""
+        """The elements that one copy moves: rows and patches must start at multiples of it."""
         between_patches = 0 if self.spans_rows else self.sides[2] * self.layer.axes[2].step
         return math.gcd(self.layer.alignment, between_patches)
 
@@ -65,12 +65,12 @@ class Tiling:
 
     @cached_property
     def patch_words(self) -> int:
-        """Of one channel."""
+        """The size of one channel of a patch."""
         return math.prod(reach.extent for reach in self.reaches)
 
     @cached_property
     def pitch(self) -> int:
-        """With three channels, one of them is read at two neighbouring taps, and needs more than eight banks."""
+        """The distance between a patch's channels. Of three, one is read at two taps and needs over eight banks."""
         skew, period = (12, 32) if self.chunk == 3 else (8, 16)
         return round_up(self.patch_words - skew, period) + skew
 
@@ -80,18 +80,18 @@ class Tiling:
 
     @cached_property
     def steps(self) -> list[list[int]]:
-        """Of one chunk, for each phase of each set."""
+        """The steps along k of one chunk, for each phase of each set."""
         sets = self.layer.phase_sets(self.phase_axes)
         return [[ceil_div(self.chunk * taps, STEP_K) for taps in phases] for phases in sets]
 
     @cached_property
-    def slabs(self) -> list[int]:
-        """Of one chunk, for each set of phases."""
+    def k_tiles(self) -> list[int]:
+        """The k-tiles of one chunk, for each set of phases."""
         return [sum(ceil_div(steps, 2) for steps in phases) for phases in self.steps]
 
     @cached_property
     def sums(self) -> int:
-        """Accumulators a thread."""
+        """The number of a thread's accumulators."""
         phases = max(sum(map(bool, phases)) for phases in self.steps)
         return phases * self.m_tiles * self.oc_tile // 2
 
@@ -100,16 +100,16 @@ class Tiling:
         return self.sums + 18 * self.m_tiles + 28
 
     def stages(self, blocks: int, shared_bytes: int) -> int:
-        """The slabs of weights in shared memory, with that many blocks an SM. 0 where they do not fit."""
+        """The k-tiles of weights in shared memory, with that many blocks an SM. 0 where they do not fit."""
         threads = 32 * self.warps * blocks
         if threads > THREADS_PER_SM or self.registers > min(255, REGISTERS_PER_SM // threads // 8 * 8):
             return 0
-        offsets = 4 * max(self.slabs) * (SLAB_K if self.chunk % STEP_K else 2)
+        offsets = 4 * max(self.k_tiles) * (TILE_K if self.chunk % STEP_K else 2)
         room = (shared_bytes + RESERVED_BYTES) // blocks // 128 * 128 - RESERVED_BYTES - offsets - 16 * MOST_STAGES - 32
         tile, patches = tile_bytes(self.box, self.oc_tile), 4 * min(2, self.chunks) * (self.chunk * self.pitch + 4)
-        slab, needed = self.oc_tile * SLAB_ROW_BYTES, self.chunks * max(self.slabs)
-        fitting = (room - patches - tile * (self.boxes > 1)) // slab if tile <= room else 0
-        if needed <= fitting and (self.boxes > 1 or needed * slab <= SMALL_WEIGHTS or needed <= MOST_STAGES):
+        k_tile, needed = self.oc_tile * ROW_BYTES, self.chunks * max(self.k_tiles)
+        fitting = (room - patches - tile * (self.boxes > 1)) // k_tile if tile <= room else 0
+        if needed <= fitting and (self.boxes > 1 or needed * k_tile <= SMALL_WEIGHTS or needed <= MOST_STAGES):
             return needed
         return min(fitting, MOST_STAGES) if fitting >= FEWEST_STAGES else 0
 
@@ -128,7 +128,7 @@ class Tiling:
                 bundles, key=lambda size: ceil_div(places * self.chunk // size, 32 * self.warps) * (8 + size)
             ),
             "pitch": self.pitch,
-            "chunk_slabs": max(self.slabs),
+            "chunk_k_tiles": max(self.k_tiles),
             "pads_k": any(self.chunk * taps % STEP_K for taps in self.layer.taps),
             "stages": self.stages(blocks, shared_bytes),
         }

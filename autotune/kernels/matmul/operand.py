@@ -23,12 +23,12 @@ class Operand(TypedDict):
     is_batched: bool
     along_k: bool  # whether neighbours in memory differ in k, and not in their row
     width: int  # how many of those neighbours may move at once
-    strides: tuple[str, str, str] | None  # for the copy engine: start, the other dimension's, and the batch's
+    strides: tuple[str, str, str] | None  # for TMA: start, the other dimension's, and the batch's
     largest_rows: int
 
 
 def _stride(place: Place, variable: str) -> Size | None:
-    """None where the offset is not simply a multiple of the variable."""
+    """The stride along a variable, or None where the offset is not simply a multiple of it."""
     terms = [
         (digit, weight) for digit, weight in place.offset.terms if variable in Index(frozenset({(digit, 1)})).variables
     ]
@@ -61,7 +61,7 @@ def operand_of(side: str, product: Contraction, views: Sequence[Op], stage: Stag
     return Operand(
         field=side,
         rows=stage.size(product.size(rows)),
-        offset=place.offset.text(stage.writer().size),  # type: ignore[arg-type]
+        offset=stage.offset(place),
         is_batched=batch_stride != 0,
         along_k=along_k,
         width=math.gcd(4, *map(known_factor, [*multiples, product.size(length)])) if step == 1 else 1,
