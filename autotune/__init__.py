@@ -7,8 +7,8 @@ from autotune.errors import InputError, NoKernelError
 from autotune.options import Options
 
 _MODULES = {
-    "doctor": "judging",
-    "evaluate": "judging",
+    "doctor": "evaluating",
+    "evaluate": "evaluating",
     "export": "exporting",
     "make_plan": "planning",
     "new": "planning",
@@ -21,8 +21,8 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
+    from autotune.api.evaluating import doctor, evaluate
     from autotune.api.exporting import export
-    from autotune.api.judging import doctor, evaluate
     from autotune.api.planning import make_plan, new
     from autotune.api.reading import replay, report, show, trials_csv
     from autotune.api.scoring import suite

@@ -84,7 +84,7 @@ class MutantRunner:
     def gate(self, subject: str, mutant: Mutant | None = None) -> TrialResult:
         setup, text, arithmetic = self._case(subject, mutant)
         with contextlib.closing(Remote(self._fork_server, WORKER)) as worker:
-            return WorkerClient(worker, setup, timeout=10).judge(text, Path(subject), arithmetic=arithmetic).verdict
+            return WorkerClient(worker, setup, timeout=10).gate(text, Path(subject), arithmetic=arithmetic).verdict
 
     def plain_check_passes(self, mutant: Mutant) -> bool:
         with contextlib.closing(Remote(self._fork_server, "mutants:PlainCheck")) as check:

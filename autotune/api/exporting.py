@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 from pathlib import Path
 
-from autotune.api.judging import judge_text
+from autotune.api.evaluating import evaluate_text
 from autotune.codegen.module import module_text
 from autotune.codegen.program import Program, all_stages
 from autotune.codegen.submission import split_header, submission_text
@@ -126,7 +126,7 @@ def _export_suite(
 
 
 def _verified(source: Problem, text: str, output: Path, options: Options, **how: bool) -> Report:
-    judged = judge_text(source, text, output, options, alone=True, **how)
+    judged = evaluate_text(source, text, output, options, alone=True, **how)
     if not judged["correct"]:
         raise NoKernelError(f"{output} was written, but fails verification: {judged['detail']}")
     return judged

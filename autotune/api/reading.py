@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from autotune.api.judging import judge_text
+from autotune.api.evaluating import evaluate_text
 from autotune.errors import InputError, StorageError
 from autotune.options import Options
 from autotune.report import summaries
@@ -81,7 +81,7 @@ def report(
     if measure and found["on_gpu"] and run.winner and run.winner.submission:
         try:
             on_gpu = Options(device=options.device or "cuda", seed=options.seed, mode=options.mode)
-            fresh = judge_text(source, run.winner.submission, Path(name_of(path)), on_gpu, against_compile=True)
+            fresh = evaluate_text(source, run.winner.submission, Path(name_of(path)), on_gpu, against_compile=True)
             if fresh["device"] != found["device"] or not fresh["correct"]:
                 raise InputError(fresh["detail"] or f"This GPU is {fresh['device']}, not {found['device']}.")
             figures = ("eager_ms", "speedup", "slower_than_eager", "floor_ms", "floor_by", "compile_ms")

@@ -88,7 +88,7 @@ def suite(
                 standings.warnings += [*runner.device_pool.left_out, *runner.device_pool.losses]
             finally:
                 report = standings.publish(csv, markdown)
-            workers = runner.device_pool.workers
+            workers = runner.device_pool.worker_reports
         report |= {"workers": workers, "new_rows": len(work) - len(left), "stopped": "timeout" if left else "done"}
         return report | files.record_entries(record, standings.entries())
 

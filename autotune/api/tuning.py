@@ -65,5 +65,5 @@ def search(
             with open_builders(device_pool, options) as queue:  # anew, since a time-out leaves the others busy
                 driver.select(Builds(queue))
         report = summaries.of_run(run, location) | {"stopped": stopped.value, "new_trials": len(run.trials) - before}
-        report |= {"warnings": warnings + device_pool.losses, "workers": device_pool.workers}
+        report |= {"warnings": warnings + device_pool.losses, "workers": device_pool.worker_reports}
         return report | files.record_entries(record, known.entries_of(run, subject.workloads))

@@ -9,7 +9,7 @@ from itertools import accumulate
 from autotune.ir.graph import Graph, Op, Value, counts_a_batch, values_in
 from autotune.ir.loops.lazy import Lazy
 from autotune.ir.loops.lowering import lowered_alone
-from autotune.ir.pointwise import FLOATS, expression
+from autotune.ir.pointwise import expression
 from autotune.ir.strides import VIEW_OR_COPY
 
 
@@ -114,28 +114,6 @@ class Neighbourhood:
         users = self._users[op.result.name]
         user = users[0] if len(users) == 1 else None
         return user if user and self.is_free_beside(user, op) else None
-
-    def tail(self, anchor: Op, *, may_cast: bool = False) -> list[Op]:
-        """The most pointwise work after `anchor` that keeps its shape and leaves one result.
-
-        That has the anchor's type or, if it `may_cast`, any type of float.
-        """
-        dtypes = FLOATS if may_cast else {anchor.result.dtype}
-        region, longest = [anchor], 1
-        open_uses = set(self._users[anchor.result.name])
-
-        def fits(op: Op) -> bool:
-            is_pointwise = bool(expression(op)) or op.name in ("alias", "detach")
-            return self.is_free_beside(op, anchor) and op.result.shape == anchor.result.shape and is_pointwise
-
-        while joining := [op for op in open_uses if op and fits(op)]:
-            op = self.in_order(joining)[0]
-            region.append(op)
-            open_uses.discard(op)
-            if not open_uses and op.result.dtype in dtypes:
-                longest = len(region)
-            open_uses.update(self._users[op.result.name])
-        return self.with_head(region[1:longest])
 
     def with_head(self, ops: Sequence[Op], limit: float = math.inf) -> list[Op]:
         """`ops`, and the pointwise work before them that nothing else needs."""

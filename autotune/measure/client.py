@@ -43,7 +43,7 @@ class WorkerClient:
         result = result or TrialResult(Cause.STRAY_WRITE.value, "it writes to memory that is not its own")
         return replace(result, registers=build.registers, spill_bytes=build.spill_bytes, binary=build.binary)
 
-    def race(self, plan: Plan, candidates: Sequence[tuple[Candidate, Build]]) -> list[float] | None:
+    def retime(self, plan: Plan, candidates: Sequence[tuple[Candidate, Build]]) -> list[float] | None:
         """Fresh, interleaved times of candidates for one stage, and last of PyTorch. None if one of them failed."""
         kernels = [self._kernel(*each) for each in candidates]
         times = self._call("retime", self._setup, self._prepare(plan, candidates[0][0]), kernels)
@@ -75,14 +75,14 @@ class WorkerClient:
             raise InputError(times.detail)
         return times
 
-    def start_afresh(self) -> None:
+    def restart(self) -> None:
         self._worker.close()
 
-    def judge(self, text: str, path: Path, builds: Mapping[str, Build] | None = None, **how: Any) -> ModelResult:
+    def gate(self, text: str, path: Path, builds: Mapping[str, Build] | None = None, **how: Any) -> ModelResult:
         """Gates a submission and times it. `builds` are our kernels in it, by name; `how` is for GateOptions."""
         libraries = {name: self._library(build) for name, build in (builds or {}).items()}
         for _attempt in range(2):
-            reply = self._call("judge", self._setup, text, path, GateOptions(libraries=libraries, **how))
+            reply = self._call("gate", self._setup, text, path, GateOptions(libraries=libraries, **how))
             if not isinstance(reply, TrialResult) or reply.detail != KILLED:
                 break
         result: ModelResult = ModelResult(reply) if isinstance(reply, TrialResult) else reply

@@ -113,7 +113,7 @@ class GateOptions:
 
 
 @dataclass(frozen=True)
-class Solo:
+class StandaloneResult:
     """What came of running an export by itself."""
 
     failure: str | None = None

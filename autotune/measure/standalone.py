@@ -18,7 +18,7 @@ from autotune.measure.build.cache import private_folder
 from autotune.measure.build.result import first_error
 from autotune.measure.gate.indices import CheckedIndices
 from autotune.measure.gate.structure import Copies
-from autotune.measure.results import Setup, Solo
+from autotune.measure.results import Setup, StandaloneResult
 
 SMALL_BYTES = 32 << 20
 SANITIZER_TOOLS = ("memcheck", "racecheck")
@@ -42,26 +42,28 @@ if device != "cpu":
 
 
 class Standalone:
-    def run(self, setup: Setup, text: str, sanitize: bool) -> Solo:
+    def run(self, setup: Setup, text: str, sanitize: bool) -> StandaloneResult:
         with private_folder() as folder:
             (folder / "submission.py").write_text(text, encoding="utf-8")
             _save_small_case(setup, folder / "case.pt")
             plain = _drive(folder)
             if plain.returncode:
-                return Solo(f"It does not run by itself: {_last_words(plain.stdout)}")
+                return StandaloneResult(f"It does not run by itself: {_last_words(plain.stdout)}")
             if not sanitize:
-                return Solo()
+                return StandaloneResult()
             sanitizer = _find_sanitizer()
             if sanitizer is None or setup.device == "cpu":
-                return Solo(skipped="it needs a GPU" if setup.device == "cpu" else "compute-sanitizer is not installed")
+                return StandaloneResult(
+                    skipped="it needs a GPU" if setup.device == "cpu" else "compute-sanitizer is not installed"
+                )
             for tool in SANITIZER_TOOLS:
                 checked = _drive(folder, sanitizer, "--tool", tool, "--error-exitcode", "1")
                 if "Device not supported" in checked.stdout:
-                    return Solo(skipped="compute-sanitizer does not support this device")
+                    return StandaloneResult(skipped="compute-sanitizer does not support this device")
                 if checked.returncode:
                     findings = [line.strip("= ") for line in checked.stdout.splitlines() if line.startswith("=" * 9)]
-                    return Solo(f"{tool}: {' '.join(findings[1:3]) or _last_words(checked.stdout)}")
-            return Solo(sanitized=SANITIZER_TOOLS)
+                    return StandaloneResult(f"{tool}: {' '.join(findings[1:3]) or _last_words(checked.stdout)}")
+            return StandaloneResult(sanitized=SANITIZER_TOOLS)
 
 
 def small_inputs(problem: LoadedProblem, seed: int) -> list[Any]:

@@ -116,7 +116,7 @@ class Worker(Machine):
         except RejectedError:
             return None
 
-    def judge(self, setup: Setup, text: str, path: Path, options: GateOptions) -> ModelResult:
+    def gate(self, setup: Setup, text: str, path: Path, options: GateOptions) -> ModelResult:
         announce("building")
         self._use(setup)
         self._operands = None

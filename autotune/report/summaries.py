@@ -23,11 +23,15 @@ def of_plan(plan: Plan, spaces: Mapping[str, Space]) -> Report:
     # Listing one space can take seconds, and a whole network has a hundred.
     most_listed = 150_000 if len(spaces) <= 2 else max(500, 20_000 // len(spaces))
     counts = {name: space.count(most_listed) for name, space in spaces.items()}
+    variants = {
+        name: [each.knobs[0].default for each in space.variants if each.knobs and each.knobs[0].name == "VARIANT"]
+        for name, space in spaces.items()
+    }
     stages = [
         {
             "name": names[stage.key],
             "template": stage.template,
-            "rivals": [],
+            "variants": variants[names[stage.key]],
             "ops": stage.op_names,
             "replaces": [op.result.name for op in stage.ops],
             "output": list(stage.output.shape),

@@ -95,5 +95,5 @@ class Constants:
     def _judge(self, client: WorkerClient, config: Config, build: Build, **how: Any) -> ModelResult:
         if build.library is None:
             return ModelResult(TrialResult.of_failed(build))
-        client.start_afresh()
-        return client.judge(with_constants(self._text, config), self._path, extensions=build.library, **how)
+        client.restart()
+        return client.gate(with_constants(self._text, config), self._path, extensions=build.library, **how)

@@ -39,7 +39,7 @@ def prepare(
     name, device = str(problem.path), device_pool.device
     with contextlib.closing(Remote(fork_server, PLANNER)) as planner:
         as_run, shapes = sized_for(device, problem, planner)
-        clients = Clients(device_pool.stations, setup_of(as_run, device, options), options)
+        clients = Clients(device_pool.workers, setup_of(as_run, device, options), options)
         conditions = conditions_of(problem, as_run, shapes, device_pool)
         if options.submission:
             return Constants(name, options, conditions, stack.enter_context(private_folder())), clients, device_pool

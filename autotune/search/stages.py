@@ -93,7 +93,7 @@ class Stages:
     def retime(self, client: WorkerClient, builds: Builds, stage: str, configs: Sequence[Config]) -> list[float] | None:
         """Fresh times of a stage's configurations, and last of PyTorch. None if one of them fails."""
         candidates = [self._candidate(stage, config) for config in configs]
-        return client.race(self.plan, list(zip(candidates, builds.all(map(self._job, candidates)), strict=True)))
+        return client.retime(self.plan, list(zip(candidates, builds.all(map(self._job, candidates)), strict=True)))
 
     def gate(self, client: WorkerClient, builds: Builds, choice: Mapping[str, Trial], **how: bool) -> Gated:
         """Puts the very text that would ship through the gate. A stage with no trial is left to PyTorch."""
@@ -104,7 +104,7 @@ class Stages:
             return Gated(ModelResult(TrialResult.of_failed(failed[0])), text, program.configs)
         declared = {each.stage.layer: str(each.config["ARITHMETIC"]) for each in kernels if each.stage.layer}
         # A user's template declares nothing, so it is held to the reference's arithmetic at the tuned shape.
-        result = client.judge(text, Path("<submission>"), built, arithmetic=None if self.template else declared, **how)
+        result = client.gate(text, Path("<submission>"), built, arithmetic=None if self.template else declared, **how)
         lines = header(self.name, self.plan, self.conditions, choice, result)
         return Gated(result, with_header(lines, text), program.configs)
 

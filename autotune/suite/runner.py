@@ -59,11 +59,11 @@ class Runner(contextlib.ExitStack):
         planners = PlannerPool(self._fork_server, count, for_host=not pool.device.is_gpu, timeout=timeout)
         self.callback(planners.close)
         tasks = [Task(problem, demand, planners.plan(problem)) for problem, demand in work]
-        self.queue = ProblemQueue(tasks, len(pool.stations))
+        self.queue = ProblemQueue(tasks, len(pool.workers))
         self.builders = self.enter_context(open_builders(pool, self.options))
         importlib.import_module("autotune.search.store.trials")  # Optuna, while the planners start
 
-        loops = [_DeviceLoop(worker, self) for worker in pool.stations]
+        loops = [_DeviceLoop(worker, self) for worker in pool.workers]
         if len(loops) == 1:
             loops[0].run(deadline)
             return
@@ -74,7 +74,7 @@ class Runner(contextlib.ExitStack):
             finally:
                 self.queue.close()
                 self.builders.close()
-                for each in pool.stations:
+                for each in pool.workers:
                     each.worker.dismiss()
 
     @cached_property
@@ -118,7 +118,7 @@ class _DeviceLoop:
                 for held in self._held:
                     held.close()
         except NodeLostError:
-            if all(each.is_lost for each in self._runner.device_pool.stations):
+            if all(each.is_lost for each in self._runner.device_pool.workers):
                 raise
             queue.give_back([held.task for held in self._held])  # their finished trials are in their studies
 

@@ -37,7 +37,7 @@ class DeviceWorker:
 class DevicePool:
     """Workers and builders. All its devices are of one model, so that their timings compare."""
 
-    stations: Sequence[DeviceWorker]
+    workers: Sequence[DeviceWorker]
     builders: Sequence[Host]  # one entry for each build at a time
     left_out: Sequence[str]  # devices and nodes, and why
     nodes: Sequence[Node] = ()
@@ -45,24 +45,24 @@ class DevicePool:
 
     @property
     def device(self) -> Device:
-        return self.stations[0].device
+        return self.workers[0].device
 
     def with_compiler(self) -> "DevicePool":
         """The pool with its compiler's version. Raises InputError where there is none."""
-        compiler = self.compiler or ask_about_machine(self.stations[0].worker, "compiler", self.device.type)
+        compiler = self.compiler or ask_about_machine(self.workers[0].worker, "compiler", self.device.type)
         return replace(self, compiler=compiler)
 
     @property
-    def workers(self) -> list[dict[str, Any]]:
+    def worker_reports(self) -> list[dict[str, Any]]:
         return [
             {"device": each.device.spec, "node": each.node, "trials": each.trials, "lost": each.is_lost}
-            for each in self.stations
+            for each in self.workers
         ]
 
     @property
     def disturbances(self) -> list[str]:
-        several = len(self.stations) > 1
-        return [f"{each}: " * several + text for each in self.stations for text in each.device.warnings]
+        several = len(self.workers) > 1
+        return [f"{each}: " * several + text for each in self.workers for text in each.device.warnings]
 
     @property
     def losses(self) -> list[str]:

@@ -67,17 +67,17 @@ CASES = {
 
 
 def sanitized(problem, text):
-    solo = Standalone().run(Setup(problem, "cuda:0", 0), text, sanitize=True)
-    if solo.skipped:
-        pytest.skip(solo.skipped)
-    return solo
+    standalone = Standalone().run(Setup(problem, "cuda:0", 0), text, sanitize=True)
+    if standalone.skipped:
+        pytest.skip(standalone.skipped)
+    return standalone
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_template_is_clean(name):
     family, problem, knobs = CASES[name]
-    solo = sanitized(problem, Export(problem, "cuda", family=family, **knobs).text)
-    assert (solo.failure, solo.sanitized) == (None, ("memcheck", "racecheck"))
+    standalone = sanitized(problem, Export(problem, "cuda", family=family, **knobs).text)
+    assert (standalone.failure, standalone.sanitized) == (None, ("memcheck", "racecheck"))
 
 
 def test_a_missing_barrier_is_found():

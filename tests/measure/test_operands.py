@@ -130,7 +130,7 @@ def test_a_worker_runs_the_model_once_and_its_successor_once_more(tmp_path, devi
         client = WorkerClient(worker, Setup(plan.problem, spec, 0), timeout=60)
         for life in (".", ".."):
             assert [client.measure(plan, *each, None).passed for each in [*builds[::-1], *builds]] == [True] * 6
-            assert len(client.race(plan, builds[1:2])) == 2 and log.read_text() == life
+            assert len(client.retime(plan, builds[1:2])) == 2 and log.read_text() == life
             worker.close()
         (first, _), (_, another) = builds[:2]
         assert client.measure(plan, first, another, None).cause == "wrong"

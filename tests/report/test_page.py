@@ -34,15 +34,15 @@ def make_run(trials=40, stages=1, device="cuda", text="k", **figures):
     return run
 
 
-def crowned(run, ms=1.0, floor_ms=0.5, source="// source", library_ops=()):
+def with_winner(run, ms=1.0, floor_ms=0.5, source="// source", library_ops=()):
     on_gpu = run.conditions["device_type"] == "cuda"
     fastest = [run.passed(name)[0] for name in dict.fromkeys(trial.stage for trial in run.trials)]
     stages = [
         StageResult(each.stage, each.number if source else None, each.number, ms, 0.8 if on_gpu else None)
         for each in fastest
     ]
-    judgement = ModelResult(TrialResult(ms=ms, error=0.1), ("own inputs",), *((4.0, floor_ms) if on_gpu else ()))
-    run.winner = Winner(len(run.trials), {}, stages, library_ops, {}, judgement if source else None, source)
+    result = ModelResult(TrialResult(ms=ms, error=0.1), ("own inputs",), *((4.0, floor_ms) if on_gpu else ()))
+    run.winner = Winner(len(run.trials), {}, stages, library_ops, {}, result if source else None, source)
     return run
 
 
@@ -55,18 +55,18 @@ def page_of(run, **extra):
 
 
 def test_the_verdict_names_every_baseline():
-    text = page_of(crowned(make_run()), compile_ms=0.5, floor_by="memory")
+    text = page_of(with_winner(make_run()), compile_ms=0.5, floor_by="memory")
     assert "4.00× faster</span> than eager" in text and "2.00× slower</span> than torch.compile" in text
     assert "memory floor" in text and "not measured" not in text
     assert text.count("<svg") == 3 and text.count('class="dot spill"') == 3 * 8
 
 
 def test_a_missing_compile_time_comes_with_its_remedy():
-    assert "run <code>autotune report</code> on the GPU" in page_of(crowned(make_run()))
+    assert "run <code>autotune report</code> on the GPU" in page_of(with_winner(make_run()))
 
 
 def test_a_host_study_claims_nothing_about_a_gpu():
-    run = crowned(make_run(device="cpu"))
+    run = with_winner(make_run(device="cpu"))
     text = page_of(run)
     assert "say nothing about a GPU" in text and text.count("<svg") == 1
     assert "faster" not in text and "registers" not in text and limit(run, report_of(run)) is None
@@ -79,7 +79,7 @@ def test_runs_without_a_winner_say_why():
         (make_run(0), ["No trials yet"]),
         (make_run(1), ["No winner", "No trial has been through the whole gate", "Too little to tell"]),
         (failing, ["Every trial failed", "3 of 3 trials", FAILED.detail, "nothing to plot"]),
-        (crowned(make_run(5), source=None), ["Eager PyTorch wins", "faster than every template"]),
+        (with_winner(make_run(5), source=None), ["Eager PyTorch wins", "faster than every template"]),
     ]:
         text = page_of(run)
         assert [phrase for phrase in phrases if phrase not in text] == []
@@ -87,7 +87,7 @@ def test_runs_without_a_winner_say_why():
 
 
 def test_a_rejected_finalist_is_not_among_the_fastest():
-    run = crowned(make_run(6))
+    run = with_winner(make_run(6))
     run.trials.append(Trial(6, "k_0", {}, TrialResult(ms=0.1234)))
     run.winner = replace(run.winner, rejected={6: "wrong on signed inputs"})
     text = page_of(run)
@@ -102,7 +102,7 @@ def test_a_hopeless_trial_does_not_stretch_the_scale():
 
 
 def test_figures_that_were_not_recorded():
-    text = page_of(crowned(make_run(5, registers=None, spill_bytes=None, occupancy=None), floor_ms=None))
+    text = page_of(with_winner(make_run(5, registers=None, spill_bytes=None, occupancy=None), floor_ms=None))
     assert "No correct trial recorded its registers" in text and "None" not in text
 
 
@@ -112,7 +112,7 @@ def test_a_name_that_is_not_utf8_can_be_written():
 
 @pytest.mark.parametrize(("trials", "stages"), [(1, 1), (2000, 1), (120, 40)])
 def test_every_trial_is_a_dot_inside_its_plots(trials, stages):
-    text = page_of(crowned(make_run(trials, stages)))
+    text = page_of(with_winner(make_run(trials, stages)))
     assert text.count("<svg") == 3 * stages
     assert len(re.findall(r'class="dot [^>]*><title>trial ', text)) == 3 * trials
     assert all(0 < float(x) < 440 and 0 < float(y) < 268 for x, y in re.findall(r'cx="(.*?)" cy="(.*?)"', text))
@@ -132,7 +132,7 @@ def test_every_trial_is_a_dot_inside_its_plots(trials, stages):
     ],
 )
 def test_what_limits_the_winner(figures, outcome, phrase):
-    run = crowned(make_run(**figures), **outcome)
+    run = with_winner(make_run(**figures), **outcome)
     assert phrase in limit(run, report_of(run, floor_by="memory"))
 
 
@@ -155,7 +155,7 @@ def test_in_a_browser(tmp_path):
     run.trials.append(Trial(40, run.trials[0].stage, {HOSTILE: HOSTILE}, TrialResult("wrong", HOSTILE)))
     source = f"\n{HOSTILE}\n  int x = a < b && c;\n"
     path = tmp_path / "report.html"
-    path.write_text(page_of(crowned(run, source=source)), encoding="utf-8")
+    path.write_text(page_of(with_winner(run, source=source)), encoding="utf-8")
     requests, errors, backgrounds = [], [], set()
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"))

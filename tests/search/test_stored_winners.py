@@ -31,7 +31,7 @@ ON_A_GPU = CONDITIONS | {"device_type": "cuda", "settings": {}}
 
 def selection_of(stages, run, result):
     """On a GPU that is not there: everything builds, and the gate always gives that result."""
-    clients = SimpleNamespace(first=SimpleNamespace(judge=lambda *arguments, **how: result))
+    clients = SimpleNamespace(first=SimpleNamespace(gate=lambda *arguments, **how: result))
     return Selection(stages, run, clients, SimpleNamespace(all=lambda jobs: [Build("built") for _ in jobs]))
 
 

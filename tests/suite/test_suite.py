@@ -191,12 +191,12 @@ def test_torch_compile_is_timed_with_and_without_a_submission(worker, monkeypatc
     setup = Setup(problem_of("-x", "torch.rand(3, 50)"), device.replace("cuda", "cuda:0"), 0)
     contest = (setup, "ModelNew = Model", Path("s.py"), GateOptions(whole_gate=False, against_compile=True))
     monkeypatch.setattr(torch, "compile", lambda model: lambda x: threading.Event().wait(0.02))
-    (eager_ms, compile_ms), result = worker.eager_and_compiled(setup), worker.judge(*contest)
+    (eager_ms, compile_ms), result = worker.eager_and_compiled(setup), worker.gate(*contest)
     assert 0 < eager_ms < compile_ms and 0 < result.eager_ms < result.compile_ms
 
     monkeypatch.setattr(torch, "compile", lambda model: lambda x: 1 / 0)
     with pytest.raises(autotune.InputError, match="torch.compile fails on problem.py: ZeroDivisionError"):
-        worker.judge(*contest)
+        worker.gate(*contest)
 
 
 def test_a_released_problem_holds_no_tensor(worker):

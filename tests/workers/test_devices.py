@@ -43,7 +43,7 @@ def test_models_of_gpu_never_mix(monkeypatch):
 
     monkeypatch.setattr(device_pool, "ask_about_machine", answer)
     every = device_pool_of("all")
-    assert [each.device.spec for each in every.stations] == ["cuda:1", "cuda:2"]
+    assert [each.device.spec for each in every.workers] == ["cuda:1", "cuda:2"]
     assert len(every.left_out) == 1 and "cuda:0 is left out: it is T4" in every.left_out[0]
     assert device_pool_of("cuda:2, cuda:1").device.spec == "cuda:2"
     with pytest.raises(autotune.InputError, match="cuda:0 is T4, cuda:1 is H100"):

@@ -80,10 +80,3 @@ class BuildPool(Generic[Ticket]):
                 builder.host.require_alive()  # its compiler may have been the first to go
             return build
         return failure
-
-
-def build_all(pool: BuildPool[int], jobs: Sequence[Job]) -> list[Build]:
-    for position, job in enumerate(jobs):
-        pool.submit(position, job)
-    done = dict(filter(None, (pool.next_done() for _ in jobs)))
-    return [done[position] for position in range(len(jobs))]

@@ -9,7 +9,7 @@ from autotune.errors import InputError
 from autotune.frontend.problem.source import Problem, read_python
 from autotune.measure.build.toolchain import HOST_KERNEL
 from autotune.measure.client import STANDALONE
-from autotune.measure.results import Cause, ModelResult, Solo, TrialResult
+from autotune.measure.results import Cause, ModelResult, StandaloneResult, TrialResult
 from autotune.options import Options
 from autotune.report import summaries
 from autotune.report.files import DEFAULTS, PathLike, Settings
@@ -28,10 +28,10 @@ def evaluate(
     problem: PathLike, submission: PathLike, *, settings: Settings = None, options: Options = DEFAULTS
 ) -> Report:
     """Gates and times any file that defines ModelNew, in a fresh process and with a fresh build."""
-    return judge_text(options.problem(problem, settings), read_python(Path(submission)), Path(submission), options)
+    return evaluate_text(options.problem(problem, settings), read_python(Path(submission)), Path(submission), options)
 
 
-def judge_text(
+def evaluate_text(
     source: Problem,
     text: str,
     path: Path,
@@ -49,20 +49,22 @@ def judge_text(
         device = (device_pool.with_compiler() if "load_inline" in text else device_pool).device
         with contextlib.closing(Remote(fork_server, PLANNER)) as planner:
             setup = setup_of(sized_for(device, source, planner)[0], device, options)
-        client = Clients(device_pool.stations, setup, options).first
-        solo = call_once(fork_server, STANDALONE, path, "run", setup, text, sanitize) if alone else Solo()
-        if solo.failure:
-            result = ModelResult(TrialResult(Cause.WRONG.value, solo.failure))
+        client = Clients(device_pool.workers, setup, options).first
+        standalone = (
+            call_once(fork_server, STANDALONE, path, "run", setup, text, sanitize) if alone else StandaloneResult()
+        )
+        if standalone.failure:
+            result = ModelResult(TrialResult(Cause.WRONG.value, standalone.failure))
         else:
-            result = client.judge(text, path, against_compile=against_compile)
+            result = client.gate(text, path, against_compile=against_compile)
         if as_module and result.verdict.passed:
-            client.start_afresh()  # which frees the device's memory
+            client.restart()  # which frees the device's memory
             result = call_once(fork_server, MODULE_GATE, path, "run", setup, text, result)
     if result.verdict.cause == Cause.MEMORY:
         raise InputError(f"{path} ran out of memory on {device.name}, so it has no verdict: {result.verdict.detail}")
     about: Report = {"device": device.name, "settings": dict(setup.problem.settings), "warnings": list(device.warnings)}
     if sanitize:
-        about |= {"sanitized": list(solo.sanitized), "not_sanitized": solo.skipped}
+        about |= {"sanitized": list(standalone.sanitized), "not_sanitized": standalone.skipped}
     return summaries.of_result(result) | about
 
 
