@@ -5,29 +5,29 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.codegen.user_code import UserCode
-from autotune.ir.graph import DEVICE, Graph
-from autotune.ir.guards import UNREAD, FunctionSpec, ItemsSpec, ObjectSpec, Spec
+from autotune.frontend.guard_specs import UNREAD, Assumptions, FunctionSpec, ItemsSpec, ObjectSpec, Spec
+from autotune.frontend.plan import Plan
+from autotune.fusion.cover import Cover
 
 WIDTH = 100  # of what stays on one line
 
 
-def guard_source(training: Graph, evaluating: Graph, code: UserCode, device_type: str) -> str | None:
+def guard_source(plan: Plan, training: Cover, evaluating: Cover, code: UserCode) -> str | None:
     """An expression in `training` for a ModelGuard. None where the traces read nothing."""
-    writer, (first, second) = _Writer(code), (training.assumptions, evaluating.assumptions)
+    writer, (first, second) = _Writer(code), (plan.forward_of(each).assumptions for each in (training, evaluating))
 
     def as_exported(model: ObjectSpec) -> ObjectSpec:
         attributes = {name: spec for name, spec in model.attributes.items() if name != "training"}
         methods = {name: "ABSENT" if name in code.dropped_methods else spec for name, spec in model.methods.items()}
         return replace(model, attributes=attributes, methods=methods)
 
-    def conditions(graph: Graph) -> dict[str, Spec]:
-        start = f"lambda {', '.join(['self', *graph.inputs])}: "
-        found = graph.assumptions.conditions.items()
-        return {text: start + test.replace(f"== {DEVICE.text}", f"== {device_type!r}") for text, test in found}
+    def conditions(assumed: Assumptions) -> dict[str, Spec]:
+        parameters = ", ".join(["self", *training.graph.inputs])
+        return {text: f"lambda {parameters}: {test}" for text, test in assumed.conditions.items()}
 
     models = as_exported(first.model), as_exported(second.model)
     constants = writer.table(writer.renamed(first.constants), writer.renamed(second.constants))
-    tests = writer.table(conditions(training), conditions(evaluating), missing="lambda *_: True")
+    tests = writer.table(conditions(first), conditions(second), missing="lambda *_: True")
     if constants == tests == "{}" and not any(model.attributes or model.methods for model in models):
         return None
     named = (f"{name}={table}" for name, table in (("constants", constants), ("conditions", tests)) if table != "{}")

@@ -1,11 +1,10 @@
 """The source by which a submission gives its results PyTorch's strides."""
 
-import re
 from dataclasses import replace
 
 from autotune.codegen.python import function, literal, step_lines
 from autotune.fusion.cover import Cover
-from autotune.ir.graph import DEVICE, Code, Graph, Op, values_in
+from autotune.ir.graph import DEVICE, Code, Graph, Op, identifier, values_in
 from autotune.ir.pointwise import expression
 
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm"}
@@ -23,28 +22,28 @@ def keeps_contiguous(cover: Cover) -> bool:
     traced = cover.graph.as_traced
 
     def is_plain(op: Op) -> bool:
-        permuted = (value for value in op.operands if value.name in traced.not_contiguous and len(value.shape) > 2)
+        permuted = (value for value in op.operands if not value.is_contiguous and len(value.shape) > 2)
         is_trusted = op.name in _PRODUCTS or expression(op) or not any(permuted)
-        return op.is_view or (op.result.name not in traced.not_contiguous and bool(is_trusted))
+        return op.is_view or (op.result.is_contiguous and bool(is_trusted))
 
     ends = values_in([cover.graph.externals, traced.outputs])
     library = (step for step in cover.steps if isinstance(step, Op) and not (step.is_view or step.is_python))
     is_ours = all(expression(op) or op.name == "dropout" for op in library)
-    return is_ours and all(map(is_plain, traced.ops)) and traced.not_contiguous.isdisjoint(each.name for each in ends)
+    return is_ours and all(map(is_plain, traced.ops)) and all(each.is_contiguous for each in ends)
 
 
 def layouts_source(cover: Cover, name: str) -> str:
     """Defines the Layouts of that name, with the model as PyTorch's operations."""
     graph = cover.graph
-    names = {value.name: re.sub(r"\W+", "_", value.name).strip("_") for value in graph.externals}
+    names = {value.name: identifier(value.name) for value in graph.externals}
     tensors = list(values_in(graph.inputs))
     lines = [
-        f"{size} = {value.name}.shape[{dim}]"
+        f"{size} = {names[value.name]}.shape[{dim}]"
         for value in tensors
         for dim, size in enumerate(value.shape)
         if isinstance(size, str)
     ]
-    lines.append(f"{DEVICE.text} = {max(tensors, key=lambda value: bool(value.shape)).name}.device")
+    lines.append(f"{DEVICE.text} = {names[max(tensors, key=lambda value: bool(value.shape)).name]}.device")
     ops = [  # a cumulative momentum reads the model
         replace(op, arguments={**op.arguments, "momentum": 0.0})
         if isinstance(op.arguments.get("momentum"), Code)
@@ -61,7 +60,7 @@ def layouts_source(cover: Cover, name: str) -> str:
 
 
 def layout_lines(graph: Graph, name: str) -> list[str]:
-    """They leave the graph's tensors in `results`."""
+    """The lines that leave the graph's tensors in `results`."""
     externals = graph.externals
     strides = [*(f"{value.name}.stride()" for value in externals if len(value.shape) > 1), *graph.sizes]
     arguments = literal([*values_in(graph.outputs)]), literal((*map(Code, strides),)), f"lambda: {literal(externals)}"

@@ -14,6 +14,7 @@ from autotune.codegen.submission import NEEDS
 from autotune.codegen.user_code import UserCode
 from autotune.digest import digest
 from autotune.errors import InputError
+from autotune.frontend.plan import Forward
 from autotune.fusion.cover import Cover
 from autotune.ir.graph import Code, Value, values_in
 
@@ -54,23 +55,23 @@ def module_text(program: Program, header: str = "") -> str:
     kernels = f"{program.kernels_source()}\n\n{function('run_kernels', ['self', *graphs[0].inputs], by_mode(*bodies))}"
     taken = program.global_names | {"run_kernels", "OPERATOR", "ModelNew", "guards"}
     code = UserCode(plan, taken, as_model_new=False)
-    guards = guard_source(graphs[0], graphs[1], code, program.device_type) or "ModelGuard(ObjectGuard(None, {}))"
+    guards = guard_source(plan, covers[0], covers[1], code) or "ModelGuard(ObjectGuard(None, {}))"
     sections = [kernels, code.text(), "def guards(training):\n" + textwrap.indent(f"return {guards}\n", "    ")]
 
     name = re.sub(r"\W", "_", f"tuned_{plan.problem.path.stem[:40]}", flags=re.ASCII)
-    read = (value.name for graph in graphs for value in graph.externals if value.name not in graph.inputs)
+    read = (value.name for graph in graphs for value in graph.externals if value.name in graph.state)
     weights = dict.fromkeys(map(_dotted, read))
     lines = [f"'{name}_{digest(sections)[:8]}',", "Model,", "get_init_inputs,", "run_kernels,", "globals(),"]
     lines += ["devices=list(PRELUDES),", f"weights={list(weights)},"]
     for keyword, cover in zip(("training", "evaluating"), covers, strict=True):
-        lines += [f"{keyword}=Mode(", *(f"    {line}" for line in _mode(cover, code)), "),"]
+        lines += [f"{keyword}=Mode(", *(f"    {line}" for line in _mode(cover, plan.forward_of(cover), code)), "),"]
     operator = "OPERATOR = Operator(\n" + "".join(f"    {line}\n" for line in lines) + ")\n"
     body = "\n\n".join([*sections, operator, _MODEL_NEW])
     return _OPENING + header.partition("\n")[2] + "\n" + runtime_source(f"{body} Layouts(") + "\n\n" + body
 
 
-def _mode(cover: Cover, code: UserCode) -> Iterator[str]:
-    graph, returned = cover.graph, cover.graph.returned
+def _mode(cover: Cover, forward: Forward, code: UserCode) -> Iterator[str]:
+    graph, returned = cover.graph, forward.returned
     of_sizes = f"lambda {', '.join(graph.sizes)}:".replace(" :", ":")
     yield f"guard=guards({graph.training}),"
     yield from _listed("inputs", {name: _like(each, repr) for name, each in graph.inputs.items()})
@@ -83,11 +84,11 @@ def _mode(cover: Cover, code: UserCode) -> Iterator[str]:
     if graph.conditions:
         bracketed = (f"({each})" if " or " in each or " if " in each else each for each in graph.conditions)
         yield f"conditions={of_sizes} {' and '.join(bracketed)},"
-    if graph.other_mode:
-        yield f"other_mode={list(graph.other_mode)},"
-    if graph.assigned:
-        yield f"assigned={list(map(_dotted, graph.assigned))},"
-    if written := [name if name in graph.inputs else f"self.{_dotted(name)}" for name in graph.written]:
+    if forward.other_mode:
+        yield f"other_mode={list(forward.other_mode)},"
+    if forward.assigned:
+        yield f"assigned={list(map(_dotted, forward.assigned))},"
+    if written := [f"self.{_dotted(name)}" if name in graph.state else name for name in graph.written]:
         yield f"written={written},"
     if graph.is_random:
         yield "is_random=True,"
@@ -100,9 +101,11 @@ def _listed(keyword: str, items: Mapping[str, Any]) -> list[str]:
 
 
 def _like(value: Any, spell: Any) -> Any:
-    if not isinstance(value, Value):
-        return value
-    return Code(f"TensorGuard({', '.join([f'torch.{value.dtype}', *map(spell, value.shape)])})")
+    if isinstance(value, dict):
+        return {key: _like(item, spell) for key, item in value.items()}
+    if isinstance(value, Value):
+        return Code(f"TensorGuard({', '.join([f'torch.{value.dtype}', *map(spell, value.shape)])})")
+    return [_like(item, spell) for item in value] if isinstance(value, list) else value
 
 
 def _dotted(attribute: str) -> str:

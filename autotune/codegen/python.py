@@ -33,14 +33,12 @@ def launch_code(candidate: Candidate, runs_on: Sequence[tuple[int, int | None]] 
 def input_lines(graph: Graph) -> list[str]:
     """Checks the inputs, and names the device and the run-time sizes."""
     tensors = list(values_in(graph.inputs))
-    lines = []
+    lines = values_check({name: given for name, given in graph.inputs.items() if not isinstance(given, Value)})
     for value in tensors:
         fixed = tuple((dim, size) for dim, size in enumerate(value.shape) if isinstance(size, int))
         call = f"shape_of({value.name}, {value.name!r}, torch.{value.dtype}, {len(value.shape)}, {fixed})"
         names = [size if isinstance(size, str) else "_" for size in value.shape]
         lines.append(f"[{', '.join(names)}] = {call}" if len(fixed) < len(names) else call)
-    constants = {name: value for name, value in graph.inputs.items() if not isinstance(value, Value)}
-    lines += values_check(constants)
     lines += [f"require({condition}, {'sizes with ' + condition!r})" for condition in graph.conditions]
     return [*lines, f"{DEVICE.text} = {max(tensors, key=lambda value: bool(value.shape)).name}.device"]
 
@@ -114,7 +112,12 @@ def text_block(text: str) -> str:
 
 
 def _as_lists(value: Any) -> Any:
-    return list(map(_as_lists, value)) if isinstance(value, list | tuple) else value
+    """With an ellipsis for each tensor."""
+    if isinstance(value, dict):
+        return {str(key): _as_lists(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_lists, value))
+    return Code("...") if isinstance(value, Value) else value
 
 
 def _call(op: Op, rename: Mapping[str, str]) -> str:

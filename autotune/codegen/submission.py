@@ -59,14 +59,14 @@ class _ForwardWriter:
     def both_modes(self, covers: Sequence[Cover]) -> list[str]:
         training, evaluating = in_mode_order(covers)
         check = []
-        if source := guard_source(training.graph, evaluating.graph, self.code, self._program.device_type):
+        if source := guard_source(self._program.plan, training, evaluating, self.code):
             name = self._table("GUARDS", functools.partial(_guards_definition, source))
             given = ", ".join(["globals()", "self", *training.graph.inputs])
             check = [f"if unmet := {name}[self.training].need({given}):", "    require(False, unmet)"]
         return by_mode(self._lines(training, check), self._lines(evaluating, check))
 
     def _lines(self, cover: Cover, check: Sequence[str]) -> list[str]:
-        graph = cover.graph
+        graph, forward = cover.graph, self._program.plan.forward_of(cover)
         lines = [*input_lines(graph), f"require_eager_call({DEVICE.text})", *check, *self._program.step_lines(cover)]
         leaves = list(map(literal, graph.outputs))
         if has_layouts(graph):
@@ -75,12 +75,12 @@ class _ForwardWriter:
             for number, place in enumerate(places):
                 leaves[place] = f"results[{number}]"
         returned = self.code.as_carried(
-            graph.returned.source.format(*(f"__{at}__" for at in range(len(leaves))), device=DEVICE.text)
+            forward.returned.source.format(*(f"__{at}__" for at in range(len(leaves))), device=DEVICE.text)
         )
         returned = re.sub(r"\b__(\d+)__\b", lambda found: leaves[int(found[1])], returned)
-        if not graph.assigned:
+        if not forward.assigned:
             return [*lines, f"return {returned}"]
-        assignments = map(_assignment, graph.assigned, leaves[len(graph.returned.paths) :])
+        assignments = map(_assignment, forward.assigned, leaves[len(forward.returned.paths) :])
         return [*lines, f"returned = {returned}", *assignments, "return returned"]
 
     def _table(self, kind: str, definition: Callable[[str], str]) -> str:

@@ -20,12 +20,10 @@ class UserCode:
     def __init__(self, plan: Plan, taken: Collection[str], *, as_model_new: bool) -> None:
         """A name of the user's that is `taken` is changed. With `as_model_new`, Model becomes ModelNew."""
         self._plan, statements = plan, plan.problem.tree().body
-        graphs = [cover.graph for cover in plan.covers]
-        wanted = {name for graph in graphs for name in graph.assumptions.constants}
-        for graph in graphs:
-            leaves = ["None"] * len(graph.outputs)
-            wanted |= _free_names(ast.parse(graph.returned.source.format(*leaves, device="None")))
-            statements += [ast.Import([ast.alias(module)]) for module in graph.returned.modules]
+        wanted = {name for forward in plan.forwards for name in forward.assumptions.constants}
+        for returned in (forward.returned for forward in plan.forwards):
+            wanted |= _free_names(ast.parse(returned.source.format(*["None"] * len(returned.paths), device="None")))
+            statements += [ast.Import([ast.alias(module)]) for module in returned.modules]
         self.dropped_methods: set[str] = set()
         renamed: dict[str, str] = {}
         if as_model_new:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from autotune.frontend.guard_specs import UNREAD, Assumptions, FunctionSpec, ItemsSpec, ObjectSpec, Spec
 from autotune.frontend.python_state import (
     REGISTRIES,
     PythonState,
@@ -20,8 +21,7 @@ from autotune.frontend.python_state import (
     is_recordable,
     members_of,
 )
-from autotune.ir.graph import DEVICE, attribute_path
-from autotune.ir.guards import UNREAD, Assumptions, FunctionSpec, ItemsSpec, ObjectSpec, Spec
+from autotune.ir.graph import attribute_path, named_leaves
 from autotune.runtime.guards import ABSENT, HOOKS, has_source, method_of, name_of, outline
 
 # How nn.Module gets from a call to forward. `hooks` stands for these.
@@ -35,11 +35,13 @@ _CALLING = (
     "__class__",
 )
 _ABOUT_STRIDES = {"stride", "is_contiguous", "storage_offset", "dim_order"}
-_ABOUT_DEVICE = {"is_cuda", "is_cpu", "is_meta", "get_device", "device.type"}
+_ABOUT_DEVICE = {"is_cuda", "is_cpu", "is_meta", "get_device", "device.type", "autocast"}
 
 
-def assumptions_of(state: PythonState, sources: Mapping[str, ast.Module], inputs: Mapping[str, Any]) -> Assumptions:
-    """After the trace, while the model is as it was then."""
+def assumptions_of(
+    state: PythonState, sources: Mapping[str, ast.Module], inputs: Mapping[str, Any], device_type: str
+) -> Assumptions:
+    """The guards of a trace. Call it while the model is as it was then."""
     describer = _Describer(state, sources)
     model = describer.spec(state.model, "self")
     assert isinstance(model, ObjectSpec)
@@ -52,7 +54,7 @@ def assumptions_of(state: PythonState, sources: Mapping[str, ast.Module], inputs
     }
     conditions = describer.conditions
     conditions |= {f"{asked} to be {answer}": f"{asked} == {_data(answer)}" for asked, answer in state.settings.items()}
-    tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+    tensors = {name: value for name, value in named_leaves(inputs) if isinstance(value, torch.Tensor)}
     for name, tensor in tensors.items():
         if state.tensor_queries & _ABOUT_STRIDES:
             order = tensor.dim_order()
@@ -63,7 +65,7 @@ def assumptions_of(state: PythonState, sources: Mapping[str, ast.Module], inputs
     if state.tensor_queries & _ABOUT_DEVICE:
         first = max(tensors, key=lambda name: bool(tensors[name].dim()))
         text = "the kind of device that it was tuned on, as forward asks"
-        conditions[text] = f"{first}.device.type == {DEVICE.text}"
+        conditions[text] = f"{first}.device.type == {device_type!r}"
     return Assumptions(model, constants, conditions)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from autotune.frontend.guard_specs import Assumptions
 from autotune.frontend.problem.source import Problem
 from autotune.fusion.cover import HOPPER, Cover, cover
 from autotune.fusion.space import Target
@@ -18,6 +19,26 @@ _DENSE_VIEWS |= {"detach", "contiguous", "to", "type_as", "dropout", "feature_dr
 
 
 @dataclass(frozen=True)
+class Returned:
+    """How forward's result is made of a graph's first outputs."""
+
+    source: str  # a format over those outputs and `device`
+    paths: tuple[str, ...]  # of each of them, as an expression in `result`
+    modules: tuple[str, ...]  # that `source` names
+
+
+@dataclass(frozen=True)
+class Forward:
+    """The Python around one graph, which an export of the problem has to do or to check."""
+
+    returned: Returned
+    assigned: tuple[str, ...]  # attributes that it sets to the graph's last outputs
+    assumptions: Assumptions
+    attributes: Mapping[str, Any]  # the numbers on the model, which a user's template may name
+    other_mode: tuple[str, ...]  # the layers that are not in the model's mode
+
+
+@dataclass(frozen=True)
 class Plan:
     problem: Problem  # as it is run: with the settings of `shrunk`
     shrunk: Mapping[str, Any]
@@ -26,6 +47,7 @@ class Plan:
     constructor_arguments: Mapping[str, Any]
     shapes_vary: bool  # from one call of get_inputs() to the next
     helpers: Mapping[str, str]  # the modules beside the problem, by their paths
+    forwards: tuple[Forward, ...]  # one for each of `covers`
     # The same two for inputs as KernelBench's evaluator hands them over, where it casts any: masks become floats.
     cast: tuple[Cover, ...] = ()
 
@@ -33,9 +55,12 @@ class Plan:
     def covers(self) -> tuple[Cover, ...]:
         return self.tuned, self.other, *self.cast
 
+    def forward_of(self, cover: Cover) -> Forward:
+        return next(forward for each, forward in zip(self.covers, self.forwards, strict=True) if each is cover)
+
     @cached_property
     def stages(self) -> dict[str, Stage]:
-        """Those to tune, by name. Layers that are alike share one."""
+        """The stages to tune, by name. Layers that are alike share one."""
         distinct: dict[str, Stage] = {}
         for stage in self.tuned.stages:
             distinct.setdefault(stage.key, stage)
@@ -53,7 +78,7 @@ class Plan:
 
     @property
     def library_ops(self) -> list[str]:
-        """Those that move data."""
+        """The operations that stay in PyTorch and move data."""
         taken = {value.name for stage in self.tuned.stages for value in stage.inputs.values()}
         names = []
         for op in reversed([step for step in self.tuned.steps if isinstance(step, Op)]):

@@ -11,25 +11,27 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from autotune.errors import InputError
-from autotune.frontend.plan import Plan
+from autotune.frontend.fake_call import Varying
+from autotune.frontend.plan import Forward, Plan
 from autotune.frontend.problem.helpers import helpers_of, sources_of
 from autotune.frontend.problem.loaded import META, LoadedProblem, shapes_of, tensors_in, with_batch
 from autotune.frontend.problem.ranges import described, gated_sizes, model_signature, require_run_time_sizes
 from autotune.frontend.problem.shrink import shrink
 from autotune.frontend.problem.source import Problem, blaming
 from autotune.frontend.python_state import StateError
-from autotune.frontend.trace import trace
+from autotune.frontend.trace import Trace
 from autotune.fusion.cover import cover
-from autotune.ir.graph import Graph, Op, values_in
+from autotune.ir.graph import Graph, Op, leaves_of, values_in
 from autotune.ir.pointwise import expression
 from autotune.kernels.families import families
 from autotune.runtime import comparable
 
 SHAPE_DRAWS = 48
-_Varying = dict[tuple[int, int], int]
-_Tracer = Callable[[Sequence[Any], _Varying], Graph]
+_Tracer = Callable[[Sequence[Any], Varying], Trace]
+_Traced = tuple[Graph, Forward]
 
 
 class Planner:
@@ -42,7 +44,9 @@ class Planner:
     def shapes(self, problem: Problem) -> list[list[int]]:
         return list(map(list, shapes_of(LoadedProblem(problem, META).inputs())))
 
-    def plan(self, problem: Problem, for_host: bool) -> Plan:
+    def plan(self, problem: Problem, for_host: bool, device_type: str | None = None) -> Plan:
+        """For the host, the problem is shrunk and forward sees the CPU. Else it sees a GPU, or `device_type`."""
+        device_type = device_type or ("cpu" if for_host else "cuda")
         require_run_time_sizes(problem)
         small = shrink(problem) if for_host else problem
         full = LoadedProblem(problem, META)
@@ -58,30 +62,31 @@ class Planner:
 
         helpers = helpers_of(small)
 
-        def in_both_modes(model: torch.nn.Module, inputs: Sequence[Any]) -> tuple[Graph, Graph]:
-            tracer = functools.partial(trace, model, sources=sources_of(small, helpers))
+        def in_both_modes(model: torch.nn.Module, inputs: Sequence[Any]) -> list[_Traced]:
+            tracer = functools.partial(Trace, model, device_type=device_type, sources=sources_of(small, helpers))
             with blaming(problem.path, " (while tracing forward)"):
                 try:
                     first = _traced(tracer, inputs, varying, shapes_vary)
                     model.train(not model.training)
-                    return first, _traced(tracer, inputs, varying, shapes_vary)
+                    return [first, _traced(tracer, inputs, varying, shapes_vary, may_refuse_them=True)]
                 except StateError as error:
                     raise InputError(f"{problem.path}: {error}.") from None
 
-        graph, other = in_both_modes(model := loaded.model(), inputs)
-        cast: Sequence[Graph] = ()
+        traced = in_both_modes(model := loaded.model(), inputs)
         precision = loaded.dtype or torch.float32
         weights = [each for each in (*model.parameters(), *model.buffers()) if each.is_floating_point()]
-        if any(tensor.dtype != precision for tensor in (*tensors_in(inputs), *weights)):
+        tensors = [each for each in inputs if torch.is_tensor(each)]  # the evaluator does not look into lists
+        if any(tensor.dtype != precision for tensor in (*tensors, *weights)):
             with contextlib.suppress(InputError):  # as on labels, where the evaluator cannot run the model either
                 as_cast = [each.to(precision) if torch.is_tensor(each) else each for each in inputs]
-                cast = in_both_modes(loaded.model().to(precision), as_cast)
+                traced += in_both_modes(loaded.model().to(precision), as_cast)
+        graphs, forwards = zip(*traced, strict=True)
         for each in dict.fromkeys((served, loaded)):
-            _require_whole_range(each, graph)
+            _require_whole_range(each, graphs[0])
         shrunk = {name: value for name, value in small.settings.items() if name not in problem.settings}
+        tuned, other, *cast = (cover(each, families()) for each in graphs)
         arguments = _constructor_arguments(loaded)
-        tuned, in_other_mode, *as_evaluated = (cover(each, families()) for each in (graph, other, *cast))
-        return Plan(small, shrunk, tuned, in_other_mode, arguments, shapes_vary, helpers, tuple(as_evaluated))
+        return Plan(small, shrunk, tuned, other, arguments, shapes_vary, helpers, forwards, tuple(cast))
 
 
 def _draws(loaded: LoadedProblem) -> list[list[Any]]:
@@ -112,63 +117,81 @@ def _constructor_arguments(loaded: LoadedProblem) -> dict[str, Any]:
     return {name: comparable(value) for name, value in list(bound.arguments.items())[1:]}
 
 
-def _varying_dimensions(problem: Problem, draws: Sequence[Sequence[Any]]) -> _Varying:
+def _varying_dimensions(problem: Problem, draws: Sequence[Sequence[Any]]) -> Varying:
     """The batch, and every dimension that differs between draws, each with its largest size."""
     if not tensors_in(draws[0]):
         raise InputError(f"{problem.path}: get_inputs() returns no tensor.")
     if len({tuple(map(len, shapes_of(draw))) for draw in draws}) > 1:
         raise InputError(f"{problem.path}: the number of inputs, or of their dimensions, changes between draws.")
-    varying = {}
     for position, values in enumerate(zip(*draws, strict=False)):
-        if isinstance(values[0], torch.Tensor):
-            for dim, sizes in enumerate(zip(*shapes_of(values), strict=True)):
-                if dim == 0 or len(set(sizes)) > 1:
-                    varying[position, dim] = max(sizes)
-        elif tensors_in(values[0]):
-            raise InputError(f"{problem.path}: input {position} holds tensors inside it. Pass each tensor by itself.")
-        elif any(value != values[0] for value in values):
+        outlines = [tree_map_only(torch.Tensor, lambda _: ..., value) for value in values]
+        others = (leaf for leaf in leaves_of(values[0]) if not torch.is_tensor(leaf))
+        if any(tensors_in([leaf, getattr(leaf, "__dict__", ())]) for leaf in others):
+            raise InputError(f"{problem.path}: input {position} is an object with tensors. Use a list or a dict.")
+        if any(outline != outlines[0] for outline in outlines):
             raise InputError(
                 f"{problem.path}: input {position} is no tensor, and changes between draws. Make it a tensor."
             )
-    return varying
+    return {
+        at: {dim: max(sizes) for dim, sizes in enumerate(zip(*shapes, strict=True)) if dim == 0 or len(set(sizes)) > 1}
+        for at, shapes in enumerate(zip(*map(shapes_of, draws), strict=True))
+    }
 
 
-def _traced(trace: _Tracer, inputs: Sequence[Any], varying: _Varying, shapes_vary: bool) -> Graph:
+def _traced(
+    trace: _Tracer, inputs: Sequence[Any], varying: Varying, shapes_vary: bool, *, may_refuse_them: bool = False
+) -> _Traced:
     """Some of PyTorch's functions take no run-time size. The export is then for the drawn shapes alone."""
     try:
-        return _trace_for_any_batch(trace, inputs, varying)
+        found, conditions = _trace_for_any_batch(trace, inputs, varying, may_refuse_them)
     except (AttributeError, RuntimeError, TypeError):
         if shapes_vary:
             raise
-        return trace(inputs, {})
+        found, conditions = trace(inputs, {}), []
+    return replace(found.graph, conditions=(*dict.fromkeys([*found.graph.conditions, *conditions]),)), found.forward()
 
 
-def _trace_for_any_batch(trace: _Tracer, inputs: Sequence[Any], varying: _Varying) -> Graph:
-    """torch.export takes a size of 1 for a constant and a run-time size for 2 or more, so trace both."""
+def _trace_for_any_batch(
+    trace: _Tracer, inputs: Sequence[Any], varying: Varying, may_refuse_them: bool
+) -> tuple[Trace, list[str]]:
+    """A trace, and further conditions on it. A size of 1 is a constant and a run-time size 2 or more, so trace both.
+
+    With `may_refuse_them`, the model need not run on `inputs`: a BatchNorm does not train at a batch of 1.
+    """
     batch = next((shape[0] for shape in shapes_of(inputs) if shape), 0)
-    widened = list(with_batch(inputs, 2) if batch == 1 else inputs)
-    for (position, dim), largest in varying.items():
-        if widened[position].shape[dim] == 1 < largest:
-            widened[position] = torch.cat([widened[position]] * 2, dim)
-    try:
-        several, single = trace(widened, varying), None
-        single = trace(with_batch(inputs, 1), varying) if "batch" in several.sizes else None
-    except (InputError, StateError):
-        raise
-    except Exception:  # the model takes only one of the two; tracing it as it is drawn tells which
-        several, single = trace(inputs, varying), None
-    if single and _same_work(several, single) and "batch != 1" not in several.conditions:
-        return several
-    if batch == 1:
-        return trace(inputs, varying)
-    refusal = ["batch != 1"] if "batch" in several.sizes else []
-    return replace(several, conditions=tuple(dict.fromkeys([*several.conditions, *refusal])))
+    tensors = tensors_in(with_batch(inputs, 2) if batch == 1 else inputs)
+    for at, dims in varying.items():
+        for dim, largest in dims.items():
+            tensors[at] = torch.cat([tensors[at]] * 2, dim) if tensors[at].shape[dim] == 1 < largest else tensors[at]
+    widened = tree_map_only(torch.Tensor, lambda _: tensors.pop(0), list(inputs))
+
+    def attempt(examples: Sequence[Any]) -> Trace | None:
+        try:
+            return trace(examples, varying)
+        except (InputError, StateError):
+            raise
+        except Exception:  # the model takes only one of the two; tracing it as it is drawn tells which
+            return None
+
+    several = attempt(widened) or trace(inputs, varying)
+    if "batch" not in several.graph.sizes:
+        return (trace(inputs, varying) if batch == 1 else several), []
+    single = attempt(with_batch(inputs, 1))
+    if (
+        single
+        and _same_work(several.graph.as_traced.ops, single.ops())
+        and "batch != 1" not in several.graph.conditions
+    ):
+        return several, []
+    if batch == 1 and (single or not may_refuse_them):
+        return trace(inputs, varying), []
+    return several, ["batch != 1"]
 
 
-def _same_work(several: Graph, single: Graph) -> bool:
-    def computed(graph: Graph) -> list[Op]:
-        """Less the steps that tracing leaves out when they do nothing at one size."""
-        return [op for op in graph.ops if op.result.dtype and op.name not in ("slice", "alias", "contiguous")]
+def _same_work(several: Sequence[Op], single: Sequence[Op]) -> bool:
+    def computed(ops: Sequence[Op]) -> list[Op]:
+        """The operations less those that tracing leaves out when they do nothing at one size."""
+        return [op for op in ops if op.result.dtype and op.name not in ("slice", "alias", "contiguous")]
 
     def outline(op: Op) -> object:
         return op.name, list(op.arguments), len(op.result.shape)

@@ -7,7 +7,6 @@ kernels obey. But reading `allow_tf32` raises once a problem has set the other, 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -46,13 +45,3 @@ def without_tf32() -> Iterator[None]:
             flag.fp32_precision = "none"  # it may have had its value from a more general flag
             if flag.fp32_precision != "tf32":
                 flag.fp32_precision = "tf32"
-
-
-def traceable_precision() -> contextlib.AbstractContextManager[object]:
-    """torch.export switches cuDNN off through `set_flags`, which also reads `allow_tf32` and resets the precision."""
-
-    def set_enabled(enabled: bool) -> tuple[bool]:
-        before, _CUDNN.enabled = _CUDNN.enabled, enabled
-        return (before,)
-
-    return mock.patch.object(_CUDNN, "set_flags", set_enabled)

@@ -25,7 +25,7 @@ from autotune.runtime.guards import ABSENT, variable
 
 REGISTRIES = ("_modules", "_parameters", "_buffers")
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
-# A recurrent layer's cache of its weights, which it renews when the tracer swaps those.
+# A recurrent layer's cache of its weights, which it renews by itself.
 _DERIVED = ("_flat_weights", "_flat_weight_refs")
 _UNWATCHED = (type(None), int, float, complex, str, bytes, torch.Tensor, logging.Logger, types.BuiltinFunctionType)
 _SETTINGS = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype)
@@ -95,7 +95,7 @@ class PythonState(TorchFunctionMode):
             self._record(was_recording)
 
     def of(self, value: Any) -> Watched | None:
-        return self.watched.get(_key(value))
+        return self.watched.get(id(value))
 
     def is_users(self, value: Any) -> bool:
         """Of a function, a class or a module."""
@@ -118,7 +118,7 @@ class PythonState(TorchFunctionMode):
                     continue
                 path, replaced = _path(each, name), old if name in each.read else ABSENT
                 is_data = isinstance(new, torch.Tensor) and not isinstance(new, torch.nn.Parameter)
-                if not (is_data and any(_key(each.value) == _key(layer) for layer in self.model.modules())):
+                if not (is_data and any(each.value is layer for layer in self.model.modules())):
                     raise StateError(f"forward changes {path}, which an export cannot do again. Keep it in a buffer")
                 found.append(Assignment(each.value, name, path, new, replaced))
                 delattr(each.value, name) if old is ABSENT else setattr(each.value, name, old)
@@ -131,13 +131,13 @@ class PythonState(TorchFunctionMode):
     def _watch(self, value: Any, path: str) -> None:
         """Before anything can have changed it: it has only just been reached."""
         is_library = isinstance(value, type | types.ModuleType | types.FunctionType) and not self.is_users(value)
-        if isinstance(value, _UNWATCHED) or is_library or _key(value) in self.watched:
+        if isinstance(value, _UNWATCHED) or is_library or id(value) in self.watched:
             return
         if isinstance(value, Iterator):
             self._chance.append(f"the iterator {path}")
         if is_recordable(value):
             self._patch(type(value))
-        each = self.watched[_key(value)] = Watched(value, path, _contents(value))
+        each = self.watched[id(value)] = Watched(value, path, _contents(value))
         if isinstance(value, torch.nn.Module):
             inside: Mapping[Any, Any] = value._modules
         elif isinstance(value, types.MethodType):
@@ -184,6 +184,8 @@ class PythonState(TorchFunctionMode):
             self.settings[f"os.environ.get({frame.f_locals['key']!r})"] = os.environ.get(frame.f_locals["key"])
         elif event == "c_call" and callee in _SETTINGS and not code.co_filename.startswith(_TORCH):
             self.settings[f"torch.{callee.__name__}()"] = callee()
+        elif event == "c_call" and callee is torch.set_autocast_enabled:  # it acts on one kind of device
+            self.tensor_queries.add("autocast")
         elif event == "c_call" and _is_by_chance(callee) and self._is_asked_by_user(frame):
             self._chance.append(callee.__qualname__.replace("urandom", "the system's entropy"))
 
@@ -275,11 +277,6 @@ def _contents(value: Any) -> dict[Any, Any]:
         with contextlib.suppress(Exception):  # its state is in C, as a generator's or an array's is
             found[""] = pickle.dumps(value) if not isinstance(value, types.SimpleNamespace | functools.partial) else b""
     return found
-
-
-def _key(value: Any) -> int:
-    """The tracer hands forward stand-ins for layers, which share their attributes with the real ones."""
-    return id(object.__getattribute__(value, "__dict__") if isinstance(value, torch.nn.Module) else value)
 
 
 def _path(owner: Watched, name: Any) -> str:

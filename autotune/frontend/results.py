@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from autotune.ir.graph import Returned, attribute_path
+from autotune.frontend.plan import Returned
+from autotune.ir.graph import attribute_path
 
 _LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, bool, int, float, str, type(None))
 

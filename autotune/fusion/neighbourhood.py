@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate
 
-from autotune.ir.graph import Graph, Op, Value, counts_a_batch, values_in
+from autotune.ir.graph import VIEW_OR_COPY, Graph, Op, Value, counts_a_batch, values_in
 from autotune.ir.loops.lazy import Lazy
 from autotune.ir.loops.lowering import lowered_alone
 from autotune.ir.pointwise import FLOATS, expression
-from autotune.ir.strides import VIEW_OR_COPY
 
 
 class Neighbourhood:

@@ -4,13 +4,12 @@ import keyword
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from autotune.ir.guards import Assumptions
-
 Size = int | str  # a str is an expression in the graph's run-time sizes
+VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}  # as the strides allow
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,9 @@ class Value:
     shape: tuple[Size, ...] = ()
     dtype: str | None = None
     constant: float | None = None  # of a 0-d tensor that is written out in the source
+    # As PyTorch lays it out for the example inputs. A kernel's operands and results are contiguous.
+    strides: tuple[Size, ...] = field(default=(), compare=False, repr=False)
+    is_contiguous: bool = field(default=True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Op:
     positional: int  # how many of them come before the keyword-only ones
     mutates: bool = False  # writes to memory that something else can see
     is_view: bool = False  # moves no data
+    module: str = field(default="", repr=False)  # the path of the layer that calls it: "layers.0.conv"
+    line: str = field(default="", repr=False)  # the innermost outside PyTorch: "model.py:12"
 
     @property
     def name(self) -> str:
@@ -59,39 +63,24 @@ class Op:
 
 
 @dataclass(frozen=True)
-class Returned:
-    """How forward's result is made of a graph's first outputs."""
-
-    source: str  # a format over those outputs and `device`
-    paths: tuple[str, ...]  # of each of them, as an expression in `result`
-    modules: tuple[str, ...]  # that `source` names
-
-
-@dataclass(frozen=True)
 class AsTraced:
-    """The operations before any pass, and their layouts."""
+    """The operations before any pass. They give the results PyTorch's strides."""
 
     ops: tuple[Op, ...]
     outputs: Sequence[Any]
-    not_contiguous: frozenset[str]
 
 
 @dataclass(frozen=True)
 class Graph:
     training: bool
-    inputs: Mapping[str, Any]  # by parameter name: a Value, or a constant that is compiled in
+    inputs: Mapping[str, Any]  # by parameter name: a Value, a constant that is compiled in, or a list or dict of them
     state: frozenset[str]  # the parameters and buffers
-    ops: tuple[Op, ...]
-    outputs: Sequence[Any]  # the leaves of forward's result, and then a value for each of `assigned`
+    ops: tuple[Op, ...]  # functional, but for those that `mutate`
+    outputs: Sequence[Any]  # tensors, sizes and constants
     sizes: Mapping[str, int]  # each run-time size, at the largest that was seen
     conditions: tuple[str, ...]  # on the run-time sizes: what the trace assumed
-    attributes: Mapping[str, Any]  # the numbers on the model, which a user's template may name
     strided: frozenset[str]  # values that no kernel may make, since the model would notice that they are contiguous
-    returned: Returned
-    assigned: tuple[str, ...]  # attributes that forward sets to a tensor
-    assumptions: Assumptions
     as_traced: AsTraced
-    other_mode: tuple[str, ...]  # the layers that are not in the model's mode
     written: tuple[str, ...] = ()  # the inputs and the tensors of the model that a call changes
     is_random: bool = False  # whether a call draws random numbers
 
@@ -99,7 +88,7 @@ class Graph:
     def externals(self) -> list[Value]:
         """The inputs, and the tensors of the model that are read."""
         read = values_in([[op.operands for op in self.as_traced.ops], self.as_traced.outputs])
-        state = (value for value in read if value.name.startswith(("self.", "getattr(")))
+        state = (value for value in read if value.name in self.state)
         return list({value.name: value for value in (*values_in(self.inputs), *state)}.values())
 
     def largest(self, size: Size) -> int:
@@ -116,12 +105,26 @@ def attribute_path(qualified_name: str, path: str = "self") -> str:
     return path
 
 
+def identifier(expression: str) -> str:
+    return re.sub(r"\W+", "_", expression).strip("_")
+
+
 def leaves_of(nested: Any) -> Iterator[Any]:
     if isinstance(nested, list | tuple | dict):
         for item in nested.values() if isinstance(nested, dict) else nested:
             yield from leaves_of(item)
     else:
         yield nested
+
+
+def named_leaves(inputs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each leaf of forward's arguments, with the expression that reaches it: "pair[0]"."""
+    for name, given in inputs.items():
+        if isinstance(given, list | tuple | dict):
+            items = given.items() if isinstance(given, dict) else enumerate(given)
+            yield from named_leaves({f"{name}[{key!r}]": item for key, item in items})
+        else:
+            yield name, given
 
 
 def values_in(nested: Any) -> Iterator[Value]:

@@ -1,39 +1,70 @@
 """Where a model's result depends on the strides that it is called with, which a trace cannot know."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any
 
-from autotune.ir.graph import Op
+import torch
+from torch import fx
 
-VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}  # as the strides allow
+from autotune.ir.graph import VIEW_OR_COPY
+from autotune.ir.nodes import is_view, name_of, owners_in, written_by
+
+_READ_STRIDES = ("aten.view_as_complex.", "aten.view.dtype", "aten.as_strided")
 
 
-def showing_strides(ops: Sequence[Op], seen_afterwards: Iterable[str]) -> set[str]:
+def mark_strided(graph: fx.Graph) -> None:
+    """Marks the values that no kernel may make, since the model would notice that they are contiguous."""
+    owners = owners_in(graph)
+    written = {owners[target] for node in graph.nodes for target in written_by(node)}
+    reshapes = (node for node in graph.nodes if name_of(node) in ("view", "view_as", *VIEW_OR_COPY))
+    if depends_on_strides(graph) or any(owners[node] in written for node in reshapes):
+        shown = showing_strides(graph)
+        for node in graph.nodes:
+            node.meta["is_strided"] = node in shown or not is_contiguous(node.meta.get("val"))
+
+
+def depends_on_strides(graph: fx.Graph) -> bool:
+    return any(str(node.target).startswith(_READ_STRIDES) for node in graph.nodes) or bool(showing_strides(graph))
+
+
+def showing_strides(graph: fx.Graph) -> set[fx.Node]:
     """The values whose strides decide a result, and all that they are made from: PyTorch hands strides on."""
-    found = {op.operands[0].name for op in ops if op.function.startswith("aten.as_strided")}
-    found.update(_perhaps_overwritten(ops, seen_afterwards))
-    for op in reversed(ops):
-        if op.result.name in found:
-            found.update(value.name for value in op.operands)
+    found = {node.all_input_nodes[0] for node in graph.nodes if name_of(node).startswith("as_strided")}
+    found.update(_perhaps_overwritten(graph))
+    for node in reversed(graph.nodes):
+        if node in found:
+            found.update(node.all_input_nodes)
     return found
 
 
-def _perhaps_overwritten(ops: Sequence[Op], seen_afterwards: Iterable[str]) -> Iterator[str]:
+def is_contiguous(fake: Any) -> bool:
+    """At the traced sizes. Asking the tensor itself would add conditions to the graph."""
+    if not isinstance(fake, torch.Tensor) or fake.layout != torch.strided:
+        return True
+    dense = 1
+    for pair in zip(fake.shape[::-1], fake.stride()[::-1], strict=True):
+        size, stride = (each if isinstance(each, int) else each.node.hint for each in pair)
+        if size is None or (size != 1 and stride != dense):  # None where it depends on data
+            return False
+        dense *= size
+    return True
+
+
+def _perhaps_overwritten(graph: fx.Graph) -> Iterator[fx.Node]:
     """Each written tensor, and what is read after the write and shares its memory only if a reshape was a view."""
-    lineages: dict[str, tuple[str, ...]] = {}  # the tensor that owns the memory, then each such reshape on the way
+    lineages: dict[fx.Node, tuple[fx.Node, ...]] = {}  # the tensor that owns the memory, then each such reshape
+    for node in graph.nodes:
+        may_copy = name_of(node) in VIEW_OR_COPY
+        sources = written_by(node) or (node.all_input_nodes if may_copy or is_view(node) else [])
+        lineages[node] = lineages[sources[0]] + (node,) * may_copy if sources else (node,)
 
-    def lineage(name: str) -> tuple[str, ...]:
-        return lineages.get(name, (name,))
-
-    for op in ops:
-        if op.operands and (op.is_view or op.mutates or op.name in VIEW_OR_COPY):
-            lineages[op.result.name] = lineage(op.operands[0].name) + (op.result.name,) * (op.name in VIEW_OR_COPY)
-
-    read_later = set(seen_afterwards)
-    for op in reversed(ops):
-        read_later.discard(op.result.name)
-        if op.mutates and op.operands:
-            written = lineage(target := op.operands[0].name)
-            for name in read_later:
-                if lineage(name)[0] == written[0] and lineage(name) != written:
-                    yield from (target, name)
-        read_later.update(value.name for value in op.operands)
+    read_later = {lineage[0]: set[fx.Node]() for lineage in lineages.values() if len(lineage) > 1}  # by their owner
+    for node in graph.find_nodes(op="placeholder"):
+        read_later.get(node, set()).add(node)
+    for node in reversed(graph.nodes):
+        read_later.get(lineages[node][0], set()).discard(node)
+        for target in written_by(node):
+            for other in read_later.get(lineages[target][0], ()):
+                yield from (target, other) if lineages[other] != lineages[target] else ()
+        for operand in node.all_input_nodes:
+            read_later.get(lineages[operand][0], set()).add(operand)

@@ -219,8 +219,17 @@ def comparable(value: Any) -> Any:
 
 def require_values(names: Sequence[str], given: Sequence[Any], compiled_in: Sequence[Any]) -> None:
     for name, value, wanted in zip(names, given, compiled_in, strict=True):
-        if comparable(value) != wanted:
-            require(False, f"{name} = {wanted!r}, not {value!r}")
+        if not _is_like(value, wanted):
+            require(False, f"{name} = {wanted!r}, not {comparable(value)!r}".replace("Ellipsis", "a tensor"))
+
+
+def _is_like(value: Any, wanted: Any) -> bool:
+    """An ellipsis stands for anything. The order of a dict counts, as forward may loop over it."""
+    if isinstance(value, dict) and isinstance(wanted, dict):
+        return list(map(str, value)) == list(wanted) and all(map(_is_like, value.values(), wanted.values()))
+    if isinstance(value, list | tuple) and isinstance(wanted, list):
+        return len(value) == len(wanted) and all(map(_is_like, value, wanted))
+    return wanted is ... or bool(comparable(value) == wanted)
 
 
 def shape_of(tensor: Any, name: str, dtype: torch.dtype, rank: int, fixed: Sequence[tuple[int, int]]) -> torch.Size:

@@ -41,7 +41,7 @@ class Mode:
         self,
         *,
         guard: ModelGuard,
-        inputs: Mapping[str, Any],  # a TensorGuard, or the value that is compiled in
+        inputs: Mapping[str, Any],  # a TensorGuard, the value that is compiled in, or a list or dict of those
         outputs: Callable[..., list[Any]],  # given the run-time sizes: the leaves of the result, then what is assigned
         join: Callable[[list[Any], torch.device], Any],  # from those leaves to the result
         split: Callable[[Any], list[torch.Tensor]],  # from the result to the tensors among them
@@ -55,7 +55,21 @@ class Mode:
         self.guard, self.inputs, self.outputs, self.join, self.split = guard, inputs, outputs, join, split
         self.keeps_contiguous, self.conditions, self.other_mode = keeps_contiguous, conditions, other_mode
         self.assigned, self.written, self.is_random = assigned, written, is_random
-        self.tensors = {name: like for name, like in inputs.items() if isinstance(like, TensorGuard)}
+        self.paths = [path for path in _paths(inputs) if isinstance(_item(inputs, path), TensorGuard)]
+        self.tensors = {path[0] + "".join(f"[{key!r}]" for key in path[1:]): _item(inputs, path) for path in self.paths}
+
+    def arguments(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """forward's arguments, around those tensors."""
+        remaining = iter(tensors)
+
+        def filled(like: Any) -> Any:
+            if isinstance(like, dict):
+                return {key: filled(item) for key, item in like.items()}
+            if isinstance(like, list):
+                return list(map(filled, like))
+            return next(remaining) if isinstance(like, TensorGuard) else like
+
+        return list(map(filled, self.inputs.values()))
 
     def sizes(self, tensors: Sequence[torch.Tensor]) -> dict[str, int]:
         return {
@@ -121,6 +135,20 @@ class Skeleton:
             finally:
                 for members, name, own in self._places:
                     members[name] = own
+
+
+def _paths(nested: Any) -> list[tuple[Any, ...]]:
+    """The keys that lead to each leaf."""
+    if not isinstance(nested, list | dict):
+        return [()]
+    keys = nested if isinstance(nested, dict) else range(len(nested))
+    return [(key, *path) for key in keys for path in _paths(nested[key])]
+
+
+def _item(nested: Any, path: Sequence[Any]) -> Any:
+    for key in path:
+        nested = nested[key]
+    return nested
 
 
 def at_path(model: Any, path: str) -> Any:
@@ -197,12 +225,12 @@ class Operator:
         """The model's forward: through the operator where its kernels take the call, and else through PyTorch."""
         mode, state = self._modes[model.training], self.state_of(model)
         given = {**self._defaults, **dict(zip(self._names, args, strict=False)), **kwargs}
-        inputs: list[Any] = [given.get(name) for name in mode.tensors]
         if len(args) > len(self._names) or any(name in kwargs for name in self._names[: len(args)]):
             need = f"the arguments {', '.join(mode.inputs)}"
         else:
             need = model._needs or self._unusable or self._input_need(given, mode)
             need = need or mode.guard.need(self._namespace, model, *[given[name] for name in mode.inputs])
+        inputs = [] if need else [_item(given, path) for path in mode.paths]
         if need := need or self._state_need(state) or self._setting_need(inputs, state, mode):
             warn_once(need)
             return self._original(model, *args, **kwargs)
@@ -258,7 +286,7 @@ class Operator:
         mode, written = self._modes[training], self._written[training]
         copies = {id(tensors[position]): copy_with_strides(tensors[position]) for position in written}
         tensors = [copies.get(id(each), each) for each in tensors]  # those that are tied stay so
-        arguments = {**mode.inputs, **dict(zip(mode.tensors, tensors, strict=False))}.values()
+        arguments = mode.arguments(tensors)
         with self.skeleton.holding(tensors[len(mode.tensors) :], training, mode) as model:
             if in_pytorch:
                 outputs = [

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from autotune.errors import InputError
-from autotune.frontend import trace
+from autotune.frontend import fake_call
 from autotune.frontend.planner import Planner
 from autotune.frontend.problem.source import Problem
 from autotune.fusion.space import Target
@@ -104,7 +104,7 @@ def test_a_model_that_cannot_be_traced_is_told_where():
 
 
 def test_a_graph_over_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(trace, "MAX_OPERATIONS", 100)
+    monkeypatch.setattr(fake_call, "MAX_OPERATIONS", 100)
     with pytest.raises(InputError, match="limit of 100 "):
         plan_of(problem_of("for _ in range(10**9):\n    x = x + 1\nreturn x", "torch.rand(3)"))
 
@@ -129,7 +129,6 @@ NORMS = f"{CONV}; self.a, self.b = nn.BatchNorm2d(4), nn.BatchNorm2d(4)"
         ("self.a(self.conv(x)), self.a(self.conv(x))", [("conv2d", "conv2d")] * 2, ["add", "batch_norm"] * 2),
         ("self.a(x) * self.a.num_batches_tracked", [("reduce", "batch_norm", "mul")], ["add"]),
         ("(x.mT * 2).as_strided((2, 3), (1, 4))", [], ["mul"]),
-        ("y = x.mT * 2\ny.mT.view(-1)[:1].zero_()\nreturn y", [], ["mul", "zero"]),
         ("row = x[0]\nx.transpose_(2, 3)\nreturn row + 1", [("pointwise", "add")], ["select", "transpose"]),
         ("x[:, :0].sum(1)", [], ["sum"]),
     ],
@@ -168,6 +167,11 @@ def test_a_result_that_depends_on_the_inputs_strides_is_right_for_each(forward):
 def test_a_write_to_a_reshaped_tensor_that_nothing_else_reads_is_fused():
     stages, library = outline(problem_of("(x * 2).T.reshape(-1).relu_()", "torch.randn(3, 4)"))
     assert (len(stages), library) == (1, [])
+
+
+def test_a_write_through_a_view_of_a_transposed_result_is_fused():
+    problem = problem_of("y = x.mT * 2\ny.mT.view(-1)[:1].zero_()\nreturn y", "torch.rand(2, 4, 4, 4)")
+    Export(problem, "cpu", family="pointwise").agrees()
 
 
 def test_lists_of_indices_keep_their_values_at_any_batch():

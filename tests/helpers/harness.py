@@ -50,10 +50,10 @@ def problem_of(*arguments, **keywords):
     return Problem(Path("problem.py"), problem_text(*arguments, **keywords))
 
 
-def plan_of(problem):
+def plan_of(problem, device="cpu"):
     """Tracing is slow, and many tests share a problem."""
-    if (key := repr(problem)) not in _PLANS:
-        _PLANS[key] = Planner().plan(problem, for_host=False)
+    if (key := (repr(problem), device)) not in _PLANS:
+        _PLANS[key] = Planner().plan(problem, for_host=False, device_type=device)
     return _PLANS[key]
 
 
@@ -114,7 +114,8 @@ class Export:
     """A problem's model beside its export. `candidates_of` takes the keywords, and checks the kernels."""
 
     def __init__(self, problem, device, choose=None, template=None, *, family=None, **wanted):
-        self.plan = with_template(plan_of(problem), template) if template else plan_of(problem)
+        plan = plan_of(problem, device)
+        self.plan = with_template(plan, template) if template else plan
         self.family, self.candidates = family, candidates_of(self.plan, choose, family=family, **wanted)
         configs = {candidate.name: candidate.config for candidate in self.candidates}
         self.program = Program.of(self.plan, configs | cast_defaults(self.plan), device)

@@ -56,11 +56,11 @@ def test_rows_are_looked_up_inside_a_stage(device, forward, family):
 @pytest.mark.parametrize(
     ("forward", "library"),
     [
-        ("z = x * 2\nseen = z[:, :3]\nz[:, 1:] = 7\nreturn seen + 1, z", "copy"),
-        ("z = x * 2\nseen = z[:, :3]\nz[:, 1:] = 7\nreturn seen", "copy"),
-        ("z = x * 2\nz.view(-1)[::3] = 7\nreturn z + 1", "copy"),
-        ("z = x * 2\npart = z[:, :2].mul_(3)\npart.add_(1)\nreturn z + 1", "mul add"),
-        ("z = x * 2\npart = z[:, :2].mul_(3)\nz[:, 1] = 5\nreturn part + 1, z", "mul copy"),
+        ("z = x * 2\nseen = z[:, :3]\nz[:, 1:] = 7\nreturn seen + 1, z", ""),
+        ("z = x * 2\nseen = z[:, :3]\nz[:, 1:] = 7\nreturn seen", ""),
+        ("z = x * 2\nz.view(-1)[::3] = 7\nreturn z + 1", ""),
+        ("z = x * 2\npart = z[:, :2].mul_(3)\npart.add_(1)\nreturn z + 1", ""),
+        ("z = x * 2\npart = z[:, :2].mul_(3)\nz[:, 1] = 5\nreturn part + 1, z", ""),
         ("z = x * 2\nold = z + 1\nz[0] = 5\nw = z.exp()\nw[:, 1] = z[:, 2]\nz[:, 2] = w[:, 3]\nreturn old, z, w", ""),
         ("z = x * 2\nz[:, :2] = 1\nz[z > 1] = 0\nreturn z + 1", "index_put"),
         ("z = x * 2\nz[:, 2:9] = 1\nz[:, 7:] = 2\nz[1:] = x[:-1]\nreturn z + 1", ""),
@@ -106,8 +106,11 @@ def test_packs_give_way_where_a_run_time_size_breaks_them(device):
 
 
 def test_a_stage_does_not_move_past_a_write_to_what_it_reads(device):
-    forward = "y = x.sort()[0]\nbefore = y * 2\nreturn before + y.lgamma_().square_() + x.sum(1, True)"
-    Export(problem_of(forward, "torch.randn(3, 5)"), device, family="reduce", library="sort lgamma").agrees()
+    forward = "before = x * 2\nreturn before + x.lgamma_().square_() + x.sum(1, True)"
+    export = Export(
+        problem_of(forward, "torch.randn(3, 5)"), device, family="pointwise reduce", library="lgamma square"
+    )
+    export.agrees()
 
 
 def test_a_result_that_pytorch_needs_early_ends_its_stage(device):
@@ -123,7 +126,7 @@ def test_integers_keep_their_width(device):
 
 
 def test_a_constant_is_broadcast_in_full(device):
-    forward = "torch.broadcast_tensors(x, torch.tensor(0.5, device=x.device))[1].msort()"
+    forward = "torch.broadcast_tensors(x, torch.tensor(0.5, device=x.device))[1].clone().msort()"
     Export(problem_of(forward, "torch.rand(3, 4)"), device, family="pointwise", library="msort").agrees()
 
 

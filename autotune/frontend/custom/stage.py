@@ -48,24 +48,20 @@ class CustomKernel:
 
 
 def with_template(plan: Plan, template: Template) -> Plan:
-    return replace(plan, tuned=_cover(plan.tuned.graph, template), other=_cover(plan.other.graph, template))
+    """The covers for the evaluator's cast keep the built-in stages: a template is written for one set of types."""
+    tuned, other = (_cover(it.graph, plan.forward_of(it).attributes, template) for it in (plan.tuned, plan.other))
+    return replace(plan, tuned=tuned, other=other)
 
 
 def with_copy(graph: Graph) -> Graph:
     first = next(values_in(graph.outputs))
     copy = Op(replace(first, name=COPY), "aten.clone.default", {"self": first}, 1)
 
-    def redirected(nested: Any) -> Any:
-        if isinstance(nested, dict):
-            return {key: redirected(item) for key, item in nested.items()}
-        if isinstance(nested, list | tuple):
-            return (list if isinstance(nested, list) else tuple)(map(redirected, nested))
-        return copy.result if nested == first else nested
-
-    return replace(graph, ops=(*graph.ops, copy), outputs=redirected(graph.outputs))
+    outputs = [copy.result if each == first else each for each in graph.outputs]
+    return replace(graph, ops=(*graph.ops, copy), outputs=outputs)
 
 
-def _cover(graph: Graph, template: Template) -> Cover:
+def _cover(graph: Graph, attributes: Mapping[str, Any], template: Template) -> Cover:
     wanted = template.declared.get("replaces")
     if wanted and COPY in wanted:
         graph = with_copy(graph)
@@ -84,12 +80,12 @@ def _cover(graph: Graph, template: Template) -> Cover:
             f"List those that it replaces, as in replaces = {names[:2]}. The model has: {', '.join(names)}.",
         )
     stage = StageBuilder("own", graph)
-    own = _bind(stage, ops, template)
+    own = _bind(stage, ops, attributes, template)
     finished = stage.finish(ops, {"own": own}, launches=len(own.launches))
     return Cover(graph, tuple(finished if op is ops[-1] else op for op in graph.ops if op not in ops[:-1]))
 
 
-def _bind(stage: StageBuilder, ops: list[Op], template: Template) -> CustomKernel:
+def _bind(stage: StageBuilder, ops: list[Op], attributes: Mapping[str, Any], template: Template) -> CustomKernel:
     graph, made = stage.graph, {op.result.name for op in ops}
     operands = {v.name: v for op in ops for v in op.operands if v.name not in made and v.constant is None}
     for name in list(operands):  # so that training and eval take the same arguments
@@ -113,7 +109,7 @@ def _bind(stage: StageBuilder, ops: list[Op], template: Template) -> CustomKerne
         spelled(value.name): value
         for value in (*values_in(graph.inputs), *(operands[name] for name in sorted(operands)))
     }
-    scalars = {**graph.inputs, **graph.attributes}
+    scalars = {**graph.inputs, **attributes}
     numbers = {spelled(name): value for name, value in scalars.items() if type(value) in (int, float)}
     scope = Scope(template, tensors | {"out": ops[-1].result}, numbers)
 

@@ -1,5 +1,6 @@
 """A problem file that has been run: its model and inputs, made as KernelBench makes them."""
 
+import contextlib
 import copy
 import random
 import sys
@@ -14,11 +15,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autotune.digest import digest
 from autotune.errors import InputError
+from autotune.frontend.lost_arguments import keeping_arguments
 from autotune.frontend.precision import allow_tf32_products, keep_host_exact
 from autotune.frontend.problem.source import Problem, blaming
+from autotune.runtime import comparable
 
 META = torch.device("meta")
 PROBLEM_MODULE = "autotune_problem_"  # how its name starts
+_LOADED: dict[str, torch.nn.Module] = {}  # the last model that had to be made on the CPU, now without its memory
 
 
 class LoadedProblem:
@@ -51,7 +55,11 @@ class LoadedProblem:
         namespace["__file__"] = str(problem.path)
         _provide_evaluator_globals(namespace, self.device)
         seed_everything(0)
-        with blaming(self.path), _CudaMeans(torch.device("cpu") if self.device == META else self.device):
+        with (
+            blaming(self.path),
+            keeping_arguments(),
+            _CudaMeans(torch.device("cpu") if self.device == META else self.device),
+        ):
             exec(compile(problem.tree(), str(problem.path), "exec"), self.namespace)
         keep_host_exact()
         namespace.setdefault("get_init_inputs", list)
@@ -71,7 +79,7 @@ class LoadedProblem:
             return self._cast(self._listed("get_init_inputs"))
 
     def construct(self, model_class: Callable[..., Any], seed: int) -> Any:
-        """By default built on the CPU and then moved, so that a seed gives the evaluator's weights."""
+        """A model of that class. By default it is built on the CPU and moved, to have the evaluator's weights."""
 
         def build() -> Any:
             arguments = self.init_inputs(seed)
@@ -90,23 +98,38 @@ class LoadedProblem:
         model_class = self.namespace["Model"]
         if not (isinstance(model_class, type) and issubclass(model_class, torch.nn.Module)):
             raise InputError(f"{self.path}: Model is not a subclass of torch.nn.Module.")
-        with blaming(self.path), _CudaMeans(self.device):
+        with blaming(self.path), keeping_arguments(), _CudaMeans(self.device):
             if self.device == META:
-                return self._without_allocating(lambda: self.construct(model_class, seed))  # type: ignore[no-any-return]
+                return self._model_without_memory(model_class, seed)
             return self.construct(model_class, seed)  # type: ignore[no-any-return]
+
+    def _model_without_memory(self, model_class: Any, seed: int) -> torch.nn.Module:
+        """A constructor that needs real tensors may load a checkpoint. Planning asks for many models: it loads once."""
+        given = self.init_inputs(seed), [self.namespace.get(name) for name in self.source.names_in_model()]
+        key = digest(self.path, self.source.text, self._mode, self.dtype, seed, comparable(given))
+        if key not in _LOADED:
+            with contextlib.suppress(RuntimeError, TypeError), META:
+                return self.construct(model_class, seed)  # type: ignore[no-any-return]
+            _LOADED.clear()
+            _LOADED[key] = self.construct(model_class, seed)
+        model = copy.deepcopy(_LOADED[key])
+        for layer in model.modules():  # its classes may be those of an earlier run of the file
+            if type(layer).__module__.startswith(PROBLEM_MODULE):
+                layer.__class__ = self.namespace.get(type(layer).__qualname__, type(layer))
+        return model
 
     def inputs(self, seed: int = 0) -> list[Any]:
         def draw() -> list[Any]:
             seed_everything(seed)
             return self._cast(self._listed("get_inputs"))
 
-        with blaming(self.path), _CudaMeans(self.device):
+        with blaming(self.path), keeping_arguments(), _CudaMeans(self.device):
             return list(
                 tree_map_only(torch.Tensor, lambda t: t.detach().to(self.device), self._without_allocating(draw))
             )
 
     def _cast(self, values: list[Any]) -> list[Any]:
-        """As the evaluator does under its `precision`, except that labels, indices and masks keep their types."""
+        """The values in --dtype, as the evaluator casts them, except that labels, indices and masks keep theirs."""
 
         def cast(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
@@ -114,7 +137,7 @@ class LoadedProblem:
         return list(tree_map_only(torch.Tensor, cast, values)) if self.dtype else values
 
     def _without_allocating(self, make: Callable[[], Any]) -> Any:
-        """Straight on our device, or on the CPU for code that needs real values there."""
+        """What `make` gives: straight on our device, or on the CPU if it needs real values there."""
         try:
             with self.device:
                 return make()

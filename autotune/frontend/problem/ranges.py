@@ -4,12 +4,10 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-import torch
-
 from autotune.errors import InputError
+from autotune.frontend.fake_call import FakeCall
 from autotune.frontend.problem.loaded import META, LoadedProblem, shapes_of
 from autotune.frontend.problem.source import Problem, blaming
-from autotune.frontend.recurrences import WholeRecurrences
 from autotune.runtime import comparable
 
 Sizes = Mapping[str, int]  # a value for each constant that varies
@@ -18,22 +16,22 @@ FARTHEST_STEP = 128  # to the next size that a model takes, where it needs a mul
 
 
 def timed_sizes(problem: LoadedProblem) -> list[Sizes]:
-    """The high ends, the geometric middles and the low ends. Without --vary, the problem as it is."""
+    """The sizes to time: the high ends, geometric middles and low ends. Without --vary, the problem as it is."""
     ranges = problem.source.vary.items()
     rows = [{name: _along(low, high, share) for name, (low, high) in ranges} for share in (1, 1 / 2, 0)]
     return _that_run(problem, rows) if ranges else [{}]
 
 
 def gated_sizes(problem: LoadedProblem) -> list[Sizes]:
-    """Those that are timed, the corners, the neighbours of the ends, and odd sizes between."""
+    """The sizes to gate: those that are timed, the corners, the ends' neighbours, and odd sizes between."""
     ranges = problem.source.vary
     if not ranges:
         return []
     corners = [dict(zip(ranges, ends, strict=True)) for ends in itertools.product(*ranges.values())]
     columns = []
-    for turn, (low, high) in enumerate(ranges.values()):  # turned, so that a small size meets a large one
+    for column, (low, high) in enumerate(ranges.values()):  # rotated, so that a small size meets a large one
         inside = [low + 1, _along(low, high, 1 / 4), _along(low, high, 3 / 4), (low + high) // 2 | 1, high - 1]
-        columns.append([inside[(row + 2 * turn) % len(inside)] for row in range(len(inside))])
+        columns.append([inside[(row + 2 * column) % len(inside)] for row in range(len(inside))])
     between = [dict(zip(ranges, row, strict=True)) for row in zip(*columns, strict=True)]
     return _that_run(problem, [*timed_sizes(problem), *corners[:: 1 + len(corners) // 9], *between])
 
@@ -124,8 +122,8 @@ def _failure(problem: LoadedProblem, hidden: Sequence[str] = ()) -> str | None:
         model, inputs = problem.model(), problem.inputs()
         for name in hidden:
             problem.namespace.pop(name, None)
-        with blaming(problem.path), torch.no_grad(), WholeRecurrences():
-            model(*inputs)
+        with blaming(problem.path), (call := FakeCall(model, inputs, "cpu", {})).running():
+            model(*call.inputs)
     except InputError as error:
         return str(error)
     return None

@@ -9,10 +9,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from autotune.errors import InputError
+from autotune.frontend.fake_call import FakeCall
 from autotune.frontend.problem.loaded import META, LoadedProblem, shapes_of, tensors_in
 from autotune.frontend.problem.ranges import derived_constants, require_run_time_sizes
 from autotune.frontend.problem.source import Problem
-from autotune.frontend.recurrences import WholeRecurrences
 
 MAX_ELEMENTS, MAX_PRODUCTS = 1 << 18, 1 << 25  # of one operation
 SMALLEST_BATCH, SMALLEST_SIZE = 2, 16
@@ -141,8 +141,8 @@ def _measure(problem: Problem) -> _Footprint | None:
     try:
         loaded = LoadedProblem(problem, META)
         model, inputs = loaded.model(), loaded.inputs()
-        with torch.no_grad(), WholeRecurrences(), _Sizes() as sizes:
-            model(*inputs)
+        with (call := FakeCall(model, inputs, "cpu", {})).running(), _Sizes() as sizes:
+            model(*call.inputs)
     except (InputError, RuntimeError, ValueError, IndexError, TypeError, AssertionError, ArithmeticError):
         return None
     constructor = repr((loaded.init_inputs(), shapes_of(model.state_dict())))

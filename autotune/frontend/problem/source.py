@@ -58,6 +58,15 @@ class Problem:
         statements = ast.parse(self.text).body
         return list(dict.fromkeys(name for statement in statements for name in assigned_names(statement)))
 
+    def names_in_model(self) -> list[str]:
+        """The names that the file uses outside get_inputs() and the plain arithmetic of its constants."""
+        statements = [each for each in ast.parse(self.text).body if getattr(each, "name", "") != "get_inputs"]
+        code = (
+            each for each in statements if any(isinstance(node, ast.Call | ast.arguments) for node in ast.walk(each))
+        )
+        nodes = (node for statement in code for node in ast.walk(statement))
+        return sorted({node.id for node in nodes if isinstance(node, ast.Name)})
+
     def tree(self) -> ast.Module:
         """The module with each setting assigned right after the statement that it overrides."""
         body, settings = [], self.at({}).settings

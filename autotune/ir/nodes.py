@@ -1,0 +1,89 @@
+"""Questions about the nodes of a torch.fx graph of ATen: their arguments, and which share memory."""
+
+import operator
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import fx
+
+from autotune.ir.fakes import storage_of
+from autotune.ir.graph import leaves_of
+
+ORIGIN = ("nn_module_stack", "stack_trace")  # what a node's `meta` says of where it comes from
+
+
+def name_of(node: fx.Node) -> str:
+    """As `Op.name`."""
+    return getattr(node.target, "__name__", "").partition(".")[0].strip("_")
+
+
+def arguments_of(node: Any) -> dict[str, Any]:
+    """Every argument of the schema, by name. Those of a Python function are numbered."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return {str(at): each for at, each in enumerate(node.args)}
+    defaults = {parameter.name: parameter.default_value for parameter in node.target._schema.arguments}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def origin_of(node: fx.Node) -> dict[str, Any]:
+    return {key: node.meta[key] for key in ORIGIN if key in node.meta}
+
+
+def written_by(node: Any) -> list[fx.Node]:
+    """The operands that its schema says it writes to."""
+    if not (isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable):
+        return []
+    given, schema = arguments_of(node), node.target._schema.arguments
+    return _nodes_in([given[each.name] for each in schema if each.alias_info and each.alias_info.is_write])
+
+
+def updated_by(node: fx.Node) -> list[fx.Node]:
+    """The running statistics that a norm updates, on which its schema is silent."""
+    given = arguments_of(node) if name_of(node).endswith("_norm") else {}
+    updates = given.get("training") or given.get("use_input_stats")
+    return _nodes_in([given.get("running_mean"), given.get("running_var")]) if updates else []
+
+
+def changes_strides(node: Any) -> bool:
+    """As `t_` does."""
+    return torch.Tag.inplace_view in getattr(node.target, "tags", ())
+
+
+def is_idle_dropout(node: fx.Node) -> bool:
+    """It returns its operand when the model runs, and a copy in a trace."""
+    if not re.fullmatch(r"(feature_)?(alpha_)?dropout", name_of(node)):
+        return False
+    return not all(node.args[1:3])
+
+
+def is_view(node: Any) -> bool:
+    """The answer is kept, since passes give a node other operands."""
+    if "is_view" not in node.meta:
+        if node.target is operator.getitem:
+            node.meta["is_view"] = is_view(node.args[0])
+        else:
+            own, operands = _storages([node]), _storages(node.all_input_nodes)
+            node.meta["is_view"] = not written_by(node) and (is_idle_dropout(node) or bool(own and own <= operands))
+    return bool(node.meta["is_view"])
+
+
+def owners_in(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """For each node, the one that made the memory in which its result lies."""
+    owners: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        maker = node.args[0] if node.target is operator.getitem else node
+        sources = written_by(maker) or (maker.all_input_nodes if is_view(node) else [])
+        matching = [each for each in sources if _storages([each]) & _storages([node])] if len(sources) > 1 else []
+        owners[node] = owners[(matching or sources)[0]] if sources else node
+    return owners
+
+
+def _storages(nodes: Iterable[fx.Node]) -> set[int]:
+    leaves = leaves_of([node.meta.get("val") for node in nodes])
+    return {storage_of(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided}
+
+
+def _nodes_in(nested: Any) -> list[fx.Node]:
+    return [leaf for leaf in leaves_of(nested) if isinstance(leaf, fx.Node)]

@@ -1,0 +1,85 @@
+"""The way into the core: from a torch.fx graph of ATen, with its inputs and state, to a Graph."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from autotune.ir.by_row import split_losses
+from autotune.ir.fakes import aten
+from autotune.ir.graph import AsTraced, Graph, attribute_path
+from autotune.ir.nodes import arguments_of, is_view, name_of, owners_in, written_by
+from autotune.ir.reader import Reader
+from autotune.ir.recognise import recognise_operators
+from autotune.ir.small_sizes import with_small_sizes_refused
+from autotune.ir.strides import mark_strided, showing_strides
+from autotune.ir.writes import functionalise, mark_hidden_writes, write_in_place
+
+
+def graph_of(
+    traced: fx.Graph, inputs: Mapping[str, Any], state: Mapping[str, fx.Node | None], *, training: bool
+) -> Graph:
+    """`traced` comes from torch.export, AOTAutograd or a Recorder, with a fake result on each node. It is changed.
+
+    `inputs` holds forward's arguments by name, with a placeholder for each tensor, whose fake is the example. A
+    placeholder's `meta["largest"]` may map dimensions to the largest size that they will have. `state` holds the
+    placeholders of the parameters and buffers, by their paths, with None for those that the graph leaves out.
+    """
+    reader = Reader(inputs, state)
+    as_traced = AsTraced(*reader.read(traced))
+    for normalising_pass in PASSES:
+        normalising_pass(traced)
+    ops, outputs = reader.read(traced)
+    graph = Graph(
+        training=training,
+        inputs=reader.inputs,
+        state=frozenset(map(attribute_path, state)),
+        ops=ops,
+        outputs=outputs,
+        sizes=reader.sizes,
+        conditions=reader.conditions(),
+        strided=frozenset(reader.values[node].name for node in traced.nodes if node.meta.get("is_strided")),
+        as_traced=as_traced,
+        written=tuple(
+            reader.values[node].name for node in traced.find_nodes(op="placeholder") if node in reader.written
+        ),
+        is_random=any(map(_draws, traced.nodes)),
+    )
+    return with_small_sizes_refused(graph)
+
+
+def drop_assertions(graph: fx.Graph) -> None:
+    """Those on types, which an export checks on its inputs."""
+    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(node)
+
+
+def drop_idle_contiguous(graph: fx.Graph) -> None:
+    """A kernel's result is contiguous, and its operands are made so."""
+    owners, shown = owners_in(graph), showing_strides(graph)
+    written = {owners[target] for node in graph.nodes for target in written_by(node)}
+    for node in graph.find_nodes(op="call_function", target=aten.contiguous.default):
+        if is_view(node) and owners[node].op != "placeholder" and owners[node] not in written and node not in shown:
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
+PASSES: tuple[Callable[[fx.Graph], None], ...] = (
+    drop_assertions,
+    recognise_operators,
+    write_in_place,
+    split_losses,
+    functionalise,
+    drop_idle_contiguous,
+    mark_hidden_writes,
+    mark_strided,
+)
+
+
+def _draws(node: Any) -> bool:
+    """Dropout, attention and recurrent layers can draw random numbers, unless an argument switches that off."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    switches = ("train", "training", "dropout", "dropout_p", *["p"] * ("dropout" in name_of(node)))
+    return all(arguments_of(node).get(name) not in (0, False) for name in switches)

@@ -1,0 +1,206 @@
+"""From the nodes of a torch.fx graph to operations, with names of our own."""
+
+import builtins
+import collections
+import functools
+import keyword
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from traceback import FrameSummary
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._sympy.printers import PythonPrinter
+
+from autotune.ir.graph import DEVICE, Code, Op, Size, Value, attribute_path, counts_a_batch, identifier, named_leaves
+from autotune.ir.nodes import arguments_of, is_view, name_of, owners_in, updated_by, written_by
+from autotune.ir.recorder import SYMBOLIC
+from autotune.ir.strides import is_contiguous
+
+_NAMES_OF_FORWARD = (DEVICE.text, "out", "math", "operator", "ops", "torch", "results", "returned", "unmet")
+CUMULATIVE = -1.0  # stands in for the momentum=None of a BatchNorm, which reads a tensor's value
+_KEEP_A_CONSTANT = {"lift_fresh_copy", "detach", "to"}
+_NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+
+
+class Reader:
+    """It names the inputs, the state and the run-time sizes once, and can read the graph before and after a pass."""
+
+    def __init__(self, inputs: Mapping[str, Any], state: Mapping[str, fx.Node | None]) -> None:
+        self.sizes: dict[str, int] = {}
+        self._symbols: dict[Any, Any] = {}
+        self._derived: dict[str, Any] = {}
+        self._shape_env: Any = None
+        self._print = functools.cache(self._printed)
+        self._reserved = {*_NAMES_OF_FORWARD, *keyword.kwlist, *dir(builtins), *inputs}
+        self._taken, self._counts = self._reserved, collections.Counter[str]()
+        names = {node: name for name, node in named_leaves(inputs) if isinstance(node, fx.Node)}
+        shapes = {node: self._input_shape(name, node) for node, name in names.items()}
+        for path, node in state.items():
+            if node is not None:
+                names.setdefault(node, attribute_path(path))
+        self._externals = {node: self._value(name, node.meta["val"]) for node, name in names.items()}
+        self.inputs = {
+            name: _plain(given, lambda node: replace(self._externals[node], shape=shapes[node]))
+            for name, given in inputs.items()
+        }
+        self.values: dict[fx.Node, Any] = {}
+        self.written: set[fx.Node] = set()  # the owners of memory that the graph changes
+
+    def read(self, graph: fx.Graph) -> tuple[tuple[Op, ...], list[Any]]:
+        """The operations, and the graph's results."""
+        self._taken, self._counts, self.values = set(self._reserved), collections.Counter(), dict(self._externals)
+        owners, ops = owners_in(graph), []
+        self.written = {owners[each] for node in graph.nodes for each in (*written_by(node), *updated_by(node))}
+        for node in graph.nodes:
+            fake = node.meta.get("val")
+            if isinstance(fake, SYMBOLIC) and (number := self._number(fake)) is not None:
+                self.values[node] = number
+            elif node.op == "get_attr":
+                if node in self.written:
+                    raise RuntimeError("forward writes to a tensor that is no input and no buffer; make it a buffer")
+                constant = node.meta.get("constant")
+                self.values[node] = _literal(
+                    getattr(graph.owning_module, node.target) if constant is None else constant
+                )
+            elif node.op == "call_function" and (constant := self._constant(node)) and owners[node] not in self.written:
+                self.values[node] = constant
+            elif node.op == "call_function":
+                ops.append(self._op(node))
+                self.values[node] = ops[-1].result
+        return tuple(ops), self._argument(graph.output_node().args[0])
+
+    def conditions(self) -> tuple[str, ...]:
+        """What the trace assumed of the run-time sizes."""
+        found = [f"{name} == {self._print(expression)}" for name, expression in self._derived.items()]
+        guards = self._shape_env.guards if self._shape_env else []
+        about_gaps = {guard.expr for guard in guards if _asker(guard).name == "check_contiguous_sizes_strides"}
+        about_gaps |= {getattr(expression, "reversed", expression) for expression in about_gaps}
+        for guard in guards:
+            expression = self._shape_env.replace(guard.expr)
+            # Working out strides asks whether a size is 1, or a slice has gaps. Neither changes what is computed.
+            only_gaps = guard.expr in about_gaps and _asker(guard).filename.startswith(_NOT_THE_MODEL)
+            about_strides = getattr(expression, "rel_op", "") == "!=" and (expression.rhs == 1 or only_gaps)
+            if not about_strides and expression.free_symbols and expression.free_symbols <= self._symbols.keys():
+                found.append(self._print(expression))
+        return tuple(dict.fromkeys(found))
+
+    def _input_shape(self, input_name: str, node: fx.Node) -> tuple[Size, ...]:
+        shape: list[Size] = []
+        for dim, size in enumerate(node.meta["val"].shape):
+            if isinstance(size, int) or (expression := size.node.expr).is_number:
+                shape.append(int(size))
+                continue
+            shape.append(name := self._fresh(f"{identifier(input_name)}_dim{dim}" if dim or self.sizes else "batch"))
+            self.sizes[name] = node.meta.get("largest", {}).get(dim, size.node.hint)
+            self._shape_env = size.node.shape_env
+            if expression.is_Symbol and expression not in self._symbols:
+                self._symbols[expression] = type(expression)(name, integer=True, positive=True)
+            else:
+                self._derived[name] = expression
+        return tuple(shape)
+
+    def _constant(self, node: Any) -> Value | None:
+        """Of a number that is written out in the source, and only moved or cast."""
+        source = self.values.get(node.args[0]) if name_of(node) in _KEEP_A_CONSTANT else None
+        if not isinstance(source, Value) or source.constant is None:
+            return None
+        exact = torch.tensor(source.constant, dtype=getattr(torch, source.dtype or ""), device="cpu")
+        return _literal(exact.to(node.meta["val"].dtype))
+
+    def _op(self, node: Any) -> Op:
+        target, arguments = node.target, {name: self._argument(each) for name, each in arguments_of(node).items()}
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            raise RuntimeError(f"{target.name()} holds a graph of its own, which is not supported")
+        if isinstance(target, torch._ops.OpOverload):
+            function, positional = str(target), sum(not each.kwarg_only for each in target._schema.arguments)
+        else:
+            function, positional = f"{target.__module__.lstrip('_')}.{target.__name__}", len(arguments)
+        if function == "aten.batch_norm.default" and arguments["momentum"] == CUMULATIVE:
+            mean = arguments["running_mean"]
+            counter = mean.name.replace("running_mean", "num_batches_tracked") if mean else "1"
+            arguments["momentum"] = Code(f"1 / max(1, int({counter}))")
+        mutates = bool(written_by(node) or node.meta.get("keeps_its_place"))
+        op = Op(Value(""), function, arguments, positional, mutates, is_view(node), *_origin(node))
+        # These names are the same in training and eval, and whichever sizes vary.
+        name = self._fresh("count_batch" if counts_a_batch(op) else op.name)
+        return replace(op, result=self._value(name, node.meta.get("val")))
+
+    def _argument(self, nested: Any) -> Any:
+        if isinstance(nested, fx.Node):
+            return self.values[nested]
+        if isinstance(nested, list | tuple):
+            return [self._argument(item) for item in nested]
+        if isinstance(nested, SYMBOLIC):
+            return self._number(nested)
+        if isinstance(nested, torch.device):
+            return DEVICE
+        return Code(str(nested)) if isinstance(nested, torch.dtype | torch.layout | torch.memory_format) else nested
+
+    def _value(self, name: str, fake: Any) -> Value:
+        # A shape that depends on data keeps the tensor away from every template.
+        if not isinstance(fake, torch.Tensor) or None in (shape := tuple(map(self._size, fake.shape))):
+            return Value(name, is_contiguous=is_contiguous(fake))
+        strides = tuple(map(self._size, fake.stride())) if fake.layout == torch.strided else ()
+        return Value(name, shape, _dtype(fake), None, strides, is_contiguous(fake))  # type: ignore[arg-type]
+
+    def _size(self, size: Any) -> Size | None:
+        return size if isinstance(size, int) else self._print(size.node.expr)
+
+    def _number(self, number: Any) -> Any:
+        """None where it depends on data."""
+        text = self._print(number.node.expr)
+        return Code(text, is_size=isinstance(number, torch.SymInt)) if isinstance(text, str) else text
+
+    def _printed(self, expression: Any) -> Any:
+        if expression.is_number:
+            return int(expression) if expression.is_integer else float(expression)
+        if not expression.free_symbols <= self._symbols.keys():
+            return None
+        text = str(PythonPrinter().doprint(expression.xreplace(self._symbols)))
+        return text.replace("torch.sym_float", "float")  # sizes are also evaluated where there is no torch
+
+    def _fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._taken.add(name)
+        return name
+
+
+def _plain(nested: Any, of_node: Any) -> Any:
+    """As lists and dicts alone."""
+    if isinstance(nested, dict):
+        return {key: _plain(item, of_node) for key, item in nested.items()}
+    if isinstance(nested, list | tuple):
+        return [_plain(item, of_node) for item in nested]
+    return of_node(nested) if isinstance(nested, fx.Node) else nested
+
+
+def _origin(node: fx.Node) -> tuple[str, str]:
+    """The path of its module, and its innermost line outside PyTorch."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    lines = [f"{file}:{line}" for file, line in frames if not file.startswith(_NOT_THE_MODEL)]
+    # Dynamo spells a path as the Python that reaches the module.
+    path = re.sub(r"^L\['\w+'\]\.?|_modules\['|'\]", "", paths[-1]) if paths else ""
+    return path, lines[-1] if lines else ""
+
+
+def _asker(guard: Any) -> FrameSummary:
+    frame = guard.sloc.framework_loc
+    return frame if isinstance(frame, FrameSummary) else FrameSummary("", 0, "")
+
+
+def _dtype(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _literal(tensor: torch.Tensor) -> Value:
+    values = repr(tensor.tolist()).replace("inf", "math.inf").replace("nan", "math.nan")
+    text = f"torch.tensor({values}, dtype={tensor.dtype}, device={DEVICE.text})"
+    return Value(text, tuple(tensor.shape), _dtype(tensor), None if tensor.dim() else tensor.item())

@@ -1,0 +1,202 @@
+"""Passes over writes. Only those that the caller can see stay: to inputs, parameters and buffers."""
+
+import collections
+import contextlib
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from autotune.ir.fakes import Fakes, aten
+from autotune.ir.nodes import (
+    arguments_of,
+    changes_strides,
+    is_idle_dropout,
+    is_view,
+    origin_of,
+    owners_in,
+    updated_by,
+    written_by,
+)
+from autotune.ir.recorder import Recorder
+from autotune.ir.strides import depends_on_strides
+
+_VIEW_OF = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
+_DEFINED = {
+    aten.empty.memory_format: aten.zeros.default,
+    aten.empty_like.default: aten.zeros_like.default,
+    aten.new_empty.default: aten.new_zeros.default,
+}
+
+
+def functionalise(graph: fx.Graph) -> None:
+    """Writes to the model's own tensors become operations that make new ones, and so can move and be fused.
+
+    PyTorch's functionalisation gets only those writes and the views before them, as it would take other operators
+    apart. It would also settle whether a reshape is a view, so a graph whose result depends on that stays as it is.
+    """
+    owners = owners_in(graph)
+    last_writes = {owners[target]: node for node in graph.nodes for target in written_by(node)}
+    statistics = {owners[target] for node in graph.nodes for target in updated_by(node)}
+    last_writes = {
+        own: last for own, last in last_writes.items() if own.op == "call_function" and own not in statistics
+    }
+    if not last_writes or depends_on_strides(graph):
+        return
+    recorder = Recorder(graph, Fakes(next(iter(last_writes)).meta["val"].fake_mode))
+    # PyTorch refuses some, such as a write by a custom operator. They are then left in place, which is right too.
+    with contextlib.suppress(RuntimeError), recorder.recording(), _keeping_views():
+        replaced, operands = _replayed(recorder, owners, last_writes)
+        for node, (args, kwargs) in operands.items():
+            node.args, node.kwargs = args, kwargs
+        for node in reversed(replaced):
+            graph.erase_node(node)
+    for node in reversed(recorder.recorded):
+        if not node.users and (
+            is_view(node) or torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
+        ):
+            graph.erase_node(node)
+    for owner in last_writes:  # a kernel can compute zeros, where it would have to load what is undefined
+        owner.target = _DEFINED.get(owner.target, owner.target)
+
+
+def _replayed(
+    recorder: Recorder, owners: dict[fx.Node, fx.Node], last_writes: dict[fx.Node, fx.Node]
+) -> tuple[list[fx.Node], dict[fx.Node, Any]]:
+    """Adds the new nodes. Returns those that they replace, and the new arguments of those that read them."""
+    functional: dict[fx.Node, Any] = {}
+    replaced, operands, unfinished = [], {}, dict(last_writes)
+
+    def tensor(node: fx.Node) -> Any:
+        return functional[node] if node in functional else recorder.tensors(node)
+
+    def present_value(node: fx.Node) -> Any:
+        if node not in functional:
+            return node
+        torch._sync(functional[node])  # type: ignore[attr-defined]
+        return recorder.nodes(torch._from_functional_tensor(functional[node]))
+
+    for node, owner in owners.items():
+        recorder.origin = origin_of(node)
+        picks = node.target is operator.getitem and node.args[0] in functional
+        with recorder.graph.inserting_before(node):
+            if picks or (owner in unfinished and owner is not node):
+                args, kwargs = fx.map_arg((node.args, node.kwargs), tensor)
+                functional[node] = args[0] if is_idle_dropout(node) else node.target(*args, **kwargs)  # type: ignore[operator]
+                replaced.append(node)
+            elif any(each in functional for each in node.all_input_nodes):
+                operands[node] = fx.map_arg((node.args, node.kwargs), present_value)
+        if node in last_writes:
+            functional[node] = torch._to_functional_tensor(recorder.tensors(node))
+        if unfinished.get(owner) is node:
+            del unfinished[owner]
+    return replaced, operands
+
+
+@contextlib.contextmanager
+def _keeping_views() -> Iterator[None]:
+    before = torch._functionalize_enable_reapply_views(True)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._functionalize_enable_reapply_views(before)  # type: ignore[attr-defined]
+
+
+def write_in_place(graph: fx.Graph) -> None:
+    """AOTAutograd writes one row of a cache by making a new cache, and copying that over the old one at the end."""
+    copies = [node for node in graph.nodes if node.target is aten.copy_.default and node.args[0].op == "placeholder"]
+    for copy in copies:
+        buffer, newest = copy.args[:2]
+        versions = [newest]
+        while versions[0] is not buffer and (older := _overwritten_by(versions[0])):
+            versions.insert(0, older)
+        is_returned = any(reader.op == "output" for each in versions[1:] for reader in _readers(each))
+        if versions[0] is buffer and not copy.users and not is_returned and _are_successive(versions, copy):
+            graph.erase_node(copy)
+            for node in versions[1:]:
+                _write(node)
+
+
+def _overwritten_by(node: Any) -> fx.Node | None:
+    """The operand of which the node makes a new version, if it has a spelling in place."""
+    if not isinstance(node, fx.Node) or not node.args or not (node.target in _VIEW_OF or _in_place(node)):
+        return None
+    old: Any = node.args[0]
+    before, after = old.meta["val"], node.meta["val"]
+    return old if (before.dtype, str(before.shape)) == (after.dtype, str(after.shape)) else None
+
+
+def _in_place(node: Any) -> Any:
+    name, _, overload = getattr(node.target, "__name__", "").partition(".")
+    is_plain = str(node.target).startswith("aten.") and isinstance(node.args[0], fx.Node) and not is_view(node)
+    return getattr(getattr(aten, f"{name}_", None), overload, None) if is_plain else None
+
+
+def _steps(node: Any) -> list[Any]:
+    """A scatter, and in turn what makes the new version of its part from the old one."""
+    if node.target not in _VIEW_OF or len((part := node.args[1]).users) > 1 or not (old := _overwritten_by(part)):
+        return [node]
+    where = [*arguments_of(node).values()]
+    is_that_part = old.target is _VIEW_OF[node.target] and _same([*arguments_of(old).values()], [where[0], *where[2:]])
+    return [node, *_steps(part)] if is_that_part else [node]
+
+
+def _same(first: Any, second: Any) -> bool:
+    """A view is made anew each time that it is needed."""
+    if isinstance(first, fx.Node) and isinstance(second, fx.Node) and is_view(first):
+        return first.target is second.target and _same(first.args, second.args)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
+    return bool(first == second)
+
+
+def _are_successive(versions: list[fx.Node], copy: fx.Node) -> bool:
+    """Whether none is read while or after the next is written, but as what is overwritten."""
+    for old, new in zip(versions, versions[1:], strict=False):
+        steps, memory = _steps(new), {old, *_readers(old, views=True)}
+        if any(reader > steps[-1] and reader not in (copy, *steps) for reader in _readers(old)):
+            return False
+        if not memory.isdisjoint(steps[-1].all_input_nodes[1:]):
+            return False
+    return True
+
+
+def _readers(node: fx.Node, *, views: bool = False) -> Iterator[fx.Node]:
+    """Its users, seen through its views; or else those views."""
+    for user in node.users:
+        yield from [user] * (is_view(user) == views)
+        yield from _readers(user, views=views) if is_view(user) else ()
+
+
+def _write(node: Any) -> None:
+    *scatters, last = _steps(node)
+    if last.target in _VIEW_OF:
+        whole, part, *where = last.args
+        with last.graph.inserting_before(last):
+            view = last.graph.call_function(_VIEW_OF[last.target], (whole, *where))
+            copy = last.graph.call_function(aten.copy_.default, (view, part))
+        view.meta |= {**origin_of(last), "val": part.meta["val"], "is_view": True}
+        copy.meta |= {**origin_of(last), "val": part.meta["val"]}
+        scatters.append(last)
+    else:
+        last.target = _in_place(last)
+    for scatter in scatters:
+        scatter.replace_all_uses_with(scatter.args[0])
+        scatter.graph.erase_node(scatter)
+
+
+def mark_hidden_writes(graph: fx.Graph) -> None:
+    """Marks what must keep its place: a norm whose statistics others use, and a view of a tensor that meets `t_`."""
+    owners = owners_in(graph)
+    users = collections.Counter(
+        owner
+        for node in graph.nodes
+        if node.op != "output"
+        for owner in {owners[each] for each in node.all_input_nodes}
+    )
+    reshaped = {owners[node] for node in graph.nodes if changes_strides(node)}
+    for node in graph.nodes:
+        is_shared = any(users[owners[each]] > 1 for each in updated_by(node))
+        node.meta["keeps_its_place"] = is_shared or (is_view(node) and owners[node] in reshaped)

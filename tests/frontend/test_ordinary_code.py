@@ -1,0 +1,182 @@
+"""Models as people write them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import autotune
+from autotune.codegen.program import Program
+from autotune.codegen.submission import forward_source, submission_text
+from autotune.errors import InputError
+from autotune.frontend.planner import Planner
+from autotune.frontend.problem.loaded import LoadedProblem
+from autotune.frontend.problem.source import Problem
+from tests.helpers.harness import Export, outline, plan_of, problem_of, problem_text
+from tests.runtime.test_guards import Both, assert_agree, assert_loud
+
+pytestmark = pytest.mark.filterwarnings("error:ModelNew falls back")
+ROWS, LINEAR = "torch.randn(4, 8)", "self.f = nn.Linear(8, 8)"
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize(("seen", "op"), [("cpu", "exp"), ("cuda", "tanh")])
+def test_forward_sees_the_device_that_it_is_planned_for(seen, op):
+    forward = """made = torch.tensor([1.0] * 8, device=x.device)[[0, 1] * 4] + ~torch.ones(8, device=x.device).bool()
+assert {x.device, self.f.weight.device, made.device, self.f(x)[1:].device} == {x.device} and not x.is_meta
+return (x * made).tanh() if x.is_cuda else (x * made).exp()"""
+    plan = plan_of(problem_of(forward, ROWS, LINEAR), seen)
+    assert plan.tuned.stages[-1].op_names[-1] == op
+    assert f"x.device.type == {seen!r}" in forward_source(Program(plan, [], seen))
+
+
+def test_a_plan_for_a_gpu_is_that_for_the_cpu_and_leaves_the_gpu_alone():
+    layers = "self.a, self.b, self.c = nn.Conv1d(8, 8, 1), nn.BatchNorm1d(8), nn.TransformerEncoderLayer(8, 2, 16)"
+    problem = problem_of("self.c(self.b(self.a(x))).contiguous()", "torch.randn(3, 8, 8)", layers)
+    was_initialised = torch.cuda.is_initialized()
+    for_cpu, for_gpu = (forward_source(Program(plan_of(problem, seen), [], "")) for seen in ("cpu", "cuda"))
+    assert for_gpu.replace("'cuda'", "'cpu'") == for_cpu and torch.cuda.is_initialized() == was_initialised
+
+
+def test_autocast_can_be_switched_off(device):
+    forward = (
+        "with torch.autocast(x.device.type, enabled=False):\n    return (x.float()[..., None] * self.f.bias).cos()"
+    )
+    Export(problem_of(forward, ROWS, LINEAR), device, family="pointwise").agrees()
+
+
+def test_an_autocast_block_has_pytorchs_types(device):
+    forward = """with torch.autocast(x.device.type, torch.bfloat16):
+    y = self.f(x).relu()
+    return y, y + x, self.norm(y), y.softmax(1), torch.tensordot(x, x, ([1], [1])), F.cosine_similarity(y, y + 1)"""
+    export = Export(problem_of(forward, ROWS, f"{LINEAR}; self.norm = nn.BatchNorm1d(8)"), device)
+    assert [stage.dtype for stage in export.plan.tuned.stages if stage.template == "matmul"][0] == "bfloat16"
+    export.agrees(tolerance=2e-2)
+
+
+@pytest.mark.parametrize(("seen", "dtypes"), [("cuda", ["float16", "float32"]), ("cpu", ["float32", "float32"])])
+def test_autocast_for_a_gpu_acts_only_there(seen, dtypes):
+    forward = "with torch.autocast('cuda'):\n    y = self.f(x)\n    return y, y[:, 1:].softmax(1)"
+    plan = plan_of(problem_of(forward, ROWS, LINEAR), seen)
+    assert [value.dtype for value in plan.tuned.graph.outputs] == dtypes
+    assert f"x.device.type == {seen!r}" in forward_source(Program(plan, [], seen))
+
+
+def test_the_model_may_be_a_class_from_a_library(device):
+    text = f"import torch\nModel = torch.nn.LayerNorm\nget_init_inputs = lambda: [8]\nget_inputs = lambda: [{ROWS}]\n"
+    both = Both(Problem(Path("p.py"), text), device)
+    assert_agree(*both.models(), inputs=both.inputs)
+    with pytest.raises(ValueError, match="args"):
+        both.export.model_class(9)
+
+
+def test_get_init_inputs_may_be_left_out(device):
+    text = problem_text("self.f(x).relu()", ROWS, LINEAR).partition("def get_init_inputs")[0]
+    both = Both(Problem(Path("p.py"), text), device)
+    assert_agree(*both.models(), inputs=both.inputs)
+
+
+NESTED = (
+    "extra['seen'].add_(1)\nreturn (pair[0] * pair[1]).tanh() + extra['shift'] * extra['gain']",
+    f"[{ROWS}, {ROWS}], {{'shift': torch.randn(8), 'gain': 2, 'seen': torch.zeros(())}}",
+    "",
+    "pair, extra",
+)
+
+
+def test_inputs_may_be_lists_and_dicts_of_tensors(device):
+    both = Both(problem_of(*NESTED), device)
+    model, submission, module = both.models()
+    pair, extra = both.inputs
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    assert_agree(model, submission, module, compiled, inputs=[[each[:3] for each in pair], extra])
+    assert extra["seen"] == 4
+    for other in ([[*pair, pair[0]], extra], [pair, extra | {"gain": 3}], [pair, dict(reversed(extra.items()))]):
+        assert_loud("pair" if len(other[0]) > 2 else "extra", *both.models(), *other)
+
+
+def test_such_inputs_are_searched_gated_and_exported(tmp_path, device):
+    problem, options = tmp_path / "p.py", autotune.Options(device=device)
+    problem.write_text(problem_text(*NESTED))
+    assert autotune.search(problem, trials=1, study=tmp_path / "p.db", options=options)["best"]
+    for kind in ("submission", "module"):
+        autotune.export(
+            problem, tmp_path / f"{kind}.py", study=tmp_path / "p.db", options=options, format=kind, verify=True
+        )
+
+
+ONE_ROW = ("self.norm(x).relu()", "torch.randn(1, 8)", "self.norm = nn.BatchNorm1d(8)")
+
+
+def test_a_model_that_cannot_train_at_its_batch_of_one_is_planned_for_inference(device):
+    export = Export(replace(problem_of(*ONE_ROW), mode="eval"), device)
+    export.agrees()
+    export.model.train(), export.ours.train()
+    assert_agree(export.model, export.ours, inputs=[torch.randn(5, 8, device=device)])
+    with pytest.raises(ValueError, match="batch != 1"):
+        export.ours(*export.inputs)
+    with pytest.raises(InputError, match="more than 1 value"):
+        plan_of(problem_of(*ONE_ROW))
+
+
+def test_such_a_model_is_searched_and_gated(tmp_path, device):
+    (tmp_path / "p.py").write_text(problem_text(*ONE_ROW))
+    options = autotune.Options(device=device, mode="eval", library=False)
+    assert autotune.search(tmp_path / "p.py", trials=1, study=tmp_path / "p.db", options=options)["best"]
+
+
+def test_a_pretrained_gpt2_is_loaded_once(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=700, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    text = f"from transformers import AutoModelForCausalLM\nbatch, length, folder = 8, 512, {str(tmp_path)!r}\n"
+    layers = "self.model = AutoModelForCausalLM.from_pretrained(folder)"
+    text += problem_text("self.model(x).logits", "torch.randint(700, (batch, length))", layers)
+    loads, load = [], transformers.GPT2LMHeadModel._load_pretrained_model
+    counted = staticmethod(lambda *args, **kwargs: loads.append(1) or load(*args, **kwargs))
+    monkeypatch.setattr(transformers.GPT2LMHeadModel, "_load_pretrained_model", counted)
+    plan = Planner().plan(Problem(Path("gpt2.py"), text), for_host=True)
+    assert len(loads) == 1 and plan.shrunk
+    assert {"addmm", "layer_norm", "embedding"} <= {name for stage in plan.tuned.stages for name in stage.op_names}
+    exec(submission_text(Program(plan, [], "cpu")), namespace := {})
+    problem = LoadedProblem(plan.problem, torch.device("cpu"))
+    assert_agree(problem.model(), namespace["ModelNew"](), inputs=problem.inputs())
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "x[x > 0].sum() + x.tanh()",
+        "x.tanh() * (x.sum().item() + 1)",
+        "n = (x > 0).sum().item()\nreturn x.tanh(), x.new_ones(n + x.shape[0])",
+        "x.tanh() * float(torch.tensor(64.0).sqrt()) / torch.tensor(x.shape[0]) + x.shape[0] * 0.5",
+        "x.tanh()[x[:, 0].argmax()], x.tanh()[x.shape[0] - 1]",
+    ],
+)
+def test_numbers_and_sizes_may_come_from_tensors(forward):
+    export = Export(problem_of(forward, ROWS), "cpu")
+    export.agrees()
+    export.agrees(torch.randn(7, 8))
+
+
+@pytest.mark.parametrize(
+    ("statement", "words"),
+    [
+        ("x = x if x.sum() > 0 else -x", r"problem.py:11: .*needs a tensor's values"),
+        ("for _ in range(x.argmax()): x = x + 1", r"problem.py:11: .*needs a tensor's values"),
+        ("x = x + x.numpy().sum()", r"problem.py:11: .*needs a tensor's values"),
+        ("x = x + self.hidden[0]", r"problem.py:11: .*make it a buffer"),
+        ("pair.pop()", "changes a list"),
+    ],
+)
+def test_what_cannot_be_traced_is_said_in_our_words(statement, words):
+    problem = problem_of(f"{statement}\nreturn x", f"{ROWS}, [1, 2]", "self.hidden = [torch.ones(8)]", "x, pair")
+    with pytest.raises(InputError, match=words):
+        outline(problem)

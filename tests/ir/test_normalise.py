@@ -1,0 +1,155 @@
+"""A graph gets one normal form, whoever traced it."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+
+from autotune.frontend.problem.loaded import LoadedProblem
+from autotune.fusion.cover import cover
+from autotune.fusion.stage import Stage
+from autotune.ir.normalise import graph_of
+from autotune.kernels.families import families
+from tests.helpers.harness import Export, plan_of, problem_of
+
+IMAGE, TOKENS = "torch.randn(2, 4, 8, 8)", "torch.randn(2, 6, 8)"
+CACHE = "self.register_buffer('cache', torch.zeros(3, 2, 64, 8))"
+MODELS = {  # forward, inputs, layers, and an operation that one of its stages must have
+    "convolution": (
+        "self.b(self.a(x)).relu_()",
+        IMAGE,
+        "self.a, self.b = nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8)",
+        "conv2d",
+    ),
+    "transposed": (
+        "F.max_pool2d(self.b(self.a(x)), 2)",
+        IMAGE,
+        "self.a, self.b = nn.ConvTranspose2d(4, 8, 3, 2, 1, 1), nn.GroupNorm(2, 8)",
+        "conv_transpose2d",
+    ),
+    "linear": ("F.gelu(self.a(x)) + x", TOKENS, "self.a = nn.Linear(8, 8)", "linear"),
+    "no bias": ("self.a(x).tanh(), x @ self.a.weight", TOKENS, "self.a = nn.Linear(8, 8, bias=False)", "matmul"),
+    "as written": ("x[0].mm(x[1].t()), torch.bmm(x, x.transpose(1, 2))", TOKENS, "", "mm"),
+    "scores": ("(x @ x.transpose(2, 3) * 0.5).softmax(-1) @ x", IMAGE, "", "softmax"),
+    "attention": ("F.scaled_dot_product_attention(x, x, x, is_causal=True).exp()", IMAGE, "", "exp"),
+    "pools": ("F.max_pool2d(x.tanh(), 3, 2), F.adaptive_avg_pool2d(x, 3), F.avg_pool2d(x, 2)", IMAGE, "", "max_pool2d"),
+    "depthwise": ("self.a(x).sigmoid()", IMAGE, "self.a = nn.Conv2d(4, 4, 3, groups=4)", "conv2d"),
+    "scan": ("(x * 2).cumsum(1).exp()", TOKENS, "", "cumsum"),
+    "norms": ("self.a(x + 1).log_softmax(1)", TOKENS, "self.a = nn.LayerNorm(8)", "layer_norm"),
+    "batch norm": ("self.a(x)", TOKENS, "self.a = nn.BatchNorm1d(6)", "batch_norm"),
+    "loss": ("F.cross_entropy(x, y)", "torch.randn(5, 7), torch.randint(7, (5,))", "", "cross_entropy_loss"),
+    "pointwise": ("(x.transpose(0, 1).reshape(-1, 4) * 2).half()", TOKENS, "", "to"),
+    "slice write": ("y = x * 2\ny[:, 1:3] += 1\nreturn y.exp()", TOKENS, "", "slice_scatter"),
+    "cache": ("self.cache[1, :, 4:10] = x.tanh()\nreturn self.cache[1].sum(1)", TOKENS, CACHE, "sum"),
+    "indexed cache": (
+        "self.cache.index_copy_(2, y, x.exp())\nreturn self.cache.amax(2)",
+        "torch.randn(3, 2, 1, 8), torch.tensor([5])",
+        CACHE,
+        "amax",
+    ),
+    "input": ("x.mul_(2)\nreturn x.exp()", TOKENS, "", "exp"),
+}
+
+
+def by_export(model, inputs):
+    program = torch.export.export(model, tuple(inputs))
+    nodes = dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
+    state = {spec.target: node for node, spec in nodes.items() if spec.target}
+    given = {node.name: node for node, spec in nodes.items() if not spec.target}
+    return graph_of(program.graph, given, state, training=model.training)
+
+
+def by_aot_autograd(model, inputs):
+    """As a backend of torch.compile gets it."""
+    paths = {id(tensor): path for path, tensor in model.state_dict(keep_vars=True).items()}
+    found = []
+
+    def backend(module, examples):
+        def compiler(lowered, fakes):
+            nodes = dict(zip(map(id, examples), lowered.graph.find_nodes(op="placeholder"), strict=True))
+            state = {path: nodes.get(key) for key, path in paths.items()}
+            given = {name: nodes[id(tensor)] for name, tensor in zip("xy", inputs, strict=False)}
+            found.append(graph_of(lowered.graph, given, state, training=model.training))
+            return lowered
+
+        aot_autograd(fw_compiler=compiler, keep_inference_input_mutations=True)(module, examples)
+        return module
+
+    torch.compiler.reset()
+    torch.compile(model, backend=backend, fullgraph=True, dynamic=False)(*inputs)
+    return found[0]
+
+
+def work_of(graph):
+    """Each step that moves data. Views have many spellings, and a stage's key holds what they do."""
+    return [
+        (step.template, [op.name for op in step.ops if not op.is_view], step.key)
+        if isinstance(step, Stage)
+        else step.name
+        for step in cover(graph, families()).steps
+        if isinstance(step, Stage) or not step.is_view
+    ]
+
+
+def loaded(name, training=True):
+    forward, inputs, layers, _ = MODELS[name]
+    problem = LoadedProblem(problem_of(forward, inputs, layers, "x, y=None"), torch.device("cpu"))
+    return problem.model().train(training), problem.inputs()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("name", "training"), [*((name, True) for name in MODELS), ("convolution", False)])
+def test_torch_export_and_aot_autograd_give_the_same_stages(name, training):
+    exported, lowered = (trace(*loaded(name, training)) for trace in (by_export, by_aot_autograd))
+    work = work_of(exported)
+    assert any(MODELS[name][3] in step[1] for step in work if isinstance(step, tuple))
+    assert work_of(lowered) == work
+    assert (set(lowered.written), lowered.is_random) == (set(exported.written), False)
+
+
+def test_those_models_meet_every_family():
+    stages = (stage for name in MODELS for stage in cover(by_export(*loaded(name)), families()).stages)
+    assert {template for stage in stages for template in stage.by_template} >= families().keys() - {"own", "custom"}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("trace", [by_export, by_aot_autograd])
+def test_a_write_to_a_cache_touches_only_its_rows(trace):
+    graph = trace(*loaded("cache"))
+    assert [op.result.shape for op in graph.ops if op.mutates] == [(2, 6, 8)]
+    assert graph.written == ("self.cache",)
+    assert not any(op.result.shape[-2:] == (64, 8) and not op.is_view for op in graph.ops)
+
+
+def test_an_export_writes_those_rows_in_place(device):
+    export = Export(problem_of(*MODELS["cache"][:3]), device, family="pointwise reduce", library="copy")
+    address = export.ours.cache.data_ptr()
+    export.agrees()
+    assert export.ours.cache.data_ptr() == address and export.plan.tuned.graph.written == ("self.cache",)
+
+
+@torch.no_grad()
+def test_a_cache_that_is_read_after_it_was_replaced_is_not_written_early():
+    def step(cache, x):
+        new = cache.select_scatter(x, 0, 1)
+        total = cache.sum()
+        cache.copy_(new)
+        return total
+
+    traced = torch.fx.experimental.proxy_tensor.make_fx(step, tracing_mode="fake")(
+        torch.ones(4, 3), torch.ones(3)
+    ).graph
+    graph = graph_of(traced, dict(zip("cx", traced.find_nodes(op="placeholder"), strict=True)), {}, training=False)
+    assert [op.name for op in graph.ops] == ["select_scatter", "sum", "copy"]
+
+
+@torch.no_grad()
+def test_values_have_strides_and_operations_their_layer_and_line():
+    problem = problem_of("y = x.mT\nreturn self.f(y)", "torch.rand(2, 3, 5)", "self.f = nn.Sequential(nn.Linear(3, 4))")
+    turned, product = plan_of(problem).tuned.graph.ops
+    assert (turned.result.shape, turned.result.strides) == (("batch", 5, 3), (15, 1, 5))
+    assert [(op.module, op.line) for op in (turned, product)] == [("", "problem.py:11"), ("f.0", "problem.py:12")]
+    for trace in (by_export, by_aot_autograd):
+        [product] = (op for op in trace(*loaded("linear")).ops if op.name == "linear")
+        assert (product.module, Path(product.line).name) == ("a", "problem.py:11")
