@@ -1,6 +1,6 @@
 """A problem's plan: its graphs in each mode, covered with stages."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,7 @@ from autotune.frontend.problem.source import Problem
 from autotune.fusion.cover import HOPPER, Cover, cover
 from autotune.fusion.space import Target
 from autotune.fusion.stage import Stage
-from autotune.ir.graph import Op
+from autotune.ir.graph import Graph, Op
 from autotune.kernels.families import families
 
 # Other views are strided, so PyTorch has to copy them before a kernel can take them.
@@ -73,7 +73,7 @@ class Plan:
             any(families()[each.template].variants_on(each, target) for each in choice) for choice in choices
         ):
             return self
-        tuned, other, *cast = (cover(each.graph, families(), target) for each in self.covers)
+        tuned, other, *cast = covers_of([each.graph for each in self.covers], target)
         return replace(self, tuned=tuned, other=other, cast=tuple(cast))
 
     @property
@@ -87,6 +87,13 @@ class Plan:
             elif op.result.name in taken if op.is_view else not op.is_python:
                 names.append(op.name)
         return names[::-1]
+
+
+def covers_of(graphs: Sequence[Graph], target: Target = HOPPER) -> list[Cover]:
+    """Where forward does not ask for its mode, two graphs share their operations, and so their stages."""
+    found = {graph.ops: graph for graph in graphs}
+    steps = {ops: cover(graph, families(), target).steps for ops, graph in found.items()}
+    return [Cover(graph, steps[graph.ops]) for graph in graphs]
 
 
 def _stays_dense(view: Op) -> bool:

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import functools
 import gc
 import inspect
 import itertools
@@ -15,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from autotune.errors import InputError
 from autotune.frontend.fake_call import Varying
-from autotune.frontend.plan import Forward, Plan
+from autotune.frontend.plan import Forward, Plan, covers_of
 from autotune.frontend.problem.helpers import helpers_of, sources_of
 from autotune.frontend.problem.loaded import META, LoadedProblem, shapes_of, tensors_in, with_batch
 from autotune.frontend.problem.ranges import described, gated_sizes, model_signature, require_run_time_sizes
@@ -23,15 +22,12 @@ from autotune.frontend.problem.shrink import shrink
 from autotune.frontend.problem.source import Problem, blaming
 from autotune.frontend.python_state import StateError
 from autotune.frontend.trace import Trace
-from autotune.fusion.cover import cover
 from autotune.ir.graph import Graph, Op, leaves_of, values_in
 from autotune.ir.pointwise import expression
-from autotune.kernels.families import families
 from autotune.runtime import comparable
 
 SHAPE_DRAWS = 48
 _Tracer = Callable[[Sequence[Any], Varying], Trace]
-_Traced = tuple[Graph, Forward]
 
 
 class Planner:
@@ -51,24 +47,33 @@ class Planner:
         small = shrink(problem) if for_host else problem
         full = LoadedProblem(problem, META)
         draws = _draws(full)
-        full_model, shapes_vary = model_signature(full), any(shapes_of(draw) != shapes_of(draws[0]) for draw in draws)
+        shapes_vary = any(shapes_of(draw) != shapes_of(draws[0]) for draw in draws)
+        full_model = None if small == problem else model_signature(full)
 
         loaded = LoadedProblem(small, META)
         inputs = loaded.inputs()
         # Where only the inputs shrank, their sizes count as seen to vary: the export then fits the full problem too.
-        served = full if model_signature(loaded) == full_model else loaded
+        served = full if full_model is None or model_signature(loaded) == full_model else loaded
         draws = [inputs, *(draws if served is full else _draws(loaded))]
         varying = _varying_dimensions(problem, draws)
 
-        helpers = helpers_of(small)
+        sources = sources_of(small, helpers := helpers_of(small))
 
-        def in_both_modes(model: torch.nn.Module, inputs: Sequence[Any]) -> list[_Traced]:
-            tracer = functools.partial(Trace, model, device_type=device_type, sources=sources_of(small, helpers))
+        def in_both_modes(model: torch.nn.Module, inputs: Sequence[Any]) -> list[tuple[Graph, Forward]]:
+            traces: list[Trace] = []
+
+            def tracer(examples: Sequence[Any], sizes: Varying) -> Trace:
+                traces.append(Trace(model, examples, sizes, device_type=device_type, sources=sources))
+                return traces[-1]
+
             with blaming(problem.path, " (while tracing forward)"):
                 try:
-                    first = _traced(tracer, inputs, varying, shapes_vary)
+                    trace, graph = _traced(tracer, inputs, varying, shapes_vary)
+                    first = graph, trace.forward()
                     model.train(not model.training)
-                    return [first, _traced(tracer, inputs, varying, shapes_vary, may_refuse_them=True)]
+                    if any(each.depends_on_mode for each in traces):
+                        trace, graph = _traced(tracer, inputs, varying, shapes_vary, may_refuse_them=True)
+                    return [first, (replace(graph, training=model.training), trace.forward())]
                 except StateError as error:
                     raise InputError(f"{problem.path}: {error}.") from None
 
@@ -84,7 +89,7 @@ class Planner:
         for each in dict.fromkeys((served, loaded)):
             _require_whole_range(each, graphs[0])
         shrunk = {name: value for name, value in small.settings.items() if name not in problem.settings}
-        tuned, other, *cast = (cover(each, families()) for each in graphs)
+        tuned, other, *cast = covers_of(graphs)
         arguments = _constructor_arguments(loaded)
         return Plan(small, shrunk, tuned, other, arguments, shapes_vary, helpers, forwards, tuple(cast))
 
@@ -140,7 +145,7 @@ def _varying_dimensions(problem: Problem, draws: Sequence[Sequence[Any]]) -> Var
 
 def _traced(
     trace: _Tracer, inputs: Sequence[Any], varying: Varying, shapes_vary: bool, *, may_refuse_them: bool = False
-) -> _Traced:
+) -> tuple[Trace, Graph]:
     """Some of PyTorch's functions take no run-time size. The export is then for the drawn shapes alone."""
     try:
         found, conditions = _trace_for_any_batch(trace, inputs, varying, may_refuse_them)
@@ -148,7 +153,7 @@ def _traced(
         if shapes_vary:
             raise
         found, conditions = trace(inputs, {}), []
-    return replace(found.graph, conditions=(*dict.fromkeys([*found.graph.conditions, *conditions]),)), found.forward()
+    return found, replace(found.graph, conditions=(*dict.fromkeys([*found.graph.conditions, *conditions]),))
 
 
 def _trace_for_any_batch(

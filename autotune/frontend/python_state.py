@@ -32,6 +32,7 @@ _SETTINGS = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_d
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _LAYERS = (f"{_TORCH}nn{os.sep}", f"{_TORCH}ao{os.sep}")
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_GETENV = os.environ.__getitem__.__code__
 _IMMUTABLE_TYPE = 1 << 8
 
 
@@ -154,39 +155,44 @@ class PythonState(TorchFunctionMode):
         self._patched[kind], inner = vars(kind).get("__getattribute__"), kind.__getattribute__
 
         def __getattribute__(owner: Any, name: str) -> Any:  # noqa: N807
-            if self._is_recording:
+            if self._is_recording and id(owner) in self.watched and name not in self.watched[id(owner)].read:
+                self._record(False)
                 self._on_read(owner, name, sys._getframe(1).f_code.co_filename)
+                self._record(True)
             return inner(owner, name)
 
         kind.__getattribute__ = __getattribute__
 
     def _on_read(self, owner: Any, name: str, reader: str) -> None:
-        if reader.startswith(_TORCH) and (name == "__dict__" or not reader.startswith(_LAYERS)):
+        is_incidental = reader.startswith(_TORCH) and (name == "__dict__" or not reader.startswith(_LAYERS))
+        if is_incidental or name in _DERIVED:
             return
-        with self._paused():
-            if (each := self.of(owner)) is None or name in _DERIVED:
-                return
-            whole = vars(owner)[name] if name in REGISTRIES else each.before if name == "__dict__" else ()
-            for member in (name, *whole):
-                value = member_of(owner, member)
-                if value is each.before.get(member, ABSENT):
-                    each.read[member] = None
-                    if member not in REGISTRIES:
-                        found = getattr(type(owner), member, None) if value is ABSENT else value
-                        self._watch(found, _path(each, member))
+        each = self.watched[id(owner)]
+        whole = vars(owner)[name] if name in REGISTRIES else each.before if name == "__dict__" else ()
+        for member in (name, *whole):
+            value = member_of(owner, member)
+            if value is each.before.get(member, ABSENT):
+                each.read[member] = None
+                if member not in REGISTRIES:
+                    self._watch(getattr(type(owner), member, None) if value is ABSENT else value, _path(each, member))
 
     def _on_call(self, frame: types.FrameType, event: str, callee: Any) -> None:
         code = frame.f_code
         if event == "call" and code.co_filename in self._files:
-            with self._paused():
-                self._on_users_function(frame)
-        elif event == "call" and code is os.environ.__getitem__.__code__ and self._is_asked_by_user(frame):
+            self._is_recording = False
+            self._on_users_function(frame)
+            self._is_recording = True
+        elif event == "call" and code is _GETENV and self._is_asked_by_user(frame):
             self.settings[f"os.environ.get({frame.f_locals['key']!r})"] = os.environ.get(frame.f_locals["key"])
-        elif event == "c_call" and callee in _SETTINGS and not code.co_filename.startswith(_TORCH):
-            self.settings[f"torch.{callee.__name__}()"] = callee()
-        elif event == "c_call" and callee is torch.set_autocast_enabled:  # it acts on one kind of device
+        elif event != "c_call" or code.co_filename.startswith(_PACKAGE):
+            return
+        elif callee is torch.set_autocast_enabled:  # it acts on one kind of device
             self.tensor_queries.add("autocast")
-        elif event == "c_call" and _is_by_chance(callee) and self._is_asked_by_user(frame):
+        elif code.co_filename.startswith(_TORCH):
+            return
+        elif callee in _SETTINGS:
+            self.settings[f"torch.{callee.__name__}()"] = callee()
+        elif _is_by_chance(callee) and self._is_asked_by_user(frame):
             self._chance.append(callee.__qualname__.replace("urandom", "the system's entropy"))
 
     def _on_users_function(self, frame: types.FrameType) -> None:
@@ -212,14 +218,6 @@ class PythonState(TorchFunctionMode):
                 return False
             frame = frame.f_back
         return frame is not None
-
-    @contextlib.contextmanager
-    def _paused(self) -> Iterator[None]:
-        was_recording, self._is_recording = self._is_recording, False
-        try:
-            yield
-        finally:
-            self._is_recording = was_recording
 
 
 def is_recordable(value: Any) -> bool:

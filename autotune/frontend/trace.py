@@ -53,6 +53,12 @@ class Trace:
         leaves, self._returned = taken_apart(result, lambda kind: kind.__module__.startswith(PROBLEM_MODULE))
         call.recorder.graph.output(call.nodes([*leaves, *(each.tensor for each in self._assignments)]))
 
+    @property
+    def depends_on_mode(self) -> bool:
+        """Whether train() or eval() could make forward do something else."""
+        is_overridden = any(type(each).train is not torch.nn.Module.train for each in self._model.modules())
+        return is_overridden or any("training" in each.read for each in self._state.watched.values())
+
     def ops(self) -> tuple[Op, ...]:
         """As they were called. Only before `graph`, which changes them."""
         return Reader(self._inputs, self._call.state).read(self._call.recorder.graph)[0]

@@ -24,7 +24,7 @@ class Fakes:
 
     def __init__(self, mode: FakeTensorMode) -> None:
         self.mode = mode
-        self._known: dict[object, Any] = {}
+        self._known: dict[object, Callable[..., Any]] = {}  # each makes a result from the first operand and a device
         with mode, torch._C._EnablePythonDispatcher():
             self._keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
 
@@ -42,30 +42,52 @@ class Fakes:
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         constants = [getattr(tensor, "constant", tensor) is not None for tensor in tensors]
         if tensors and all(constants):  # the mode computes with those, so that forward may ask for their values
-            with self.as_usual():
+            with self._as_usual():
                 return operator(*args, **kwargs)
         given = [leaf for leaf in leaves if isinstance(leaf, torch.device)]
         devices = given or [tensor.fake_device for tensor in tensors] or [torch.device("cpu")]  # type: ignore[attr-defined]
         device = max(devices, key=lambda each: each.type != "cpu")
 
+        first: Any = args[0] if args else None
+        if operator in _SCATTERS:
+            operator, args, kwargs, leaves = aten.clone.default, [first], {}, [first]
         key = operator, *kwargs, *(len(each) for each in args if isinstance(each, list)), *map(_key, leaves)
-        if (known := self._known.get(key)) is not None and not (constants and constants[0]):
-            return args[0] if known is _ITS_OPERAND else self.empty(*known, device)
-        with self.as_usual(), _on_meta(tensors):
+        if (again := self._known.get(key)) and not any(constants[:1]):
+            return again(first, device)
+        if operator is aten.select.int and (selected := self._selected(*args)) is not None:
+            return selected
+        with self._as_usual(), _on_meta(tensors):
             args, kwargs = map_aggregate((args, kwargs), lambda x: META if isinstance(x, torch.device) else x)  # type: ignore[arg-type, misc]
             result = _STAND_INS.get(operator, operator)(*args, **kwargs)
-        if operator._schema.is_mutable:
-            if result is args[0] and torch.Tag.inplace_view not in operator.tags:
-                self._known[key] = _ITS_OPERAND
-        elif _is_new(result, tensors):
-            self._known[key] = result.shape, result.stride(), result.dtype
+        if result is first and torch.Tag.inplace_view not in operator.tags:
+            self._known[key] = lambda operand, device: operand
+        elif _is_plain(result) and not operator._schema.is_mutable:
+            layout = result.shape, result.stride()
+            if storage_of(result) not in map(storage_of, tensors):
+                self._known[key] = lambda operand, device, dtype=result.dtype: self.empty(*layout, dtype, device)
+            elif len(tensors) == 1 and result.dtype == tensors[0].dtype and operator.is_view and not given:
+                offset = result.storage_offset() - first.storage_offset()
+                self._known[key] = lambda operand, device: self._view(operand, *layout, offset)
 
         def moved(each: Any) -> Any:
             return self.alias(each, device) if isinstance(each, FakeTensor) and each.fake_device == META else each
 
         return type(result)(map(moved, result)) if isinstance(result, list | tuple) else moved(result)
 
-    def as_usual(self) -> Any:
+    def _selected(self, tensor: Any, dim: int, index: Any) -> Any:
+        """A loop over steps takes another index each time. None where the mode has to be asked."""
+        sizes, strides = list(tensor.shape), list(tensor.stride())
+        if not (-len(sizes) <= dim < len(sizes) and type(index) is type(sizes[dim]) is int and 0 <= index < sizes[dim]):
+            return None
+        del sizes[dim]
+        return self._view(tensor, sizes, strides, index * strides.pop(dim))
+
+    def _view(self, tensor: Any, sizes: Sequence[Any], strides: Sequence[Any], offset: Any) -> Any:
+        offset += tensor.storage_offset()
+        with self._past_the_mode():
+            return FakeTensor(self.mode, tensor.as_strided(sizes, strides, offset), tensor.fake_device)
+
+    def _as_usual(self) -> Any:
         """Inside a dispatch mode, most of the dispatcher is switched off."""
         return torch._C._ForceDispatchKeyGuard(*self._keys)
 
@@ -80,10 +102,9 @@ def storage_of(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def _is_new(result: Any, operands: Sequence[torch.Tensor]) -> bool:
-    """Whether it is a tensor in memory of its own, whose sizes do not depend on data."""
-    is_plain = isinstance(result, torch.Tensor) and result.layout == torch.strided
-    return is_plain and storage_of(result) not in map(storage_of, operands) and not free_unbacked_symbols(result)
+def _is_plain(result: Any) -> bool:
+    """Whether it is one tensor, whose sizes do not depend on data."""
+    return isinstance(result, torch.Tensor) and result.layout == torch.strided and not free_unbacked_symbols(result)
 
 
 def _key(leaf: Any) -> object:
@@ -123,9 +144,8 @@ def _by_label(loss: Any) -> Callable[..., Any]:
 
 
 RECURRENCES = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
-_ITS_OPERAND = object()  # what an operator returns that works in place
+_SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default)
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(RECURRENCES, _recurrence),
-    **dict.fromkeys([aten.slice_scatter.default, aten.select_scatter.default], lambda whole, *_: whole.clone()),
     **{loss: _by_label(loss) for loss in (aten.cross_entropy_loss.default, aten.nll_loss_nd.default)},
 }

@@ -31,6 +31,15 @@ def origin_of(node: fx.Node) -> dict[str, Any]:
     return {key: node.meta[key] for key in ORIGIN if key in node.meta}
 
 
+def shape_of(node: fx.Node) -> list[str]:
+    """As text: comparing the sizes themselves would add conditions to the graph."""
+    return list(map(str, node.meta["val"].shape))
+
+
+def are_alike(first: fx.Node, second: fx.Node) -> bool:
+    return first.meta["val"].dtype == second.meta["val"].dtype and shape_of(first) == shape_of(second)
+
+
 def written_by(node: Any) -> list[fx.Node]:
     """The operands that its schema says it writes to."""
     if not (isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable):

@@ -9,7 +9,7 @@ from torch import fx
 from autotune.ir.by_row import split_losses
 from autotune.ir.fakes import aten
 from autotune.ir.graph import AsTraced, Graph, attribute_path
-from autotune.ir.nodes import arguments_of, is_view, name_of, owners_in, written_by
+from autotune.ir.nodes import are_alike, arguments_of, is_view, name_of, owners_in, written_by
 from autotune.ir.reader import Reader
 from autotune.ir.recognise import recognise_operators
 from autotune.ir.small_sizes import with_small_sizes_refused
@@ -65,13 +65,31 @@ def drop_idle_contiguous(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
+def drop_unused_views(graph: fx.Graph) -> None:
+    for node in reversed(graph.nodes):
+        if not node.users and is_view(node):
+            graph.erase_node(node)
+
+
+def drop_copies_into_scatters(graph: fx.Graph) -> None:
+    """`y[0] = x` first makes a copy of x that is shaped like y[0]. Most often x is so already."""
+    for node in graph.find_nodes(op="call_function", target=aten.copy.default):
+        part, source = node.args[:2]
+        is_scattered = all(name_of(user).endswith("_scatter") and user.args[0] is not node for user in node.users)
+        if is_scattered and isinstance(source, fx.Node) and are_alike(part, source):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+
+
 PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     drop_assertions,
     recognise_operators,
     write_in_place,
     split_losses,
     functionalise,
+    drop_copies_into_scatters,
     drop_idle_contiguous,
+    drop_unused_views,
     mark_hidden_writes,
     mark_strided,
 )

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from autotune.ir.fakes import aten
-from autotune.ir.nodes import arguments_of, is_view, name_of
+from autotune.ir.nodes import arguments_of, is_view, name_of, shape_of
 
 _Rewrite = Callable[..., None]  # given a node, and its arguments by name
 REWRITES: dict[str, _Rewrite] = {}
@@ -52,7 +52,7 @@ def _product(node: Any, x: Any, mat2: Any, mat1: Any = None, alpha: float = 1, b
     is_linear = mat2.target is aten.t.default and _is_lowered(mat2)
     if (alpha, beta) != (1, 1) or (bias is not None and not is_linear):
         return
-    if (result := _reshaped(node)) and _shape(result)[:-1] == _shape(source := _unreshaped(left))[:-1]:
+    if (result := _reshaped(node)) and shape_of(result)[:-1] == shape_of(source := _unreshaped(left))[:-1]:
         node, left = result, source
     if is_linear:
         _become(node, aten.linear.default, left, mat2.args[0], bias)
@@ -138,7 +138,7 @@ def _loss(node: Any, x: Any, **given: Any) -> None:
 )
 def _attention(node: Any, query: Any, key: Any, value: Any, scale: float | None, **given: Any) -> None:
     rest = given.get("attn_mask", given.get("attn_bias")), given["dropout_p"], given["is_causal"]
-    options = {"scale": scale, "enable_gqa": _shape(query)[-3] != _shape(key)[-3]}
+    options = {"scale": scale, "enable_gqa": shape_of(query)[-3] != shape_of(key)[-3]}
     _first_result_becomes(node, aten.scaled_dot_product_attention.default, query, key, value, *rest, **options)
 
 
@@ -191,8 +191,3 @@ def _reshaped(node: Any) -> Any:
 def _unreshaped(node: Any) -> Any:
     is_folded = node.target in (*_RESHAPES, aten.reshape.default) and _called(node) not in ("view", "reshape")
     return node.args[0] if is_folded else node
-
-
-def _shape(node: Any) -> list[str]:
-    """Comparing the sizes themselves would add conditions to the graph."""
-    return list(map(str, node.meta["val"].shape))

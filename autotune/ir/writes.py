@@ -11,6 +11,7 @@ from torch import fx
 
 from autotune.ir.fakes import Fakes, aten
 from autotune.ir.nodes import (
+    are_alike,
     arguments_of,
     changes_strides,
     is_idle_dropout,
@@ -123,9 +124,7 @@ def _overwritten_by(node: Any) -> fx.Node | None:
     """The operand of which the node makes a new version, if it has a spelling in place."""
     if not isinstance(node, fx.Node) or not node.args or not (node.target in _VIEW_OF or _in_place(node)):
         return None
-    old: Any = node.args[0]
-    before, after = old.meta["val"], node.meta["val"]
-    return old if (before.dtype, str(before.shape)) == (after.dtype, str(after.shape)) else None
+    return node.args[0] if are_alike(node.args[0], node) else None  # type: ignore[arg-type, return-value]
 
 
 def _in_place(node: Any) -> Any:
