@@ -16,7 +16,7 @@ from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.frontend.plan import Forward
 from autotune.fusion.cover import Cover
-from autotune.ir.graph import Code, Value, values_in
+from autotune.ir.graph import Code, Value, map_leaves, values_in
 
 _OPENING = f"""\
 # A PyTorch module, written by autotune. {NEEDS}
@@ -101,11 +101,10 @@ def _listed(keyword: str, items: Mapping[str, Any]) -> list[str]:
 
 
 def _like(value: Any, spell: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _like(item, spell) for key, item in value.items()}
-    if isinstance(value, Value):
-        return Code(f"TensorGuard({', '.join([f'torch.{value.dtype}', *map(spell, value.shape)])})")
-    return [_like(item, spell) for item in value] if isinstance(value, list) else value
+    def guard(tensor: Value) -> Code:
+        return Code(f"TensorGuard({', '.join([f'torch.{tensor.dtype}', *map(spell, tensor.shape)])})")
+
+    return map_leaves(Value, guard, value)
 
 
 def _dotted(attribute: str) -> str:

@@ -1,6 +1,7 @@
 """Calling a model that has no memory, as if it and its inputs were on the CPU or a GPU. No GPU is needed or touched."""
 
 import contextlib
+import itertools
 import logging
 import sys
 import warnings
@@ -16,12 +17,11 @@ from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from autotune.errors import InputError
 from autotune.frontend.lost_arguments import keeping_arguments
 from autotune.ir.fakes import Fakes, aten
-from autotune.ir.graph import leaves_of
+from autotune.ir.graph import map_leaves
 from autotune.ir.reader import CUMULATIVE
 from autotune.ir.recorder import Recorder
 from autotune.runtime.layouts import dense_strides
@@ -48,9 +48,8 @@ class FakeCall(TorchFunctionMode):
         self._layers = {id(layer): (path, layer) for path, layer in model.named_modules()}
         self._operations = 0
 
-        tensors = enumerate(leaf for leaf in leaves_of(inputs) if isinstance(leaf, torch.Tensor))
-        fakes = iter([self._fake(tensor, varying.get(at, {})) for at, tensor in tensors])
-        self.inputs = tree_map_only(torch.Tensor, lambda _: next(fakes), list(inputs))
+        places = itertools.count()
+        self.inputs = map_leaves(torch.Tensor, lambda it: self._fake(it, varying.get(next(places), {})), list(inputs))
         self._fakes: dict[int, torch.Tensor] = {}
         self._originals: dict[int, torch.Tensor] = {}
         self.state: dict[str, fx.Node] = {}
@@ -89,7 +88,7 @@ class FakeCall(TorchFunctionMode):
         return self.recorder.nodes(self._with_fakes(results))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = self._with_fakes(args), {name: self._with_fakes(each) for name, each in (kwargs or {}).items()}
+        args, kwargs = self._with_fakes((args, kwargs or {}))
         if func == _DATA.__set__:
             raise RuntimeError("an assignment to a tensor's .data cannot be traced; use copy_()")
         if func in (torch.gather, torch.Tensor.gather):
@@ -106,9 +105,7 @@ class FakeCall(TorchFunctionMode):
         return self._originals.get(id(result), result)
 
     def _with_fakes(self, nested: Any) -> Any:
-        if type(nested) in (list, tuple):
-            return type(nested)(map(self._with_fakes, nested))
-        return self._fakes.get(id(nested), nested)
+        return map_leaves(torch.Tensor, lambda tensor: self._fakes.get(id(tensor), tensor), nested)
 
     def _fake(self, tensor: torch.Tensor, largest: Mapping[int, int]) -> torch.Tensor:
         """A size of 0 or 1 cannot vary."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autotune.errors import InputError
 from autotune.frontend.fake_call import Varying
@@ -22,7 +22,7 @@ from autotune.frontend.problem.shrink import shrink
 from autotune.frontend.problem.source import Problem, blaming
 from autotune.frontend.python_state import StateError
 from autotune.frontend.trace import Trace
-from autotune.ir.graph import Graph, Op, leaves_of, values_in
+from autotune.ir.graph import Graph, Op, values_in
 from autotune.ir.pointwise import expression
 from autotune.runtime import comparable
 
@@ -130,8 +130,8 @@ def _varying_dimensions(problem: Problem, draws: Sequence[Sequence[Any]]) -> Var
         raise InputError(f"{problem.path}: the number of inputs, or of their dimensions, changes between draws.")
     for position, values in enumerate(zip(*draws, strict=False)):
         outlines = [tree_map_only(torch.Tensor, lambda _: ..., value) for value in values]
-        others = (leaf for leaf in leaves_of(values[0]) if not torch.is_tensor(leaf))
-        if any(tensors_in([leaf, getattr(leaf, "__dict__", ())]) for leaf in others):
+        leaves = tree_leaves(values[0], is_leaf=lambda each: type(each) not in (list, tuple, dict))
+        if any(tensors_in([leaf, getattr(leaf, "__dict__", ())]) for leaf in leaves if not torch.is_tensor(leaf)):
             raise InputError(f"{problem.path}: input {position} is an object with tensors. Use a list or a dict.")
         if any(outline != outlines[0] for outline in outlines):
             raise InputError(

@@ -20,6 +20,7 @@ import numpy
 import torch
 from torch.overrides import TorchFunctionMode
 
+from autotune.frontend.problem.loaded import PROBLEM_MODULE
 from autotune.ir.graph import attribute_path
 from autotune.runtime.guards import ABSENT, variable
 
@@ -83,6 +84,9 @@ class PythonState(TorchFunctionMode):
         TorchFunctionMode.__exit__(self, *details)
         for kind, own in self._patched.items():
             setattr(kind, "__getattribute__", own) if own else delattr(kind, "__getattribute__")  # noqa: B010
+        if details[0]:  # the model may be traced again, at other sizes
+            with contextlib.suppress(StateError):
+                self.undo_assignments()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         was_recording, caller = self._is_recording, sys._getframe(1).f_code
@@ -99,9 +103,11 @@ class PythonState(TorchFunctionMode):
         return self.watched.get(id(value))
 
     def is_users(self, value: Any) -> bool:
-        """Of a function, a class or a module."""
+        """Whether a function, a class or a module is the user's own."""
         if isinstance(value, types.FunctionType):
             return value.__code__.co_filename in self._files
+        if isinstance(value, type) and value.__module__.startswith(PROBLEM_MODULE):
+            return True
         module = sys.modules.get(value.__module__) if isinstance(value, type) else value
         return isinstance(module, types.ModuleType) and getattr(module, "__file__", None) in self._files
 
@@ -130,7 +136,7 @@ class PythonState(TorchFunctionMode):
         sys.setprofile(self._on_call if on else self._profiler)
 
     def _watch(self, value: Any, path: str) -> None:
-        """Before anything can have changed it: it has only just been reached."""
+        """Notes what a value holds, before anything can have changed it: it has only just been reached."""
         is_library = isinstance(value, type | types.ModuleType | types.FunctionType) and not self.is_users(value)
         if isinstance(value, _UNWATCHED) or is_library or id(value) in self.watched:
             return
@@ -211,7 +217,7 @@ class PythonState(TorchFunctionMode):
                 self._watch(getattr(value, member, None), f"{name}.{member}")
 
     def _is_asked_by_user(self, frame: types.FrameType | None) -> bool:
-        """Directly, or through numpy or the standard library. A log's time stamps do not count."""
+        """Whether the user's code asks, directly or through numpy or the standard library. A log does not count."""
         while frame and frame.f_code.co_filename not in self._files:
             package = frame.f_globals.get("__name__", "").partition(".")[0]
             if package in ("logging", "warnings") or package not in ("numpy", *sys.stdlib_module_names):
@@ -227,7 +233,7 @@ def is_recordable(value: Any) -> bool:
 
 
 def members_of(owner: Any) -> dict[str, Any]:
-    """The attributes of its own. A layer keeps some in registries."""
+    """An object's own attributes. A layer keeps some in registries."""
     own = dict(getattr(owner, "__dict__", {}))
     if isinstance(owner, torch.nn.Module):
         own |= {name: item for registry in REGISTRIES for name, item in own[registry].items()}
@@ -244,7 +250,7 @@ def member_of(owner: Any, name: str) -> Any:
 
 @functools.cache
 def globals_of(code: types.CodeType) -> list[str]:
-    """Those that it, or a function inside it, loads."""
+    """The globals that the code, or a function inside it, loads."""
     names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
     inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in globals_of(each))
     return list(dict.fromkeys([*names, *inner]))
@@ -296,7 +302,7 @@ def _generators() -> dict[str, bytes]:
 
 
 def _is_by_chance(function: Any) -> bool:
-    """The clock, and the entropy that seeds a new generator."""
+    """Whether a function reads the clock, or the entropy that seeds a new generator."""
     owner = getattr(function, "__self__", None)
     from_clock = getattr(owner, "__name__", "") in ("time", "datetime", "date") and function.__name__ != "sleep"
     return from_clock or function is os.urandom or isinstance(owner, random.Random)

@@ -4,25 +4,26 @@ import collections
 import dataclasses
 import enum
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from autotune.frontend.plan import Returned
+from autotune.frontend.problem.loaded import PROBLEM_MODULE
 from autotune.ir.graph import attribute_path
 
 _LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, bool, int, float, str, type(None))
 
 
-def taken_apart(result: Any, is_problems: Callable[[type], bool]) -> tuple[list[Any], Returned]:
+def taken_apart(result: Any) -> tuple[list[Any], Returned]:
     """Raises TypeError for an object that could not be made again."""
     leaves, paths, modules = list[Any](), list[str](), dict[str, None]()
 
     def named(kind: type) -> str:
-        if "<locals>" in kind.__qualname__ or _look_up(kind) is not kind:
+        is_problems = kind.__module__.startswith(PROBLEM_MODULE)
+        if "<locals>" in kind.__qualname__ or not (is_problems or _look_up(kind) is kind):
             raise TypeError(f"forward returns a {kind.__name__}, whose class is not defined at the top of a module")
-        if is_problems(kind):
+        if is_problems:
             return kind.__qualname__
         modules[kind.__module__] = None
         return f"{kind.__module__}.{kind.__qualname__}"

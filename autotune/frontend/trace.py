@@ -7,15 +7,14 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_map_only
+from torch.utils._pytree import tree_flatten
 
 from autotune.frontend.assumptions import assumptions_of
 from autotune.frontend.fake_call import FakeCall, Varying
 from autotune.frontend.plan import Forward
-from autotune.frontend.problem.loaded import PROBLEM_MODULE
 from autotune.frontend.python_state import PythonState, StateError
 from autotune.frontend.results import taken_apart
-from autotune.ir.graph import Graph, Op, attribute_path
+from autotune.ir.graph import Graph, Op, attribute_path, map_leaves
 from autotune.ir.normalise import graph_of
 from autotune.ir.reader import Reader
 from autotune.runtime.guards import ABSENT
@@ -36,7 +35,7 @@ class Trace:
         self._model, self._sources, self._device_type = model, sources, device_type
         self._call = call = FakeCall(model, inputs, device_type, varying)
         self._examples = dict(zip(_parameter_names(model, len(inputs)), inputs, strict=True))
-        placeholders = tree_map_only(torch.Tensor, call.recorder.nodes, call.inputs)
+        placeholders = map_leaves(torch.Tensor, call.recorder.nodes, call.inputs)
         self._inputs = dict(zip(self._examples, placeholders, strict=True))
         forward, (given, structure) = model.forward, tree_flatten(call.inputs)
         self._state = PythonState(model, list(sources))
@@ -50,7 +49,7 @@ class Trace:
             old, new = each.replaced, each.tensor
             if old is not ABSENT and not (torch.is_tensor(old) and (old.dtype, old.shape) == (new.dtype, new.shape)):
                 raise RuntimeError(f"forward gives {each.path} another shape or type, so that no two calls are alike")
-        leaves, self._returned = taken_apart(result, lambda kind: kind.__module__.startswith(PROBLEM_MODULE))
+        leaves, self._returned = taken_apart(result)
         call.recorder.graph.output(call.nodes([*leaves, *(each.tensor for each in self._assignments)]))
 
     @property

@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate
 from autotune.ir.graph import leaves_of
 
 aten = torch.ops.aten
-META = torch.device("meta")
+CPU, META = torch.device("cpu"), torch.device("meta")
 
 
 class Fakes:
@@ -40,13 +40,13 @@ class Fakes:
     def call(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         leaves = list(leaves_of([args, kwargs]))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        given = [leaf for leaf in leaves if isinstance(leaf, torch.device)]
+        devices = given or [getattr(tensor, "fake_device", CPU) for tensor in tensors] or [CPU]
+        device = max(devices, key=lambda each: each != CPU)
         constants = [getattr(tensor, "constant", tensor) is not None for tensor in tensors]
-        if tensors and all(constants):  # the mode computes with those, so that forward may ask for their values
+        if tensors and all(constants) and device == CPU:  # the mode computes those, so forward may ask for their values
             with self._as_usual():
                 return operator(*args, **kwargs)
-        given = [leaf for leaf in leaves if isinstance(leaf, torch.device)]
-        devices = given or [tensor.fake_device for tensor in tensors] or [torch.device("cpu")]  # type: ignore[attr-defined]
-        device = max(devices, key=lambda each: each.type != "cpu")
 
         first: Any = args[0] if args else None
         if operator in _SCATTERS:
@@ -59,7 +59,9 @@ class Fakes:
         with self._as_usual(), _on_meta(tensors):
             args, kwargs = map_aggregate((args, kwargs), lambda x: META if isinstance(x, torch.device) else x)  # type: ignore[arg-type, misc]
             result = _STAND_INS.get(operator, operator)(*args, **kwargs)
-        if result is first and torch.Tag.inplace_view not in operator.tags:
+        if result is first and given and device != first.fake_device:
+            return self.alias(first, device)
+        if result is first and not given and torch.Tag.inplace_view not in operator.tags:
             self._known[key] = lambda operand, device: operand
         elif _is_plain(result) and not operator._schema.is_mutable:
             layout = result.shape, result.stride()

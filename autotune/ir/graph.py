@@ -3,7 +3,7 @@
 import keyword
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -125,6 +125,15 @@ def named_leaves(inputs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from named_leaves({f"{name}[{key!r}]": item for key, item in items})
         else:
             yield name, given
+
+
+def map_leaves(kind: type, function: Callable[[Any], Any], nested: Any) -> Any:
+    """Lists, tuples and dicts, with the function applied to each leaf of that kind."""
+    if type(nested) is dict:
+        return {key: map_leaves(kind, function, item) for key, item in nested.items()}
+    if type(nested) in (list, tuple):
+        return type(nested)(map_leaves(kind, function, item) for item in nested)
+    return function(nested) if isinstance(nested, kind) else nested
 
 
 def values_in(nested: Any) -> Iterator[Value]:

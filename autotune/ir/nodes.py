@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -60,6 +60,14 @@ def changes_strides(node: Any) -> bool:
     return torch.Tag.inplace_view in getattr(node.target, "tags", ())
 
 
+def can_draw(node: Any) -> bool:
+    """Dropout, attention and recurrent layers can draw random numbers, unless an argument switches that off."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    switches = ("train", "training", "dropout", "dropout_p", *["p"] * ("dropout" in name_of(node)))
+    return all(arguments_of(node).get(name) not in (0, False) for name in switches)
+
+
 def is_idle_dropout(node: fx.Node) -> bool:
     """It returns its operand when the model runs, and a copy in a trace."""
     if not re.fullmatch(r"(feature_)?(alpha_)?dropout", name_of(node)):
@@ -87,6 +95,11 @@ def owners_in(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
         matching = [each for each in sources if _storages([each]) & _storages([node])] if len(sources) > 1 else []
         owners[node] = owners[(matching or sources)[0]] if sources else node
     return owners
+
+
+def written_in(owners: Mapping[fx.Node, fx.Node]) -> set[fx.Node]:
+    """The owners of the memory that a graph changes."""
+    return {owners[target] for node in owners for target in (*written_by(node), *updated_by(node))}
 
 
 def _storages(nodes: Iterable[fx.Node]) -> set[int]:

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import fx
 
 from autotune.ir.by_row import split_losses
 from autotune.ir.fakes import aten
 from autotune.ir.graph import AsTraced, Graph, attribute_path
-from autotune.ir.nodes import are_alike, arguments_of, is_view, name_of, owners_in, written_by
+from autotune.ir.nodes import are_alike, can_draw, is_view, name_of, owners_in, written_in
 from autotune.ir.reader import Reader
 from autotune.ir.recognise import recognise_operators
 from autotune.ir.small_sizes import with_small_sizes_refused
@@ -44,7 +43,7 @@ def graph_of(
         written=tuple(
             reader.values[node].name for node in traced.find_nodes(op="placeholder") if node in reader.written
         ),
-        is_random=any(map(_draws, traced.nodes)),
+        is_random=any(map(can_draw, traced.nodes)),
     )
     return with_small_sizes_refused(graph)
 
@@ -58,7 +57,7 @@ def drop_assertions(graph: fx.Graph) -> None:
 def drop_idle_contiguous(graph: fx.Graph) -> None:
     """A kernel's result is contiguous, and its operands are made so."""
     owners, shown = owners_in(graph), showing_strides(graph)
-    written = {owners[target] for node in graph.nodes for target in written_by(node)}
+    written = written_in(owners)
     for node in graph.find_nodes(op="call_function", target=aten.contiguous.default):
         if is_view(node) and owners[node].op != "placeholder" and owners[node] not in written and node not in shown:
             node.replace_all_uses_with(node.args[0])
@@ -73,10 +72,11 @@ def drop_unused_views(graph: fx.Graph) -> None:
 
 def drop_copies_into_scatters(graph: fx.Graph) -> None:
     """`y[0] = x` first makes a copy of x that is shaped like y[0]. Most often x is so already."""
+    written = written_in(owners := owners_in(graph))
     for node in graph.find_nodes(op="call_function", target=aten.copy.default):
         part, source = node.args[:2]
         is_scattered = all(name_of(user).endswith("_scatter") and user.args[0] is not node for user in node.users)
-        if is_scattered and isinstance(source, fx.Node) and are_alike(part, source):
+        if is_scattered and source in owners and owners[source] not in written and are_alike(part, source):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
 
@@ -93,11 +93,3 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     mark_hidden_writes,
     mark_strided,
 )
-
-
-def _draws(node: Any) -> bool:
-    """Dropout, attention and recurrent layers can draw random numbers, unless an argument switches that off."""
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return False
-    switches = ("train", "training", "dropout", "dropout_p", *["p"] * ("dropout" in name_of(node)))
-    return all(arguments_of(node).get(name) not in (0, False) for name in switches)

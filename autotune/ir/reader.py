@@ -15,9 +15,20 @@ import torch
 from torch import fx
 from torch.utils._sympy.printers import PythonPrinter
 
-from autotune.ir.graph import DEVICE, Code, Op, Size, Value, attribute_path, counts_a_batch, identifier, named_leaves
-from autotune.ir.nodes import arguments_of, is_view, name_of, owners_in, updated_by, written_by
-from autotune.ir.recorder import SYMBOLIC
+from autotune.ir.graph import (
+    DEVICE,
+    Code,
+    Op,
+    Size,
+    Value,
+    attribute_path,
+    counts_a_batch,
+    identifier,
+    map_leaves,
+    named_leaves,
+)
+from autotune.ir.nodes import arguments_of, is_view, name_of, owners_in, written_by, written_in
+from autotune.ir.recorder import SYMBOLIC, is_from_data
 from autotune.ir.strides import is_contiguous
 
 _NAMES_OF_FORWARD = (DEVICE.text, "out", "math", "operator", "ops", "torch", "results", "returned", "unmet")
@@ -43,10 +54,7 @@ class Reader:
             if node is not None:
                 names.setdefault(node, attribute_path(path))
         self._externals = {node: self._value(name, node.meta["val"]) for node, name in names.items()}
-        self.inputs = {
-            name: _plain(given, lambda node: replace(self._externals[node], shape=shapes[node]))
-            for name, given in inputs.items()
-        }
+        self.inputs = map_leaves(fx.Node, lambda node: replace(self._externals[node], shape=shapes[node]), dict(inputs))
         self.values: dict[fx.Node, Any] = {}
         self.written: set[fx.Node] = set()  # the owners of memory that the graph changes
 
@@ -54,7 +62,7 @@ class Reader:
         """The operations, and the graph's results."""
         self._taken, self._counts, self.values = set(self._reserved), collections.Counter(), dict(self._externals)
         owners, ops = owners_in(graph), []
-        self.written = {owners[each] for node in graph.nodes for each in (*written_by(node), *updated_by(node))}
+        self.written = written_in(owners)
         for node in graph.nodes:
             fake = node.meta.get("val")
             if isinstance(fake, SYMBOLIC) and (number := self._number(fake)) is not None:
@@ -152,7 +160,7 @@ class Reader:
 
     def _number(self, number: Any) -> Any:
         """None where it depends on data."""
-        text = self._print(number.node.expr)
+        text = None if is_from_data(number) else self._print(number.node.expr)
         return Code(text, is_size=isinstance(number, torch.SymInt)) if isinstance(text, str) else text
 
     def _printed(self, expression: Any) -> Any:
@@ -170,15 +178,6 @@ class Reader:
             name = f"{stem}_{self._counts[stem]}"
         self._taken.add(name)
         return name
-
-
-def _plain(nested: Any, of_node: Any) -> Any:
-    """As lists and dicts alone."""
-    if isinstance(nested, dict):
-        return {key: _plain(item, of_node) for key, item in nested.items()}
-    if isinstance(nested, list | tuple):
-        return [_plain(item, of_node) for item in nested]
-    return of_node(nested) if isinstance(nested, fx.Node) else nested
 
 
 def _origin(node: fx.Node) -> tuple[str, str]:

@@ -96,7 +96,7 @@ class Recorder(TorchDispatchMode):
         if func is aten.contiguous.default and result is args[0]:  # with other strides, it would be another tensor
             result = self.fakes.alias(result)
         # Sizes, and what follows from them, need no node: the graph's conditions hold them.
-        if any(each is None or torch.is_tensor(each) or _is_from_data(each) for each in leaves_of(result)):
+        if any(each is None or torch.is_tensor(each) or is_from_data(each) for each in leaves_of(result)):
             self._bound(self._add(func, *given), result)
         return result
 
@@ -123,7 +123,7 @@ class Recorder(TorchDispatchMode):
         return node
 
     def _is_new_number(self, number: Any) -> bool:
-        return _is_from_data(number) and number.node._expr not in self._from_data
+        return is_from_data(number) and number.node._expr not in self._from_data
 
     def _node(self, leaf: Any) -> Any:
         if isinstance(leaf, SYMBOLIC):
@@ -148,7 +148,7 @@ class Recorder(TorchDispatchMode):
             return self._bound(self._add(int, ()), number)
         as_size = functools.partial(number.node.shape_env.create_symintnode, hint=None)
         sizes = {each: fx.Proxy(self._number(as_size(each)), tracer) for each in expression.free_symbols}
-        return sympy_interp(PythonReferenceAnalysis, sizes | self._from_data, expression).node  # type: ignore[no-any-return]
+        return self._bound(sympy_interp(PythonReferenceAnalysis, sizes | self._from_data, expression).node, number)
 
 
 @contextlib.contextmanager
@@ -183,5 +183,5 @@ def _is_real(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and not isinstance(leaf, FakeTensor)
 
 
-def _is_from_data(number: Any) -> bool:
+def is_from_data(number: Any) -> bool:
     return isinstance(number, SYMBOLIC) and bool(free_unbacked_symbols(number.node._expr))

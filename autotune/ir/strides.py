@@ -7,15 +7,14 @@ import torch
 from torch import fx
 
 from autotune.ir.graph import VIEW_OR_COPY
-from autotune.ir.nodes import is_view, name_of, owners_in, written_by
+from autotune.ir.nodes import is_view, name_of, owners_in, written_by, written_in
 
 _READ_STRIDES = ("aten.view_as_complex.", "aten.view.dtype", "aten.as_strided")
 
 
 def mark_strided(graph: fx.Graph) -> None:
     """Marks the values that no kernel may make, since the model would notice that they are contiguous."""
-    owners = owners_in(graph)
-    written = {owners[target] for node in graph.nodes for target in written_by(node)}
+    written = written_in(owners := owners_in(graph))
     reshapes = (node for node in graph.nodes if name_of(node) in ("view", "view_as", *VIEW_OR_COPY))
     if depends_on_strides(graph) or any(owners[node] in written for node in reshapes):
         shown = showing_strides(graph)

@@ -13,6 +13,7 @@ from autotune.ir.fakes import Fakes, aten
 from autotune.ir.nodes import (
     are_alike,
     arguments_of,
+    can_draw,
     changes_strides,
     is_idle_dropout,
     is_view,
@@ -47,17 +48,19 @@ def functionalise(graph: fx.Graph) -> None:
     if not last_writes or depends_on_strides(graph):
         return
     recorder = Recorder(graph, Fakes(next(iter(last_writes)).meta["val"].fake_mode))
-    # PyTorch refuses some, such as a write by a custom operator. They are then left in place, which is right too.
-    with contextlib.suppress(RuntimeError), recorder.recording(), _keeping_views():
-        replaced, operands = _replayed(recorder, owners, last_writes)
-        for node, (args, kwargs) in operands.items():
-            node.args, node.kwargs = args, kwargs
-        for node in reversed(replaced):
+    try:
+        with recorder.recording(), _keeping_views():
+            replaced, operands = _replayed(recorder, owners, last_writes)
+    except Exception:  # PyTorch refuses some, such as a custom operator's write. Left in place, they are right too.
+        for node in reversed(recorder.recorded):
             graph.erase_node(node)
+        return
+    for node, (args, kwargs) in operands.items():
+        node.args, node.kwargs = args, kwargs
+    for node in reversed(replaced):
+        graph.erase_node(node)
     for node in reversed(recorder.recorded):
-        if not node.users and (
-            is_view(node) or torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
-        ):
+        if not node.users and not can_draw(node):
             graph.erase_node(node)
     for owner in last_writes:  # a kernel can compute zeros, where it would have to load what is undefined
         owner.target = _DEFINED.get(owner.target, owner.target)
@@ -108,7 +111,7 @@ def _keeping_views() -> Iterator[None]:
 def write_in_place(graph: fx.Graph) -> None:
     """AOTAutograd writes one row of a cache by making a new cache, and copying that over the old one at the end."""
     copies = [node for node in graph.nodes if node.target is aten.copy_.default and node.args[0].op == "placeholder"]
-    for copy in copies:
+    for copy in (each for each in copies if not each.meta.get("is_as_written")):
         buffer, newest = copy.args[:2]
         versions = [newest]
         while versions[0] is not buffer and (older := _overwritten_by(versions[0])):

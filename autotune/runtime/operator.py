@@ -65,8 +65,8 @@ class Mode:
         def filled(like: Any) -> Any:
             if isinstance(like, dict):
                 return {key: filled(item) for key, item in like.items()}
-            if isinstance(like, list):
-                return list(map(filled, like))
+            if isinstance(like, list | tuple):
+                return type(like)(map(filled, like))
             return next(remaining) if isinstance(like, TensorGuard) else like
 
         return list(map(filled, self.inputs.values()))
@@ -139,7 +139,7 @@ class Skeleton:
 
 def _paths(nested: Any) -> list[tuple[Any, ...]]:
     """The keys that lead to each leaf."""
-    if not isinstance(nested, list | dict):
+    if not isinstance(nested, list | tuple | dict):
         return [()]
     keys = nested if isinstance(nested, dict) else range(len(nested))
     return [(key, *path) for key in keys for path in _paths(nested[key])]
@@ -251,7 +251,8 @@ class Operator:
         for name in {**wanted, **given}:
             if name not in wanted or name not in given:
                 return f"the arguments {', '.join(mode.inputs)}"
-            if given[name] is not wanted[name] and (found := missed(wanted[name], given[name])):
+            is_default = not isinstance(wanted[name], (list, tuple, dict)) and given[name] is wanted[name]
+            if not is_default and (found := missed(wanted[name], given[name])):
                 return f"{name}{found}"
         return ""
 

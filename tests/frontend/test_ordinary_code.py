@@ -112,6 +112,25 @@ def test_such_inputs_are_searched_gated_and_exported(tmp_path, device):
         )
 
 
+def test_a_tuple_stays_one_for_the_backward(device):
+    problem = problem_of("x[0].reshape(x[0].shape[:1] + sizes).exp()", f"({ROWS},), (2, 4)", "", "x, sizes")
+    both = Both(problem, device)
+    [x], sizes = both.inputs
+    with torch.enable_grad():
+        both.models()[2]((x.requires_grad_(),), sizes).sum().backward()
+    torch.testing.assert_close(x.grad, x.exp())
+
+
+def test_other_objects_with_tensors_are_refused():
+    with pytest.raises(InputError, match="input 0 is an object with tensors"):
+        plan_of(problem_of("x.values", f"torch.max({ROWS}, 1)"))
+
+
+def test_a_constructor_may_look_at_values_and_keep_closures(device):
+    layers = f"{LINEAR}; self.k = torch.linspace(0, 1, 3)[1].item(); self.g = lambda x: self.f(x) * self.k"
+    Export(problem_of("self.g(x)", ROWS, layers), device).agrees()
+
+
 ONE_ROW = ("self.norm(x).relu()", "torch.randn(1, 8)", "self.norm = nn.BatchNorm1d(8)")
 
 
@@ -157,7 +176,7 @@ def test_a_pretrained_gpt2_is_loaded_once(tmp_path, monkeypatch):
         "x.tanh() * (x.sum().item() + 1)",
         "n = (x > 0).sum().item()\nreturn x.tanh(), x.new_ones(n + x.shape[0])",
         "x.tanh() * float(torch.tensor(64.0).sqrt()) / torch.tensor(x.shape[0]) + x.shape[0] * 0.5",
-        "x.tanh()[x[:, 0].argmax()], x.tanh()[x.shape[0] - 1]",
+        "x.tanh()[x[:, 0].argmax(0, True)], x.tanh()[x.shape[0] - 1]",
     ],
 )
 def test_numbers_and_sizes_may_come_from_tensors(forward):
@@ -173,10 +192,12 @@ def test_numbers_and_sizes_may_come_from_tensors(forward):
         ("for _ in range(x.argmax()): x = x + 1", r"problem.py:11: .*needs a tensor's values"),
         ("x = x + x.numpy().sum()", r"problem.py:11: .*needs a tensor's values"),
         ("x = x + self.hidden[0]", r"problem.py:11: .*make it a buffer"),
+        ("TABLE.add_(1)", "writes to a tensor that is no input"),
         ("pair.pop()", "changes a list"),
     ],
 )
 def test_what_cannot_be_traced_is_said_in_our_words(statement, words):
     problem = problem_of(f"{statement}\nreturn x", f"{ROWS}, [1, 2]", "self.hidden = [torch.ones(8)]", "x, pair")
+    problem = replace(problem, text=f"{problem.text}TABLE = torch.ones(8)")
     with pytest.raises(InputError, match=words):
         outline(problem)

@@ -129,6 +129,24 @@ def test_an_export_writes_those_rows_in_place(device):
     assert export.ours.cache.data_ptr() == address and export.plan.tuned.graph.written == ("self.cache",)
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "y = x * 2\ny[0] = self.row\nself.row.add_(1)\nreturn y",
+        "y = x * 2\nz = y[1:]\ny.t_()\ny[0] = 3\nreturn z.exp(), y + 1",
+        "y = x.exp()\nF.dropout(y, 0.5, False).add_(1)\ny.float().diagonal().neg_()\nreturn y.tanh()",
+        "y = x.exp()\ny.chunk(2, 1)[1].mul_(x[:, :4].double())\ntorch.add(y, 1, out=y)\nreturn y.tanh()",
+        "self.row.copy_(self.row * 0.5 + 1)\nreturn x.exp()",
+    ],
+)
+def test_writes_keep_their_order_and_reach_their_views(forward):
+    problem = problem_of(forward, "torch.randn(4, 8)", "self.register_buffer('row', torch.rand(8))")
+    export = Export(problem, "cpu")
+    assert sum(op.mutates for op in export.plan.tuned.graph.ops) == forward.count("self.row.")
+    export.agrees()
+    export.agrees()
+
+
 @torch.no_grad()
 def test_a_cache_that_is_read_after_it_was_replaced_is_not_written_early():
     def step(cache, x):

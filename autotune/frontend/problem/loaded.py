@@ -18,6 +18,7 @@ from autotune.errors import InputError
 from autotune.frontend.lost_arguments import keeping_arguments
 from autotune.frontend.precision import allow_tf32_products, keep_host_exact
 from autotune.frontend.problem.source import Problem, blaming
+from autotune.ir.graph import leaves_of
 from autotune.runtime import comparable
 
 META = torch.device("meta")
@@ -107,15 +108,16 @@ class LoadedProblem:
         """A constructor that needs real tensors may load a checkpoint. Planning asks for many models: it loads once."""
         given = self.init_inputs(seed), [self.namespace.get(name) for name in self.source.names_in_model()]
         key = digest(self.path, self.source.text, self._mode, self.dtype, seed, comparable(given))
-        if key not in _LOADED:
-            with contextlib.suppress(RuntimeError, TypeError), META:
-                return self.construct(model_class, seed)  # type: ignore[no-any-return]
-            _LOADED.clear()
-            _LOADED[key] = self.construct(model_class, seed)
-        model = copy.deepcopy(_LOADED[key])
-        for layer in model.modules():  # its classes may be those of an earlier run of the file
-            if type(layer).__module__.startswith(PROBLEM_MODULE):
-                layer.__class__ = self.namespace.get(type(layer).__qualname__, type(layer))
+        if key in _LOADED:
+            return copy.deepcopy(_LOADED[key])
+        with contextlib.suppress(RuntimeError, TypeError), META:
+            return self.construct(model_class, seed)  # type: ignore[no-any-return]
+        _LOADED.clear()
+        model: torch.nn.Module = self.construct(model_class, seed)
+        # In a copy, a closure would still hold the layers of the original.
+        if not any(getattr(each, "__closure__", None) for each in leaves_of(list(map(vars, model.modules())))):
+            with contextlib.suppress(RuntimeError, TypeError):
+                _LOADED[key] = copy.deepcopy(model)
         return model
 
     def inputs(self, seed: int = 0) -> list[Any]:
@@ -168,6 +170,8 @@ def with_batch(inputs: Sequence[Any], batch: int) -> list[Any]:
     def resized(tensor: torch.Tensor) -> torch.Tensor:
         if not leading or tensor.shape[:1] != (leading,):
             return tensor
+        if leading == 1 < batch and tensor.is_floating_point():  # equal rows would have no variance
+            return torch.cat([tensor.roll(row) for row in range(batch)])
         return tensor[torch.arange(batch, device=tensor.device) % leading]
 
     return list(tree_map_only(torch.Tensor, resized, list(inputs)))
