@@ -111,7 +111,7 @@ def _is_plain(result: Any) -> bool:
 
 def _key(leaf: Any) -> object:
     if isinstance(leaf, torch.Tensor):
-        return leaf.dtype, *(each if type(each) is int else each.node._expr for each in (*leaf.shape, *leaf.stride()))
+        return leaf.dtype, *(_key(each) for each in (*leaf.shape, *leaf.stride()))
     return type(leaf), leaf.node._expr if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool) else leaf
 
 

@@ -34,7 +34,7 @@ class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True  # in order to refuse them
 
     def __init__(self, graph: fx.Graph, fakes: Fakes) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph, self.fakes = graph, fakes
         self.origin: Mapping[str, Any] = {}  # what new nodes say of where they come from
         self.recorded: list[fx.Node] = []

@@ -26,7 +26,7 @@ from autotune.ir.recorder import Recorder
 from autotune.ir.strides import depends_on_strides
 
 _VIEW_OF = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
-_DEFINED = {
+_DEFINED: dict[Any, Any] = {
     aten.empty.memory_format: aten.zeros.default,
     aten.empty_like.default: aten.zeros_like.default,
     aten.new_empty.default: aten.new_zeros.default,
@@ -79,7 +79,7 @@ def _replayed(
     def present_value(node: fx.Node) -> Any:
         if node not in functional:
             return node
-        torch._sync(functional[node])  # type: ignore[attr-defined]
+        torch._sync(functional[node])  # type: ignore[attr-defined, no-untyped-call]
         return recorder.nodes(torch._from_functional_tensor(functional[node]))
 
     for node, owner in owners.items():
