@@ -8,7 +8,7 @@ from torch import fx
 from autotune.ir.by_row import split_losses
 from autotune.ir.fakes import aten
 from autotune.ir.graph import AsTraced, Graph, attribute_path
-from autotune.ir.nodes import are_alike, can_draw, is_view, name_of, owners_in, written_in
+from autotune.ir.nodes import are_alike, can_draw, is_view, name_of, owners_in, shape_of, written_in
 from autotune.ir.reader import Reader
 from autotune.ir.recognise import recognise_operators
 from autotune.ir.small_sizes import with_small_sizes_refused
@@ -49,7 +49,7 @@ def graph_of(
 
 
 def drop_assertions(graph: fx.Graph) -> None:
-    """Those on types, which an export checks on its inputs."""
+    """Assertions on types go, as an export checks those of its inputs."""
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
 
@@ -64,9 +64,18 @@ def drop_idle_contiguous(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def drop_unused_views(graph: fx.Graph) -> None:
+def drop_empty_pieces(graph: fx.Graph) -> None:
+    """`cat` skips a tensor of shape (0,), with which a cache that grows begins."""
+    for node in graph.find_nodes(op="call_function", target=aten.cat.default):
+        pieces = [each for each in node.args[0] if shape_of(each) != ["0"]]
+        if any(each.meta["val"].dtype == node.meta["val"].dtype for each in pieces):
+            node.update_arg(0, pieces)
+
+
+def drop_unused(graph: fx.Graph) -> None:
+    """Of what nothing uses, views and constants go."""
     for node in reversed(graph.nodes):
-        if not node.users and is_view(node):
+        if not node.users and (is_view(node) or node.target is aten.lift_fresh_copy.default):
             graph.erase_node(node)
 
 
@@ -89,7 +98,8 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     functionalise,
     drop_copies_into_scatters,
     drop_idle_contiguous,
-    drop_unused_views,
+    drop_empty_pieces,
+    drop_unused,
     mark_hidden_writes,
     mark_strided,
 )

@@ -164,6 +164,7 @@ def test_a_pretrained_gpt2_is_loaded_once(tmp_path, monkeypatch):
     plan = Planner().plan(Problem(Path("gpt2.py"), text), for_host=True)
     assert len(loads) == 1 and plan.shrunk
     assert {"addmm", "layer_norm", "embedding"} <= {name for stage in plan.tuned.stages for name in stage.op_names}
+    assert "cat" not in plan.library_ops
     exec(submission_text(Program(plan, [], "cpu")), namespace := {})
     problem = LoadedProblem(plan.problem, torch.device("cpu"))
     assert_agree(problem.model(), namespace["ModelNew"](), inputs=problem.inputs())
