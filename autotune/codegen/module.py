@@ -43,7 +43,7 @@ make_importable(globals(), OPERATOR.name)
 
 
 def module_text(program: Program, header: str = "") -> str:
-    """`header` is the submission's, of which the first line is replaced."""
+    """The export as a module. `header` is the submission's, of which the first line is replaced."""
     plan, covers = program.plan, in_mode_order([program.plan.tuned, program.plan.other])
     graphs = [cover.graph for cover in covers]
     if any(value.dtype is None for graph in graphs for value in values_in(graph.outputs)):

@@ -24,7 +24,7 @@ _USES = {"guards": "Guard(", "layouts": "Layouts(|dense_strides(", "helpers": "H
 
 @dataclass(frozen=True)
 class Program:
-    """A stage without a kernel runs in PyTorch."""
+    """A plan and the kernels of its stages. A stage without a kernel runs in PyTorch."""
 
     plan: Plan
     kernels: Sequence[Candidate]
@@ -41,7 +41,7 @@ class Program:
 
     @property
     def global_names(self) -> set[str]:
-        """Those that the runtime and the kernels may take."""
+        """The names that the runtime and the kernels may take."""
         names = {name for kernel in self.kernels for name in (kernel.function, kernel.name.upper())}
         return names | _runtime_names() | {"CUDA_HEADER", "CPU_HEADER", "COMMON_HEADER", "PRELUDES"}
 
@@ -64,7 +64,7 @@ class Program:
 
 
 def all_stages(plan: Plan) -> dict[str, Stage]:
-    """Those that are tuned, and then those that only the other mode or cast inputs have."""
+    """The stages that are tuned, and then those that only the other mode or cast inputs have."""
     known = {stage.key for stage in plan.stages.values()}
     untuned = {stage.key: stage for cover in plan.covers for stage in cover.stages if stage.key not in known}
     return plan.stages | {f"{stage.template}_{at}": stage for at, stage in enumerate(untuned.values(), len(known))}
@@ -84,7 +84,7 @@ def with_untuned(plan: Plan, tuned: Mapping[str, Config], target: Callable[[Stag
 
 
 def in_mode_order(covers: Iterable[Cover]) -> list[Cover]:
-    """That of train(), and then that of eval()."""
+    """The cover of train(), and then that of eval()."""
     return sorted(covers, key=lambda cover: not cover.graph.training)
 
 
@@ -127,7 +127,7 @@ def _runtime_names() -> set[str]:
 
 
 def _merged(imports: Sequence[str]) -> list[str]:
-    """With one line for each module."""
+    """The imports, with one line for each module."""
     names: dict[str, set[str]] = {}
     for start, _, listed in (line.partition(" import ") for line in imports):
         names.setdefault(start, set()).update(filter(None, listed.split(", ")))

@@ -16,7 +16,7 @@ from autotune.kernels.families import TEMPLATES, families
 
 
 def starter(plan: Plan) -> str:
-    """For the plan's weightiest stage or, where it has none, for a copy of PyTorch's result."""
+    """A template for the plan's weightiest stage or, where it has none, for a copy of PyTorch's result."""
     graph = plan.tuned.graph
     among = {name: family for name, family in families().items() if (TEMPLATES / name / "starter.j2").exists()}
     stages = [stage for stage in cover(graph, among).stages if _has_starter(stage, graph)]

@@ -45,7 +45,7 @@ class UserCode:
         self._package = f"helpers_{helpers_digest(plan.helpers)[:8]}"
 
     def text(self) -> str:
-        """With `as_model_new` it ends inside the class, ready for a forward to be appended."""
+        """The source. With `as_model_new` it ends inside the class, ready for a forward to be appended."""
         module = ast.Module(copy.deepcopy([*self._needed, *self._model]), [])
         helpers = self._helper_sources(module)
         rewritten = self._rewriter(self.renamed).visit(module)
@@ -71,7 +71,7 @@ class UserCode:
         return model  # type: ignore[no-any-return]
 
     def _helper_sources(self, importer: ast.Module) -> dict[str, str]:
-        """Of those that it imports, directly or not, with the packages above them."""
+        """The sources of the helpers that a module imports, directly or not, with the packages above them."""
         found: dict[str, str] = {}
         unvisited = [importer]
         while unvisited:
@@ -100,7 +100,7 @@ def _binds(statements: Sequence[ast.stmt], name: str) -> bool:
 
 
 def _defined_names(statement: ast.stmt) -> list[str]:
-    """But for `import torch` and the like, which mean the same to everyone."""
+    """The names that a statement defines, but for `import torch` and the like, which mean the same to everyone."""
     if isinstance(statement, ast.ImportFrom) and statement.module not in ("torch", "typing", "collections.abc"):
         return [alias.asname or alias.name for alias in statement.names]
     if isinstance(statement, ast.Import):
@@ -109,7 +109,7 @@ def _defined_names(statement: ast.stmt) -> list[str]:
 
 
 def _source(module: ast.Module) -> str:
-    """With two blank lines around each class and function."""
+    """The module's text, with two blank lines around each class and function."""
     text, follows_block = "", False
     for statement in module.body:
         is_block = isinstance(statement, ast.ClassDef | ast.FunctionDef)
@@ -119,7 +119,7 @@ def _source(module: ast.Module) -> str:
 
 
 def _without_forward(members: list[ast.stmt]) -> list[ast.stmt]:
-    """Also without the methods that only forward uses."""
+    """A class's members without forward, and without the methods that only forward uses."""
     methods = {member.name: member for member in members if isinstance(member, ast.FunctionDef)}
 
     def reachable(names: Iterable[str]) -> set[str]:

@@ -159,7 +159,7 @@ class _Describer:
 
 
 def _source_of(function: types.FunctionType, tree: ast.Module) -> str:
-    """Without its decorators and defaults, which are evaluated outside it."""
+    """A function's source, without its decorators and defaults, which are evaluated outside it."""
     code, found = function.__code__, []
     for node in ast.walk(tree):
         if isinstance(node, ast.Lambda | ast.FunctionDef) and getattr(node, "name", "<lambda>") == code.co_name:
@@ -177,7 +177,7 @@ def _is_code(value: Any) -> bool:
 
 
 def _is_closure(value: Any) -> bool:
-    """Of a library's functions, those that are made anew with other variables each time."""
+    """Whether it is one of a library's functions that are made anew with other variables each time."""
     return isinstance(value, types.FunctionType) and "<locals>" in value.__qualname__
 
 

@@ -34,7 +34,7 @@ def products_use_tf32() -> bool:
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """For matrix products and convolutions."""
+    """Switches TF32 off for matrix products and convolutions."""
     flags = [flag for flag in (_MATMUL, _CUDNN.conv) if flag.fp32_precision == "tf32"]
     for flag in flags:
         flag.fp32_precision = "ieee"

@@ -49,7 +49,7 @@ class Op:
 
     @property
     def name(self) -> str:
-        """Without namespace, overload or in-place mark: "add"."""
+        """The operator without namespace, overload or in-place mark: "add"."""
         return self.function.split(".")[1].strip("_")
 
     @property

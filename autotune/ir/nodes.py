@@ -15,7 +15,7 @@ ORIGIN = ("nn_module_stack", "stack_trace")  # what a node's `meta` says of wher
 
 
 def name_of(node: fx.Node) -> str:
-    """As `Op.name`."""
+    """The node's operator, spelled as `Op.name` is."""
     return getattr(node.target, "__name__", "").partition(".")[0].strip("_")
 
 
@@ -32,7 +32,7 @@ def origin_of(node: fx.Node) -> dict[str, Any]:
 
 
 def shape_of(node: fx.Node) -> list[str]:
-    """As text: comparing the sizes themselves would add conditions to the graph."""
+    """The result's sizes as text: comparing the sizes themselves would add conditions to the graph."""
     return list(map(str, node.meta["val"].shape))
 
 
@@ -56,12 +56,12 @@ def updated_by(node: fx.Node) -> list[fx.Node]:
 
 
 def changes_strides(node: Any) -> bool:
-    """As `t_` does."""
+    """Whether it changes a tensor's sizes or strides, as `t_` does."""
     return torch.Tag.inplace_view in getattr(node.target, "tags", ())
 
 
 def can_draw(node: Any) -> bool:
-    """Dropout, attention and recurrent layers can draw random numbers, unless an argument switches that off."""
+    """Whether it draws random numbers. In dropout, attention and recurrent layers an argument switches that off."""
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     switches = ("train", "training", "dropout", "dropout_p", *["p"] * ("dropout" in name_of(node)))
@@ -69,14 +69,14 @@ def can_draw(node: Any) -> bool:
 
 
 def is_idle_dropout(node: fx.Node) -> bool:
-    """It returns its operand when the model runs, and a copy in a trace."""
+    """Whether it is a dropout that is off, which returns its operand when the model runs, and a copy in a trace."""
     if not re.fullmatch(r"(feature_)?(alpha_)?dropout", name_of(node)):
         return False
     return not all(node.args[1:3])
 
 
 def is_view(node: Any) -> bool:
-    """The answer is kept, since passes give a node other operands."""
+    """Whether it moves no data. The answer is kept, since passes give a node other operands."""
     if "is_view" not in node.meta:
         if node.target is operator.getitem:
             node.meta["is_view"] = is_view(node.args[0])

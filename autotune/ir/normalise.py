@@ -15,6 +15,9 @@ from autotune.ir.small_sizes import with_small_sizes_refused
 from autotune.ir.strides import mark_strided, showing_strides
 from autotune.ir.writes import functionalise, mark_hidden_writes, write_in_place
 
+_CONSTANTS = ("lift_fresh_copy", "zeros", "zeros_like", "new_zeros")
+LONGEST_FUSED_LOOP = 64  # no stage has more loads and stores for an element
+
 
 def graph_of(
     traced: fx.Graph, inputs: Mapping[str, Any], state: Mapping[str, fx.Node | None], *, training: bool
@@ -64,6 +67,27 @@ def drop_idle_contiguous(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
+def stack_filled_rows(graph: fx.Graph) -> None:
+    """A long loop that fills a tensor row by row would copy all of it in each of its stages."""
+    chains: dict[fx.Node, list[Any]] = {}  # by their last scatter
+    for node in graph.find_nodes(op="call_function", target=aten.select_scatter.default):
+        before = node.args[0]
+        continues = before in chains and len(before.users) == 1 and before.args[2] == node.args[2]
+        chains[node] = chains.pop(before) if continues else []
+        chains[node].append(node)
+    for last, chain in chains.items():
+        whole, dim, rows = last.meta["val"], chain[0].args[2], {each.args[3]: each.args[1] for each in chain}
+        is_filled = type(whole.shape[dim]) is int and rows.keys() == {*range(whole.shape[dim])}
+        if (
+            is_filled
+            and len(rows) > LONGEST_FUSED_LOOP
+            and all(it.meta["val"].dtype == whole.dtype for it in rows.values())
+        ):
+            last.target, last.args = aten.stack.default, ([rows[at] for at in range(len(rows))], dim)
+            for node in chain[-2::-1]:
+                graph.erase_node(node)
+
+
 def drop_empty_pieces(graph: fx.Graph) -> None:
     """`cat` skips a tensor of shape (0,), with which a cache that grows begins."""
     for node in graph.find_nodes(op="call_function", target=aten.cat.default):
@@ -75,7 +99,7 @@ def drop_empty_pieces(graph: fx.Graph) -> None:
 def drop_unused(graph: fx.Graph) -> None:
     """Of what nothing uses, views and constants go."""
     for node in reversed(graph.nodes):
-        if not node.users and (is_view(node) or node.target is aten.lift_fresh_copy.default):
+        if not node.users and (is_view(node) or name_of(node) in _CONSTANTS):
             graph.erase_node(node)
 
 
@@ -88,6 +112,7 @@ def drop_copies_into_scatters(graph: fx.Graph) -> None:
         if is_scattered and source in owners and owners[source] not in written and are_alike(part, source):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
+    drop_unused(graph)
 
 
 PASSES: tuple[Callable[[fx.Graph], None], ...] = (
@@ -99,6 +124,7 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     drop_copies_into_scatters,
     drop_idle_contiguous,
     drop_empty_pieces,
+    stack_filled_rows,
     drop_unused,
     mark_hidden_writes,
     mark_strided,

@@ -199,7 +199,7 @@ def formula(op: Op) -> str | None:
 
 
 def may_divide_by_zero(op: Op) -> bool:
-    """Of integers, which have no infinity to give."""
+    """Whether it divides integers by what may be zero: they have no infinity to give."""
     divides = _ALIASES.get(op.name, op.name) in ("floor_divide", "div", "remainder")
     divisor = op.arguments.get("other")
     number = divisor.constant if isinstance(divisor, Value) else divisor

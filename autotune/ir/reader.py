@@ -112,7 +112,7 @@ class Reader:
         return tuple(shape)
 
     def _constant(self, node: Any) -> Value | None:
-        """Of a number that is written out in the source, and only moved or cast."""
+        """The node's value, if it only moves or casts a number that is written out in the source."""
         source = self.values.get(node.args[0]) if name_of(node) in _KEEP_A_CONSTANT else None
         if not isinstance(source, Value) or source.constant is None:
             return None
@@ -159,7 +159,7 @@ class Reader:
         return size if isinstance(size, int) else self._print(size.node.expr)
 
     def _number(self, number: Any) -> Any:
-        """None where it depends on data."""
+        """A symbolic number as an argument, or None where it depends on data."""
         text = None if is_from_data(number) else self._print(number.node.expr)
         return Code(text, is_size=isinstance(number, torch.SymInt)) if isinstance(text, str) else text
 
@@ -181,7 +181,7 @@ class Reader:
 
 
 def _origin(node: fx.Node) -> tuple[str, str]:
-    """The path of its module, and its innermost line outside PyTorch."""
+    """The path of a node's module, and its innermost line outside PyTorch."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     lines = [f"{file}:{line}" for file, line in frames if not file.startswith(_NOT_THE_MODEL)]

@@ -167,12 +167,12 @@ def _become(node: Any, target: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _results(node: Any) -> dict[int, Any]:
-    """Those that are used, by their positions."""
+    """The node's results that are used, by their positions."""
     return {user.args[1]: user for user in node.users if user.target is operator.getitem and user.users}
 
 
 def _first_result_becomes(node: Any, target: Any, *args: Any, **kwargs: Any) -> None:
-    """Unless another is used too, as it is for a backward."""
+    """Makes the node that operator, unless another of its results is used too, as one is for a backward."""
     if (results := _results(node)).keys() == {0}:
         node.meta["val"] = results[0].meta["val"]
         results[0].replace_all_uses_with(node)
@@ -182,7 +182,7 @@ def _first_result_becomes(node: Any, target: Any, *args: Any, **kwargs: Any) -> 
 
 
 def _reshaped(node: Any) -> Any:
-    """Its only user, if that unfolds it again."""
+    """The node's only user, if that unfolds it again."""
     users = list(node.users)
     is_unfolded = len(users) == 1 and users[0].target in _RESHAPES and _is_lowered(users[0])
     return users[0] if is_unfolded else None

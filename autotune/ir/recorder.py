@@ -29,7 +29,7 @@ _NEVER_CAST = re.compile(r"(batch|instance|group|layer)_norm|dropout|softmax|max
 
 
 class Recorder(TorchDispatchMode):
-    """It adds nodes where the graph's insertion point is."""
+    """A dispatch mode that adds a node for each operator, at the graph's insertion point."""
 
     supports_higher_order_operators = True  # in order to refuse them
 

@@ -37,7 +37,7 @@ def showing_strides(graph: fx.Graph) -> set[fx.Node]:
 
 
 def is_contiguous(fake: Any) -> bool:
-    """At the traced sizes. Asking the tensor itself would add conditions to the graph."""
+    """Whether it is so at the traced sizes. Asking the tensor itself would add conditions to the graph."""
     if not isinstance(fake, torch.Tensor) or fake.layout != torch.strided:
         return True
     dense = 1

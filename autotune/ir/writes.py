@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,7 @@ from autotune.ir.recorder import Recorder
 from autotune.ir.strides import depends_on_strides
 
 _VIEW_OF = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
+_EVERYTHING = ((), (0, sys.maxsize))  # the bounds of `:`
 _DEFINED: dict[Any, Any] = {
     aten.empty.memory_format: aten.zeros.default,
     aten.empty_like.default: aten.zeros_like.default,
@@ -88,8 +90,11 @@ def _replayed(
         with recorder.graph.inserting_before(node):
             if picks or (owner in unfinished and owner is not node):
                 args, kwargs = fx.map_arg((node.args, node.kwargs), tensor)
-                functional[node] = args[0] if is_idle_dropout(node) else node.target(*args, **kwargs)  # type: ignore[operator]
+                is_idle = is_idle_dropout(node) or (node.target is aten.slice.Tensor and node.args[2:] in _EVERYTHING)
+                functional[node] = args[0] if is_idle else node.target(*args, **kwargs)  # type: ignore[operator]
                 replaced.append(node)
+                if written_by(node):  # PyTorch would put the part back only when the whole is next read
+                    present_value(owner)
             elif any(each in functional for each in node.all_input_nodes):
                 operands[node] = fx.map_arg((node.args, node.kwargs), present_value)
         if node in last_writes:

@@ -103,7 +103,7 @@ def compile_library(source: str, arch: str, folder: str, verbose: bool = False) 
 
 
 def library_for(source: str, device: torch.device) -> str:
-    """Built in a private folder and then renamed, so that a killed build leaves no lock behind.
+    """The library's path. It is built in a private folder and renamed, so that a killed build leaves no lock.
 
     Its name ends in its checksum: loading a library that was cut short would kill the process.
     """
@@ -177,7 +177,7 @@ class Kernel:
 def uninitialised(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
-    """Past the dispatcher, unless a dispatch mode would want to see it."""
+    """A new tensor. It is made past the dispatcher, unless a dispatch mode would want to see it."""
     index = device.index
     if index is None or _dispatch_modes() or index != _current_gpu():
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)

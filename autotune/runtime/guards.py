@@ -199,7 +199,7 @@ def method_of(kind: type, name: str) -> Any:
 
 
 def variable(function: Any, name: str) -> Any:
-    """From a function's closure, attributes or globals."""
+    """A variable from a function's closure, attributes or globals."""
     enclosed = function.__code__.co_freevars
     if name in enclosed:
         return function.__closure__[enclosed.index(name)].cell_contents
@@ -220,7 +220,7 @@ def text_of(value: Any) -> str:
 
 
 def name_of(value: Any) -> str:
-    """Of a class or a function. A wrapper may have copied another's name, but not that of its own code."""
+    """The name of a class or a function. A wrapper may have copied another's, but not that of its own code."""
     if isinstance(value, types.FunctionType):
         module, name = value.__globals__.get("__name__"), value.__qualname__
         name += "" if name.endswith(value.__code__.co_name) else f" in {value.__code__.co_name}"
@@ -249,7 +249,7 @@ def _is_compiled_from(code: types.CodeType, source: str) -> bool:
 
 
 def _instructions(code: types.CodeType) -> list[object]:
-    """Less what depends on the lines, the class and the imports around a function."""
+    """The bytecode, less what depends on the lines, the class and the imports around a function."""
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("NOP", "EXTENDED_ARG", "PUSH_NULL")]
 
     def operand(step: dis.Instruction) -> object:

@@ -33,7 +33,7 @@ class Layouts:
         return results
 
     def orders(self, tensors: Sequence[torch.Tensor], *, are_fake: bool = False) -> Sequence[Order | None]:
-        """One for each result, or none where all are contiguous."""
+        """The order of each result, or none where all are contiguous."""
         layouts = [(_numbers(tensor.shape), _numbers(tensor.stride())) for tensor in tensors]
         if self._keeps_contiguous and all(strides == dense_strides(sizes) for sizes, strides in layouts):
             return ()
@@ -63,7 +63,7 @@ def dense_strides(sizes: Sequence[Any], order: Order | None = None) -> tuple[Any
 
 
 def _order(tensor: Any) -> Order | None:
-    """None for what repeats its elements: that is a view, which PyTorch makes in any case."""
+    """A tensor's order. None if it repeats its elements: that is a view, which PyTorch makes in any case."""
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
         return None
     sizes, strides = _numbers(tensor.shape), _numbers(tensor.stride())

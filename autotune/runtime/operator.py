@@ -96,7 +96,7 @@ class Skeleton:
                 self._model = model_class(*(arguments := get_init_inputs())).to("meta")
         self.arguments = self.named_arguments(*arguments)
         self.state: list[str] = []  # every parameter, buffer and other tensor, once
-        self._slots: dict[int, int] = {}  # from a tensor's id to its place among those
+        self._slots: dict[int, int] = {}  # from a tensor's id to its position among those
         self._places: list[tuple[dict[str, Any], str, torch.Tensor]] = []
         self._layers = list(self._model.named_modules())
         self._lock = threading.RLock()
@@ -235,15 +235,15 @@ class Operator:
             warn_once(need)
             return self._original(model, *args, **kwargs)
         results, written = self.op(inputs, state, model.training), self._written[model.training]
-        for place, position in enumerate(written):
+        for at, position in enumerate(written):
             with torch.set_grad_enabled(torch.is_grad_enabled() and position < len(inputs)):
-                [*inputs, *state][position].copy_(results[place - 2 * len(written)])
+                [*inputs, *state][position].copy_(results[at - 2 * len(written)])
         remaining = iter(results)
         leaves = [
             next(remaining) if isinstance(each, TensorGuard) else each for each in mode.outputs(**mode.sizes(inputs))
         ]
-        for place, path in enumerate(mode.assigned):
-            assign(model, path, leaves[place - len(mode.assigned)])
+        for at, path in enumerate(mode.assigned):
+            assign(model, path, leaves[at - len(mode.assigned)])
         return mode.join(leaves, inputs[0].device)
 
     def _input_need(self, given: Mapping[str, Any], mode: Mode) -> str:
@@ -344,8 +344,8 @@ class Operator:
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
         tensors, ctx.training = [*inputs[0], *inputs[1]], inputs[2]
         written = self._written[ctx.training]
-        for place, position in enumerate(written):  # the caller is about to overwrite the tensor itself
-            tensors[position] = output[place - len(written)]
+        for at, position in enumerate(written):  # the caller is about to overwrite the tensor itself
+            tensors[position] = output[at - len(written)]
         ctx.save_for_backward(*tensors)
         ctx.mark_non_differentiable(*output[len(output) - len(written) :])
         ctx.set_materialize_grads(False)

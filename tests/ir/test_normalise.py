@@ -147,6 +147,13 @@ def test_writes_keep_their_order_and_reach_their_views(forward):
     export.agrees()
 
 
+def test_a_long_loop_that_fills_a_tensor_copies_it_once():
+    forward = "y = torch.empty_like(x)\nfor t in reversed(range(70)):\n    y[:, t] = x[:, 69 - t]\nreturn y.exp()"
+    export = Export(problem_of(forward, "torch.randn(2, 70, 3)"), "cpu")
+    assert "select_scatter" not in {op.name for op in export.plan.tuned.graph.ops}
+    export.agrees()
+
+
 @torch.no_grad()
 def test_a_cache_that_is_read_after_it_was_replaced_is_not_written_early():
     def step(cache, x):

@@ -95,7 +95,7 @@ def test_exclusive_spellings_are_one_stage(forward, reverse):
         "F.pad(x[:, :-1].cumprod(1), (1, 0)), F.pad(x[:, 1:].cumsum(1), (1, 0))",
         "F.pad(x[:, :-1].cumsum(1).exp(), (1, 0)), F.pad(x, (1, -1)).exp().cumsum(1)",
         "c = x.flip(1).cumsum(1)\nreturn c, c.flip(1)",
-        "z = x * 2\nc = z.flip(1).cumsum(1)\nz.view(-1)[0].add_(1)\nreturn c.flip(1), z",
+        "c = x.flip(1).cumsum(1)\nx.view(-1)[0].add_(1)\nreturn c.flip(1)",
     ],
 )
 def test_lookalikes_stay_plain_scans(forward):

@@ -12,7 +12,7 @@ USUAL_IMPORTS = {"torch", "numpy", "kernelbench", *sys.stdlib_module_names} - {"
 
 
 def helpers_of(problem: Problem) -> dict[str, str]:
-    """Their texts, by their paths below the problem's folder."""
+    """The helpers' texts, by their paths below the problem's folder."""
     helpers: dict[str, str] = {}
     _add_helpers(problem.tree(), problem.path.resolve().parent, helpers)
     return helpers
@@ -25,7 +25,7 @@ def sources_of(problem: Problem, helpers: Mapping[str, str]) -> dict[str, ast.Mo
 
 
 def helpers_digest(helpers: Mapping[str, str]) -> str:
-    """Unchanged by comments and layout."""
+    """A name for the helpers that is unchanged by comments and layout."""
     return digest(sorted((name, ast.unparse(ast.parse(text))) for name, text in helpers.items()))
 
 

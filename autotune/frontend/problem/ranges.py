@@ -37,7 +37,7 @@ def gated_sizes(problem: LoadedProblem) -> list[Sizes]:
 
 
 def described(points: Sequence[Sizes]) -> str:
-    """As in "length=16, 257, 4096" or "(rows, length)=(1, 16), (8, 257)"."""
+    """The sizes as in "length=16, 257, 4096" or "(rows, length)=(1, 16), (8, 257)"."""
 
     def listed(items: Iterable[object]) -> str:
         text = ", ".join(map(str, items))
@@ -83,7 +83,7 @@ def derived_constants(problem: LoadedProblem, names: Iterable[str]) -> list[str]
 
 
 def model_signature(problem: LoadedProblem) -> object:
-    """Equal for problems that one instance of the model serves."""
+    """A value that is equal for problems that one instance of the model serves."""
     return comparable(problem.init_inputs()), _weight_shapes(problem)
 
 
@@ -93,7 +93,7 @@ def _weight_shapes(problem: LoadedProblem) -> object:
 
 
 def _along(low: int, high: int, share: float) -> int:
-    """On a logarithmic scale. Odd between the ends, so that no tile or vector divides it."""
+    """A size on a logarithmic scale. It is odd between the ends, so that no tile or vector divides it."""
     if share in (0, 1):
         return high if share else low
     return min(high, int(low * (high / low) ** share) | 1)

@@ -126,7 +126,7 @@ class _Sizes(TorchFunctionMode):
 
 
 def _products(function: str, tensors: Sequence[torch.Tensor]) -> int:
-    """Roughly, of a convolution or a matrix product. `tensors` are its operands and then its result."""
+    """Roughly the multiplications of a convolution or a product. `tensors` are its operands and its result."""
     if len(tensors) < 3:
         return 0
     if function.startswith("conv"):
@@ -137,7 +137,7 @@ def _products(function: str, tensors: Sequence[torch.Tensor]) -> int:
 
 
 def _measure(problem: Problem) -> _Footprint | None:
-    """None where the model does not run at these sizes."""
+    """The problem's footprint, or None where the model does not run at these sizes."""
     try:
         loaded = LoadedProblem(problem, META)
         model, inputs = loaded.model(), loaded.inputs()

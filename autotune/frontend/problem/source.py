@@ -50,7 +50,7 @@ class Problem:
         return replace(self, settings={**self.settings, **settings})
 
     def at(self, sizes: Mapping[str, int]) -> "Problem":
-        """With nothing varying: those constants at these sizes, and the others at their high ends."""
+        """The problem with nothing varying: those constants at these sizes, and the others at their high ends."""
         highs = {name: high for name, (_, high) in self.vary.items()}
         return replace(self, settings={**self.settings, **highs, **sizes}, vary={})
 
@@ -81,7 +81,7 @@ class Problem:
 
     @property
     def digest(self) -> str:
-        """Unchanged by comments, layout and encoding."""
+        """A name for the problem that is unchanged by comments, layout and encoding."""
         return digest(
             ast.unparse(self.tree()), *filter(None, ["tf32" * self.tf32, self.dtype, sorted(self.vary.items())])
         )
@@ -106,7 +106,7 @@ def assigned_names(statement: ast.stmt) -> list[str]:
 
 
 def read_text(path: Path) -> str:
-    """Whatever its byte order mark and line ends."""
+    """A file's text, whatever its byte order mark and line ends."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)

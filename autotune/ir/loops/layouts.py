@@ -236,7 +236,7 @@ def _index_select(call: Call) -> Lazy:
 
 @rule("index")
 def _index(call: Call) -> Lazy:
-    """By one tensor of integers."""
+    """Indexing by one tensor of integers."""
     given = [(dim, rows) for dim, rows in enumerate(call.indices) if rows is not None]
     if len(given) != 1:
         raise UnfusableError
@@ -327,7 +327,7 @@ def permuted(x: Lazy, order: Sequence[int]) -> Lazy:
 
 
 def _windows(x: Lazy, dim: int, count: Size, size: Size, step: Size, dilation: int) -> Lazy:
-    """`count` of them in place of a dimension, and their elements as a new last one."""
+    """`count` windows in place of a dimension, and their elements as a new last one."""
 
     def source(point: Point) -> Point:
         *indices, within = point.indices

@@ -39,7 +39,7 @@ def _matrix_times_vector(call: Call) -> Lazy:
 
 @rule("einsum")
 def _einsum(call: Call) -> Lazy:
-    """With an explicit output, and no ellipsis or repeated letter."""
+    """An einsum with an explicit output, and no ellipsis or repeated letter."""
     given, arrow, kept = call.equation.replace(" ", "").partition("->")
     operands = list(zip(given.split(","), call.tensors, strict=True))
     letters = list(dict.fromkeys(kept + given.replace(",", "")))

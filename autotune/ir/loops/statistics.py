@@ -192,7 +192,7 @@ def _as_result(call: Call) -> Lazy:
 
 
 def _kept(call: Call, statistic: Lazy) -> Lazy:
-    """Without the reduced dimensions, unless `keepdim` says otherwise."""
+    """The statistic without the reduced dimensions, unless `keepdim` says otherwise."""
     assert statistic.rows is not None
     dropped = () if call.get("keepdim") else statistic.rows.dims
     return statistic.reshaped([size for dim, size in enumerate(statistic.shape) if dim not in dropped])
