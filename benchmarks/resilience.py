@@ -68,8 +68,8 @@ def crashes(folder: Path, device: str, trials: int = 200) -> dict[str, Any]:
 
 def make_crash(sandbox: Sandbox, one_in: int) -> None:
     """Renders that share of the convolutions' candidates with a store to an address that does not exist."""
-    for family, sane in _RUN_BY_EVERY_KERNEL.items():
-        template = sandbox.folder / "templates" / family / "kernel.cu.j2"
+    for folder, sane in _RUN_BY_EVERY_KERNEL.items():
+        template = sandbox.folder / "templates" / folder / "kernel.cu.j2"
         assert sane in template.read_text(), f"{template} has changed"
         template.write_text(template.read_text().replace(sane, sane + " {{ fault() }}"))
     renderer = sandbox.folder / "autotune" / "codegen" / "cuda.py"
@@ -77,8 +77,8 @@ def make_crash(sandbox: Sandbox, one_in: int) -> None:
 
 
 _RUN_BY_EVERY_KERNEL = {
-    "conv2d": "DEVICE float bias_at(const Arguments& args, int channel) {",
-    "conv": "const Kind kind(blockIdx.x % KINDS);",
+    "conv/direct": "DEVICE float bias_at(const Arguments& args, int channel) {",
+    "conv/gemm": "const Kind kind(blockIdx.x % KINDS);",
 }
 _FAULT = """
 _order = {}
@@ -86,15 +86,15 @@ _order = {}
 @jinja2.pass_context
 def _fault(context):
     knobs = frozenset(item for item in context.parent.items() if item[0].isupper())
-    place = _order.setdefault(knobs, len(_order))
-    return "*reinterpret_cast<volatile float*>(8) = 1.f;" if place % _ONE_IN == _ONE_IN - 1 else ""
+    number = _order.setdefault(knobs, len(_order))
+    return "*reinterpret_cast<volatile float*>(8) = 1.f;" if number % _ONE_IN == _ONE_IN - 1 else ""
 
 environment().globals["fault"] = _fault
 """
 
 
 def long(folder: Path, device: str, marks: tuple[int, ...] = (200, 500, 1000, 1500, 2000)) -> dict[str, Any]:
-    """Eleven knobs, as the convolution has, and 250 different libraries for the worker to load."""
+    """A long search over eleven knobs, as the convolution has, with 250 libraries for the worker to load."""
     sandbox = Sandbox(folder, device)
     sandbox.faults(FAULT=["none"], BUILD=range(250), **{f"KNOB_{i}": range(4) for i in range(9)})
     search = sandbox.start("search", "--trials", marks[-1] + 40, "--no-library")

@@ -9,9 +9,9 @@ from functools import cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from autotune.fusion.chain import FLAT, epilogue_of, is_read_through, prologue_of, values_of
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
-from autotune.fusion.padding import zero_padding
 from autotune.fusion.space import (
     REGISTERS_PER_SM,
     SMS,
@@ -25,6 +25,7 @@ from autotune.fusion.space import (
     round_up,
 )
 from autotune.fusion.stage import Stage, StageBuilder
+from autotune.fusion.windows import Window, windows_of, zero_padding
 from autotune.ir.graph import Op, Size, Value, product
 from autotune.ir.pointwise import FLOATS, HALVES
 
@@ -39,49 +40,33 @@ MAX_HELD_TAPS, MAX_UNROLLED_TAPS, SHORTLIST = 128, 2048, 8
 REGISTERS_PER_QUARTER_SM = REGISTERS_PER_SM // 4
 
 
-class Window(NamedTuple):
-    """Along one axis."""
-
-    kernel: int = 1
-    stride: int = 1
-    dilation: int = 1
-    pad: int = 0  # before the first element
-    overhangs: bool = False
-    adaptive: bool = False
-
-    def reach(self, outputs: int) -> int:
-        """The inputs from the first tap of that many neighbouring windows to the last."""
-        return (outputs - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
-
-
 def match(op: Op, around: Neighbourhood) -> Stage | None:
     found = FUNCTION.fullmatch(op.function)
     if not found or any(value.dtype not in FLOATS for value in op.operands):
         return None
     kind, rank, given = KINDS[found[2]], int(found[3]), op.arguments
-    ops = _with_values(op, around)
-    if not ops or (kind == "convolution" and not _is_depthwise(op, rank)):
+    values = values_of(op, around)
+    if not values or (kind == "convolution" and not _is_depthwise(op, rank)):
         return None
-    x, shape = op.operands[0], ops[-1].result.shape
+    ops = [*(each for each in around.inseparable(op) if each is not values), values]
+    x, shape = op.operands[0], values.result.shape
     if found[1] and kind == "average" and set(shape[-rank:]) == {1}:
         return None  # a plain mean
     if not isinstance(given.get("divisor_override"), int | None):
         return None
 
-    extra_pads = [0] * 2 * rank
-    if kind == "convolution" and (padding := zero_padding(op, rank, around)):
+    if padding := zero_padding(op, rank, around) if kind == "convolution" else None:
         ops, x = [padding, *ops], padding.operands[0]
-        extra_pads[: len(padding.arguments["pad"])] = padding.arguments["pad"]
     sizes = x.shape[-rank:]
-    windows = list(map(_adaptive_window, sizes, shape[-rank:])) if found[1] else _windows(op, rank, extra_pads)
+    windows = list(map(_adaptive_window, sizes, shape[-rank:])) if found[1] else windows_of(op, rank, padding)
     crops = [] if found[1] else _crops(ops[-1], rank, around)
     ops, shape = [*ops, *crops], [*ops, *crops][-1].result.shape
     if not windows or not _fits_in_integers(windows, [around.graph.largest(size) for size in (*sizes, *shape[-rank:])]):
         return None
 
     stage = StageBuilder("window", around.graph)
-    head, tail = _head(ops[0], x, around), around.tail(ops[-1], may_cast=True)
-    if not head:
+    prologue, epilogue = prologue_of(x, around, _before(ops[0], x, around)), epilogue_of(ops[-1], around, may_cast=True)
+    if not prologue.ops:
         stage.tensor("x", x)
     for name in ("weight", "bias"):
         if given.get(name) is not None:
@@ -114,46 +99,17 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "has_bias": given.get("bias") is not None,
         "counts_padding": bool(given.get("count_include_pad")),
         "divisor": given.get("divisor_override") or 0,
-        "has_prologue": bool(head),
-        "prologue": stage.streaming_chain(head, x),
-        "epilogue": stage.chain(tail, ops[-1].result, coordinates, stored=True),
+        "has_prologue": bool(prologue.ops),
+        "prologue": prologue.function(stage, {FLAT: len(x.shape)}),
+        "epilogue": epilogue.function(stage, coordinates, stored=True),
     }
-    return stage.finish([*head, *ops, *tail], parameters)
-
-
-def _with_values(op: Op, around: Neighbourhood) -> list[Op]:
-    """`op` and what unpacks its values, those last. Empty where its indices are used."""
-    if op.result.dtype:
-        return [op]
-    items = {user.arguments.get("1"): user for user in around.in_order(filter(None, around.users(op.result)))}
-    unused = [item for index, item in items.items() if index != 0]
-    return [op, *unused, items[0]] if 0 in items and not any(around.users(item.result) for item in unused) else []
+    return stage.finish(list(dict.fromkeys([*prologue.ops, *ops, *epilogue.ops])), parameters)
 
 
 def _is_depthwise(op: Op, rank: int) -> bool:
     channels, (out_channels, per_group, *_) = op.operands[0].shape[-rank - 1], op.arguments["weight"].shape
     multiplier_is_fixed = channels == out_channels or isinstance(channels, int) and isinstance(out_channels, int)
     return bool(per_group == 1 and channels not in (0, 1) and multiplier_is_fixed)
-
-
-def _windows(op: Op, rank: int, extra_pads: Sequence[int]) -> list[Window]:
-    """Empty where an argument is only known at run time. `extra_pads` are in the order of F.pad."""
-    given = op.arguments
-    kernels = given["weight"].shape[2:] if "weight" in given else given["kernel_size"]
-    pads = 0 if isinstance(given["padding"], str) else given["padding"]
-    settings = [
-        (list(setting) * rank)[:rank] if isinstance(setting, list | tuple) else [setting] * rank
-        for setting in (kernels, given["stride"] or kernels, given.get("dilation", 1), pads)
-    ]
-    if not all(isinstance(number, int) for setting in settings for number in setting):
-        return []
-    windows = []
-    for axis, (kernel, stride, dilation, pad) in enumerate(zip(*settings, strict=True)):
-        total = dilation * (kernel - 1) if given["padding"] == "same" else 2 * pad
-        before, after = extra_pads[2 * (rank - 1 - axis) :][:2]
-        overhangs = bool(total or before or after or given.get("ceil_mode"))
-        windows.append(Window(kernel, stride, dilation, total // 2 + before, overhangs))
-    return windows
 
 
 def _adaptive_window(size: Size, out: Size) -> Window:
@@ -178,10 +134,11 @@ def _crops(op: Op, rank: int, around: Neighbourhood) -> list[Op]:
         return []
     is_prefix = user.arguments.get("start") in (None, 0) and user.arguments.get("step", 1) == 1
     keeps_planes = user.result.shape[:-rank] == op.result.shape[:-rank]
-    return [user, *_crops(user, rank, around)] if is_prefix and keeps_planes else []
+    is_crop = is_prefix and keeps_planes and not is_read_through(user, around)
+    return [user, *_crops(user, rank, around)] if is_crop else []
 
 
-def _head(op: Op, x: Value, around: Neighbourhood) -> list[Op]:
+def _before(op: Op, x: Value, around: Neighbourhood) -> list[Op]:
     """The pointwise work that makes `x`. What makes a weight is left out."""
     producer = around.producer(x)
     fuses = producer and producer in around.with_head([op]) and op.operands.count(x) == 1
@@ -241,7 +198,7 @@ class Layer:
         return ceil_div(share, ceil_div(share, 32 // self.pack))
 
     def tile(self, run: int, rows: int, threads: int) -> Tile:
-        """As wide as the threads allow, then as high, then as many planes; each evened out over the tiles."""
+        """A block's tile: as wide as the threads allow, then as high, then as many planes, each evened out."""
         all_across, all_down = ceil_div(self.out_width, run), ceil_div(self.out_height, rows)
         across = _evened(all_across, threads)
         if across < all_across:
@@ -268,7 +225,7 @@ class Layer:
         return min(tiles, key=lambda tile: tile.passes + 1 / tile.vec)
 
     def tiles(self, tile: Tile, run: int, rows: int) -> int:
-        """In one step of the walk."""
+        """The number of tiles in one step of the walk."""
         across, down = ceil_div(self.out_width, tile.across * run), ceil_div(self.out_height, tile.down * rows)
         return across * down * ceil_div(self.planes, tile.planes)
 
@@ -308,7 +265,7 @@ class Layer:
 def _pitches(
     patches: tuple[int, int, int], strides: tuple[int, int], box: tuple[int, int], vec: int, pack: int
 ) -> tuple[int, int, float]:
-    """Of a box's rows and planes: widened a little where a warp's lanes would otherwise meet on a bank."""
+    """The pitches of a box's rows and planes, widened a little where a warp's lanes would meet on a bank."""
     step, lanes = max(vec, pack), 32 // pack
     first_two_warps = list(itertools.islice(itertools.product(*map(range, patches)), 64))
 
@@ -374,7 +331,7 @@ def _direct(layer: Layer) -> Variant:
 
 
 def _tiled(layer: Layer, shared_bytes: int) -> Variant:
-    """Offers only the patches with the best estimates. A value that the user adds only has to fit."""
+    """The tiled variant, with only the patches that the estimate likes. A value that the user adds only has to fit."""
     # Of the THREADS that give one tile, the fewest.
     distinct = {
         (run, rows, layer.tile(run, rows, threads)): (run, rows, threads)

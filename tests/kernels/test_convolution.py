@@ -11,7 +11,7 @@ VARIANTS = pytest.mark.parametrize("knobs", [MMA, FMA], ids=["mma", "fma"])
 
 
 def fused(problem, device, **knobs):
-    export = Export(problem, device, family="conv2d", **knobs)
+    export = Export(problem, device, family="conv", **knobs)
     assert len(export.plan.tuned.stages) == 1
     return export
 
@@ -54,7 +54,7 @@ def test_one_and_three_dimensions_with_a_norm(device, knobs, layer, shape):
 
 
 @VARIANTS
-def test_sizes_that_vary_and_operands_in_the_tail(device, knobs):
+def test_sizes_that_vary_and_operands_in_the_epilogue(device, knobs):
     inputs = (
         "x := torch.randn(2, 4, *torch.randint(12, 24, (2,), device='cpu').tolist()), torch.randn(2, 6, *x.shape[2:])"
     )

@@ -24,20 +24,22 @@ chains = st.lists(st.sampled_from(STEPS), min_size=1, max_size=6).map(
 seeds = st.integers(0, 2**16)
 
 
-def any_configuration(seed, family=None):
-    """Of that family, for a stage where it competes with others."""
+def any_configuration(seed, kernel=None):
+    """Of that kernel, for a stage that has several."""
 
     def choose(stage):
         rng, space = random.Random(seed), space_of(stage, Target())
         variants = [space.variant_of(config) for config in space.defaults()]
-        variant = rng.choice([each for each in variants if each.template == family] or variants)
+        variant = rng.choice([each for each in variants if each.template == kernel] or variants)
         return next(filter(variant.allows, iter(lambda: variant.draw(rng), None)))
 
     return choose
 
 
-def drawn(problem, device, seed, family, beside=""):
-    return Export(problem, device, any_configuration(seed, family), family=family, beside=beside)
+def drawn(problem, device, seed, kernel, beside=""):
+    export = Export(problem, device, any_configuration(seed, kernel), family=kernel.partition("/")[0], beside=beside)
+    assert ("// Direct convolution" in export.text) == (kernel == "conv/direct")
+    return export
 
 
 def broadcastable(data, shape):
@@ -64,7 +66,7 @@ def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-@pytest.mark.parametrize("family", ["conv2d", "conv"])
+@pytest.mark.parametrize("kernels", ["conv/direct", "conv"])
 @settings(QUICK, max_examples=5)
 @given(
     chains,
@@ -79,7 +81,7 @@ def pairs(low, high):
     seeds,
 )
 def test_convolutions(
-    device, family, chain, in_channels, out_channels, kernel, stride, padding, dilation, image, normed, seed
+    device, kernels, chain, in_channels, out_channels, kernel, stride, padding, dilation, image, normed, seed
 ):
     assume(kernel != (1, 1) or in_channels > 1)  # a norm would magnify what little spread is left
     layers = f"self.conv = nn.Conv2d({in_channels}, {out_channels}, {kernel}, {stride}, {padding}, {dilation})"
@@ -87,7 +89,7 @@ def test_convolutions(
     layers += f"; self.y = nn.Parameter(torch.randn({out_channels}, 1, 1))"
     forward = f"x, y = self.norm(self.conv(x)), self.y\n{chain}return x"
     problem = problem_of(forward, f"torch.randn(3, {in_channels}, *{image})", layers)
-    drawn(problem, device, seed, family).agrees(tolerance=3e-4)
+    drawn(problem, device, seed, kernels).agrees(tolerance=3e-4)
 
 
 # The batch, m, k and n. With one row or one column, a product is a reduction.
@@ -105,12 +107,36 @@ def test_products(device, chain, sizes, transposes_left, transposes_right, seed)
     drawn(problem_of(forward, f"torch.randn{left_shape}", layers), device, seed, "matmul").agrees(tolerance=3e-4)
 
 
-TAILS = ["x", "x.softmax(1)", "x.amax(1)", "x.mean({space})", "F.max_pool{rank}d(x, 2)", "F.group_norm(x, 2)"]
+VIEWS = [
+    "x.transpose(-2, -3)",
+    "x.transpose(1, -2)",
+    "x.mT",
+    "x.contiguous()",
+    "x.flatten(-2).reshape(x.shape)",
+    "x.tril()",
+]
+VIEWS += [
+    "x * torch.arange(x.shape[-2], device=x.device)[:, None]",
+    "x + x.transpose(1, 2).transpose(2, 1)",
+    "x.relu()",
+]
+
+
+@settings(QUICK, max_examples=6)
+@given(st.lists(st.sampled_from(VIEWS), min_size=2, max_size=5), seeds)
+def test_views_after_a_product(device, views, seed):
+    steps = "".join(f"x = {view}\n" for view in views)
+    forward = f"x = self.f(x).view(-1, 5, 2, 4, 8)\n{steps}return x + 1"
+    problem = problem_of(forward, "torch.randn(3, 5, 20)", "self.f = nn.Linear(20, 64)")
+    drawn(problem, device, seed, "matmul", beside="pointwise").agrees()
+
+
+EPILOGUES = ["x", "x.softmax(1)", "x.amax(1)", "x.mean({space})", "F.max_pool{rank}d(x, 2)", "F.group_norm(x, 2)"]
 
 
 @settings(QUICK, max_examples=4)
-@given(st.sampled_from(["Conv", "ConvTranspose"]), st.integers(1, 3), st.sampled_from(TAILS), seeds, st.data())
-def test_layers_of_any_rank_with_a_tail(device, kind, rank, tail, seed, data):
+@given(st.sampled_from(["Conv", "ConvTranspose"]), st.integers(1, 3), st.sampled_from(EPILOGUES), seeds, st.data())
+def test_layers_of_any_rank_with_an_epilogue(device, kind, rank, epilogue, seed, data):
     def each_axis(low, high):
         return data.draw(st.tuples(*[st.integers(low, high)] * rank))
 
@@ -119,6 +145,6 @@ def test_layers_of_any_rank_with_a_tail(device, kind, rank, tail, seed, data):
     geometry = f"{each_axis(1, 3)}, {each_axis(1, 2)}, {each_axis(0, 1)}, dilation={each_axis(1, 2)}, groups={groups}"
     layer = f"self.conv = nn.{kind}{rank}d({groups * inputs}, {groups * outputs * 2}, {geometry})"
     shape = (2, groups * inputs, *each_axis(8, 8 + 120 // rank**3))
-    forward = f"x = self.conv(x).tanh()\nreturn {tail.format(rank=rank, space=tuple(range(2, 2 + rank)))}"
+    forward = f"x = self.conv(x).tanh()\nreturn {epilogue.format(rank=rank, space=tuple(range(2, 2 + rank)))}"
     beside = "reduce" * (groups > 1)  # no box holds the channels of two groups
     drawn(problem_of(forward, f"torch.randn{shape}", layer), device, seed, "conv", beside).agrees(tolerance=3e-4)

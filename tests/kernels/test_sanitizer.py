@@ -16,7 +16,7 @@ NORMED = problem_of(
     "torch.rand(1300, 5, 7, 9)",
     "self.conv, self.norm = nn.Conv2d(5, 20, 3, padding=1), nn.BatchNorm2d(20)",
 )
-TAILS = problem_of(
+EPILOGUES = problem_of(
     "F.max_pool3d(self.norm(self.rows(self.conv(x))), 2).softmax(1).mean((2, 3, 4))",
     "torch.rand(9, 3, 7, 9, 15)",
     "self.conv, self.rows, self.norm = nn.Conv3d(3, 12, 3), nn.LayerNorm(13), nn.GroupNorm(2, 12)",
@@ -41,13 +41,13 @@ HALF_PRODUCT = replace(
     problem_of("self.f(x)", "torch.rand(150, 300)", "self.f = nn.Linear(300, 264)"), dtype="bfloat16"
 )
 CASES = {
-    "conv2d-mma": ("conv2d", NORMED, {"VARIANT": "mma", "STAGES": 2, "WAVES": 1, "WEIGHTS": "registers"}),
-    "conv2d-one-strip": (
-        "conv2d",
+    "conv-direct-mma": ("conv", NORMED, {"VARIANT": "mma", "STAGES": 2, "WAVES": 1, "WEIGHTS": "registers"}),
+    "conv-direct-one-strip": (
+        "conv",
         NORMED,
         {"VARIANT": "mma", "STAGES": 1, "WAVES": 1, "WEIGHTS": "shared", "ARITHMETIC": "tf32_away"},
     ),
-    "conv2d-fma": ("conv2d", NORMED, {"VARIANT": "fma", "WAVES": 1}),
+    "conv-direct-fma": ("conv", NORMED, {"VARIANT": "fma", "WAVES": 1}),
     "reduce-and-pointwise": ("reduce pointwise", SUMS, {}),
     "reduce-cluster": ("reduce", STATISTICS, {"THREADS": 64, "TEAM": 64, "CLUSTER": 2}),
     "reduce-split": ("reduce", STATISTICS, {"TEAM": 64, "SPLIT": 4}),
@@ -56,9 +56,9 @@ CASES = {
     "conv": ("conv", LAYERS, {"VARIANT": "single", "CHUNK": 16}),
     "conv-series": ("conv", LAYERS, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
     "conv-borrowing": ("conv", BORROWING, {"VARIANT": "single"}),
-    "conv2d-half": ("conv2d", replace(NORMED, dtype="bfloat16"), {"VARIANT": "mma", "WAVES": 1}),
-    "conv-tails-half": ("conv", replace(TAILS, dtype="float16"), {"NORM": "store"}),
-    "conv-tails": ("conv", TAILS, {"NORM": "store"}),
+    "conv-direct-half": ("conv", replace(NORMED, dtype="bfloat16"), {"VARIANT": "mma", "WAVES": 1}),
+    "conv-epilogues-half": ("conv", replace(EPILOGUES, dtype="float16"), {"NORM": "store"}),
+    "conv-epilogues": ("conv", EPILOGUES, {"NORM": "store"}),
     "matmul-mma": ("matmul", PRODUCT, {"VARIANT": "mma", "COPIES": "threads", "STAGES": 2, "SPLIT": 2}),
     "matmul-wgmma": ("matmul", PRODUCT, {"VARIANT": "wgmma", "STAGES": 2}),
     "matmul-odd": ("matmul", ODD_PRODUCT, {"VARIANT": "wgmma", "STAGES": 2, "SPLIT": 1}),
@@ -67,20 +67,20 @@ CASES = {
 
 
 def sanitized(problem, text):
-    solo = Standalone().run(Setup(problem, "cuda:0", 0), text, sanitize=True)
-    if solo.skipped:
-        pytest.skip(solo.skipped)
-    return solo
+    standalone = Standalone().run(Setup(problem, "cuda:0", 0), text, sanitize=True)
+    if standalone.skipped:
+        pytest.skip(standalone.skipped)
+    return standalone
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_template_is_clean(name):
     family, problem, knobs = CASES[name]
-    solo = sanitized(problem, Export(problem, "cuda", family=family, **knobs).text)
-    assert (solo.failure, solo.sanitized) == (None, ("memcheck", "racecheck"))
+    standalone = sanitized(problem, Export(problem, "cuda", family=family, **knobs).text)
+    assert (standalone.failure, standalone.sanitized) == (None, ("memcheck", "racecheck"))
 
 
 def test_a_missing_barrier_is_found():
-    export = Export(NORMED, "cuda", family="conv2d", VARIANT="mma")
+    export = Export(NORMED, "cuda", family="conv", VARIANT="mma")
     text = export.text.replace("__syncthreads();  // this strip", "// this strip")
     assert sanitized(NORMED, text).failure.startswith("racecheck")

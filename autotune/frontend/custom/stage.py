@@ -79,9 +79,9 @@ def _cover(graph: Graph, attributes: Mapping[str, Any], template: Template) -> C
             f"a template makes one tensor, but its operations give: {', '.join(sorted(results)) or 'nothing'}. "
             f"List those that it replaces, as in replaces = {names[:2]}. The model has: {', '.join(names)}.",
         )
-    stage = StageBuilder("own", graph)
-    own = _bind(stage, ops, attributes, template)
-    finished = stage.finish(ops, {"own": own}, launches=len(own.launches))
+    stage = StageBuilder("custom", graph)
+    kernel = _bind(stage, ops, attributes, template)
+    finished = stage.finish(ops, {"custom": kernel}, launches=len(kernel.launches))
     return Cover(graph, tuple(finished if op is ops[-1] else op for op in graph.ops if op not in ops[:-1]))
 
 

@@ -1,4 +1,4 @@
-"""The knobs of a layer, with the defaults that the estimate likes best."""
+"""The knobs of the implicit GEMM, with the defaults that the estimate likes best."""
 
 import itertools
 import math
@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from autotune.fusion.epilogue import Needs, Tail
-from autotune.fusion.space import Knob, Space, Target, Variant, ceil_div, round_up
+from autotune.fusion.epilogue import Epilogue, Needs
+from autotune.fusion.space import Knob, Target, Variant, ceil_div, round_up
 from autotune.kernels.conv.estimate import Load, load_of
 from autotune.kernels.conv.layer import Layer
 from autotune.kernels.conv.tiling import Tiling, best_sides
@@ -25,7 +25,7 @@ class Option(NamedTuple):
 
 
 class Tilings:
-    """Those of a layer that meet the needs of a tail."""
+    """The tilings of a layer that meet the needs of an epilogue."""
 
     def __init__(self, layer: Layer, needs: Needs) -> None:
         self.layer, self.needs = layer, needs
@@ -49,7 +49,7 @@ class Tilings:
         return any(tiling and tiling.stages(1, shared_bytes) for tiling in tilings)
 
     def least_ms(self) -> float:
-        """Without stores, and before the arithmetic is known."""
+        """The best tiling's estimated time, without stores and before the arithmetic is known."""
         return min(option.load.ms(split=False, store_ms=0) for option in self.options(Target.shared_bytes))
 
     def _options(self, shared_bytes: int) -> list[Option]:
@@ -98,7 +98,7 @@ class Tilings:
         return tuple(sorted(worthwhile | ({1} if taps > 100 else set())))
 
     def _phase_axes(self) -> tuple[int, ...]:
-        """A pooling window needs all the phases of its axis in one box."""
+        """The values of PHASE_AXES. A pooling window needs all the phases of its axis in one box."""
         fewest = 3 if self.needs.multiple[0] > 1 else 2 if self.needs.multiple[1] > 1 else 1
         distinct = {math.prod(self.layer.box_phases(axes)): axes for axes in range(3, fewest - 1, -1)}
         return tuple(sorted(axes for phases, axes in distinct.items() if phases <= MOST_PHASES))
@@ -108,20 +108,15 @@ tilings_of = lru_cache(maxsize=16)(Tilings)
 
 
 def engines_of(target: Target) -> list[str]:
-    """The fastest first. All need sm_80's asynchronous copies."""
+    """The target's engines, the fastest first. All need sm_80's asynchronous copies."""
     return [*["wgmma"] * (target.capability == 90), "mma", "fma"] if target.capability >= 80 else []
 
 
-def variant_names_for(layer: Layer, tail: Tail, target: Target) -> tuple[str, ...]:
-    can_run = engines_of(target) and tilings_of(layer, tail.needs).has_any(target.shared_bytes >> 10 << 10)
-    return ("single", "series", "plain") if can_run else ()
-
-
-def space_for(layer: Layer, tail: Tail, target: Target, dtype: str) -> Space:
-    tilings, shared_kb = tilings_of(layer, tail.needs), target.shared_bytes >> 10
+def gemm_variants(layer: Layer, epilogue: Epilogue, target: Target, dtype: str) -> tuple[Variant, ...]:
+    tilings, shared_kb = tilings_of(layer, epilogue.needs), target.shared_bytes >> 10
     is_half = dtype != "float32"
     unsplit = [dtype] if is_half else [target.reference_arithmetic] * (target.reference_arithmetic != "float32")
-    store_ms = cache(tail.store_ms)
+    store_ms = cache(epilogue.store_ms)
     rated = (
         (option.load.ms(split=not unsplit, store_ms=store_ms(option.tiling.box, option.tiling.gaps)), option)
         for option in tilings.options(shared_kb << 10)
@@ -138,22 +133,22 @@ def space_for(layer: Layer, tail: Tail, target: Target, dtype: str) -> Space:
             if not tiling or not knobs["SHARED_KB"] <= shared_kb or knobs["MIN_BLOCKS"] < 1:
                 return False
             fits = tiling.stages(knobs["MIN_BLOCKS"], knobs["SHARED_KB"] << 10)
-            return bool(fits and tail.allows(tiling.box, tiling.oc_tile, tiling.gaps))
+            return bool(fits and epilogue.allows(tiling.box, tiling.oc_tile, tiling.gaps))
 
         label = Knob("VARIANT", (name,), name)
-        own = [option for option in promising if option.knobs["BOXES"] in boxes]
-        if not own or not arithmetics or not engines_of(target):
+        fitting = [option for option in promising if option.knobs["BOXES"] in boxes]
+        if not fitting or not arithmetics or not engines_of(target):
             return Variant((label,), lambda knobs: False)
         values = tilings.values | {"BOXES": boxes, "MIN_BLOCKS": MIN_BLOCKS}
         for knob, most in MOST_VALUES.items():
-            values[knob] = tuple(sorted(list(dict.fromkeys(option.knobs[knob] for option in own))[:most]))
+            values[knob] = tuple(sorted(list(dict.fromkeys(option.knobs[knob] for option in fitting))[:most]))
         knobs = (
             label,
             Knob("ENGINE", tuple(engines), engines[0]),
             Knob("ARITHMETIC", tuple(arithmetics), arithmetics[0]),
-            *(Knob(knob, options, own[0].knobs[knob]) for knob, options in values.items()),
+            *(Knob(knob, options, fitting[0].knobs[knob]) for knob, options in values.items()),
             Knob("SHARED_KB", (shared_kb,), shared_kb),
-            *tail.knobs(own[0].load.ms(split=not unsplit, store_ms=0)),
+            *epilogue.knobs(fitting[0].load.ms(split=not unsplit, store_ms=0)),
         )
         runners_up = [option.knobs for option in favourites if option.knobs["BOXES"] in boxes and name != "plain"]
         return Variant(knobs, allows, runners_up=tuple(runners_up[1:]))
@@ -163,11 +158,11 @@ def space_for(layer: Layer, tail: Tail, target: Target, dtype: str) -> Space:
     fast = [variant("single", engines, arithmetics, (1,)), variant("series", engines, arithmetics, (4, 16))]
     if favourites and favourites[0].knobs["BOXES"] > 1:
         fast.reverse()
-    return Space((*fast, variant("plain", ["fma"], ["float32"] if is_half else [*unsplit, "float32"], (1,))))
+    return (*fast, variant("plain", ["fma"], ["float32"] if is_half else [*unsplit, "float32"], (1,)))
 
 
 def _favourites(ranked: list[tuple[float, Option]]) -> list[Option]:
-    """The best by the estimate, and others that are nearly as good but unlike it, in case the estimate errs."""
+    """The best option by the estimate, and others that are nearly as good but unlike it, in case the estimate errs."""
     shortlist = ranked[:SHORTLIST]
     chosen = [option for _, option in shortlist[:1]]
 

@@ -31,7 +31,7 @@ class Factor:
 
     @property
     def sizes(self) -> dict[Hashable, Size]:
-        """Without the dimensions along which it is broadcast."""
+        """The size of each label, without those along which the factor is broadcast."""
         return {label: size for label, size in zip(self.labels, canonical(self.value.shape), strict=True) if size != 1}
 
 
@@ -116,13 +116,13 @@ def _einsum(op: Op) -> tuple[Factor, Factor, Labels, None] | None:
         return [*before, *range(len(before + after) - len(value.shape) if dots else 0, 0), *after]
 
     first, second = (
-        Factor(value, labels(own, value)) for own, value in zip(given.split(","), op.operands, strict=True)
+        Factor(value, labels(letters, value)) for letters, value in zip(given.split(","), op.operands, strict=True)
     )
     return first, second, labels(kept, op.result), None
 
 
 def readings_of(first: Factor, second: Factor, kept: Labels) -> Iterator[Contraction]:
-    """Those with the most dimensions in m come first. A label that one factor lacks may also count as a batch."""
+    """The ways to read an einsum as a product, the most dimensions in m first. A label of one factor may be a batch."""
     summed = [label for label in first.sizes | second.sizes if label not in kept]
     if not all(label in first.sizes and label in second.sizes for label in summed):
         return
