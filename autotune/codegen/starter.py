@@ -16,7 +16,7 @@ from autotune.kernels.families import TEMPLATES, families
 
 
 def starter(plan: Plan) -> str:
-    """For the plan's weightiest stage or, where it has none, for a copy of PyTorch's result."""
+    """A template for the plan's weightiest stage or, where it has none, for a copy of PyTorch's result."""
     graph = plan.tuned.graph
     among = {
         name: replace(family, match=family.plain_match or family.match)

@@ -1,20 +1,41 @@
 """A problem's plan: its graphs in each mode, covered with stages."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from autotune.frontend.guard_specs import Assumptions
 from autotune.frontend.problem.source import Problem
 from autotune.fusion.cover import HOPPER, Cover, cover
 from autotune.fusion.space import Target
 from autotune.fusion.stage import Stage
-from autotune.ir.graph import Op
+from autotune.ir.graph import Graph, Op
 from autotune.kernels.families import families
 
 # Other views are strided, so PyTorch has to copy them before a kernel can take them.
 _DENSE_VIEWS = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "alias"}
 _DENSE_VIEWS |= {"detach", "contiguous", "to", "type_as", "dropout", "feature_dropout", "alpha_dropout"}
+
+
+@dataclass(frozen=True)
+class Returned:
+    """How forward's result is made of a graph's first outputs."""
+
+    source: str  # a format over those outputs and `device`
+    paths: tuple[str, ...]  # of each of them, as an expression in `result`
+    modules: tuple[str, ...]  # that `source` names
+
+
+@dataclass(frozen=True)
+class Forward:
+    """The Python around one graph, which an export of the problem has to do or to check."""
+
+    returned: Returned
+    assigned: tuple[str, ...]  # attributes that it sets to the graph's last outputs
+    assumptions: Assumptions
+    attributes: Mapping[str, Any]  # the numbers on the model, which a user's template may name
+    other_mode: tuple[str, ...]  # the layers that are not in the model's mode
 
 
 @dataclass(frozen=True)
@@ -26,6 +47,7 @@ class Plan:
     constructor_arguments: Mapping[str, Any]
     shapes_vary: bool  # from one call of get_inputs() to the next
     helpers: Mapping[str, str]  # the modules beside the problem, by their paths
+    forwards: tuple[Forward, ...]  # one for each of `covers`
     # The same two for inputs as KernelBench's evaluator hands them over, where it casts any: masks become floats.
     cast: tuple[Cover, ...] = ()
 
@@ -33,9 +55,12 @@ class Plan:
     def covers(self) -> tuple[Cover, ...]:
         return self.tuned, self.other, *self.cast
 
+    def forward_of(self, cover: Cover) -> Forward:
+        return next(forward for each, forward in zip(self.covers, self.forwards, strict=True) if each is cover)
+
     @cached_property
     def stages(self) -> dict[str, Stage]:
-        """Those to tune, by name. Layers that are alike share one."""
+        """The stages to tune, by name. Layers that are alike share one."""
         distinct: dict[str, Stage] = {}
         for stage in self.tuned.stages:
             distinct.setdefault(stage.key, stage)
@@ -45,12 +70,12 @@ class Plan:
         """An older GPU may have no kernel for a stage. Other families then get its operations, or PyTorch does."""
         if target == HOPPER or all(families()[each.template].can_run(each, target) for each in self.stages.values()):
             return self
-        tuned, other, *cast = (cover(each.graph, families(), target) for each in self.covers)
+        tuned, other, *cast = covers_of([each.graph for each in self.covers], target)
         return replace(self, tuned=tuned, other=other, cast=tuple(cast))
 
     @property
     def library_ops(self) -> list[str]:
-        """Those that move data."""
+        """The operations that stay in PyTorch and move data."""
         taken = {value.name for stage in self.tuned.stages for value in stage.inputs.values()}
         names = []
         for op in reversed([step for step in self.tuned.steps if isinstance(step, Op)]):
@@ -59,6 +84,13 @@ class Plan:
             elif op.result.name in taken if op.is_view else not op.is_python:
                 names.append(op.name)
         return names[::-1]
+
+
+def covers_of(graphs: Sequence[Graph], target: Target = HOPPER) -> list[Cover]:
+    """Where forward does not ask for its mode, two graphs share their operations, and so their stages."""
+    found = {graph.ops: graph for graph in graphs}
+    steps = {ops: cover(graph, families(), target).steps for ops, graph in found.items()}
+    return [Cover(graph, steps[graph.ops]) for graph in graphs]
 
 
 def _stays_dense(view: Op) -> bool:

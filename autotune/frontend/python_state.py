@@ -20,18 +20,20 @@ import numpy
 import torch
 from torch.overrides import TorchFunctionMode
 
+from autotune.frontend.problem.loaded import PROBLEM_MODULE
 from autotune.ir.graph import attribute_path
 from autotune.runtime.guards import ABSENT, variable
 
 REGISTRIES = ("_modules", "_parameters", "_buffers")
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
-# A recurrent layer's cache of its weights, which it renews when the tracer swaps those.
+# A recurrent layer's cache of its weights, which it renews by itself.
 _DERIVED = ("_flat_weights", "_flat_weight_refs")
 _UNWATCHED = (type(None), int, float, complex, str, bytes, torch.Tensor, logging.Logger, types.BuiltinFunctionType)
 _SETTINGS = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype)
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _LAYERS = (f"{_TORCH}nn{os.sep}", f"{_TORCH}ao{os.sep}")
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_GETENV = os.environ.__getitem__.__code__
 _IMMUTABLE_TYPE = 1 << 8
 
 
@@ -82,6 +84,9 @@ class PythonState(TorchFunctionMode):
         TorchFunctionMode.__exit__(self, *details)
         for kind, own in self._patched.items():
             setattr(kind, "__getattribute__", own) if own else delattr(kind, "__getattribute__")  # noqa: B010
+        if details[0]:  # the model may be traced again, at other sizes
+            with contextlib.suppress(StateError):
+                self.undo_assignments()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         was_recording, caller = self._is_recording, sys._getframe(1).f_code
@@ -95,12 +100,14 @@ class PythonState(TorchFunctionMode):
             self._record(was_recording)
 
     def of(self, value: Any) -> Watched | None:
-        return self.watched.get(_key(value))
+        return self.watched.get(id(value))
 
     def is_users(self, value: Any) -> bool:
-        """Of a function, a class or a module."""
+        """Whether a function, a class or a module is the user's own."""
         if isinstance(value, types.FunctionType):
             return value.__code__.co_filename in self._files
+        if isinstance(value, type) and value.__module__.startswith(PROBLEM_MODULE):
+            return True
         module = sys.modules.get(value.__module__) if isinstance(value, type) else value
         return isinstance(module, types.ModuleType) and getattr(module, "__file__", None) in self._files
 
@@ -118,7 +125,7 @@ class PythonState(TorchFunctionMode):
                     continue
                 path, replaced = _path(each, name), old if name in each.read else ABSENT
                 is_data = isinstance(new, torch.Tensor) and not isinstance(new, torch.nn.Parameter)
-                if not (is_data and any(_key(each.value) == _key(layer) for layer in self.model.modules())):
+                if not (is_data and any(each.value is layer for layer in self.model.modules())):
                     raise StateError(f"forward changes {path}, which an export cannot do again. Keep it in a buffer")
                 found.append(Assignment(each.value, name, path, new, replaced))
                 delattr(each.value, name) if old is ABSENT else setattr(each.value, name, old)
@@ -129,15 +136,15 @@ class PythonState(TorchFunctionMode):
         sys.setprofile(self._on_call if on else self._profiler)
 
     def _watch(self, value: Any, path: str) -> None:
-        """Before anything can have changed it: it has only just been reached."""
+        """Notes what a value holds, before anything can have changed it: it has only just been reached."""
         is_library = isinstance(value, type | types.ModuleType | types.FunctionType) and not self.is_users(value)
-        if isinstance(value, _UNWATCHED) or is_library or _key(value) in self.watched:
+        if isinstance(value, _UNWATCHED) or is_library or id(value) in self.watched:
             return
         if isinstance(value, Iterator):
             self._chance.append(f"the iterator {path}")
         if is_recordable(value):
             self._patch(type(value))
-        each = self.watched[_key(value)] = Watched(value, path, _contents(value))
+        each = self.watched[id(value)] = Watched(value, path, _contents(value))
         if isinstance(value, torch.nn.Module):
             inside: Mapping[Any, Any] = value._modules
         elif isinstance(value, types.MethodType):
@@ -154,37 +161,44 @@ class PythonState(TorchFunctionMode):
         self._patched[kind], inner = vars(kind).get("__getattribute__"), kind.__getattribute__
 
         def __getattribute__(owner: Any, name: str) -> Any:  # noqa: N807
-            if self._is_recording:
+            if self._is_recording and id(owner) in self.watched and name not in self.watched[id(owner)].read:
+                self._record(False)
                 self._on_read(owner, name, sys._getframe(1).f_code.co_filename)
+                self._record(True)
             return inner(owner, name)
 
         kind.__getattribute__ = __getattribute__
 
     def _on_read(self, owner: Any, name: str, reader: str) -> None:
-        if reader.startswith(_TORCH) and (name == "__dict__" or not reader.startswith(_LAYERS)):
+        is_incidental = reader.startswith(_TORCH) and (name == "__dict__" or not reader.startswith(_LAYERS))
+        if is_incidental or name in _DERIVED:
             return
-        with self._paused():
-            if (each := self.of(owner)) is None or name in _DERIVED:
-                return
-            whole = vars(owner)[name] if name in REGISTRIES else each.before if name == "__dict__" else ()
-            for member in (name, *whole):
-                value = member_of(owner, member)
-                if value is each.before.get(member, ABSENT):
-                    each.read[member] = None
-                    if member not in REGISTRIES:
-                        found = getattr(type(owner), member, None) if value is ABSENT else value
-                        self._watch(found, _path(each, member))
+        each = self.watched[id(owner)]
+        whole = vars(owner)[name] if name in REGISTRIES else each.before if name == "__dict__" else ()
+        for member in (name, *whole):
+            value = member_of(owner, member)
+            if value is each.before.get(member, ABSENT):
+                each.read[member] = None
+                if member not in REGISTRIES:
+                    self._watch(getattr(type(owner), member, None) if value is ABSENT else value, _path(each, member))
 
     def _on_call(self, frame: types.FrameType, event: str, callee: Any) -> None:
         code = frame.f_code
         if event == "call" and code.co_filename in self._files:
-            with self._paused():
-                self._on_users_function(frame)
-        elif event == "call" and code is os.environ.__getitem__.__code__ and self._is_asked_by_user(frame):
+            self._is_recording = False
+            self._on_users_function(frame)
+            self._is_recording = True
+        elif event == "call" and code is _GETENV and self._is_asked_by_user(frame):
             self.settings[f"os.environ.get({frame.f_locals['key']!r})"] = os.environ.get(frame.f_locals["key"])
-        elif event == "c_call" and callee in _SETTINGS and not code.co_filename.startswith(_TORCH):
+        elif event != "c_call" or code.co_filename.startswith(_PACKAGE):
+            return
+        elif callee is torch.set_autocast_enabled:  # it acts on one kind of device
+            self.tensor_queries.add("autocast")
+        elif code.co_filename.startswith(_TORCH):
+            return
+        elif callee in _SETTINGS:
             self.settings[f"torch.{callee.__name__}()"] = callee()
-        elif event == "c_call" and _is_by_chance(callee) and self._is_asked_by_user(frame):
+        elif _is_by_chance(callee) and self._is_asked_by_user(frame):
             self._chance.append(callee.__qualname__.replace("urandom", "the system's entropy"))
 
     def _on_users_function(self, frame: types.FrameType) -> None:
@@ -203,21 +217,13 @@ class PythonState(TorchFunctionMode):
                 self._watch(getattr(value, member, None), f"{name}.{member}")
 
     def _is_asked_by_user(self, frame: types.FrameType | None) -> bool:
-        """Directly, or through numpy or the standard library. A log's time stamps do not count."""
+        """Whether the user's code asks, directly or through numpy or the standard library. A log does not count."""
         while frame and frame.f_code.co_filename not in self._files:
             package = frame.f_globals.get("__name__", "").partition(".")[0]
             if package in ("logging", "warnings") or package not in ("numpy", *sys.stdlib_module_names):
                 return False
             frame = frame.f_back
         return frame is not None
-
-    @contextlib.contextmanager
-    def _paused(self) -> Iterator[None]:
-        was_recording, self._is_recording = self._is_recording, False
-        try:
-            yield
-        finally:
-            self._is_recording = was_recording
 
 
 def is_recordable(value: Any) -> bool:
@@ -227,7 +233,7 @@ def is_recordable(value: Any) -> bool:
 
 
 def members_of(owner: Any) -> dict[str, Any]:
-    """The attributes of its own. A layer keeps some in registries."""
+    """An object's own attributes. A layer keeps some in registries."""
     own = dict(getattr(owner, "__dict__", {}))
     if isinstance(owner, torch.nn.Module):
         own |= {name: item for registry in REGISTRIES for name, item in own[registry].items()}
@@ -244,7 +250,7 @@ def member_of(owner: Any, name: str) -> Any:
 
 @functools.cache
 def globals_of(code: types.CodeType) -> list[str]:
-    """Those that it, or a function inside it, loads."""
+    """The globals that the code, or a function inside it, loads."""
     names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
     inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in globals_of(each))
     return list(dict.fromkeys([*names, *inner]))
@@ -277,11 +283,6 @@ def _contents(value: Any) -> dict[Any, Any]:
     return found
 
 
-def _key(value: Any) -> int:
-    """The tracer hands forward stand-ins for layers, which share their attributes with the real ones."""
-    return id(object.__getattribute__(value, "__dict__") if isinstance(value, torch.nn.Module) else value)
-
-
 def _path(owner: Watched, name: Any) -> str:
     if not owner.path:
         return f"the global {name}"
@@ -301,7 +302,7 @@ def _generators() -> dict[str, bytes]:
 
 
 def _is_by_chance(function: Any) -> bool:
-    """The clock, and the entropy that seeds a new generator."""
+    """Whether a function reads the clock, or the entropy that seeds a new generator."""
     owner = getattr(function, "__self__", None)
     from_clock = getattr(owner, "__name__", "") in ("time", "datetime", "date") and function.__name__ != "sleep"
     return from_clock or function is os.urandom or isinstance(owner, random.Random)

@@ -103,7 +103,7 @@ def compile_library(source: str, arch: str, folder: str, verbose: bool = False) 
 
 
 def library_for(source: str, device: torch.device) -> str:
-    """Built in a private folder and then renamed, so that a killed build leaves no lock behind.
+    """The library's path. It is built in a private folder and renamed, so that a killed build leaves no lock.
 
     Its name ends in its checksum: loading a library that was cut short would kill the process.
     """
@@ -177,7 +177,7 @@ class Kernel:
 def uninitialised(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
-    """Past the dispatcher, unless a dispatch mode would want to see it."""
+    """A new tensor. It is made past the dispatcher, unless a dispatch mode would want to see it."""
     index = device.index
     if index is None or _dispatch_modes() or index != _current_gpu():
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -219,8 +219,17 @@ def comparable(value: Any) -> Any:
 
 def require_values(names: Sequence[str], given: Sequence[Any], compiled_in: Sequence[Any]) -> None:
     for name, value, wanted in zip(names, given, compiled_in, strict=True):
-        if comparable(value) != wanted:
-            require(False, f"{name} = {wanted!r}, not {value!r}")
+        if not _is_like(value, wanted):
+            require(False, f"{name} = {wanted!r}, not {comparable(value)!r}".replace("Ellipsis", "a tensor"))
+
+
+def _is_like(value: Any, wanted: Any) -> bool:
+    """An ellipsis stands for anything. The order of a dict counts, as forward may loop over it."""
+    if isinstance(value, dict) and isinstance(wanted, dict):
+        return list(map(str, value)) == list(wanted) and all(map(_is_like, value.values(), wanted.values()))
+    if isinstance(value, list | tuple) and isinstance(wanted, list):
+        return len(value) == len(wanted) and all(map(_is_like, value, wanted))
+    return wanted is ... or bool(comparable(value) == wanted)
 
 
 def shape_of(tensor: Any, name: str, dtype: torch.dtype, rank: int, fixed: Sequence[tuple[int, int]]) -> torch.Size:

@@ -50,13 +50,22 @@ class Problem:
         return replace(self, settings={**self.settings, **settings})
 
     def at(self, sizes: Mapping[str, int]) -> "Problem":
-        """With nothing varying: those constants at these sizes, and the others at their high ends."""
+        """The problem with nothing varying: those constants at these sizes, and the others at their high ends."""
         highs = {name: high for name, (_, high) in self.vary.items()}
         return replace(self, settings={**self.settings, **highs, **sizes}, vary={})
 
     def constants(self) -> list[str]:
         statements = ast.parse(self.text).body
         return list(dict.fromkeys(name for statement in statements for name in assigned_names(statement)))
+
+    def names_in_model(self) -> list[str]:
+        """The names that the file uses outside get_inputs() and the plain arithmetic of its constants."""
+        statements = [each for each in ast.parse(self.text).body if getattr(each, "name", "") != "get_inputs"]
+        code = (
+            each for each in statements if any(isinstance(node, ast.Call | ast.arguments) for node in ast.walk(each))
+        )
+        nodes = (node for statement in code for node in ast.walk(statement))
+        return sorted({node.id for node in nodes if isinstance(node, ast.Name)})
 
     def tree(self) -> ast.Module:
         """The module with each setting assigned right after the statement that it overrides."""
@@ -72,7 +81,7 @@ class Problem:
 
     @property
     def digest(self) -> str:
-        """Unchanged by comments, layout and encoding."""
+        """A name for the problem that is unchanged by comments, layout and encoding."""
         return digest(
             ast.unparse(self.tree()), *filter(None, ["tf32" * self.tf32, self.dtype, sorted(self.vary.items())])
         )
@@ -97,7 +106,7 @@ def assigned_names(statement: ast.stmt) -> list[str]:
 
 
 def read_text(path: Path) -> str:
-    """Whatever its byte order mark and line ends."""
+    """A file's text, whatever its byte order mark and line ends."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)

@@ -1,0 +1,131 @@
+"""The way into the core: from a torch.fx graph of ATen, with its inputs and state, to a Graph."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import fx
+
+from autotune.ir.by_row import split_losses
+from autotune.ir.fakes import aten
+from autotune.ir.graph import AsTraced, Graph, attribute_path
+from autotune.ir.nodes import are_alike, can_draw, is_view, name_of, owners_in, shape_of, written_in
+from autotune.ir.reader import Reader
+from autotune.ir.recognise import recognise_operators
+from autotune.ir.small_sizes import with_small_sizes_refused
+from autotune.ir.strides import mark_strided, showing_strides
+from autotune.ir.writes import functionalise, mark_hidden_writes, write_in_place
+
+_CONSTANTS = ("lift_fresh_copy", "zeros", "zeros_like", "new_zeros")
+LONGEST_FUSED_LOOP = 64  # no stage has more loads and stores for an element
+
+
+def graph_of(
+    traced: fx.Graph, inputs: Mapping[str, Any], state: Mapping[str, fx.Node | None], *, training: bool
+) -> Graph:
+    """`traced` comes from torch.export, AOTAutograd or a Recorder, with a fake result on each node. It is changed.
+
+    `inputs` holds forward's arguments by name, with a placeholder for each tensor, whose fake is the example. A
+    placeholder's `meta["largest"]` may map dimensions to the largest size that they will have. `state` holds the
+    placeholders of the parameters and buffers, by their paths, with None for those that the graph leaves out.
+    """
+    reader = Reader(inputs, state)
+    as_traced = AsTraced(*reader.read(traced))
+    for normalising_pass in PASSES:
+        normalising_pass(traced)
+    ops, outputs = reader.read(traced)
+    graph = Graph(
+        training=training,
+        inputs=reader.inputs,
+        state=frozenset(map(attribute_path, state)),
+        ops=ops,
+        outputs=outputs,
+        sizes=reader.sizes,
+        conditions=reader.conditions(),
+        strided=frozenset(reader.values[node].name for node in traced.nodes if node.meta.get("is_strided")),
+        as_traced=as_traced,
+        written=tuple(
+            reader.values[node].name for node in traced.find_nodes(op="placeholder") if node in reader.written
+        ),
+        is_random=any(map(can_draw, traced.nodes)),
+    )
+    return with_small_sizes_refused(graph)
+
+
+def drop_assertions(graph: fx.Graph) -> None:
+    """Assertions on types go, as an export checks those of its inputs."""
+    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(node)
+
+
+def drop_idle_contiguous(graph: fx.Graph) -> None:
+    """A kernel's result is contiguous, and its operands are made so."""
+    owners, shown = owners_in(graph), showing_strides(graph)
+    written = written_in(owners)
+    for node in graph.find_nodes(op="call_function", target=aten.contiguous.default):
+        if is_view(node) and owners[node].op != "placeholder" and owners[node] not in written and node not in shown:
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
+def stack_filled_rows(graph: fx.Graph) -> None:
+    """A long loop that fills a tensor row by row would copy all of it in each of its stages."""
+    chains: dict[fx.Node, list[Any]] = {}  # by their last scatter
+    for node in graph.find_nodes(op="call_function", target=aten.select_scatter.default):
+        before = node.args[0]
+        continues = before in chains and len(before.users) == 1 and before.args[2] == node.args[2]
+        chains[node] = chains.pop(before) if continues else []
+        chains[node].append(node)
+    for last, chain in chains.items():
+        whole, dim, rows = last.meta["val"], chain[0].args[2], {each.args[3]: each.args[1] for each in chain}
+        is_filled = type(whole.shape[dim]) is int and rows.keys() == {*range(whole.shape[dim])}
+        if (
+            is_filled
+            and len(rows) > LONGEST_FUSED_LOOP
+            and all(it.meta["val"].dtype == whole.dtype for it in rows.values())
+        ):
+            last.target, last.args = aten.stack.default, ([rows[at] for at in range(len(rows))], dim)
+            for node in chain[-2::-1]:
+                graph.erase_node(node)
+
+
+def drop_empty_pieces(graph: fx.Graph) -> None:
+    """`cat` skips a tensor of shape (0,), with which a cache that grows begins."""
+    for node in graph.find_nodes(op="call_function", target=aten.cat.default):
+        pieces = [each for each in node.args[0] if shape_of(each) != ["0"]]
+        if any(each.meta["val"].dtype == node.meta["val"].dtype for each in pieces):
+            node.update_arg(0, pieces)
+
+
+def drop_unused(graph: fx.Graph) -> None:
+    """Of what nothing uses, views and constants go."""
+    for node in reversed(graph.nodes):
+        if not node.users and (is_view(node) or name_of(node) in _CONSTANTS):
+            graph.erase_node(node)
+
+
+def drop_copies_into_scatters(graph: fx.Graph) -> None:
+    """`y[0] = x` first makes a copy of x that is shaped like y[0]. Most often x is so already."""
+    written = written_in(owners := owners_in(graph))
+    for node in graph.find_nodes(op="call_function", target=aten.copy.default):
+        part, source = node.args[:2]
+        is_scattered = all(name_of(user).endswith("_scatter") and user.args[0] is not node for user in node.users)
+        if is_scattered and source in owners and owners[source] not in written and are_alike(part, source):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+    drop_unused(graph)
+
+
+PASSES: tuple[Callable[[fx.Graph], None], ...] = (
+    drop_assertions,
+    recognise_operators,
+    write_in_place,
+    split_losses,
+    functionalise,
+    drop_copies_into_scatters,
+    drop_idle_contiguous,
+    drop_empty_pieces,
+    stack_filled_rows,
+    drop_unused,
+    mark_hidden_writes,
+    mark_strided,
+)
