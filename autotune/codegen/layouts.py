@@ -6,6 +6,7 @@ from autotune.codegen.python import function, literal, step_lines
 from autotune.fusion.cover import Cover
 from autotune.ir.graph import DEVICE, Code, Graph, Op, identifier, values_in
 from autotune.ir.pointwise import expression
+from autotune.ir.sizes import Expression
 
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm"}
 
@@ -41,7 +42,7 @@ def layouts_source(cover: Cover, name: str) -> str:
         f"{size} = {names[value.name]}.shape[{dim}]"
         for value in tensors
         for dim, size in enumerate(value.shape)
-        if isinstance(size, str)
+        if isinstance(size, Expression)
     ]
     lines.append(f"{DEVICE.text} = {names[max(tensors, key=lambda value: bool(value.shape)).name]}.device")
     ops = [  # a cumulative momentum reads the model

@@ -17,6 +17,7 @@ from autotune.errors import InputError
 from autotune.frontend.plan import Forward
 from autotune.fusion.cover import Cover
 from autotune.ir.graph import Code, Value, map_leaves, values_in
+from autotune.ir.sizes import Function, Size
 
 _OPENING = f"""\
 # A PyTorch module, written by autotune. {NEEDS}
@@ -74,7 +75,7 @@ def _mode(cover: Cover, forward: Forward, code: UserCode) -> Iterator[str]:
     graph, returned = cover.graph, forward.returned
     of_sizes = f"lambda {', '.join(graph.sizes)}:".replace(" :", ":")
     yield f"guard=guards({graph.training}),"
-    yield from _listed("inputs", {name: _like(each, repr) for name, each in graph.inputs.items()})
+    yield from _listed("inputs", {name: _like(each, _named) for name, each in graph.inputs.items()})
     yield f"outputs={of_sizes} {literal([_like(each, str) for each in graph.outputs])},"
     leaves = (f"_leaves[{at}]" for at in range(len(returned.paths)))
     yield f"join=lambda _leaves, _device: {code.as_carried(returned.source.format(*leaves, device='_device'))},"
@@ -82,8 +83,7 @@ def _mode(cover: Cover, forward: Forward, code: UserCode) -> Iterator[str]:
     yield f"split=lambda result: [{', '.join(tensors)}],"
     yield f"keeps_contiguous={keeps_contiguous(cover)},"
     if graph.conditions:
-        bracketed = (f"({each})" if " or " in each or " if " in each else each for each in graph.conditions)
-        yield f"conditions={of_sizes} {' and '.join(bracketed)},"
+        yield f"conditions={of_sizes} {Function('and', graph.conditions)},"
     if forward.other_mode:
         yield f"other_mode={list(forward.other_mode)},"
     if forward.assigned:
@@ -98,6 +98,10 @@ def _listed(keyword: str, items: Mapping[str, Any]) -> list[str]:
     if len(items) < 2:
         return [f"{keyword}={literal(dict(items))},"]
     return [f"{keyword}={{", *(f"    {name!r}: {literal(item)}," for name, item in items.items()), "},"]
+
+
+def _named(size: Size) -> str:
+    return repr(size if isinstance(size, int) else str(size))
 
 
 def _like(value: Any, spell: Any) -> Any:

@@ -6,7 +6,8 @@ from typing import Any
 
 from autotune.codegen.cuda import Candidate
 from autotune.fusion.stage import Stage
-from autotune.ir.graph import DEVICE, Code, Graph, Op, Size, Value, product, values_in
+from autotune.ir.graph import DEVICE, Code, Graph, Op, Value, values_in
+from autotune.ir.sizes import Expression, times
 
 _ANY_STRIDES = {"aten.view.default": "aten.reshape.default", "aten.view_as.default": "aten.reshape_as.default"}
 
@@ -16,13 +17,13 @@ def launch_code(candidate: Candidate, runs_on: Sequence[tuple[int, int | None]] 
     stage, kernel = candidate.stage, candidate.name.upper()
     operands = []
     for name, value in stage.inputs.items():
-        wanted = [_shape(value.shape), f"torch.{value.dtype}", DEVICE.text, *["updated=True"] * (name in stage.updated)]
+        wanted = [repr(value.shape), f"torch.{value.dtype}", DEVICE.text, *["updated=True"] * (name in stage.updated)]
         operands.append(f"{name} = dense({name}, {', '.join(wanted)})")
     pointers = [f"{name}.data_ptr()" for name in (*stage.inputs, *stage.outputs)]
     lines = [
         *operands,
         *(f"{name} = {allocation(value)}" for name, value in stage.outputs.items()),
-        f"{kernel}.launch({', '.join([DEVICE.text, *pointers, *stage.sizes.values(), *stage.flags])})",
+        f"{kernel}.launch({', '.join([DEVICE.text, *pointers, *map(str, stage.sizes.values()), *stage.flags])})",
         "return " + ", ".join(f"forward_only({', '.join([name, *stage.inputs])})" for name in stage.outputs),
     ]
     definition = function(candidate.function, call_parameters(stage), lines)
@@ -37,9 +38,9 @@ def input_lines(graph: Graph) -> list[str]:
     for value in tensors:
         fixed = tuple((dim, size) for dim, size in enumerate(value.shape) if isinstance(size, int))
         call = f"shape_of({value.name}, {value.name!r}, torch.{value.dtype}, {len(value.shape)}, {fixed})"
-        names = [size if isinstance(size, str) else "_" for size in value.shape]
+        names = [str(size) if isinstance(size, Expression) else "_" for size in value.shape]
         lines.append(f"[{', '.join(names)}] = {call}" if len(fixed) < len(names) else call)
-    lines += [f"require({condition}, {'sizes with ' + condition!r})" for condition in graph.conditions]
+    lines += [f"require({condition}, 'sizes with {condition}')" for condition in graph.conditions]
     return [*lines, f"{DEVICE.text} = {max(tensors, key=lambda value: bool(value.shape)).name}.device"]
 
 
@@ -147,13 +148,9 @@ def call_arguments(stage: Stage) -> list[str]:
 
 
 def allocation(value: Value) -> str:
-    strides = [product(value.shape[dim + 1 :]) for dim in range(len(value.shape))]
-    return f"uninitialised({_shape(value.shape)}, {_shape(strides)}, torch.{value.dtype}, {DEVICE.text})"
+    strides = tuple(times(*value.shape[dim + 1 :]) for dim in range(len(value.shape)))
+    return f"uninitialised({value.shape}, {strides}, torch.{value.dtype}, {DEVICE.text})"
 
 
 def names_of(values: Iterable[Value]) -> str:
     return ", ".join(value.name for value in values)
-
-
-def _shape(shape: Sequence[Size]) -> str:
-    return literal(tuple(Code(str(size)) for size in shape))

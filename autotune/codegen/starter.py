@@ -12,6 +12,7 @@ from autotune.frontend.plan import Plan
 from autotune.fusion.cover import cover
 from autotune.fusion.stage import Stage
 from autotune.ir.graph import Graph, values_in
+from autotune.ir.sizes import source
 from autotune.kernels.families import TEMPLATES, families
 
 
@@ -32,8 +33,10 @@ def starter(plan: Plan) -> str:
     stage = min(stages, key=lambda stage: families()[stage.template].rank)
 
     # By the inputs' shapes, so that the file holds whichever sizes turn out to vary.
-    by_shape = {size: f"{v.name}.shape[{dim}]" for v in values_in(graph.inputs) for dim, size in enumerate(v.shape)}
-    sizes = [re.sub(r"\w+", lambda word: by_shape.get(word[0], word[0]), size) for size in stage.sizes.values()]
+    by_shape = {
+        str(size): f"{v.name}.shape[{dim}]" for v in values_in(graph.inputs) for dim, size in enumerate(v.shape)
+    }
+    sizes = [source(size, by_shape) for size in stage.sizes.values()]
     given = [*(spelled(value.name) for value in stage.inputs.values()), "out", *sizes, *stage.flags, "workspace"]
     fields = [field.replace("void*", "float*") for field in argument_fields(stage)]
     if not stage.parameters.get("norm"):

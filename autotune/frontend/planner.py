@@ -4,7 +4,6 @@ import ast
 import contextlib
 import gc
 import inspect
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,9 +23,11 @@ from autotune.frontend.python_state import StateError
 from autotune.frontend.trace import Trace
 from autotune.ir.graph import Graph, Op, values_in
 from autotune.ir.pointwise import expression
+from autotune.ir.sizes import Expression, Function
 from autotune.runtime import comparable
 
 SHAPE_DRAWS = 48
+_NOT_ONE = Function("!=", (Expression.of("batch"), 1))
 _Tracer = Callable[[Sequence[Any], Varying], Trace]
 
 
@@ -103,12 +104,12 @@ def _require_whole_range(loaded: LoadedProblem, graph: Graph) -> None:
     for sizes in gated_sizes(loaded):
         shapes = zip(values_in(graph.inputs), shapes_of(loaded.at(sizes).inputs()), strict=True)
         pairs = [(value.name, *pair) for value, shape in shapes for pair in zip(value.shape, shape, strict=True)]
-        there = replace(graph, sizes={traced: size for _, traced, size in pairs if isinstance(traced, str)})
+        there = replace(graph, sizes={str(traced): size for _, traced, size in pairs if isinstance(traced, Expression)})
         unmet = [f"a size of {traced} in {name}" for name, traced, size in pairs if there.largest(traced) != size]
-        if need := next(itertools.chain(unmet, itertools.filterfalse(there.largest, graph.conditions)), None):
+        if unmet := unmet or [str(each) for each in graph.conditions if not there.largest(each)]:
             raise InputError(
                 f"{loaded.path}: at {described([sizes])} forward does something else than at the high end of --vary, "
-                f"where it counts on {need}. One kernel cannot serve both: narrow the range."
+                f"where it counts on {unmet[0]}. One kernel cannot serve both: narrow the range."
             )
 
 
@@ -158,7 +159,7 @@ def _traced(
 
 def _trace_for_any_batch(
     trace: _Tracer, inputs: Sequence[Any], varying: Varying, may_refuse_them: bool
-) -> tuple[Trace, list[str]]:
+) -> tuple[Trace, list[Function]]:
     """A trace, and further conditions on it. A size of 1 is a constant and a run-time size 2 or more, so trace both.
 
     With `may_refuse_them`, the model need not run on `inputs`: a BatchNorm does not train at a batch of 1.
@@ -182,15 +183,11 @@ def _trace_for_any_batch(
     if "batch" not in several.graph.sizes:
         return (trace(inputs, varying) if batch == 1 else several), []
     single = attempt(with_batch(inputs, 1))
-    if (
-        single
-        and _same_work(several.graph.as_traced.ops, single.ops())
-        and "batch != 1" not in several.graph.conditions
-    ):
+    if single and _same_work(several.graph.as_traced.ops, single.ops()) and _NOT_ONE not in several.graph.conditions:
         return several, []
     if batch == 1 and (single or not may_refuse_them):
         return trace(inputs, varying), []
-    return several, ["batch != 1"]
+    return several, [_NOT_ONE]
 
 
 def _same_work(several: Sequence[Op], single: Sequence[Op]) -> bool:

@@ -13,11 +13,11 @@ from autotune.fusion.stage import StageBuilder
 from autotune.ir.graph import Op, Value
 from autotune.ir.loops.index import Index, Place, flattened, unflattened
 from autotune.ir.loops.layouts import permuted
-from autotune.ir.loops.lazy import Lazy, Point, Shape, canonical, in_memory
+from autotune.ir.loops.lazy import Lazy, Point, Shape, in_memory
 from autotune.ir.loops.lowering import deep_recursion, lower
 from autotune.ir.loops.scalars import Loop, Scalar, UnfusableError, needed_for, stored_as
-from autotune.ir.loops.sizes import known_factor, times
 from autotune.ir.pointwise import FLOATS, STORAGE_TYPES, computed_type, expression
+from autotune.ir.sizes import known_factor, times
 
 Coordinates = Mapping[str, int]  # a function's indices, each with the number of dimensions that it runs over
 Permutations = tuple[tuple[Shape, tuple[int, ...]], ...]  # each a view's sizes, and their order in its source's memory
@@ -60,7 +60,7 @@ class Chain:
 
         def parameter(name: str, value: Value) -> Lazy:
             scalar = loop.scalar(name, computed_type(value.dtype))
-            return Lazy(canonical(value.shape), scalar.dtype or "", lambda point: scalar).rounded(value.dtype)
+            return Lazy(value.shape, scalar.dtype or "", lambda point: scalar).rounded(value.dtype)
 
         given = {
             value.name: parameter(name, value) for name, value in {"value": self.source, **others}.items() if value
@@ -92,8 +92,8 @@ class Chain:
         """Of a tensor of the result's shape. The views after the producer are undone, last first."""
         for sizes, order in reversed(self.permutations):
             lazy = permuted(lazy.reshaped(sizes), order)
-        if self.source and lazy.shape != canonical(self.source.shape):
-            lazy = lazy.reshaped(canonical(self.source.shape))
+        if self.source and lazy.shape != self.source.shape:
+            lazy = lazy.reshaped(self.source.shape)
         all_sizes, indices = iter(lazy.shape), list[Index]()
         for name, rank in coordinates.items():
             shape = list(islice(all_sizes, rank))
@@ -174,7 +174,7 @@ def _permutations_after(op: Op, made: Mapping[str, Permutations], around: Neighb
     before, *others = {made[value.name] for value in operands}
     if _is_pointwise(op) or (op.name in ("triu", "tril") and around.can_join(op, op)):
         return before if not others and all(value.shape == op.result.shape for value in operands) else None
-    sizes = tuple(size for size in canonical(op.result.shape) if size != 1)
+    sizes = tuple(size for size in op.result.shape if size != 1)
     order = _order_in_memory(op, operands[0], sizes, around) if len(operands) == 1 else None
     if order is None:
         return None

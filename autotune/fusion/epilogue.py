@@ -177,7 +177,7 @@ def _steps(link: Link, before: Shape, after: Shape, stage: StageBuilder) -> list
 
 
 def _norm(link: Link, around: Neighbourhood, stage: StageBuilder) -> dict[str, Any]:
-    norm, channels = link.op, int(link.op.result.shape[1])
+    norm, channels = link.op, stage.graph.largest(link.op.result.shape[1])
     return norm_parameters(norm, around, stage) | {
         "over_batch": norm.name == "batch_norm",
         "group_size": channels // norm.arguments.get("num_groups", channels),

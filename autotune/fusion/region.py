@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from autotune.fusion.neighbourhood import Neighbourhood
-from autotune.ir.graph import Op, Size, Value
+from autotune.ir.graph import Op, Value
 from autotune.ir.loops.index import Bound, Index, Place, flattened, unflattened
 from autotune.ir.loops.lazy import Indices, Lazy, Point, Rows
 from autotune.ir.loops.lowering import deep_recursion, lower
 from autotune.ir.loops.passes import Store
 from autotune.ir.loops.scalars import ROW, STEP, Loop, UnfusableError, keep_infinite_means, needed_for, stored_as
-from autotune.ir.loops.sizes import times
 from autotune.ir.pointwise import HALVES
+from autotune.ir.sizes import Size, times
 
 FLAT = "i"  # the variable of a loop without statistics
 MAX_OPERATIONS, MAX_ACCESSES, MAX_PASSES = 1000, 64, 16

@@ -1,15 +1,16 @@
 """A stage, and the builder with which a family describes one."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from autotune.digest import digest
-from autotune.ir.graph import Code, Graph, Op, Size, Value, counts_a_batch, leaves_of
+from autotune.ir.graph import Graph, Op, Value, counts_a_batch, leaves_of
 from autotune.ir.loops.index import Place
 from autotune.ir.loops.passes import Writer
 from autotune.ir.pointwise import FLOATS
+from autotune.ir.sizes import Expression, Size, symbols_in
 
 PRODUCTS = (0,)  # the layer of every matrix product: one switch of PyTorch's decides how they all round
 
@@ -23,7 +24,7 @@ class Stage:
     inputs: Mapping[str, Value]
     updated: tuple[str, ...]  # inputs that the kernels write to
     outputs: Mapping[str, Value]
-    sizes: Mapping[str, str]
+    sizes: Mapping[str, Expression]
     flags: Mapping[str, int]  # may differ between training and eval for one build
     symbols: tuple[str, ...]  # the graph's run-time sizes that shapes and `sizes` mention
     parameters: Mapping[str, Any]  # for the template and its knobs
@@ -44,13 +45,13 @@ class Stage:
     def op_names(self) -> list[str]:
         return [op.name for op in self.ops if not counts_a_batch(op) and op.name != "getitem"]
 
-    @property
+    @cached_property
     def key(self) -> str:
         """A digest that is equal for stages that one kernel serves."""
         tensors = [(name, value.shape, value.dtype) for name, value in {**self.inputs, **self.outputs}.items()]
         # Sizes that only PyTorch's version needs are parameters of the kernel's function too.
-        words = re.findall(r"\w+", str([[shape for _, shape, _ in tensors], *self.sizes.values()]))
-        unused = [name for name in self.symbols if name not in words]
+        used = symbols_in([*(size for _, shape, _ in tensors for size in shape), *self.sizes.values()])
+        unused = [name for name in self.symbols if name not in used]
         return digest(self.template, tensors, dict(self.sizes), dict(self.parameters), *unused)
 
 
@@ -60,7 +61,7 @@ class StageBuilder:
         self.flags: dict[str, int] = {}
         self._inputs: dict[str, Value] = {}
         self._updated: list[str] = []
-        self._sizes: dict[str, str] = {}
+        self._sizes: dict[Expression, str] = {}
 
     def tensor(self, name: str, value: Value, *, updated: bool = False) -> None:
         """Makes `args.<name>` point at the tensor, dense and 16-byte aligned."""
@@ -71,7 +72,7 @@ class StageBuilder:
         """A size in C++: a literal, or a field that is filled in at run time."""
         if isinstance(size, int):
             return str(size)
-        name = size if size.isidentifier() and size.isascii() else f"size{len(self._sizes)}"
+        name = size.name if size.name and size.name.isascii() else f"size{len(self._sizes)}"
         return f"args.{self._sizes.setdefault(size, name)}"
 
     def offset(self, place: Place) -> str:
@@ -95,7 +96,7 @@ class StageBuilder:
         fields = _output_fields(outputs or [ops[-1].result])
         tensors = [*self._inputs.values(), *fields.values(), *(value for op in ops for value in op.operands)]
         # PyTorch's version of the stage gets the same parameters, and may spell sizes out.
-        spelled = [leaf.text for op in ops for leaf in leaves_of(op.arguments) if isinstance(leaf, Code)]
+        spelled = leaves_of([op.arguments for op in ops])
         symbols = self.graph.sizes_in([*(size for value in tensors for size in value.shape), *self._sizes, *spelled])
         return Stage(
             self.template,

@@ -1,14 +1,14 @@
 """What a model computes, as plain data. Every name is a Python expression inside `forward`."""
 
 import keyword
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-Size = int | str  # a str is an expression in the graph's run-time sizes
+from autotune.ir.sizes import Function, Size, symbols_in, value_at
+
 VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}  # as the strides allow
 
 
@@ -27,10 +27,9 @@ class Value:
 
 @dataclass(frozen=True)
 class Code:
-    """An argument that is no tensor and no literal."""
+    """An argument that is no tensor, no size and no literal: a dtype, say."""
 
     text: str
-    is_size: bool = False
 
 
 DEVICE = Code("_device")  # where the inputs are; spelled so that it hides none of them
@@ -78,7 +77,7 @@ class Graph:
     ops: tuple[Op, ...]  # functional, but for those that `mutate`
     outputs: Sequence[Any]  # tensors, sizes and constants
     sizes: Mapping[str, int]  # each run-time size, at the largest that was seen
-    conditions: tuple[str, ...]  # on the run-time sizes: what the trace assumed
+    conditions: tuple[Function, ...]  # on the run-time sizes: what the trace assumed
     strided: frozenset[str]  # values that no kernel may make, since the model would notice that they are contiguous
     as_traced: AsTraced
     written: tuple[str, ...] = ()  # the inputs and the tensors of the model that a call changes
@@ -91,12 +90,12 @@ class Graph:
         state = (value for value in read if value.name in self.state)
         return list({value.name: value for value in (*values_in(self.inputs), *state)}.values())
 
-    def largest(self, size: Size) -> int:
-        return size if isinstance(size, int) else int(eval(size, {"math": math}, dict(self.sizes)))
+    def largest(self, size: Size | Function) -> int:
+        return int(value_at(size, self.sizes))
 
-    def sizes_in(self, expressions: Iterable[Size]) -> list[str]:
-        words = {word for size in expressions for word in re.findall(r"\w+", str(size))}
-        return [name for name in self.sizes if name in words]
+    def sizes_in(self, numbers: Iterable[Any]) -> list[str]:
+        """The run-time sizes on which they depend, in the graph's order."""
+        return list(filter(symbols_in(numbers).__contains__, self.sizes))
 
 
 def attribute_path(qualified_name: str, path: str = "self") -> str:
@@ -138,13 +137,6 @@ def map_leaves(kind: type, function: Callable[[Any], Any], nested: Any) -> Any:
 
 def values_in(nested: Any) -> Iterator[Value]:
     return (leaf for leaf in leaves_of(nested) if isinstance(leaf, Value))
-
-
-def product(sizes: Iterable[Size]) -> Size:
-    sizes = list(sizes)
-    fixed = math.prod(size for size in sizes if isinstance(size, int))
-    factors = [size if size.isidentifier() else f"({size})" for size in sizes if isinstance(size, str)]
-    return " * ".join(factors + [str(fixed)] * (fixed != 1)) if factors else fixed
 
 
 def counts_a_batch(op: Op) -> bool:

@@ -7,16 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from autotune.ir.graph import Code, Op, Value
-
-
-class _Float(str):
-    def __repr__(self) -> str:
-        return "'Element'"  # stages are keyed by their reprs, and stored studies know float32 by this name
-
+from autotune.ir.graph import Op, Value
+from autotune.ir.sizes import Expression
 
 STORAGE_TYPES = {
-    "float32": _Float("float"),
+    "float32": "float",
     "float16": "Float16",
     "bfloat16": "BFloat16",
     "bool": "uint8_t",
@@ -247,4 +242,4 @@ def _wraps_a_number(operands: Sequence[object]) -> bool:
 def _is_operand(argument: object) -> bool:
     if isinstance(argument, Value):
         return argument.constant is not None or argument.dtype in STORAGE_TYPES
-    return argument.is_size if isinstance(argument, Code) else isinstance(argument, int | float)
+    return isinstance(argument, int | float | Expression)

@@ -13,13 +13,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._sympy.printers import PythonPrinter
 
+from autotune.ir.from_sympy import from_sympy
 from autotune.ir.graph import (
     DEVICE,
     Code,
     Op,
-    Size,
     Value,
     attribute_path,
     counts_a_batch,
@@ -29,6 +28,7 @@ from autotune.ir.graph import (
 )
 from autotune.ir.nodes import arguments_of, is_view, name_of, owners_in, written_by, written_in
 from autotune.ir.recorder import SYMBOLIC, is_from_data
+from autotune.ir.sizes import Expression, Function, Size
 from autotune.ir.strides import is_contiguous
 
 _NAMES_OF_FORWARD = (DEVICE.text, "out", "math", "operator", "ops", "torch", "results", "returned", "unmet")
@@ -42,10 +42,10 @@ class Reader:
 
     def __init__(self, inputs: Mapping[str, Any], state: Mapping[str, fx.Node | None]) -> None:
         self.sizes: dict[str, int] = {}
-        self._symbols: dict[Any, Any] = {}
+        self._symbols: dict[Any, str] = {}
         self._derived: dict[str, Any] = {}
         self._shape_env: Any = None
-        self._print = functools.cache(self._printed)
+        self._converted = functools.cache(self._convert)
         self._reserved = {*_NAMES_OF_FORWARD, *keyword.kwlist, *dir(builtins), *inputs}
         self._taken, self._counts = self._reserved, collections.Counter[str]()
         names = {node: name for name, node in named_leaves(inputs) if isinstance(node, fx.Node)}
@@ -81,9 +81,9 @@ class Reader:
                 self.values[node] = ops[-1].result
         return tuple(ops), self._argument(graph.output_node().args[0])
 
-    def conditions(self) -> tuple[str, ...]:
+    def conditions(self) -> tuple[Function, ...]:
         """What the trace assumed of the run-time sizes."""
-        found = [f"{name} == {self._print(expression)}" for name, expression in self._derived.items()]
+        found = [Function("==", (Expression.of(name), self._converted(each))) for name, each in self._derived.items()]
         guards = self._shape_env.guards if self._shape_env else []
         about_gaps = {guard.expr for guard in guards if _asker(guard).name == "check_contiguous_sizes_strides"}
         about_gaps |= {getattr(expression, "reversed", expression) for expression in about_gaps}
@@ -93,7 +93,7 @@ class Reader:
             only_gaps = guard.expr in about_gaps and _asker(guard).filename.startswith(_NOT_THE_MODEL)
             about_strides = getattr(expression, "rel_op", "") == "!=" and (expression.rhs == 1 or only_gaps)
             if not about_strides and expression.free_symbols and expression.free_symbols <= self._symbols.keys():
-                found.append(self._print(expression))
+                found.append(self._converted(expression))
         return tuple(dict.fromkeys(found))
 
     def _input_shape(self, input_name: str, node: fx.Node) -> tuple[Size, ...]:
@@ -102,11 +102,12 @@ class Reader:
             if isinstance(size, int) or (expression := size.node.expr).is_number:
                 shape.append(int(size))
                 continue
-            shape.append(name := self._fresh(f"{identifier(input_name)}_dim{dim}" if dim or self.sizes else "batch"))
+            name = self._fresh(f"{identifier(input_name)}_dim{dim}" if dim or self.sizes else "batch")
+            shape.append(Expression.of(name))
             self.sizes[name] = node.meta.get("largest", {}).get(dim, size.node.hint)
             self._shape_env = size.node.shape_env
             if expression.is_Symbol and expression not in self._symbols:
-                self._symbols[expression] = type(expression)(name, integer=True, positive=True)
+                self._symbols[expression] = name
             else:
                 self._derived[name] = expression
         return tuple(shape)
@@ -156,20 +157,17 @@ class Reader:
         return Value(name, shape, _dtype(fake), None, strides, is_contiguous(fake))  # type: ignore[arg-type]
 
     def _size(self, size: Any) -> Size | None:
-        return size if isinstance(size, int) else self._print(size.node.expr)
+        found = size if isinstance(size, int) else self._converted(size.node.expr)
+        return Expression.of(found) if isinstance(found, Function) else found
 
     def _number(self, number: Any) -> Any:
         """A symbolic number as an argument, or None where it depends on data."""
-        text = None if is_from_data(number) else self._print(number.node.expr)
-        return Code(text, is_size=isinstance(number, torch.SymInt)) if isinstance(text, str) else text
-
-    def _printed(self, expression: Any) -> Any:
-        if expression.is_number:
-            return int(expression) if expression.is_integer else float(expression)
-        if not expression.free_symbols <= self._symbols.keys():
+        if is_from_data(number):
             return None
-        text = str(PythonPrinter().doprint(expression.xreplace(self._symbols)))
-        return text.replace("torch.sym_float", "float")  # sizes are also evaluated where there is no torch
+        return self._size(number) if isinstance(number, torch.SymInt) else self._converted(number.node.expr)
+
+    def _convert(self, expression: Any) -> Any:
+        return from_sympy(expression, self._symbols) if expression.free_symbols <= self._symbols.keys() else None
 
     def _fresh(self, stem: str) -> str:
         name = stem

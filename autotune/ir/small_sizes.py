@@ -4,7 +4,8 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-from autotune.ir.graph import Code, Graph, Op
+from autotune.ir.graph import Graph, Op
+from autotune.ir.sizes import Expression, Function
 
 
 def with_small_sizes_refused(graph: Graph) -> Graph:
@@ -15,11 +16,11 @@ def with_small_sizes_refused(graph: Graph) -> Graph:
         shrunk = replace(graph, sizes={**graph.sizes, name: small})
         its_own = [condition for condition in graph.conditions if graph.sizes_in([condition]) == [name]]
         if not all(_holds(op, shrunk) for op in cuts) and _allows(shrunk, its_own):
-            refusals.append(f"{name} != {small}")
+            refusals.append(Function("!=", (Expression.of(name), small)))
     return replace(graph, conditions=(*graph.conditions, *refusals))
 
 
-def _allows(graph: Graph, conditions: list[str]) -> bool:
+def _allows(graph: Graph, conditions: list[Function]) -> bool:
     try:
         return all(map(graph.largest, conditions))
     except (ArithmeticError, ValueError):
@@ -30,7 +31,7 @@ def _holds(op: Op, graph: Graph) -> bool:
     """Whether the operation gives its traced shape at the graph's sizes."""
 
     def number(argument: Any) -> Any:
-        return graph.largest(argument.text) if isinstance(argument, Code) else argument
+        return graph.largest(argument) if isinstance(argument, Expression) else argument
 
     if len(op.operands) > 1 or not op.operands[0].shape:  # it depends on data, or has nothing to cut
         return True

@@ -8,8 +8,8 @@ from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.region import SECTOR, Region, grow
 from autotune.fusion.space import Knob, Space, Target, Variant
 from autotune.fusion.stage import Stage, StageBuilder
-from autotune.ir.graph import Graph, Op, Size, product
-from autotune.ir.loops.sizes import quotient, times
+from autotune.ir.graph import Graph, Op
+from autotune.ir.sizes import Size, quotient, times
 
 
 def match(op: Op, around: Neighbourhood) -> Stage | None:
@@ -19,7 +19,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     stage = StageBuilder("pointwise", around.graph)
     writer = stage.writer(region.lane, region.outputs, half=region.has_halves)
     sweep = writer.elementwise(region.stores)
-    count = stage.size(product(region.outputs[0].shape))
+    count = stage.size(times(*region.outputs[0].shape))
     parameters = {"sweep": sweep, "count": count, "multiples": list(writer.multiples)}
     if row_length := _transposed_row(region, around.graph):
         parameters["row_length"] = stage.size(row_length)

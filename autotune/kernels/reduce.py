@@ -14,8 +14,8 @@ from autotune.fusion.stage import Stage, StageBuilder
 from autotune.ir.graph import Op
 from autotune.ir.loops.passes import Access, Pass
 from autotune.ir.loops.scalars import ROW, STEP
-from autotune.ir.loops.sizes import known_factor, times
 from autotune.ir.pointwise import HALF_TYPES, HALVES
+from autotune.ir.sizes import Expression, known_factor, times
 
 KNOBS = {
     "THREADS": (64, 128, 256, 512, 1024),
@@ -44,7 +44,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     writer = stage.writer(region.lane, region.outputs, half=region.has_halves)
     settlements = writer.settlements(region.stores)
     streaming, keeping = (writer.passes(region.stores, keeping=keeps) for keeps in (False, True))
-    unsure = isinstance(packed, str) and known_factor(packed) % writer.widest_pack
+    unsure = isinstance(packed, Expression) and known_factor(packed) % writer.widest_pack
     parameters = {
         "settlements": settlements,
         "streaming": streaming,
@@ -53,7 +53,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "lane": region.lane,
         **{name: stage.size(size) for name, size in extents.items()},
         "largest": {name: max(1, around.graph.largest(size)) for name, size in extents.items()},
-        "length_varies": isinstance(extents["length"], str),
+        "length_varies": isinstance(extents["length"], Expression),
         "widest_pack": math.gcd(writer.widest_pack, packed if isinstance(packed, int) else 0),
         "multiples": [*writer.multiples, *([stage.size(packed)] if unsure else [])],
         "rows_share_an_operand": any(ROW not in place.variables for place in region.places),

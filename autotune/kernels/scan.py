@@ -10,8 +10,9 @@ from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import Knob, Space, Target, Variant, at_most
 from autotune.fusion.stage import Stage, StageBuilder
-from autotune.ir.graph import Graph, Op, Size, Value, product
+from autotune.ir.graph import Graph, Op, Value
 from autotune.ir.pointwise import FLOATS, HALVES, STORAGE_TYPES, expression
+from autotune.ir.sizes import Size, times
 
 IDENTITIES = {"cumsum": 0.0, "cumprod": 1.0, "logcumsumexp": -math.inf, "cummax": -math.inf, "cummin": math.inf}
 VIEWS = {"slice", "narrow", "select", "unsqueeze", "squeeze", "view", "reshape", "expand", "alias"}
@@ -63,7 +64,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     if outside:
         outside[-1] = replace(outside[-1], result=replace(finished, name=last.result.name))
 
-    extents = {"outer": product(shape[:dim]), "length": shape[dim], "inner": product(shape[dim + 1 :])}
+    extents = {"outer": times(*shape[:dim]), "length": shape[dim], "inner": times(*shape[dim + 1 :])}
     rows = extents["inner"] == 1
     contiguous = [shape[dim]] if rows else shape[dim + 1 :]
     after = Chain([*outside, *epilogue.ops], epilogue.result, value if outside else last.result)

@@ -26,8 +26,9 @@ from autotune.fusion.space import (
 )
 from autotune.fusion.stage import Stage, StageBuilder
 from autotune.fusion.windows import Window, windows_of, zero_padding
-from autotune.ir.graph import Op, Size, Value, product
+from autotune.ir.graph import Op, Value
 from autotune.ir.pointwise import FLOATS, HALVES
+from autotune.ir.sizes import Expression, Size, quotient, times
 
 FUNCTION = re.compile(r"aten\.(adaptive_)?(max_pool|avg_pool|conv)([123])d(?:_with_indices)?\.(?:default|padding)")
 KINDS = {"max_pool": "max", "avg_pool": "average", "conv": "convolution"}
@@ -71,7 +72,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     for name in ("weight", "bias"):
         if given.get(name) is not None:
             stage.tensor(name, given[name])
-    missing, images, channels = (1,) * (3 - rank), product(shape[: -rank - 1]), shape[-rank - 1]
+    missing, images, channels = (1,) * (3 - rank), times(*shape[: -rank - 1]), shape[-rank - 1]
     extents = zip(AXES, [Window()] * (3 - rank) + windows, missing + sizes, missing + shape[-rank:], strict=True)
     axes = {
         name: {
@@ -95,7 +96,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "channels": stage.size(channels),
         "largest_images": max(1, around.graph.largest(images)),
         "largest_channels": max(1, around.graph.largest(channels)),
-        "multiplier": 1 if channels == x.shape[-rank - 1] else int(channels) // int(x.shape[-rank - 1]),
+        "multiplier": quotient(channels, x.shape[-rank - 1]) or 1,
         "has_bias": given.get("bias") is not None,
         "counts_padding": bool(given.get("count_include_pad")),
         "divisor": given.get("divisor_override") or 0,
@@ -115,7 +116,7 @@ def _is_depthwise(op: Op, rank: int) -> bool:
 def _adaptive_window(size: Size, out: Size) -> Window:
     if size == out:
         return Window()
-    if isinstance(size, str) or isinstance(out, str) or 0 in (size, out):
+    if isinstance(size, Expression) or isinstance(out, Expression) or 0 in (size, out):
         return Window(kernel=0, adaptive=True)
     if size % out == 0:
         return Window(size // out, size // out)

@@ -34,7 +34,7 @@ def of_plan(plan: Plan, spaces: Mapping[str, Space]) -> Report:
             "variants": variants[names[stage.key]],
             "ops": stage.op_names,
             "replaces": [op.result.name for op in stage.ops],
-            "output": list(stage.output.shape),
+            "output": [size if isinstance(size, int) else str(size) for size in stage.output.shape],
             "configs": counts[names[stage.key]],
             "launches": stage.launches,
         }

@@ -189,13 +189,13 @@ def test_an_assignment_to_data_is_refused():
 
 @pytest.mark.parametrize("forward", ["x[-2:].sum(0)", "x * (2 if x.shape[0] == 1 else 3)"])
 def test_a_batch_of_one_that_the_trace_does_not_hold_for_is_refused(forward):
-    assert "batch != 1" in plan_of(problem_of(forward, "torch.rand(3, 4)")).tuned.graph.conditions
+    assert "batch != 1" in map(str, plan_of(problem_of(forward, "torch.rand(3, 4)")).tuned.graph.conditions)
 
 
 def test_a_slice_may_reach_the_end_of_its_source():
     inputs = "torch.rand(2, 3 + int(torch.randint(0, 6, (), device='cpu')))"
     problem = problem_of("x[:, None] + self.f.weight[:, : x.shape[1]].contiguous()", inputs, "self.f = nn.Linear(8, 3)")
-    assert plan_of(problem).tuned.graph.conditions == ("x_dim1 <= 8",)
+    assert list(map(str, plan_of(problem).tuned.graph.conditions)) == ["x_dim1 <= 8"]
 
 
 def test_stages_that_share_a_kernel_take_the_same_sizes():

@@ -1,24 +1,53 @@
 """The arithmetic of sizes and indices, on which views and vector loads rest."""
 
 import itertools
+import math
+import operator
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from autotune.ir.from_sympy import from_sympy
 from autotune.ir.loops.index import Index, flattened, unflattened
-from autotune.ir.loops.sizes import plus, quotient, times
+from autotune.ir.sizes import Expression, Function, plus, quotient, symbols_in, times, value_at
+
+H, W = map(Expression.of, "hw")
 
 
 def test_sizes_are_compared_as_polynomials():
-    assert times("(-2) + h", "2*w") == plus("2*h*w", "-4*w")
-    assert quotient(times("h - 2", "w - 2", 6), "2*w - 4") == plus("3*h - 6")
-    assert quotient("6 * batch", 4) is None and quotient("batch // 2", "batch") is None
+    assert times(plus(-2, H), times(2, W)) == plus(times(2, H, W), times(-4, W))
+    assert quotient(times(plus(H, -2), plus(W, -2), 6), plus(times(2, W), -4)) == plus(times(3, H), -6)
+    assert quotient(times(6, H), 4) is None and quotient(Expression.of(Function("//", (H, 2))), H) is None
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "(h - 3) * (w + 1) ** 2 - h",
+        "-(h // 2) * w + (h + 1) % 3",
+        "torch.sym_max(h - 9, 0) - torch.sym_min(w, 5)",
+        "math.floor(h * 1.5) + math.ceil(w / 4) + round(h / 3)",
+        "torch.sym_sqrt(torch.sym_float(h)) / (1 - w) ** 2",
+        "torch.sym_not((h > 9) & ((w != 4) | (h % 2 == 0)))",
+    ],
+)
+def test_a_symbolic_number_and_its_source_have_pythons_value(formula):
+    env = ShapeEnv()
+    sizes = {name: env.create_unbacked_symint() for name in "hw"}
+    names = {size.node.expr: name for name, size in sizes.items()}
+    ours = from_sympy(eval(formula, globals(), sizes).node.expr, names)
+    assert symbols_in([ours]) == {"h", "w"}
+    for at in ({"h": 7, "w": 4}, {"h": 12, "w": 9}, {"h": 11, "w": 4}):
+        wanted = pytest.approx(eval(formula, globals(), at))
+        assert value_at(ours, at) == wanted and eval(repr(ours), {"math": math, "operator": operator}, at) == wanted
 
 
 def test_a_reshape_and_its_inverse_cancel():
-    flat = Index.variable("row", "batch * 8") * 96 + Index.variable("k", 96)
-    assert flattened(unflattened(flat, ("batch", 32, 4, 6)), ("batch", 32, 4, 6)) == flat
+    flat = Index.variable("row", times(H, 8)) * 96 + Index.variable("k", 96)
+    assert flattened(unflattened(flat, (H, 32, 4, 6)), (H, 32, 4, 6)) == flat
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)

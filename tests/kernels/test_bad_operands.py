@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune.ir.loops.index import Bound, Index, meets_all, unflattened
-from autotune.ir.loops.sizes import times
+from autotune.ir.sizes import times
 from tests.helpers.harness import Export, plan_of, problem_of
 
 INPUTS = "torch.randn(3, 5, 9), torch.randint(0, 9, (3, 5))"

@@ -112,10 +112,10 @@ def test_best_known_configurations_keep_the_types_apart(tmp_path):
 @pytest.mark.parametrize(
     ("family", "forward", "key"),
     [
-        ("pointwise", "x.relu() + 1", "715126dabf3241fc4f97"),
-        ("reduce", "x.softmax(-1)", "89105c325e43b51aabb2"),
-        ("scan", "(x * 2).cumsum(1)", "cda4f7882d79c23c0d99"),
-        ("window", "F.max_pool1d(x, 3)", "607fedb2a3366474227e"),
+        ("pointwise", "x.relu() + 1", "9eef189e0557c80d3c16"),
+        ("reduce", "x.softmax(-1)", "1aca0b33d5a705892aa6"),
+        ("scan", "(x * 2).cumsum(1)", "4285da36328ba4298fe5"),
+        ("window", "F.max_pool1d(x, 3)", "82812804688783375ed9"),
     ],
 )
 def test_a_stage_has_the_same_key_in_every_process(family, forward, key):

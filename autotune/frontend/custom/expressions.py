@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.frontend.custom.template import Template
-from autotune.ir.graph import Size, Value, product
+from autotune.ir.graph import Value
+from autotune.ir.sizes import Size, times
 
 FUNCTIONS = {"cdiv": lambda a, b: -(-a // b), "min": min, "max": max}
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod, ast.USub, ast.Constant)
@@ -45,7 +46,7 @@ class Scope:
         """Nested by name. None stands for a size that is only known at run time."""
         root: dict[str, Any] = {}
         described = {
-            name: {"shape": list(map(_fixed, value.shape)), "numel": _fixed(product(value.shape))}
+            name: {"shape": list(map(_fixed, value.shape)), "numel": _fixed(times(*value.shape))}
             for name, value in self.tensors.items()
         }
         for name, leaf in {**self.numbers, **described}.items():
@@ -85,7 +86,7 @@ class Scope:
         if measured and measured[1] in self.tensors:
             shape = self.tensors[measured[1]].shape
             if measured[2] is None:
-                return str(size(product(shape)))
+                return str(size(times(*shape)))
             if -len(shape) <= int(measured[2]) < len(shape):
                 return str(size(shape[int(measured[2])]))
             raise self.template.mistake(text, f"{measured[1]} has {len(shape)} dimensions, so there is no {name}.")

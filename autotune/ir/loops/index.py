@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations, permutations
 
-from autotune.ir.graph import Size, Value
-from autotune.ir.loops.sizes import at_most, is_negative, minus, plus, quotient, times
+from autotune.ir.graph import Value
+from autotune.ir.sizes import Size, at_most, is_negative, minus, plus, quotient, times
 
 Spelling = Callable[[Size | Value], str]  # in C++
 

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from autotune.ir.graph import Code, Size
 from autotune.ir.loops.lazy import Lazy, Point, apply, cast, common_shape, constant, looked_up, placed, positions
 from autotune.ir.loops.rules import Call, rule
 from autotune.ir.loops.scalars import UnfusableError
-from autotune.ir.loops.sizes import is_negative, minus, plus, quotient, times
+from autotune.ir.sizes import Expression, Function, Size, is_negative, minus, plus, quotient, times
 
 
 @rule("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze ravel contiguous alias detach")
@@ -74,13 +73,15 @@ def _scatter(call: Call) -> Lazy:
     start, part = _from_front(call.get("index", call.get("start")) or 0, x.shape[dim]), cast(call.src, x.dtype)
     if call.name == "select_scatter":
         part = part.reshaped([*part.shape[:dim], 1, *part.shape[dim:]])
-    if not isinstance(step, int) or not isinstance(start, int) and step != 1:
+    if not isinstance(step, int):
         raise UnfusableError
     each = [step if other == dim else 1 for other in range(len(x.shape))]
     covered = placed(_repeated(part, [1] * len(each), each), dim, start, x)
     if step == 1:
         return covered
-    choice = f"{{0}} % {step} == {int(start) % step} ? {{1}} : {{2}}"
+    if not isinstance(start, int):
+        raise UnfusableError
+    choice = f"{{0}} % {step} == {start % step} ? {{1}} : {{2}}"
     return apply(choice, positions(x.shape, dim), covered, x, dtype=x.dtype)
 
 
@@ -95,8 +96,8 @@ def _pieces(call: Call) -> list[Lazy]:
         lengths = [min(each, size - start) for start in range(0, size, each)]
     elif call.name == "chunk" and (share := quotient(size, call.chunks)):
         lengths = [share] * call.chunks
-    elif call.name == "chunk" and call.chunks == 2 and isinstance(size, str) and size.isidentifier():
-        first = plus(f"(1 + {size}) // 2")  # as the trace spells it, which also requires that there are two
+    elif call.name == "chunk" and call.chunks == 2 and isinstance(size, Expression) and size.name:
+        first = Expression.of(Function("//", (plus(size, 1), 2)))  # as the trace has it, which also requires two
         lengths = [first, minus(size, first)]
     else:
         raise UnfusableError
@@ -372,9 +373,7 @@ def _full(shape: Sequence[Size], value: Any, dtype: str) -> Lazy:
 
 
 def _size(argument: Any) -> Size:
-    if isinstance(argument, Code) and argument.is_size:
-        return plus(argument.text)
-    if not isinstance(argument, int):
+    if not isinstance(argument, int | Expression):
         raise UnfusableError
     return argument
 
@@ -383,7 +382,7 @@ def _from_front(position: Any, size: Size) -> Size:
     if not is_negative(start := _size(position)):
         return start
     start = plus(size, start)
-    return max(0, start) if isinstance(start, int) else plus(f"max(0, {start})")
+    return max(0, start) if isinstance(start, int) else Expression.of(Function("max", (0, start)))
 
 
 def _listed(dims: int | list[int]) -> list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from autotune.ir.graph import Code, Size, Value
+from autotune.ir.graph import Value
 from autotune.ir.loops.index import Bound, Index, Place, flattened, meets_all, unflattened
 from autotune.ir.loops.scalars import (
     CHECKED,
@@ -21,14 +21,14 @@ from autotune.ir.loops.scalars import (
     Scalar,
     UnfusableError,
 )
-from autotune.ir.loops.sizes import plus, times
 from autotune.ir.pointwise import HALVES, STORAGE_TYPES, computed_type, float_literal
+from autotune.ir.sizes import Expression, Size, times
 
 Shape = tuple[Size, ...]
 Indices = tuple[Index, ...]
 
 MAX_INDEX_LENGTH = 32
-UNKNOWN = "unknown"  # a size of which nothing can be proved
+UNKNOWN = Expression.of("unknown")  # a size of which nothing can be proved
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Lazy:
         return tuple(sorted({dim % len(self.shape) for dim in given})) if self.shape else ()
 
     def count(self, dims: int | Sequence[int] | None, dtype: str = "float32") -> "Lazy":
-        return constant(Code(str(times(*(self.shape[dim] for dim in self.dims(dims)))), is_size=True), dtype)
+        return constant(times(*(self.shape[dim] for dim in self.dims(dims))), dtype, is_size=True)
 
     def statistic(self, reducer: str, result: str, dims: Any, dtype: str = "float32") -> "Lazy":
         """The dimensions stay, with a size of 1."""
@@ -198,7 +198,7 @@ class Check:
 
 
 def in_memory(value: Value) -> Lazy:
-    shape, dtype = canonical(value.shape), computed_type(value.dtype)
+    shape, dtype = value.shape, computed_type(value.dtype)
     if value.constant is not None:
         return constant(value.constant, dtype if dtype in STORAGE_TYPES else "float32").rounded(value.dtype)
 
@@ -210,11 +210,11 @@ def in_memory(value: Value) -> Lazy:
     return Lazy(shape, dtype, element, stored=value)
 
 
-def constant(number: float | Code, dtype: str | None = "float32") -> Lazy:
+def constant(number: float | Expression, dtype: str | None = "float32", *, is_size: bool = False) -> Lazy:
     """A Python number or a run-time size, as a float or else as an integer."""
     dtype = "float32" if dtype == "float32" else "int64"
-    if isinstance(number, Code) and number.is_size:
-        code, size = "float({0})" if dtype == "float32" else "{0}", Index(constant=plus(number.text))
+    if isinstance(number, Expression) or (is_size and isinstance(number, int)):
+        code, size = "float({0})" if dtype == "float32" else "{0}", Index(constant=number)
         return Lazy((), dtype, lambda point: point.loop.scalar(code, dtype, size))
     if not isinstance(number, int | float) or (dtype != "float32" and not abs(number) < 2**63):
         raise UnfusableError
@@ -297,7 +297,3 @@ def common_shape(tensors: Sequence[Lazy]) -> Shape:
     rank = max(len(tensor.shape) for tensor in tensors)
     padded = [(1,) * (rank - len(tensor.shape)) + tensor.shape for tensor in tensors]
     return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded, strict=True))
-
-
-def canonical(shape: Sequence[Size]) -> Shape:
-    return tuple(plus(size) for size in shape)

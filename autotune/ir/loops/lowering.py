@@ -8,7 +8,7 @@ from typing import Any
 
 from autotune.ir.graph import Op, Value, counts_a_batch
 from autotune.ir.loops import layouts, losses, products, statistics  # noqa: F401  they fill RULES
-from autotune.ir.loops.lazy import Check, Lazy, Point, apply, canonical, cast, constant, in_memory
+from autotune.ir.loops.lazy import Check, Lazy, Point, apply, cast, constant, in_memory
 from autotune.ir.loops.rules import RULES, Call
 from autotune.ir.loops.scalars import Scalar, UnfusableError
 from autotune.ir.pointwise import (
@@ -110,7 +110,7 @@ def _pointwise(op: Op, code: str, arguments: Mapping[str, Any]) -> Lazy:
     operands = [operand(name, argument) for name, argument in given.items()] or [constant(0)]
     if dtype == "bool":  # PyTorch compares in the tensors' type: 0.1 in bfloat16 equals 0.1
         operands = [each.rounded(_common_float(op)) for each in operands]
-    return apply(positional, *operands, dtype=dtype).broadcast(canonical(op.result.shape))
+    return apply(positional, *operands, dtype=dtype).broadcast(op.result.shape)
 
 
 def _by_nonzero(quotient: Lazy, op: Op, divisor: Any) -> Lazy:
@@ -130,7 +130,7 @@ def _common_float(op: Op) -> str | None:
 def _named(result: Lazy, op: Op) -> Lazy:
     if len(result.shape) != len(op.result.shape):
         raise UnfusableError
-    return replace(_noted(result, op.name), shape=canonical(op.result.shape))
+    return replace(_noted(result, op.name), shape=op.result.shape)
 
 
 def _noted(result: Lazy, note: str) -> Lazy:

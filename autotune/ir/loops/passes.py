@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from autotune.ir.graph import Size, Value
+from autotune.ir.graph import Value
 from autotune.ir.loops.index import Place
 from autotune.ir.loops.scalars import DIFFERENCE, EXPONENTIAL, QUOTIENT, STEP, Scalar, needed_for
-from autotune.ir.loops.sizes import known_factor
 from autotune.ir.pointwise import HALF_TYPES, RESULT_TYPES, STORAGE_TYPES
+from autotune.ir.sizes import Size, known_factor
 
 # The first is never fused with a product before it, so that a value less its own maximum is 0.
 _BY_A_STATISTIC = {DIFFERENCE: "__fsub_rn({0}, {1})", QUOTIENT: "divide_by_shared({0}, {1})"}
@@ -139,7 +139,7 @@ class Writer:
         step, multiples = place.along(self.lane) if packed and self.lane else (None, [1])
         fixed = [size for size in multiples if isinstance(size, int)]
         pack = math.gcd(self.widest_pack, *fixed) if step in (0, 1) else 1
-        unsure = sorted({str(size) for size in multiples if known_factor(size) % pack})
+        unsure = sorted({size for size in multiples if known_factor(size) % pack}, key=str)
         self.multiples.update(dict.fromkeys(map(self.size, unsure)))
         return Access(
             self.name(scalar),

@@ -3,12 +3,11 @@
 import operator
 from functools import reduce
 
-from autotune.ir.graph import Size
 from autotune.ir.loops.layouts import permuted
 from autotune.ir.loops.lazy import Lazy, apply, cast
 from autotune.ir.loops.rules import Call, rule
 from autotune.ir.loops.scalars import UnfusableError
-from autotune.ir.loops.sizes import times
+from autotune.ir.sizes import Size, times
 
 
 @rule("outer")

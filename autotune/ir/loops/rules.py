@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from autotune.ir.graph import Op
-from autotune.ir.loops.lazy import Check, Lazy, canonical
+from autotune.ir.loops.lazy import Check, Lazy
 from autotune.ir.loops.scalars import UnfusableError
 from autotune.ir.pointwise import computed_type
 
@@ -15,7 +15,7 @@ class Call:
     self: Lazy
 
     def __init__(self, op: Op, arguments: Mapping[str, Any]) -> None:
-        self.name, self.result_shape = op.name, canonical(op.result.shape)
+        self.name, self.result_shape = op.name, op.result.shape
         self.stored_dtype, self.result_dtype = op.result.dtype, computed_type(op.result.dtype)
         self.arguments, self.get = list(arguments.values()), arguments.get
         self.checks: list[Check] = []

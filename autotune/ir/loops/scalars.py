@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.ir.graph import Size
 from autotune.ir.loops.index import Bound, Index, Place
 from autotune.ir.pointwise import HALVES, STORAGE_TYPES
+from autotune.ir.sizes import Size
 
 ROW, STEP = "row", "k"  # the variables of a loop with statistics: which row, and where in it
 MAX_SCALARS = 8000

@@ -7,8 +7,8 @@ from typing import Any
 from autotune.ir.loops.lazy import Lazy, apply, cast
 from autotune.ir.loops.rules import Call, rule
 from autotune.ir.loops.scalars import FINITE_MEAN, TOTAL, UnfusableError
-from autotune.ir.loops.sizes import quotient, times
 from autotune.ir.pointwise import HALVES, STORAGE_TYPES
+from autotune.ir.sizes import quotient, times
 
 FLOAT32_EPSILON = 2.0**-23
 

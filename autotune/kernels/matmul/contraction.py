@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from autotune.ir.graph import Op, Size, Value
+from autotune.ir.graph import Op, Value
 from autotune.ir.loops.index import Index, Place, unflattened
-from autotune.ir.loops.lazy import Point, canonical, in_memory
+from autotune.ir.loops.lazy import Point, in_memory
 from autotune.ir.loops.lowering import lower
 from autotune.ir.loops.scalars import Loop
-from autotune.ir.loops.sizes import times
+from autotune.ir.sizes import Size, times
 
 OPERANDS: dict[str, tuple[Any, ...]] = {
     "matmul": ("self", "other", None),
@@ -32,7 +32,7 @@ class Factor:
     @property
     def sizes(self) -> dict[Hashable, Size]:
         """The size of each label, without those along which the factor is broadcast."""
-        return {label: size for label, size in zip(self.labels, canonical(self.value.shape), strict=True) if size != 1}
+        return {label: size for label, size in zip(self.labels, self.value.shape, strict=True) if size != 1}
 
 
 @dataclass(frozen=True)

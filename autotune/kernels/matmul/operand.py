@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from autotune.fusion.stage import StageBuilder
-from autotune.ir.graph import Op, Size
+from autotune.ir.graph import Op
 from autotune.ir.loops.index import Digit, Index, Place
-from autotune.ir.loops.sizes import is_negative, known_factor
 from autotune.ir.pointwise import HALVES
+from autotune.ir.sizes import Size, is_negative, known_factor
 from autotune.kernels.matmul.contraction import Contraction
 
 SIDES = ("left", "right")

@@ -9,7 +9,8 @@ from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import Knob, Space, Target, Variant
 from autotune.fusion.stage import Stage, StageBuilder
-from autotune.ir.graph import Op, product
+from autotune.ir.graph import Op
+from autotune.ir.sizes import times
 from autotune.kernels.families import TEMPLATES
 
 FOLDER = TEMPLATES / "faulty"
@@ -20,7 +21,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         return None
     stage = StageBuilder("faulty", around.graph)
     stage.tensor("x", op.arguments["self"])
-    return stage.finish([op], {"count": stage.size(product(op.result.shape)), "folder": str(FOLDER)})
+    return stage.finish([op], {"count": stage.size(times(*op.result.shape)), "folder": str(FOLDER)})
 
 
 def space(stage: Stage, target: Target) -> Space:
