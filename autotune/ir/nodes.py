@@ -91,7 +91,7 @@ def owners_in(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     owners: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
         maker = node.args[0] if node.target is operator.getitem else node
-        sources = written_by(maker) or (maker.all_input_nodes if is_view(node) else [])
+        sources = written_by(maker) or (maker.all_input_nodes if is_view(node) and not _changes_device(node) else [])
         matching = [each for each in sources if _storages([each]) & _storages([node])] if len(sources) > 1 else []
         owners[node] = owners[(matching or sources)[0]] if sources else node
     return owners
@@ -100,6 +100,11 @@ def owners_in(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
 def written_in(owners: Mapping[fx.Node, fx.Node]) -> set[fx.Node]:
     """The owners of the memory that a graph changes."""
     return {owners[target] for node in owners for target in (*written_by(node), *updated_by(node))}
+
+
+def _changes_device(node: Any) -> bool:
+    """An export makes all its tensors on one device, so that this moves no data there. For the model it is a copy."""
+    return name_of(node) in ("to", "type_as") and node.meta["val"].device != node.args[0].meta["val"].device
 
 
 def _storages(nodes: Iterable[fx.Node]) -> set[int]:

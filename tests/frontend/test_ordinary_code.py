@@ -45,6 +45,13 @@ def test_a_plan_for_a_gpu_is_that_for_the_cpu_and_leaves_the_gpu_alone():
     assert for_gpu.replace("'cuda'", "'cpu'") == for_cpu and torch.cuda.is_initialized() == was_initialised
 
 
+def test_a_write_to_what_was_moved_to_the_gpu_leaves_its_source_alone():
+    forward = "made = torch.ones(8)\ny = made.to(x.device)\ny[1:] += x[0, 1:]\nreturn y, made"
+    plan = plan_of(problem_of(forward, ROWS), "cuda")
+    assert [value.name for value in plan.tuned.graph.outputs][1] == "ones"
+    assert not any(op.mutates for op in plan.tuned.graph.ops)
+
+
 def test_autocast_can_be_switched_off(device):
     forward = (
         "with torch.autocast(x.device.type, enabled=False):\n    return (x.float()[..., None] * self.f.bias).cos()"

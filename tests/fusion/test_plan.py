@@ -176,7 +176,7 @@ def test_a_write_through_a_view_of_a_transposed_result_is_fused():
 
 def test_lists_of_indices_keep_their_values_at_any_batch():
     export = Export(
-        problem_of("y = x.data.msort()\ny[:, [0, 2]] = x[[0], [1, 3]]\nreturn y", "torch.rand(3, 4)"), "cpu"
+        problem_of("y = x.data.msort()\ny[:, [0, 2]] = x[[0], [1, 3]]\nreturn y * 2", "torch.rand(3, 4)"), "cpu"
     )
     export.agrees()
     export.agrees(export.inputs[0][:1])

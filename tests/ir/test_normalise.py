@@ -110,7 +110,7 @@ def test_torch_export_and_aot_autograd_give_the_same_stages(name, training):
 
 def test_those_models_meet_every_family():
     stages = (stage for name in MODELS for stage in cover(by_export(*loaded(name)), families()).stages)
-    assert {template for stage in stages for template in stage.by_template} >= families().keys() - {"custom"}
+    assert {stage.template for stage in stages} >= families().keys() - {"custom"}
 
 
 @torch.no_grad()
