@@ -6,7 +6,6 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -22,13 +21,13 @@ from autotune.errors import InputError
 from autotune.frontend.lost_arguments import keeping_arguments
 from autotune.ir.fakes import Fakes, aten
 from autotune.ir.graph import map_leaves
+from autotune.ir.nodes import is_models_file
 from autotune.ir.reader import CUMULATIVE
 from autotune.ir.recorder import Recorder
 from autotune.runtime.layouts import dense_strides
 
 MAX_OPERATIONS = 20_000
 Varying = Mapping[int, Mapping[int, int]]  # for a tensor, counted among the inputs: the largest size of each dimension
-_NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 _DATA: Any = torch.Tensor.data
 
 
@@ -125,7 +124,7 @@ class FakeCall(TorchFunctionMode):
         origin: dict[str, Any] = {}
         while frame and len(origin) < 2:
             code = frame.f_code
-            if not code.co_filename.startswith(_NOT_THE_MODEL):
+            if is_models_file(code.co_filename):
                 origin.setdefault("stack_trace", f'File "{code.co_filename}", line {frame.f_lineno}')
             if code.co_name == "forward" and code.co_argcount:
                 layer = self._layers.get(id(frame.f_locals.get(code.co_varnames[0])))

@@ -183,7 +183,8 @@ def _trace_for_any_batch(
     if "batch" not in several.graph.sizes:
         return (trace(inputs, varying) if batch == 1 else several), []
     single = attempt(with_batch(inputs, 1))
-    if single and _same_work(several.graph.as_traced.ops, single.ops()) and _NOT_ONE not in several.graph.conditions:
+    is_refused = not several.graph.allows("batch", 1) if batch == 1 else _NOT_ONE in several.graph.conditions
+    if single and not is_refused and _same_work(several.graph.as_traced.ops, single.ops()):
         return several, []
     if batch == 1 and (single or not may_refuse_them):
         return trace(inputs, varying), []

@@ -13,7 +13,6 @@ import sys
 import types
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy
@@ -22,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from autotune.frontend.problem.loaded import PROBLEM_MODULE
 from autotune.ir.graph import attribute_path
+from autotune.ir.nodes import OUR_FOLDER, TORCH_FOLDER, is_models_file
 from autotune.runtime.guards import ABSENT, variable
 
 REGISTRIES = ("_modules", "_parameters", "_buffers")
@@ -30,9 +30,7 @@ CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _DERIVED = ("_flat_weights", "_flat_weight_refs")
 _UNWATCHED = (type(None), int, float, complex, str, bytes, torch.Tensor, logging.Logger, types.BuiltinFunctionType)
 _SETTINGS = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype)
-_TORCH = str(Path(torch.__file__).parent) + os.sep
-_LAYERS = (f"{_TORCH}nn{os.sep}", f"{_TORCH}ao{os.sep}")
-_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_LAYERS = (f"{TORCH_FOLDER}nn{os.sep}", f"{TORCH_FOLDER}ao{os.sep}")
 _GETENV = os.environ.__getitem__.__code__
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -92,7 +90,7 @@ class PythonState(TorchFunctionMode):
         was_recording, caller = self._is_recording, sys._getframe(1).f_code
         self._record(False)  # the tracer works in here
         try:
-            if not caller.co_filename.startswith((_TORCH, _PACKAGE)):
+            if is_models_file(caller.co_filename):
                 name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
                 self.tensor_queries.add("device.type" if name == "device" and "type" in caller.co_names else name)
             return func(*args, **(kwargs or {}))
@@ -170,7 +168,7 @@ class PythonState(TorchFunctionMode):
         kind.__getattribute__ = __getattribute__
 
     def _on_read(self, owner: Any, name: str, reader: str) -> None:
-        is_incidental = reader.startswith(_TORCH) and (name == "__dict__" or not reader.startswith(_LAYERS))
+        is_incidental = reader.startswith(TORCH_FOLDER) and (name == "__dict__" or not reader.startswith(_LAYERS))
         if is_incidental or name in _DERIVED:
             return
         each = self.watched[id(owner)]
@@ -190,11 +188,11 @@ class PythonState(TorchFunctionMode):
             self._is_recording = True
         elif event == "call" and code is _GETENV and self._is_asked_by_user(frame):
             self.settings[f"os.environ.get({frame.f_locals['key']!r})"] = os.environ.get(frame.f_locals["key"])
-        elif event != "c_call" or code.co_filename.startswith(_PACKAGE):
+        elif event != "c_call" or code.co_filename.startswith(OUR_FOLDER):
             return
         elif callee is torch.set_autocast_enabled:  # it acts on one kind of device
             self.tensor_queries.add("autocast")
-        elif code.co_filename.startswith(_TORCH):
+        elif code.co_filename.startswith(TORCH_FOLDER):
             return
         elif callee in _SETTINGS:
             self.settings[f"torch.{callee.__name__}()"] = callee()

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_flatten
 
 from autotune.frontend.assumptions import assumptions_of
+from autotune.frontend.comparisons import noting_comparisons
 from autotune.frontend.fake_call import FakeCall, Varying
 from autotune.frontend.plan import Forward
 from autotune.frontend.python_state import PythonState, StateError
@@ -18,6 +19,8 @@ from autotune.ir.graph import Graph, Op, attribute_path, map_leaves
 from autotune.ir.normalise import graph_of
 from autotune.ir.reader import Reader
 from autotune.runtime.guards import ABSENT
+
+_TRAIN = torch.nn.Module.train
 
 
 class Trace:
@@ -39,7 +42,7 @@ class Trace:
         self._inputs = dict(zip(self._examples, placeholders, strict=True))
         forward, (given, structure) = model.forward, tree_flatten(call.inputs)
         self._state = PythonState(model, list(sources))
-        with call.running(), self._state:
+        with call.running(), noting_comparisons() as self._comparisons, self._state:
             result = forward(*call.inputs)
         self._assignments = self._state.undo_assignments()
         left, structure_left = tree_flatten(call.inputs)
@@ -55,7 +58,7 @@ class Trace:
     @property
     def depends_on_mode(self) -> bool:
         """Whether train() or eval() could make forward do something else."""
-        is_overridden = any(type(each).train is not torch.nn.Module.train for each in self._model.modules())
+        is_overridden = any(getattr(each.train, "__func__", None) is not _TRAIN for each in self._model.modules())
         return is_overridden or any("training" in each.read for each in self._state.watched.values())
 
     def ops(self) -> tuple[Op, ...]:
@@ -64,7 +67,8 @@ class Trace:
 
     @cached_property
     def graph(self) -> Graph:
-        return graph_of(self._call.recorder.graph, self._inputs, self._call.state, training=self._model.training)
+        traced, state = self._call.recorder.graph, self._call.state
+        return graph_of(traced, self._inputs, state, training=self._model.training, comparisons=self._comparisons)
 
     def forward(self) -> Forward:
         """Only while the model is in the mode of the trace."""

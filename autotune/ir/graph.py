@@ -93,6 +93,13 @@ class Graph:
     def largest(self, size: Size | Function) -> int:
         return int(value_at(size, self.sizes))
 
+    def allows(self, name: str, size: int) -> bool:
+        """Whether the conditions on that run-time size alone hold at this value of it."""
+        try:
+            return all(value_at(each, {name: size}) for each in self.conditions if symbols_in([each]) == {name})
+        except (ArithmeticError, ValueError):
+            return True
+
     def sizes_in(self, numbers: Iterable[Any]) -> list[str]:
         """The run-time sizes on which they depend, in the graph's order."""
         return list(filter(symbols_in(numbers).__contains__, self.sizes))

@@ -1,8 +1,10 @@
 """Questions about the nodes of a torch.fx graph of ATen: their arguments, and which share memory."""
 
 import operator
+import os
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +14,12 @@ from autotune.ir.fakes import storage_of
 from autotune.ir.graph import leaves_of
 
 ORIGIN = ("nn_module_stack", "stack_trace")  # what a node's `meta` says of where it comes from
+TORCH_FOLDER, OUR_FOLDER = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}"
+
+
+def is_models_file(path: str) -> bool:
+    """Whether code in that file is the model's, or a library's that it is made of, and not PyTorch's or ours."""
+    return not path.startswith((TORCH_FOLDER, OUR_FOLDER))
 
 
 def name_of(node: fx.Node) -> str:

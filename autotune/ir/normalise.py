@@ -1,6 +1,6 @@
 """The way into the core: from a torch.fx graph of ATen, with its inputs and state, to a Graph."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import fx
@@ -20,13 +20,19 @@ LONGEST_FUSED_LOOP = 64  # no stage has more loads and stores for an element
 
 
 def graph_of(
-    traced: fx.Graph, inputs: Mapping[str, Any], state: Mapping[str, fx.Node | None], *, training: bool
+    traced: fx.Graph,
+    inputs: Mapping[str, Any],
+    state: Mapping[str, fx.Node | None],
+    *,
+    training: bool,
+    comparisons: Iterable[tuple[Any, str, Any]] = (),
 ) -> Graph:
     """`traced` comes from torch.export, AOTAutograd or a Recorder, with a fake result on each node. It is changed.
 
     `inputs` holds forward's arguments by name, with a placeholder for each tensor, whose fake is the example. A
     placeholder's `meta["largest"]` may map dimensions to the largest size that they will have. `state` holds the
     placeholders of the parameters and buffers, by their paths, with None for those that the graph leaves out.
+    `comparisons` of sizes, such as `(size, ">", 1)`, become conditions, beside those that PyTorch noted.
     """
     reader = Reader(inputs, state)
     as_traced = AsTraced(*reader.read(traced))
@@ -40,7 +46,7 @@ def graph_of(
         ops=ops,
         outputs=outputs,
         sizes=reader.sizes,
-        conditions=reader.conditions(),
+        conditions=reader.conditions(comparisons),
         strided=frozenset(reader.values[node].name for node in traced.nodes if node.meta.get("is_strided")),
         as_traced=as_traced,
         written=tuple(

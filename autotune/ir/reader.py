@@ -5,9 +5,8 @@ import collections
 import functools
 import keyword
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from traceback import FrameSummary
 from typing import Any
 
@@ -26,15 +25,14 @@ from autotune.ir.graph import (
     map_leaves,
     named_leaves,
 )
-from autotune.ir.nodes import arguments_of, is_view, name_of, owners_in, written_by, written_in
+from autotune.ir.nodes import arguments_of, is_models_file, is_view, name_of, owners_in, written_by, written_in
 from autotune.ir.recorder import SYMBOLIC, is_from_data
-from autotune.ir.sizes import Expression, Function, Size
+from autotune.ir.sizes import Expression, Function, Size, symbols_in
 from autotune.ir.strides import is_contiguous
 
 _NAMES_OF_FORWARD = (DEVICE.text, "out", "math", "operator", "ops", "torch", "results", "returned", "unmet")
 CUMULATIVE = -1.0  # stands in for the momentum=None of a BatchNorm, which reads a tensor's value
 _KEEP_A_CONSTANT = {"lift_fresh_copy", "detach", "to"}
-_NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 
 class Reader:
@@ -81,7 +79,7 @@ class Reader:
                 self.values[node] = ops[-1].result
         return tuple(ops), self._argument(graph.output_node().args[0])
 
-    def conditions(self) -> tuple[Function, ...]:
+    def conditions(self, comparisons: Iterable[tuple[Any, str, Any]]) -> tuple[Function, ...]:
         """What the trace assumed of the run-time sizes."""
         found = [Function("==", (Expression.of(name), self._converted(each))) for name, each in self._derived.items()]
         guards = self._shape_env.guards if self._shape_env else []
@@ -90,10 +88,14 @@ class Reader:
         for guard in guards:
             expression = self._shape_env.replace(guard.expr)
             # Working out strides asks whether a size is 1, or a slice has gaps. Neither changes what is computed.
-            only_gaps = guard.expr in about_gaps and _asker(guard).filename.startswith(_NOT_THE_MODEL)
+            only_gaps = guard.expr in about_gaps and not is_models_file(_asker(guard).filename)
             about_strides = getattr(expression, "rel_op", "") == "!=" and (expression.rhs == 1 or only_gaps)
             if not about_strides and expression.free_symbols and expression.free_symbols <= self._symbols.keys():
                 found.append(self._converted(expression))
+        for left, relation, right in comparisons:
+            left, right = self._argument([left, right])
+            if left != right and symbols_in([left, right]):
+                found.append(Function(relation, (left, right)))
         return tuple(dict.fromkeys(found))
 
     def _input_shape(self, input_name: str, node: fx.Node) -> tuple[Size, ...]:
@@ -182,7 +184,7 @@ def _origin(node: fx.Node) -> tuple[str, str]:
     """The path of a node's module, and its innermost line outside PyTorch."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    lines = [f"{file}:{line}" for file, line in frames if not file.startswith(_NOT_THE_MODEL)]
+    lines = [f"{file}:{line}" for file, line in frames if is_models_file(file)]
     # Dynamo spells a path as the Python that reaches the module.
     path = re.sub(r"^L\['\w+'\]\.?|_modules\['|'\]", "", paths[-1]) if paths else ""
     return path, lines[-1] if lines else ""

@@ -1,4 +1,4 @@
-"""torch.export takes a run-time size to be 2 or more, and does not say where it has relied on that."""
+"""PyTorch's tracing takes a run-time size to be 2 or more, and does not say where it has relied on that."""
 
 import itertools
 from dataclasses import replace
@@ -14,17 +14,9 @@ def with_small_sizes_refused(graph: Graph) -> Graph:
     refusals = []
     for name, small in itertools.product(graph.sizes, (0, 1)):
         shrunk = replace(graph, sizes={**graph.sizes, name: small})
-        its_own = [condition for condition in graph.conditions if graph.sizes_in([condition]) == [name]]
-        if not all(_holds(op, shrunk) for op in cuts) and _allows(shrunk, its_own):
+        if not all(_holds(op, shrunk) for op in cuts) and graph.allows(name, small):
             refusals.append(Function("!=", (Expression.of(name), small)))
     return replace(graph, conditions=(*graph.conditions, *refusals))
-
-
-def _allows(graph: Graph, conditions: list[Function]) -> bool:
-    try:
-        return all(map(graph.largest, conditions))
-    except (ArithmeticError, ValueError):
-        return True
 
 
 def _holds(op: Op, graph: Graph) -> bool:

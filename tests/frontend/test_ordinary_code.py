@@ -209,3 +209,23 @@ def test_what_cannot_be_traced_is_said_in_our_words(statement, words):
     problem = replace(problem, text=f"{problem.text}TABLE = torch.ones(8)")
     with pytest.raises(InputError, match=words):
         outline(problem)
+
+
+@pytest.mark.parametrize(
+    ("forward", "drawn", "shape", "cause"),
+    [
+        ("x.sum(0) if x.shape[0] > 1 else x.sum(1)", 4, (1, 8), "batch > 1"),
+        ("x.sum(0) if x.shape[0] > 1 else x.sum(1)", 1, (4, 8), "of shape"),
+        ("x * 2 if x.shape[0] % 2 == 1 else x + 1", 4, (3, 8), "batch % 2"),
+        ("x.mean() if x.numel() else x.new_zeros(())", 4, (0, 8), "!= 0"),
+        ("x * 2 if x.shape[1] != 1 else x + 1", 4, (4, 1), "x_dim1 != 1"),
+        ("x.sum(1) / max(x.shape[1], 2)", 4, (4, 1), "x_dim1 >= 2"),
+    ],
+)
+def test_the_other_side_of_a_branch_on_a_small_size_is_refused(forward, drawn, shape, cause):
+    problem = problem_of(forward, f"torch.randn({drawn}, int(torch.randint(5, 9, (), device='cpu')))")
+    exec(submission_text(Program(plan_of(problem), [], "cpu")), namespace := {})
+    model = LoadedProblem(problem, torch.device("cpu")).model()
+    assert_agree(model, namespace["ModelNew"](), inputs=[torch.randn(drawn, 7)])
+    with pytest.raises(ValueError, match=cause):
+        namespace["ModelNew"]()(torch.randn(shape))
