@@ -39,9 +39,10 @@ class Trace:
         self._inputs = dict(zip(self._examples, placeholders, strict=True))
         forward, (given, structure) = model.forward, tree_flatten(call.inputs)
         self._state = PythonState(model, list(sources))
-        with call.running(), self._state:
-            result = forward(*call.inputs)
-        self._assignments = self._state.undo_assignments()
+        with call.running():
+            with self._state:
+                result = forward(*call.inputs)
+            self._assignments = self._state.undo_assignments()  # while BatchNorm's momentum is still stood in for
         left, structure_left = tree_flatten(call.inputs)
         if structure_left != structure or any(old is not new for old, new in zip(given, left, strict=True)):
             raise StateError("forward changes a list or dict that it is given, which an export cannot do again")
