@@ -25,8 +25,12 @@ def guard_source(plan: Plan, training: Cover, evaluating: Cover, code: UserCode)
         parameters = ", ".join(["self", *training.graph.inputs])
         return {text: f"lambda {parameters}: {test}" for text, test in assumed.conditions.items()}
 
+    def variables(assumed: Assumptions) -> dict[str, Spec]:
+        carried = {name: spec for name, spec in assumed.definitions.items() if name in code.carried}
+        return writer.renamed({**assumed.constants, **carried})
+
     models = as_exported(first.model), as_exported(second.model)
-    constants = writer.table(writer.renamed(first.constants), writer.renamed(second.constants))
+    constants = writer.table(variables(first), variables(second))
     tests = writer.table(conditions(first), conditions(second), missing="lambda *_: True")
     if constants == tests == "{}" and not any(model.attributes or model.methods for model in models):
         return None
@@ -60,12 +64,17 @@ class _Writer:
 
     def _object(self, first: ObjectSpec, second: ObjectSpec) -> str:
         parts = [repr(self._code.renamed.get(first.kind or "", first.kind))]
-        parts.append(self.table(first.attributes, second.attributes))
+        parts.append(self.table(*map(self._attributes, (first, second))))
         if first.methods or second.methods:
             parts.append(f"methods={self.table(first.methods, second.methods)}")
         if first.hooks is not None:
             parts.append(_bracketed("hooks=[", (self.spec(hook, hook) for hook in first.hooks), "]"))
         return _bracketed("ObjectGuard(", parts, ")")
+
+    def _attributes(self, spec: ObjectSpec) -> Mapping[str, Spec]:
+        """A class that the export renames has its new name."""
+        names = {repr(old): repr(new) for old, new in self._code.renamed.items()}
+        return {name: names.get(str(it), it) if name == "__name__" else it for name, it in spec.attributes.items()}
 
     def _leaf(self, spec: Spec) -> str:
         if isinstance(spec, FunctionSpec):

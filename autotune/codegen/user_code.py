@@ -39,6 +39,7 @@ class UserCode:
             ]
             wanted |= {"Model", "get_init_inputs"}
         self._needed = _needed_for(wanted, statements)
+        self.carried = {name for statement in self._needed for name in _bound_names(statement)}
         clashes = (name for each in self._needed for name in _defined_names(each) if name in taken)
         self.renamed = renamed | {name: f"{name}_of_model" for name in clashes}
         self._helpers = {_module_name(path): text for path, text in plan.helpers.items()}

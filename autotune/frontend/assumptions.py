@@ -14,12 +14,14 @@ import torch
 
 from autotune.frontend.guard_specs import UNREAD, Assumptions, FunctionSpec, ItemsSpec, ObjectSpec, Spec
 from autotune.frontend.python_state import (
+    CONTAINERS,
     REGISTRIES,
     PythonState,
     enclosed_by,
     globals_of,
     is_recordable,
     members_of,
+    words_in,
 )
 from autotune.ir.graph import attribute_path, named_leaves
 from autotune.runtime.guards import ABSENT, HOOKS, has_source, method_of, name_of, outline
@@ -35,6 +37,11 @@ _CALLING = (
     "__class__",
 )
 _ABOUT_STRIDES = {"stride", "is_contiguous", "storage_offset", "dim_order"}
+_ABOUT_WEIGHTS = {
+    **dict.fromkeys(("stride", "is_contiguous", "dim_order"), ".stride()"),
+    "requires_grad": ".requires_grad",
+    "grad": ".grad is None",
+}
 _ABOUT_DEVICE = {"is_cuda", "is_cpu", "is_meta", "get_device", "device.type", "autocast"}
 
 
@@ -46,12 +53,13 @@ def assumptions_of(
     model = describer.spec(state.model, "self")
     assert isinstance(model, ObjectSpec)
     problem = next(iter(sources))
-    constants = {
-        name: describer.spec(namespace[name], f"globals()[{name!r}]")
+    used = {
+        name: namespace[name]
         for code, namespace in state.functions.items()
         for name in globals_of(code)
-        if code.co_filename == problem and name in namespace and not _is_code(namespace[name])
+        if code.co_filename == problem and name in namespace
     }
+    constants = {name: describer.spec(it, f"globals()[{name!r}]") for name, it in used.items() if not _is_code(it)}
     conditions = describer.conditions
     conditions |= {f"{asked} to be {answer}": f"{asked} == {_data(answer)}" for asked, answer in state.settings.items()}
     tensors = {name: value for name, value in named_leaves(inputs) if isinstance(value, torch.Tensor)}
@@ -66,7 +74,13 @@ def assumptions_of(
         first = max(tensors, key=lambda name: bool(tensors[name].dim()))
         text = "the kind of device that it was tuned on, as forward asks"
         conditions[text] = f"{first}.device.type == {device_type!r}"
-    return Assumptions(model, constants, conditions)
+    describer.conditions = {}  # they would name what an export may lack
+    definitions = {
+        name: describer.spec(value, name)
+        for name, value in used.items()
+        if isinstance(value, type | types.FunctionType) and state.is_users(value) and value is not type(state.model)
+    }
+    return Assumptions(model, constants, definitions, conditions)
 
 
 class _Describer:
@@ -74,8 +88,14 @@ class _Describer:
         self._state, self._sources = state, sources
         self._paths: dict[int, tuple[Any, str]] = {}
         self.conditions: dict[str, str] = {}
+        # Reads of a class, a function, a tensor or a container cannot be watched. So any name in the user's code counts.
+        self._mentioned = {name for code in state.functions for name in (*code.co_names, *words_in(code))}
 
     def spec(self, value: Any, path: str) -> Spec:
+        if isinstance(value, (torch.Tensor, types.FunctionType, *CONTAINERS)):
+            for name, text in self._mentioned_data(getattr(value, "__dict__", {})).items():
+                there = attribute_path(name, path)
+                self.conditions[f"{there} to be {text}"] = f"not missed({text}, getattr({path}, {name!r}, ABSENT))"
         if (text := _data(value)) is not None:
             return text
         if isinstance(value, torch.device | logging.Logger | types.ModuleType):
@@ -106,6 +126,10 @@ class _Describer:
         if isinstance(value, torch.Tensor):
             if not value.is_meta:  # the trace holds its values
                 return f"ValueGuard({_data(value.tolist())})"
+            for query, question in _ABOUT_WEIGHTS.items():
+                if (id(value), query) in self._state.weight_queries:
+                    answer = eval(f"value{question}")
+                    self.conditions[f"{path}{question} to be {answer}"] = f"({path}{question}) == {answer}"
             return f"TensorGuard({', '.join(map(str, (value.dtype, *value.shape)))})"
         if isinstance(value, types.FunctionType):
             return self._function(value, path)
@@ -113,10 +137,26 @@ class _Describer:
             names = ("__func__", "__self__")
             return ObjectSpec(None, {name: self.spec(getattr(value, name), f"{path}.{name}") for name in names})
         if isinstance(value, type):
-            read = {name for code in self._state.functions for name in code.co_names}
-            data = {name: _data(item) for name, item in vars(value).items() if name in read}
-            return ObjectSpec(None, {"__name__": repr(value.__name__)} | {k: v for k, v in data.items() if v})
+            members = self._class_members(value)
+            functions = {
+                name: self.spec(function, f"{path}.{name}")
+                for name in members
+                if getattr(function := getattr(value, name, None), "__code__", None) in self._state.functions
+                and inspect.isfunction(function)
+                and value is not type(self._state.model)  # a submission has other methods
+            }
+            return ObjectSpec(None, {"__name__": repr(value.__name__), **self._mentioned_data(members), **functions})
         return self._object(value, path)
+
+    def _class_members(self, kind: type) -> dict[str, Any]:
+        """What the user's own classes, among it and its bases, define."""
+        return {
+            name: it for base in kind.__mro__[::-1] if self._state.is_users(base) for name, it in vars(base).items()
+        }
+
+    def _mentioned_data(self, members: Mapping[str, Any]) -> dict[str, str]:
+        names = (name for name in members if name in self._mentioned and not name.startswith("__"))
+        return {name: text for name in names if (text := _data(members[name]))}
 
     def _object(self, value: Any, path: str) -> ObjectSpec:
         own, watched, kind = members_of(value), self._state.of(value), type(value)
@@ -135,6 +175,8 @@ class _Describer:
                 methods[name] = self.spec(member.fget, f"method_of(type({path}), {name!r})")
             else:
                 attributes[name] = self.spec(getattr(value, name, ABSENT), there)
+        shared = self._mentioned_data(self._class_members(kind))  # as in `type(self).scale`
+        attributes |= {name: text for name, text in shared.items() if name not in own}
         hooks = None
         if is_layer and not is_model and HOOKS[0] in read:
             listed = f"[hook for name in HOOKS for hook in getattr({path}, name).values()]"

@@ -32,4 +32,5 @@ class ObjectSpec:
 class Assumptions:
     model: ObjectSpec
     constants: Mapping[str, Spec]  # globals of the problem's file
+    definitions: Mapping[str, Spec]  # its functions and classes, which an export need not carry
     conditions: Mapping[str, str]  # from a sentence to an expression in `self` and the inputs

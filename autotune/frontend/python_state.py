@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from autotune.frontend.problem.loaded import PROBLEM_MODULE
 from autotune.ir.graph import attribute_path
 from autotune.ir.nodes import OUR_FOLDER, TORCH_FOLDER, is_models_file
+from autotune.runtime import PLAIN_TENSORS
 from autotune.runtime.guards import ABSENT, variable
 
 REGISTRIES = ("_modules", "_parameters", "_buffers")
@@ -66,6 +67,7 @@ class PythonState(TorchFunctionMode):
         self.functions: dict[types.CodeType, dict[str, Any]] = {}  # the user's that ran, with their globals
         self.settings: dict[str, Any] = {}  # expressions for those of the process that were asked, with the answers
         self.tensor_queries: set[str] = set()  # what Python asked of tensors beyond their shapes and types
+        self.weight_queries: set[tuple[int, str]] = set()  # those about the model's tensors, with the id of each
         self._patched: dict[type, Any] = {}
         self._is_recording = False
         self._chance: list[str] = []
@@ -93,6 +95,7 @@ class PythonState(TorchFunctionMode):
             if is_models_file(caller.co_filename):
                 name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
                 self.tensor_queries.add("device.type" if name == "device" and "type" in caller.co_names else name)
+                self.weight_queries.update((id(each), name) for each in args[:1] if type(each) in PLAIN_TENSORS)
             return func(*args, **(kwargs or {}))
         finally:
             self._record(was_recording)
@@ -161,18 +164,21 @@ class PythonState(TorchFunctionMode):
         def __getattribute__(owner: Any, name: str) -> Any:  # noqa: N807
             if self._is_recording and id(owner) in self.watched and name not in self.watched[id(owner)].read:
                 self._record(False)
-                self._on_read(owner, name, sys._getframe(1).f_code.co_filename)
+                self._on_read(owner, name, sys._getframe(1).f_code)
                 self._record(True)
             return inner(owner, name)
 
         kind.__getattribute__ = __getattribute__
 
-    def _on_read(self, owner: Any, name: str, reader: str) -> None:
-        is_incidental = reader.startswith(TORCH_FOLDER) and (name == "__dict__" or not reader.startswith(_LAYERS))
+    def _on_read(self, owner: Any, name: str, reader: types.CodeType) -> None:
+        file = reader.co_filename
+        is_incidental = file.startswith(TORCH_FOLDER) and (name == "__dict__" or not file.startswith(_LAYERS))
         if is_incidental or name in _DERIVED:
             return
         each = self.watched[id(owner)]
-        whole = vars(owner)[name] if name in REGISTRIES else each.before if name == "__dict__" else ()
+        whole = vars(owner)[name] if name in REGISTRIES else ()
+        if name == "__dict__":  # the reader may also look there for a name that is absent
+            whole = (*each.before, *words_in(reader))
         for member in (name, *whole):
             value = member_of(owner, member)
             if value is each.before.get(member, ABSENT):
@@ -252,6 +258,11 @@ def globals_of(code: types.CodeType) -> list[str]:
     names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
     inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in globals_of(each))
     return list(dict.fromkeys([*names, *inner]))
+
+
+def words_in(code: types.CodeType) -> list[str]:
+    """The strings in the code that could name an attribute."""
+    return [each for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
 
 
 def enclosed_by(function: types.FunctionType) -> dict[str, Any]:

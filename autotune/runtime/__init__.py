@@ -229,7 +229,8 @@ def _is_like(value: Any, wanted: Any) -> bool:
         return list(map(str, value)) == list(wanted) and all(map(_is_like, value.values(), wanted.values()))
     if isinstance(value, list | tuple) and isinstance(wanted, list):
         return len(value) == len(wanted) and all(map(_is_like, value, wanted))
-    return wanted is ... or bool(comparable(value) == wanted)
+    found = comparable(value)  # 2 is not 2.0, which would promote an integer tensor
+    return wanted is ... or (type(found) is type(wanted) and found == wanted)
 
 
 def shape_of(tensor: Any, name: str, dtype: torch.dtype, rank: int, fixed: Sequence[tuple[int, int]]) -> torch.Size:

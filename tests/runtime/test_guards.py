@@ -16,9 +16,12 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.flop_counter import FlopCounterMode
 
 from autotune.codegen.module import module_text
+from autotune.codegen.program import Program
+from autotune.codegen.submission import submission_text
 from autotune.errors import InputError
+from autotune.frontend.problem.loaded import LoadedProblem
 from autotune.frontend.problem.source import Problem
-from tests.helpers.harness import Export, plan_of, problem_of
+from tests.helpers.harness import Export, plan_of, problem_of, problem_text
 
 MODEL = """
 import dataclasses, enum, functools, types
@@ -353,3 +356,55 @@ def test_a_closure_that_a_library_made_is_told_from_its_siblings(device):
     both = Both(problem_of("self.pool(x, 2).tanh()", "torch.randn(2, 3, 8, 8)", "self.pool = F.max_pool2d"), device)
     assert_agree(*both.models(), inputs=both.inputs)
     assert_loud("self.pool", *both.models(setting("pool", nn.functional.adaptive_max_pool2d)), *both.inputs)
+
+
+SETTINGS = """
+class Settings:
+    gain = 2
+
+    @staticmethod
+    def shift():
+        return 1
+
+class Options(dict): ...
+"""
+
+
+def without_kernels(forward, layers="", inputs="torch.randn(4, 8)", parameters="x"):
+    """The model, the submission and the module, each with its globals, and then the inputs."""
+    problem = Problem(Path("p.py"), SETTINGS + problem_text(forward, inputs, layers, parameters))
+    program, loaded = Program(plan_of(problem), [], "cpu"), LoadedProblem(problem, torch.device("cpu"))
+    found = [(loaded.model(), loaded.namespace)]
+    for text in (submission_text, module_text):
+        exec(text(program), namespace := {})
+        found.append((loaded.construct(namespace["ModelNew"], 0), namespace))
+    return found, loaded.inputs()
+
+
+@pytest.mark.parametrize(
+    ("factor", "edit", "cause"),
+    [
+        ("Settings.gain", "Settings.gain = 3", "Settings.gain"),
+        ("Settings.shift()", "Settings.shift = lambda: 5", "Settings.shift"),
+        ("type(self).k", "type(self).k = 3", "self.k"),
+        ("vars(self.f).get('lift', 1)", "self.f.lift = 3", "f.lift"),
+        ("self.options.level", "self.options.level = 3", "options.level"),
+        ("self.f.weight.scale", "self.f.weight.scale = 3", "weight.scale"),
+        ("(1 + self.f.weight.requires_grad)", "self.requires_grad_(False)", "weight.requires_grad"),
+        ("(1 + self.f.weight.is_contiguous())", "self.f.weight.data = self.f.weight.data.t()", "weight.stride()"),
+    ],
+)
+def test_what_is_read_of_classes_tensors_and_containers(factor, edit, cause):
+    layers = "self.f, self.options = nn.Linear(2, 2), Options(by=Settings.gain)"
+    layers += "; self.f.weight.scale = self.options.level = type(self).k = 2"
+    found, inputs = without_kernels(f"x * {factor}", layers)
+    models = [model for model, _ in found]
+    assert_agree(*models, inputs=inputs)
+    for model, namespace in found:
+        exec(edit, namespace, {"self": model})
+    assert_loud(cause, *models, *inputs)
+
+
+def test_an_integer_input_is_not_a_float():
+    found, [x, _] = without_kernels("x * k", inputs="torch.ones(4, 8).long(), 2", parameters="x, k")
+    assert_loud("k ", *(model for model, _ in found), x, 2.0)
