@@ -23,7 +23,11 @@ def guard_source(plan: Plan, training: Cover, evaluating: Cover, code: UserCode)
 
     def conditions(assumed: Assumptions) -> dict[str, Spec]:
         parameters = ", ".join(["self", *training.graph.inputs])
-        return {text: f"lambda {parameters}: {test}" for text, test in assumed.conditions.items()}
+        dropped = [f"method_of(type(self), {name!r})" for name in code.dropped_methods]
+        tests = {text: test for text, test in assumed.conditions.items() if not any(it in test for it in dropped)}
+        for old, new in code.renamed.items():
+            tests = {text: test.replace(f"globals()[{old!r}]", f"globals()[{new!r}]") for text, test in tests.items()}
+        return {text: f"lambda {parameters}: {test}" for text, test in tests.items()}
 
     def variables(assumed: Assumptions) -> dict[str, Spec]:
         carried = {name: spec for name, spec in assumed.definitions.items() if name in code.carried}

@@ -50,8 +50,6 @@ def assumptions_of(
 ) -> Assumptions:
     """The guards of a trace. Call it while the model is as it was then."""
     describer = _Describer(state, sources)
-    model = describer.spec(state.model, "self")
-    assert isinstance(model, ObjectSpec)
     problem = next(iter(sources))
     used = {
         name: namespace[name]
@@ -60,6 +58,8 @@ def assumptions_of(
         if code.co_filename == problem and name in namespace
     }
     constants = {name: describer.spec(it, f"globals()[{name!r}]") for name, it in used.items() if not _is_code(it)}
+    # After the globals, which a submission keeps even where it drops the methods that use them.
+    model = describer.object(state.model, "self")
     conditions = describer.conditions
     conditions |= {f"{asked} to be {answer}": f"{asked} == {_data(answer)}" for asked, answer in state.settings.items()}
     tensors = {name: value for name, value in named_leaves(inputs) if isinstance(value, torch.Tensor)}
@@ -86,7 +86,7 @@ def assumptions_of(
 class _Describer:
     def __init__(self, state: PythonState, sources: Mapping[str, ast.Module]) -> None:
         self._state, self._sources = state, sources
-        self._paths: dict[int, tuple[Any, str]] = {}
+        self._paths: dict[int, tuple[Any, str]] = {id(state.model): (state.model, "self")}
         self.conditions: dict[str, str] = {}
         # Reads of a class, a function, a tensor or a container cannot be watched. So any name in the user's code counts.
         self._mentioned = {name for code in state.functions for name in (*code.co_names, *words_in(code))}
@@ -146,7 +146,7 @@ class _Describer:
                 and value is not type(self._state.model)  # a submission has other methods
             }
             return ObjectSpec(None, {"__name__": repr(value.__name__), **self._mentioned_data(members), **functions})
-        return self._object(value, path)
+        return self.object(value, path)
 
     def _class_members(self, kind: type) -> dict[str, Any]:
         """What the user's own classes, among it and its bases, define."""
@@ -158,7 +158,7 @@ class _Describer:
         names = (name for name in members if name in self._mentioned and not name.startswith("__"))
         return {name: text for name in names if (text := _data(members[name]))}
 
-    def _object(self, value: Any, path: str) -> ObjectSpec:
+    def object(self, value: Any, path: str) -> ObjectSpec:
         own, watched, kind = members_of(value), self._state.of(value), type(value)
         read = watched.read if watched and is_recordable(value) else own
         is_layer, is_model = isinstance(value, torch.nn.Module), value is self._state.model

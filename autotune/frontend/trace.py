@@ -91,4 +91,5 @@ class Trace:
 def _parameter_names(model: torch.nn.Module, count: int) -> list[str]:
     parameters = inspect.signature(model.forward).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:count]
-    return names + [f"input_{position}" for position in range(len(names), count)]
+    names += ["_"] * (count - len(names))
+    return [name if name.strip("_") else f"input_{position}" for position, name in enumerate(names)]

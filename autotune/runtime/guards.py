@@ -209,7 +209,7 @@ def variable(function: Any, name: str) -> Any:
 def outline(value: Any) -> Any:
     """Plain data that tells values apart, in any process."""
     if isinstance(value, enum.Enum):
-        return f"{type(value).__name__}.{value.name}"
+        return type(value).__name__.removesuffix("_of_model") + f".{value.name}"  # an export may rename the class
     if callable(value):
         return name_of(value)
     return value.tolist() if hasattr(value, "tolist") else text_of(value)

@@ -359,6 +359,8 @@ def test_a_closure_that_a_library_made_is_told_from_its_siblings(device):
 
 
 SETTINGS = """
+import enum, types
+
 class Settings:
     gain = 2
 
@@ -367,16 +369,23 @@ class Settings:
         return 1
 
 class Options(dict): ...
+
+class Mode(enum.Enum):
+    PLAIN = 1
+
+Kernel = types.SimpleNamespace(gain=2)
 """
 
 
 def without_kernels(forward, layers="", inputs="torch.randn(4, 8)", parameters="x"):
     """The model, the submission and the module, each with its globals, and then the inputs."""
-    problem = Problem(Path("p.py"), SETTINGS + problem_text(forward, inputs, layers, parameters))
+    method = "def scaled(self, x): return x * Kernel.gain\n    def forward"
+    text = problem_text(forward, inputs, layers, parameters).replace("def forward", method)
+    problem = Problem(Path("p.py"), SETTINGS + text)
     program, loaded = Program(plan_of(problem), [], "cpu"), LoadedProblem(problem, torch.device("cpu"))
     found = [(loaded.model(), loaded.namespace)]
-    for text in (submission_text, module_text):
-        exec(text(program), namespace := {})
+    for write in (submission_text, module_text):
+        exec(write(program), namespace := {})
         found.append((loaded.construct(namespace["ModelNew"], 0), namespace))
     return found, loaded.inputs()
 
@@ -408,3 +417,13 @@ def test_what_is_read_of_classes_tensors_and_containers(factor, edit, cause):
 def test_an_integer_input_is_not_a_float():
     found, [x, _] = without_kernels("x * k", inputs="torch.ones(4, 8).long(), 2", parameters="x, k")
     assert_loud("k ", *(model for model, _ in found), x, 2.0)
+
+
+def test_a_method_may_read_a_global_object_and_names_may_be_the_runtimes():
+    forward = "self.scaled(x) * (self.mode is Mode.PLAIN)"
+    found, inputs = without_kernels(forward, "self.mode = Mode.PLAIN", "torch.randn(4, 8), torch.ones(4, 2)", "x, _")
+    models = [model for model, _ in found]
+    assert_agree(*models, inputs=inputs)
+    for _, namespace in found:
+        namespace.get("Kernel_of_model", namespace["Kernel"]).gain = 3
+    assert_loud(".gain to be 2", *models, *inputs)
