@@ -19,6 +19,18 @@ from autotune.fusion.cover import Cover
 from autotune.ir.graph import Code, Value, map_leaves, values_in
 from autotune.ir.sizes import Function, Size
 
+_RESHAPES = (
+    "t",
+    "transpose",
+    "swapaxes",
+    "swapdims",
+    "squeeze",
+    "unsqueeze",
+    "as_strided",
+    "resize",
+    "resize_as",
+    "set",
+)
 _OPENING = f"""\
 # A PyTorch module, written by autotune. {NEEDS}
 #
@@ -49,6 +61,10 @@ def module_text(program: Program, header: str = "") -> str:
     graphs = [cover.graph for cover in covers]
     if any(value.dtype is None for graph in graphs for value in values_in(graph.outputs)):
         raise InputError("An operator must know the shapes of its results, and here one depends on the inputs' values.")
+    for graph in graphs:
+        for op in graph.ops:
+            if op.mutates and op.name in _RESHAPES and op.operands[0].name in graph.written:
+                raise InputError(f"An operator cannot reshape {op.operands[0].name} in place, as {op.name}_() does.")
     bodies = (
         [*input_lines(cover.graph), *program.step_lines(cover), f"return {literal([*values_in(cover.graph.outputs)])}"]
         for cover in covers

@@ -86,6 +86,12 @@ def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
     return memory.clone().as_strided(tensor.shape, tensor.stride())
 
 
+def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether the stretches of memory in which two tensors lie meet."""
+    ends = [each.data_ptr() + _extent(each.shape, each.stride()) * each.itemsize for each in (first, second)]
+    return max(first.data_ptr(), second.data_ptr()) < min(ends)
+
+
 def _extent(sizes: Sequence[int], strides: Sequence[int]) -> int:
     return all(sizes) * (1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)))
 

@@ -3,6 +3,7 @@
 All that `Operator.call` reaches must be traceable by torch.compile.
 """
 
+import collections
 import contextlib
 import functools
 import inspect
@@ -19,7 +20,7 @@ import torch
 
 from autotune.runtime import comparable
 from autotune.runtime.guards import ModelGuard, TensorGuard, has_source, is_named, missed, name_of, text_of
-from autotune.runtime.layouts import Layouts, copy_with_strides, dense_strides, in_order
+from autotune.runtime.layouts import Layouts, copy_with_strides, dense_strides, in_order, overlap
 
 WARNED: list[str] = []
 for _function in (has_source, is_named, name_of, text_of):  # they depend on nothing but their arguments
@@ -306,6 +307,11 @@ class Operator:
 
     def _forward(self, inputs: list[torch.Tensor], state: list[torch.Tensor], training: bool) -> list[torch.Tensor]:
         tensors = [*inputs, *state]
+        written = [tensors[position] for position in self._written[training]]
+        taken = collections.Counter(each.untyped_storage().data_ptr() for each in tensors)
+        for tensor in (each for each in written if taken[each.untyped_storage().data_ptr()] > 1):
+            if any(other is not tensor and overlap(other, tensor) for other in tensors):
+                raise ValueError("ModelNew writes to a copy of a tensor, so no other that it gets may overlap that.")
         try:
             results = self._run(tensors, training, in_pytorch=False)
         except (ValueError, RuntimeError) as error:  # some limits, such as 2^31 along one side, show only at the launch
@@ -318,14 +324,13 @@ class Operator:
                 else f"to build and launch ({error})"
             )
         # An operator's results are laid out as its fake ones are, and share no memory.
-        taken, owned = {tensor.untyped_storage().data_ptr() for tensor in tensors}, []
-        results += [tensors[position] for position in self._written[training]]
-        for result, order in itertools.zip_longest(results, self._layouts[training].orders(tensors)):
+        owned = []
+        for result, order in itertools.zip_longest([*results, *written], self._layouts[training].orders(tensors)):
             order = order or tuple(range(result.dim()))
             result, strides = in_order(result, order), dense_strides(result.shape, order)
             if result.untyped_storage().data_ptr() in taken or result.storage_offset() or result.stride() != strides:
                 result = result.new_empty_strided(result.shape, strides).copy_(result)
-            taken.add(result.untyped_storage().data_ptr())
+            taken[result.untyped_storage().data_ptr()] += 1
             owned.append(result.data)  # which autograd does not know for a view, so the caller may write to it
         return owned
 

@@ -427,3 +427,16 @@ def test_a_method_may_read_a_global_object_and_names_may_be_the_runtimes():
     for _, namespace in found:
         namespace.get("Kernel_of_model", namespace["Kernel"]).gain = 3
     assert_loud(".gain to be 2", *models, *inputs)
+
+
+def test_a_module_refuses_a_view_of_a_tensor_that_it_writes_to():
+    found, [x, _] = without_kernels("x.add_(1)\nreturn y * 2", "", "torch.ones(4, 8), torch.ones(4, 8)", "x, y")
+    module, _ = found[2]
+    assert module(*torch.ones(2, 4, 8)).unique().tolist() == [2] and module(x, x).unique().tolist() == [4]
+    with pytest.raises(ValueError, match="overlap"):
+        module(x, x[:])
+
+
+def test_there_is_no_module_of_a_model_that_reshapes_its_input_in_place():
+    with pytest.raises(InputError, match="cannot reshape x in place"):
+        without_kernels("x.unsqueeze_(1).exp()")
