@@ -14,8 +14,8 @@ from autotune.codegen.user_code import names_bound_in
 from autotune.frontend.plan import Plan
 from autotune.fusion.cover import Cover
 from autotune.fusion.space import Config, Target
-from autotune.fusion.stage import Stage
-from autotune.ir.graph import values_in
+from autotune.fusion.stage import PRODUCTS, Stage
+from autotune.ir.graph import DEVICE, values_in
 from autotune.kernels.families import architectures, space_of
 
 _RUNTIME = Path(__file__).parents[1] / "runtime"
@@ -60,7 +60,13 @@ class Program:
 
     def step_lines(self, cover: Cover) -> list[str]:
         functions = {kernel.stage.key: kernel.function for kernel in self.kernels}
-        return step_lines(cover.steps, functions, keep=list(values_in(cover.graph.outputs)))
+        lines = step_lines(cover.steps, functions, keep=list(values_in(cover.graph.outputs)))
+        convolutions = {stage.key for stage in cover.stages if stage.layer not in (None, PRODUCTS)}
+        arithmetics = (str(each.config.get("ARITHMETIC")) for each in self.kernels if each.stage.key in convolutions)
+        # Products round to TF32 only where the user asked for it, but convolutions follow a default that may change.
+        if self.plan.tf32_convolutions and any(each.startswith("tf32") for each in arithmetics):
+            return [f"require_tf32_convolutions({DEVICE.text})", *lines]
+        return lines
 
 
 def all_stages(plan: Plan) -> dict[str, Stage]:

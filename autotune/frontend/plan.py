@@ -50,6 +50,7 @@ class Plan:
     forwards: tuple[Forward, ...]  # one for each of `covers`
     # The same two for inputs as KernelBench's evaluator hands them over, where it casts any: masks become floats.
     cast: tuple[Cover, ...] = ()
+    tf32_convolutions: bool = False  # whether PyTorch's flag allowed them, as it does by default
 
     @property
     def covers(self) -> tuple[Cover, ...]:

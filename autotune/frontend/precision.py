@@ -32,6 +32,10 @@ def products_use_tf32() -> bool:
     return bool(_MATMUL.fp32_precision == "tf32")
 
 
+def convolutions_use_tf32() -> bool:
+    return bool(_CUDNN.conv.fp32_precision == "tf32")
+
+
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
     """Switches TF32 off for matrix products and convolutions."""

@@ -36,6 +36,7 @@ _any_autocast = torch._C._is_any_autocast_enabled
 _jit_tracing = torch._C._is_tracing
 _transforming = torch._C._are_functorch_transforms_active
 
+_CONVOLUTIONS: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)  # a subclass may have no memory, or operations of its own
 
 PYTHON_ENTRY = r"""// Makes a Python function of `run` or `workspace_bytes`: ctypes is slow to call them.
@@ -202,6 +203,11 @@ def require_eager_call(device: torch.device) -> None:
         blind = not all(getattr(mode, "only_allocates", False) for mode in modes)
         blind |= torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
         require(not blind, "to run outside make_fx, torch.export and dispatch modes, which cannot see its kernels")
+
+
+def require_tf32_convolutions(device: torch.device) -> None:
+    if device.index is not None and _CONVOLUTIONS.fp32_precision != "tf32":  # the host has no such flag
+        require(False, "TF32 to be allowed in cuDNN's convolutions, as it was when they were tuned")
 
 
 def comparable(value: Any) -> Any:

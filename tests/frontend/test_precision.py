@@ -1,16 +1,19 @@
 """Problems that set PyTorch's flags for TF32, in any spelling. The flags are the process's, so each gets its own."""
 
+import functools
 import multiprocessing
 
 import pytest
 import torch
 
+from autotune.codegen.program import Program
 from autotune.frontend.planner import Planner
 from autotune.frontend.problem.loaded import LoadedProblem
 from autotune.frontend.problem.source import Problem
 from autotune.fusion.stage import PRODUCTS
 from autotune.measure.arithmetic import Declared, Probe
-from tests.helpers.harness import autotune, plan_of, problem_of, problem_text
+from autotune.runtime import require_tf32_convolutions
+from tests.helpers.harness import autotune, candidates_of, plan_of, problem_of, problem_text
 
 LAYERS = ("self.f(x) @ self.w", "torch.rand(2, 4, 6, 34)", "self.f = nn.Conv2d(4, 8, 3); self.w = torch.rand(32, 8)")
 # To whether matrix products then use TF32.
@@ -67,3 +70,17 @@ def test_a_problem_that_asks_for_exact_convolutions_gets_them(tmp_path, device):
     report = autotune("search", "p.py", "--device", device, "--trials", 1, "--no-library", cwd=tmp_path)
     assert report["submission"] and not any("tf32" in name for name in report["best"]["arithmetic"])
     assert autotune("export", "p.py", "-o", "best.py", cwd=tmp_path)["output"] == "best.py"
+
+
+@pytest.mark.parametrize("arithmetic", ["tf32_away", "split_bf16"])
+def test_kernels_that_round_to_tf32_need_it_to_be_allowed_still(arithmetic, request):
+    flag = torch.backends.cudnn.conv
+    request.addfinalizer(functools.partial(setattr, flag, "fp32_precision", flag.fp32_precision))
+    flag.fp32_precision = "tf32"
+    plan = Planner().plan(problem_of("self.f(x)", *LAYERS[1:]), for_host=False)
+    program = Program(plan, candidates_of(plan, family="conv", ARITHMETIC=arithmetic), "cuda")
+    assert ("require_tf32_convolutions(_device)" in program.step_lines(plan.tuned)) == (arithmetic == "tf32_away")
+    require_tf32_convolutions(torch.device("cuda", 0))
+    flag.fp32_precision = "ieee"
+    with pytest.raises(ValueError, match="TF32 to be allowed"):
+        require_tf32_convolutions(torch.device("cuda", 0))
