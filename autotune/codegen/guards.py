@@ -1,5 +1,6 @@
 """The source of an export's guards: one table for train() and eval(), which differ in few places."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from autotune.frontend.plan import Plan
 from autotune.fusion.cover import Cover
 
 WIDTH = 100  # of what stays on one line
+_GLOBAL = re.compile(r"(globals\(\)\[|name=)'(\w+)'")  # as a condition names one
 
 
 def guard_source(plan: Plan, training: Cover, evaluating: Cover, code: UserCode) -> str | None:
@@ -21,13 +23,14 @@ def guard_source(plan: Plan, training: Cover, evaluating: Cover, code: UserCode)
         methods = {name: "ABSENT" if name in code.dropped_methods else spec for name, spec in model.methods.items()}
         return replace(model, attributes=attributes, methods=methods)
 
+    def as_renamed(found: re.Match[str]) -> str:
+        return f"{found[1]}{code.renamed.get(found[2], found[2])!r}"
+
     def conditions(assumed: Assumptions) -> dict[str, Spec]:
         parameters = ", ".join(["self", *training.graph.inputs])
         dropped = [f"method_of(type(self), {name!r})" for name in code.dropped_methods]
         tests = {text: test for text, test in assumed.conditions.items() if not any(it in test for it in dropped)}
-        for old, new in code.renamed.items():
-            tests = {text: test.replace(f"globals()[{old!r}]", f"globals()[{new!r}]") for text, test in tests.items()}
-        return {text: f"lambda {parameters}: {test}" for text, test in tests.items()}
+        return {text: f"lambda {parameters}: {_GLOBAL.sub(as_renamed, test)}" for text, test in tests.items()}
 
     def variables(assumed: Assumptions) -> dict[str, Spec]:
         carried = {name: spec for name, spec in assumed.definitions.items() if name in code.carried}

@@ -194,7 +194,7 @@ class _Describer:
                 and value is not ABSENT
             ):
                 variables[name] = value
-        specs = {name: self.spec(value, f"variable({path}, {name!r})") for name, value in variables.items()}
+        specs = {name: self.spec(value, f"variable({path}, name={name!r})") for name, value in variables.items()}
         if not is_users:
             return FunctionSpec(None, {"__qualname__": repr(function.__qualname__), **specs})
         return FunctionSpec(_source_of(function, self._sources[function.__code__.co_filename]), specs)
