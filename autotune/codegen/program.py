@@ -110,7 +110,9 @@ def indented(lines: Iterable[str]) -> list[str]:
 def runtime_source(user: str) -> str:
     """The modules of the runtime that this source uses, as one, with their imports on top."""
     wanted = [name for name, words in _USES.items() if any(word in user for word in words.split("|"))]
-    imports = [f"import {module}" for module in ("math", "operator", "os") if re.search(rf"\b{module}\.", user)]
+    imports = [
+        f"import {module}" for module in ("math", "operator", "os", "warnings") if re.search(rf"\b{module}\.", user)
+    ]
     bodies = []
     for name in ("__init__", *wanted):
         text = (_RUNTIME / f"{name}.py").read_text(encoding="utf-8")

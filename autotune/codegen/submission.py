@@ -14,6 +14,7 @@ from autotune.fusion.cover import Cover
 from autotune.ir.graph import DEVICE, Graph, Value
 
 NEEDS = "It needs only torch, ninja and nvcc."
+_WITHOUT_TEMPLATE = "ModelNew runs built-in kernels, as its template was written for other types than these."
 
 
 def submission_text(program: Program) -> str:
@@ -28,7 +29,10 @@ def forward_source(program: Program) -> str:
     writer = _ForwardWriter(program, UserCode(plan, taken, as_model_new=True))
     lines = writer.both_modes([plan.tuned, plan.other])
     if is_cast := plan.cast and _is_cast(plan.tuned.graph, plan.cast[0].graph):
-        lines = [f"if {is_cast}:  # as KernelBench's evaluator casts", *indented(writer.both_modes(plan.cast)), *lines]
+        cast = writer.both_modes(plan.cast)
+        if _has_template(plan.tuned) and not _has_template(plan.cast[0]):
+            cast.insert(0, f"warnings.warn({_WITHOUT_TEMPLATE!r})")
+        lines = [f"if {is_cast}:  # as KernelBench's evaluator casts", *indented(cast), *lines]
     forward = textwrap.indent(function("forward", ["self", *plan.tuned.graph.inputs], lines), "    ")
     return "\n\n".join([*writer.tables.values(), f"{writer.code.text()}\n{forward}"])
 
@@ -92,6 +96,10 @@ class _ForwardWriter:
 def _guards_definition(source: str, name: str) -> str:
     made = function(name.lower(), ["training"], f"return {source}".split("\n"))
     return f"{made}\n\n{name} = {{mode: {name.lower()}(mode) for mode in (True, False)}}\n"
+
+
+def _has_template(cover: Cover) -> bool:
+    return any(stage.template == "custom" for stage in cover.stages)
 
 
 def _is_cast(own: Graph, cast: Graph) -> str:

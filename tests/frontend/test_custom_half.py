@@ -1,6 +1,7 @@
 """float16 and bfloat16 in users' templates."""
 
 import subprocess
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -44,3 +45,14 @@ def test_a_template_with_cudas_own_half_type_compiles_for_a_gpu(tmp_path):
     command = ["nvcc", "-std=c++17", *CUDA_FLAGS, "-arch=sm_80", "-cubin", "kernel.cu"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, first_error(done.stdout + done.stderr)
+
+
+@pytest.mark.parametrize(("forward", "is_used"), [("x.tanh(), mask.flip(0).sort()[0]", True), ("x * mask", False)])
+def test_under_the_evaluators_cast_a_template_runs_or_its_absence_is_said(tmp_path, forward, is_used):
+    problem = problem_of(forward, "torch.rand(4, 9), torch.rand(4, 9) > 0.5", parameters="x, mask")
+    (tmp_path / "new.cu.j2").write_text(starter(plan_of(problem)))
+    export = Export(problem, "cpu", template=Template.read(tmp_path / "new.cu.j2"))
+    with warnings.catch_warnings(record=True, action="always") as said:
+        export.agrees(*(each.float() for each in export.inputs))
+    assert ([stage.template for stage in export.plan.cast[0].stages] == ["custom"]) == is_used
+    assert any("built-in kernels" in str(each.message) for each in said) != is_used

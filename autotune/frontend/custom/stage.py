@@ -1,10 +1,12 @@
 """A user's template as a stage like any other. PyTorch computes what it does not replace."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from autotune.errors import InputError
 from autotune.frontend.custom.expressions import FUNCTIONS, Scope, spelled
 from autotune.frontend.custom.render import render
 from autotune.frontend.custom.template import Template
@@ -48,9 +50,16 @@ class CustomKernel:
 
 
 def with_template(plan: Plan, template: Template) -> Plan:
-    """The covers for the evaluator's cast keep the built-in stages: a template is written for one set of types."""
-    tuned, other = (_cover(it.graph, plan.forward_of(it).attributes, template) for it in (plan.tuned, plan.other))
-    return replace(plan, tuned=tuned, other=other)
+    """A template is written for one set of types. Where the evaluator's cast changes them, built-in stages stay."""
+
+    def covered(cover: Cover) -> Cover:
+        return _cover(cover.graph, plan.forward_of(cover).attributes, template)
+
+    tuned, other, cast = covered(plan.tuned), covered(plan.other), plan.cast
+    with contextlib.suppress(InputError):  # the cast model may have other operations
+        if cast and covered(cast[0]).stages[0].key == tuned.stages[0].key:
+            cast = tuple(map(covered, cast))
+    return replace(plan, tuned=tuned, other=other, cast=cast)
 
 
 def with_copy(graph: Graph) -> Graph:
