@@ -23,7 +23,7 @@ from autotune.frontend.problem.loaded import PROBLEM_MODULE
 from autotune.ir.graph import attribute_path
 from autotune.ir.nodes import OUR_FOLDER, TORCH_FOLDER, is_models_file
 from autotune.runtime import PLAIN_TENSORS
-from autotune.runtime.guards import ABSENT, variable
+from autotune.runtime.guards import ABSENT, name_of, variable
 
 REGISTRIES = ("_modules", "_parameters", "_buffers")
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
@@ -96,6 +96,8 @@ class PythonState(TorchFunctionMode):
                 name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
                 self.tensor_queries.add("device.type" if name == "device" and "type" in caller.co_names else name)
                 self.weight_queries.update((id(each), name) for each in args[:1] if type(each) in PLAIN_TENSORS)
+            if getattr(torch.nn.functional, func.__name__, None) is func:
+                self.settings[f"functional_name({func.__name__!r})"] = name_of(func)
             return func(*args, **(kwargs or {}))
         finally:
             self._record(was_recording)

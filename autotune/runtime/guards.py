@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
 
 from autotune.runtime import PLAIN_TENSORS
 
@@ -188,6 +189,11 @@ def missed(expected: Any, value: Any) -> str:
 
 def has_global_hooks() -> bool:
     return any(_GLOBAL_HOOKS)
+
+
+def functional_name(name: str) -> str:
+    """Which function stands under that name in torch's functional module: a library may have patched it."""
+    return name_of(getattr(functional, name))
 
 
 def method_of(kind: type, name: str) -> Any:

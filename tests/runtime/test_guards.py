@@ -212,6 +212,12 @@ def test_a_patched_class(both, monkeypatch):
     assert_loud("layers.0.forward", model, submission, module, *both.inputs)
 
 
+@pytest.mark.parametrize("name", ["gelu", "prelu"])
+def test_a_patched_function(both, monkeypatch, name):
+    monkeypatch.setattr(nn.functional, name, lambda x, *args, **kwargs: x * 2)
+    assert_loud(name, *both.models(), *both.inputs)
+
+
 @pytest.mark.parametrize("name", ["GAIN", "OFFSET"])
 def test_a_global_that_forward_reads(both, monkeypatch, name):
     for namespace in (both.export.problem.namespace, both.export.model_class.forward.__globals__, both.module):
