@@ -46,7 +46,7 @@ def guard_source(plan: Plan, training: Cover, evaluating: Cover, code: UserCode)
 
 
 class _Writer:
-    """Each method takes what training read, and what evaluating read."""
+    """Writes specs as source. Each method takes what training read, and what evaluating read."""
 
     def __init__(self, code: UserCode) -> None:
         self._code = code
@@ -79,16 +79,15 @@ class _Writer:
         return _bracketed("ObjectGuard(", parts, ")")
 
     def _attributes(self, spec: ObjectSpec) -> Mapping[str, Spec]:
-        """A class that the export renames has its new name."""
+        """A spec's attributes. A class that the export renames has its new name among them."""
         names = {repr(old): repr(new) for old, new in self._code.renamed.items()}
         return {name: names.get(str(it), it) if name == "__name__" else it for name, it in spec.attributes.items()}
 
     def _leaf(self, spec: Spec) -> str:
         if isinstance(spec, FunctionSpec):
             source, variables = spec.source and self._code.as_carried(spec.source), self.renamed(spec.variables)
-            return _bracketed(
-                "FunctionGuard(", [repr(source), *[self.table(variables, variables)] * bool(variables)], ")"
-            )
+            parts = [repr(source), self.table(variables, variables)] if variables else [repr(source)]
+            return _bracketed("FunctionGuard(", parts, ")")
         if isinstance(spec, ItemsSpec) and spec.is_dict:
             return f"ItemsGuard({self.table(spec.items, spec.items)})"
         if isinstance(spec, ItemsSpec):

@@ -37,14 +37,13 @@ def layouts_source(cover: Cover, name: str) -> str:
     """Defines the Layouts of that name, with the model as PyTorch's operations."""
     graph = cover.graph
     names = {value.name: identifier(value.name) for value in graph.externals}
-    tensors = list(values_in(graph.inputs))
     lines = [
         f"{size} = {names[value.name]}.shape[{dim}]"
-        for value in tensors
+        for value in values_in(graph.inputs)
         for dim, size in enumerate(value.shape)
         if isinstance(size, Expression)
     ]
-    lines.append(f"{DEVICE.text} = {names[max(tensors, key=lambda value: bool(value.shape)).name]}.device")
+    lines.append(f"{DEVICE.text} = {names[graph.device_input.name]}.device")
     ops = [  # a cumulative momentum reads the model
         replace(op, arguments={**op.arguments, "momentum": 0.0})
         if isinstance(op.arguments.get("momentum"), Code)

@@ -1,9 +1,8 @@
 """A Program as a module for use in a real model."""
 
-import ast
 import re
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from autotune.codegen.guards import guard_source
@@ -16,21 +15,10 @@ from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.frontend.plan import Forward
 from autotune.fusion.cover import Cover
-from autotune.ir.graph import Code, Value, map_leaves, values_in
+from autotune.ir.graph import Code, Graph, Value, map_leaves, values_in
 from autotune.ir.sizes import Function, Size
 
-_RESHAPES = (
-    "t",
-    "transpose",
-    "swapaxes",
-    "swapdims",
-    "squeeze",
-    "unsqueeze",
-    "as_strided",
-    "resize",
-    "resize_as",
-    "set",
-)
+_RESHAPES = "t transpose swapaxes swapdims squeeze unsqueeze as_strided resize resize_as set"
 _OPENING = f"""\
 # A PyTorch module, written by autotune. {NEEDS}
 #
@@ -59,12 +47,8 @@ def module_text(program: Program, header: str = "") -> str:
     """The export as a module. `header` is the submission's, of which the first line is replaced."""
     plan, covers = program.plan, in_mode_order([program.plan.tuned, program.plan.other])
     graphs = [cover.graph for cover in covers]
-    if any(value.dtype is None for graph in graphs for value in values_in(graph.outputs)):
-        raise InputError("An operator must know the shapes of its results, and here one depends on the inputs' values.")
     for graph in graphs:
-        for op in graph.ops:
-            if op.mutates and op.name in _RESHAPES and op.operands[0].name in graph.written:
-                raise InputError(f"An operator cannot reshape {op.operands[0].name} in place, as {op.name}_() does.")
+        _require_operator(graph)
     bodies = (
         [*input_lines(cover.graph), *program.step_lines(cover), f"return {literal([*values_in(cover.graph.outputs)])}"]
         for cover in covers
@@ -76,8 +60,9 @@ def module_text(program: Program, header: str = "") -> str:
     sections = [kernels, code.text(), "def guards(training):\n" + textwrap.indent(f"return {guards}\n", "    ")]
 
     name = re.sub(r"\W", "_", f"tuned_{plan.problem.path.stem[:40]}", flags=re.ASCII)
-    read = (value.name for graph in graphs for value in graph.externals if value.name in graph.state)
-    weights = dict.fromkeys(map(_dotted, read))
+    weights = dict.fromkeys(
+        graph.state[it.name] for graph in graphs for it in graph.externals if it.name in graph.state
+    )
     lines = [f"'{name}_{digest(sections)[:8]}',", "Model,", "get_init_inputs,", "run_kernels,", "globals(),"]
     lines += ["devices=list(PRELUDES),", f"weights={list(weights)},"]
     for keyword, cover in zip(("training", "evaluating"), covers, strict=True):
@@ -87,12 +72,20 @@ def module_text(program: Program, header: str = "") -> str:
     return _OPENING + header.partition("\n")[2] + "\n" + runtime_source(f"{body} Layouts(") + "\n\n" + body
 
 
+def _require_operator(graph: Graph) -> None:
+    if any(value.dtype is None for value in values_in(graph.outputs)):
+        raise InputError("An operator must know the shapes of its results, and here one depends on the inputs' values.")
+    for op in graph.ops:
+        if op.mutates and op.name in _RESHAPES.split() and op.operands[0].name in graph.written:
+            raise InputError(f"An operator cannot reshape {op.operands[0].name} in place, as {op.name}_() does.")
+
+
 def _mode(cover: Cover, forward: Forward, code: UserCode) -> Iterator[str]:
     graph, returned = cover.graph, forward.returned
     of_sizes = f"lambda {', '.join(graph.sizes)}:".replace(" :", ":")
     yield f"guard=guards({graph.training}),"
-    yield from _listed("inputs", {name: _like(each, _named) for name, each in graph.inputs.items()})
-    yield f"outputs={of_sizes} {literal([_like(each, str) for each in graph.outputs])},"
+    yield f"inputs={_as_guards(dict(graph.inputs), lambda size: repr(size if isinstance(size, int) else str(size)))},"
+    yield f"outputs={of_sizes} {_as_guards(list(graph.outputs), str)},"
     leaves = (f"_leaves[{at}]" for at in range(len(returned.paths)))
     yield f"join=lambda _leaves, _device: {code.as_carried(returned.source.format(*leaves, device='_device'))},"
     tensors = (path for path, each in zip(returned.paths, graph.outputs, strict=False) if isinstance(each, Value))
@@ -103,36 +96,17 @@ def _mode(cover: Cover, forward: Forward, code: UserCode) -> Iterator[str]:
     if forward.other_mode:
         yield f"other_mode={list(forward.other_mode)},"
     if forward.assigned:
-        yield f"assigned={list(map(_dotted, forward.assigned))},"
-    if written := [f"self.{_dotted(name)}" if name in graph.state else name for name in graph.written]:
+        yield f"assigned={list(forward.assigned)},"
+    if written := [f"self.{graph.state[name]}" if name in graph.state else name for name in graph.written]:
         yield f"written={written},"
     if graph.is_random:
         yield "is_random=True,"
 
 
-def _listed(keyword: str, items: Mapping[str, Any]) -> list[str]:
-    if len(items) < 2:
-        return [f"{keyword}={literal(dict(items))},"]
-    return [f"{keyword}={{", *(f"    {name!r}: {literal(item)}," for name, item in items.items()), "},"]
+def _as_guards(nested: Any, spell: Callable[[Size], str]) -> str:
+    """The source of a list or dict, with a TensorGuard for each tensor."""
 
-
-def _named(size: Size) -> str:
-    return repr(size if isinstance(size, int) else str(size))
-
-
-def _like(value: Any, spell: Any) -> Any:
     def guard(tensor: Value) -> Code:
         return Code(f"TensorGuard({', '.join([f'torch.{tensor.dtype}', *map(spell, tensor.shape)])})")
 
-    return map_leaves(Value, guard, value)
-
-
-def _dotted(attribute: str) -> str:
-    """From `getattr(self.layers, '0').weight` to `layers.0.weight`."""
-
-    def parts(node: Any) -> list[str]:
-        if isinstance(node, ast.Call):
-            return [*parts(node.args[0]), ast.literal_eval(node.args[1])]
-        return [*parts(node.value), node.attr] if isinstance(node, ast.Attribute) else []
-
-    return ".".join(parts(ast.parse(attribute, mode="eval").body))
+    return literal(map_leaves(Value, guard, nested))

@@ -46,7 +46,7 @@ class Program:
         return names | _runtime_names() | {"CUDA_HEADER", "CPU_HEADER", "COMMON_HEADER", "PRELUDES"}
 
     def kernels_source(self) -> str:
-        """An export from the host also carries the host's header, so that it runs where it was gated."""
+        """The headers, kernels and launches. An export from the host has the host's header too, and so runs there."""
         platforms = {platform: f"{platform.upper()}_HEADER" for platform in ("cuda", self.device_type)}
         preludes = ", ".join(f"{platform!r}: {name} + COMMON_HEADER" for platform, name in platforms.items())
         return "\n\n".join(
@@ -122,11 +122,9 @@ def runtime_source(user: str) -> str:
             line for each in statements[: statements.index(first)] if "autotune" not in (line := ast.unparse(each))
         )
         bodies.append("".join(text.splitlines(keepends=True)[first.lineno - 1 :]))
-    return (
-        "\n".join(_merged([*imports, *["from torch import ops"] * ("ops.aten" in user.replace("torch.ops", ""))]))
-        + "\n\n"
-        + "\n\n".join(bodies)
-    )
+    if "ops.aten" in user.replace("torch.ops", ""):
+        imports.append("from torch import ops")
+    return "\n\n".join(["\n".join(_merged(imports)), *bodies])
 
 
 @cache

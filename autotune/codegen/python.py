@@ -17,8 +17,8 @@ def launch_code(candidate: Candidate, runs_on: Sequence[tuple[int, int | None]] 
     stage, kernel = candidate.stage, candidate.name.upper()
     operands = []
     for name, value in stage.inputs.items():
-        wanted = [repr(value.shape), f"torch.{value.dtype}", DEVICE.text, *["updated=True"] * (name in stage.updated)]
-        operands.append(f"{name} = dense({name}, {', '.join(wanted)})")
+        updated = ", updated=True" if name in stage.updated else ""
+        operands.append(f"{name} = dense({name}, {value.shape}, torch.{value.dtype}, {DEVICE.text}{updated})")
     pointers = [f"{name}.data_ptr()" for name in (*stage.inputs, *stage.outputs)]
     lines = [
         *operands,
@@ -33,19 +33,18 @@ def launch_code(candidate: Candidate, runs_on: Sequence[tuple[int, int | None]] 
 
 def input_lines(graph: Graph) -> list[str]:
     """Checks the inputs, and names the device and the run-time sizes."""
-    tensors = list(values_in(graph.inputs))
     lines = values_check({name: given for name, given in graph.inputs.items() if not isinstance(given, Value)})
-    for value in tensors:
+    for value in values_in(graph.inputs):
         fixed = tuple((dim, size) for dim, size in enumerate(value.shape) if isinstance(size, int))
         call = f"shape_of({value.name}, {value.name!r}, torch.{value.dtype}, {len(value.shape)}, {fixed})"
         names = [str(size) if isinstance(size, Expression) else "_" for size in value.shape]
         lines.append(f"[{', '.join(names)}] = {call}" if len(fixed) < len(names) else call)
     lines += [f"require({condition}, 'sizes with {condition}')" for condition in graph.conditions]
-    return [*lines, f"{DEVICE.text} = {max(tensors, key=lambda value: bool(value.shape)).name}.device"]
+    return [*lines, f"{DEVICE.text} = {graph.device_input.name}.device"]
 
 
 def values_check(compiled_in: Mapping[str, Any]) -> list[str]:
-    """`compiled_in` maps expressions to the values that they must have."""
+    """The lines that check expressions against the values that were compiled in for them."""
     if not compiled_in:
         return []
     rows = (list(compiled_in), list(map(Code, compiled_in)), list(map(_as_lists, compiled_in.values())))
@@ -59,7 +58,7 @@ def step_lines(
     keep: Sequence[Value],
     rename: Mapping[str, str] | None = None,
 ) -> list[str]:
-    """A stage whose key is in `kernels` calls the function of that name; all else calls PyTorch."""
+    """The lines that run the steps. A stage whose key is in `kernels` calls that function; all else calls PyTorch."""
     calls: list[tuple[list[Value], str, list[Value]]] = []
     for step in steps:
         if isinstance(step, Stage) and step.key in kernels:
@@ -113,7 +112,7 @@ def text_block(text: str) -> str:
 
 
 def _as_lists(value: Any) -> Any:
-    """With an ellipsis for each tensor."""
+    """The value as `require_values` takes it, with an ellipsis for each tensor."""
     if isinstance(value, dict):
         return {str(key): _as_lists(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

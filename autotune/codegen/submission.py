@@ -11,7 +11,7 @@ from autotune.codegen.program import Program, by_mode, in_mode_order, indented, 
 from autotune.codegen.python import function, input_lines, literal
 from autotune.codegen.user_code import UserCode
 from autotune.fusion.cover import Cover
-from autotune.ir.graph import DEVICE, Graph, Value
+from autotune.ir.graph import DEVICE, Graph, Value, attribute_path
 
 NEEDS = "It needs only torch, ninja and nvcc."
 _WITHOUT_TEMPLATE = "ModelNew runs built-in kernels, as its template was written for other types than these."
@@ -75,9 +75,9 @@ class _ForwardWriter:
         leaves = list(map(literal, graph.outputs))
         if has_layouts(graph):
             lines += layout_lines(graph, self._table("LAYOUTS", lambda name: layouts_source(cover, name)))
-            places = (at for at, output in enumerate(graph.outputs) if isinstance(output, Value))
-            for number, place in enumerate(places):
-                leaves[place] = f"results[{number}]"
+            positions = (at for at, output in enumerate(graph.outputs) if isinstance(output, Value))
+            for number, position in enumerate(positions):
+                leaves[position] = f"results[{number}]"
         returned = self.code.as_carried(
             forward.returned.source.format(*(f"__{at}__" for at in range(len(leaves))), device=DEVICE.text)
         )
@@ -89,7 +89,7 @@ class _ForwardWriter:
 
     def _table(self, kind: str, definition: Callable[[str], str]) -> str:
         """The name of a global with that definition. Covers that agree share one."""
-        names = (kind + f"_{number + 1}" * bool(number) for number in range(len(self.tables) + 1))
+        names = (f"{kind}_{number + 1}" if number else kind for number in range(len(self.tables) + 1))
         return next(name for name in names if self.tables.setdefault(name, definition(name)) == definition(name))
 
 
@@ -102,12 +102,13 @@ def _has_template(cover: Cover) -> bool:
     return any(stage.template == "custom" for stage in cover.stages)
 
 
-def _is_cast(own: Graph, cast: Graph) -> str:
+def _is_cast(usual: Graph, cast: Graph) -> str:
     """An expression that tells the two apart: by the inputs or, where those are alike, by one weight."""
-    changed = [value for value in cast.externals if value not in own.externals]
+    changed = [value for value in cast.externals if value not in usual.externals]
     telling = [value for value in changed if value.name in cast.inputs] or changed[:1]
     return " and ".join(f"getattr({value.name}, 'dtype', None) is torch.{value.dtype}" for value in telling)
 
 
 def _assignment(path: str, value: str) -> str:
-    return f"set{path[3:-1]}, {value})" if path.endswith(")") else f"{path} = {value}"
+    owner, _, name = path.rpartition(".")
+    return f"setattr({attribute_path(owner)}, {name!r}, {value})"

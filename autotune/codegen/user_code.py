@@ -2,7 +2,7 @@
 
 import ast
 import copy
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -15,7 +15,7 @@ _FORWARDING_CONSTRUCTOR = "def __init__(self, *args, **kwargs):\n    super().__i
 
 
 class UserCode:
-    """The evaluator runs a submission in the problem's globals, so only what is needed is carried over."""
+    """What an export carries of the problem: only what it needs, as the evaluator runs it in the problem's globals."""
 
     def __init__(self, plan: Plan, taken: Collection[str], *, as_model_new: bool) -> None:
         """A name of the user's that is `taken` is changed. With `as_model_new`, Model becomes ModelNew."""
@@ -33,10 +33,8 @@ class UserCode:
             wanted, renamed = wanted | _free_names(self._model[0]), {"Model": "ModelNew"} if original else {}
         else:
             self._model = []
-            statements = [
-                *ast.parse("get_init_inputs = list").body * (not _binds(statements, "get_init_inputs")),
-                *statements,
-            ]
+            if not any(_bound_names(statement) & {"get_init_inputs", "*"} for statement in statements):
+                statements[:0] = ast.parse("get_init_inputs = list").body
             wanted |= {"Model", "get_init_inputs"}
         self._needed = _needed_for(wanted, statements)
         self.carried = {name for statement in self._needed for name in _bound_names(statement)}
@@ -94,10 +92,6 @@ def names_bound_in(source: str) -> set[str]:
 
 def _module_name(path: str) -> str:
     return ".".join(PurePath(path).with_suffix("").parts).removesuffix(".__init__")
-
-
-def _binds(statements: Sequence[ast.stmt], name: str) -> bool:
-    return any(_bound_names(statement) & {name, "*"} for statement in statements)
 
 
 def _defined_names(statement: ast.stmt) -> list[str]:
@@ -210,7 +204,8 @@ class _Rewriter(ast.NodeTransformer):
             elif alias.asname:
                 statements.append(ast.Import([ast.alias(f"{self._package}.{alias.name}", alias.asname)]))
             else:
-                statements += [ast.Import([ast.alias(f"{self._package}.{alias.name}")])] * (top != alias.name)
+                if top != alias.name:
+                    statements.append(ast.Import([ast.alias(f"{self._package}.{alias.name}")]))
                 statements.append(ast.ImportFrom(self._package, [ast.alias(top)], 0))
         return statements
 

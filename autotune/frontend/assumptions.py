@@ -88,7 +88,7 @@ class _Describer:
         self._state, self._sources = state, sources
         self._paths: dict[int, tuple[Any, str]] = {id(state.model): (state.model, "self")}
         self.conditions: dict[str, str] = {}
-        # Reads of a class, a function, a tensor or a container cannot be watched. So any name in the user's code counts.
+        # Reads of a class, a function, a tensor or a container cannot be watched. So each name in the code counts.
         self._mentioned = {name for code in state.functions for name in (*code.co_names, *words_in(code))}
 
     def spec(self, value: Any, path: str) -> Spec:
@@ -159,8 +159,8 @@ class _Describer:
         return {name: text for name in names if (text := _data(members[name]))}
 
     def object(self, value: Any, path: str) -> ObjectSpec:
-        own, watched, kind = members_of(value), self._state.of(value), type(value)
-        read = watched.read if watched and is_recordable(value) else own
+        members, watched, kind = members_of(value), self._state.of(value), type(value)
+        read = watched.read if watched and is_recordable(value) else members
         is_layer, is_model = isinstance(value, torch.nn.Module), value is self._state.model
         attributes, methods = dict[str, Spec](), dict[str, Spec]()
         for name in read:
@@ -168,19 +168,19 @@ class _Describer:
             if name.startswith(_CALLING) or (is_model and name == "forward"):
                 continue
             if is_layer and name in REGISTRIES:
-                attributes[name] = ItemsSpec(dict.fromkeys(own[name], UNREAD), is_dict=True)
-            elif name not in own and hasattr(member, "__get__") and not inspect.isdatadescriptor(member):
+                attributes[name] = ItemsSpec(dict.fromkeys(members[name], UNREAD), is_dict=True)
+            elif name not in members and hasattr(member, "__get__") and not inspect.isdatadescriptor(member):
                 methods[name] = self.spec(method_of(kind, name), f"method_of(type({path}), {name!r})")
             elif isinstance(member, property):
                 methods[name] = self.spec(member.fget, f"method_of(type({path}), {name!r})")
             else:
                 attributes[name] = self.spec(getattr(value, name, ABSENT), there)
         shared = self._mentioned_data(self._class_members(kind))  # as in `type(self).scale`
-        attributes |= {name: text for name, text in shared.items() if name not in own}
+        attributes |= {name: text for name, text in shared.items() if name not in members}
         hooks = None
         if is_layer and not is_model and HOOKS[0] in read:
             listed = f"[hook for name in HOOKS for hook in getattr({path}, name).values()]"
-            found = [hook for name in HOOKS for hook in own[name].values()]
+            found = [hook for name in HOOKS for hook in members[name].values()]
             hooks = [self.spec(hook, f"{listed}[{at}]") for at, hook in enumerate(found)]
             self.conditions["no global hook on modules, as its kernels call no layer"] = "not has_global_hooks()"
         name = kind.__name__ if self._state.is_users(kind) else name_of(kind)

@@ -37,7 +37,7 @@ class ValuesNeededError(RuntimeError):
 
 
 class FakeCall(TorchFunctionMode):
-    """The model stays on the meta device. Whenever one of its tensors is used, a fake stands in for it."""
+    """A mode in which a fake stands in for each tensor of a model on the meta device, and operators are recorded."""
 
     def __init__(self, model: torch.nn.Module, inputs: Sequence[Any], device_type: str, varying: Varying) -> None:
         super().__init__()
@@ -47,8 +47,10 @@ class FakeCall(TorchFunctionMode):
         self._layers = {id(layer): (path, layer) for path, layer in model.named_modules()}
         self._operations = 0
 
-        places = itertools.count()
-        self.inputs = map_leaves(torch.Tensor, lambda it: self._fake(it, varying.get(next(places), {})), list(inputs))
+        positions = itertools.count()
+        self.inputs = map_leaves(
+            torch.Tensor, lambda it: self._fake(it, varying.get(next(positions), {})), list(inputs)
+        )
         self._fakes: dict[int, torch.Tensor] = {}
         self._originals: dict[int, torch.Tensor] = {}
         self.state: dict[str, fx.Node] = {}
@@ -107,7 +109,7 @@ class FakeCall(TorchFunctionMode):
         return map_leaves(torch.Tensor, lambda tensor: self._fakes.get(id(tensor), tensor), nested)
 
     def _fake(self, tensor: torch.Tensor, largest: Mapping[int, int]) -> torch.Tensor:
-        """A size of 0 or 1 cannot vary."""
+        """A fake of the tensor, whose dimensions in `largest` vary unless their size is 0 or 1."""
         sizes: list[Any] = list(tensor.shape)
         for dim in largest:
             source = ConstantSource(f"size_{len(self.recorder.graph.nodes)}_{dim}")

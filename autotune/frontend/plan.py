@@ -32,7 +32,7 @@ class Forward:
     """The Python around one graph, which an export of the problem has to do or to check."""
 
     returned: Returned
-    assigned: tuple[str, ...]  # attributes that it sets to the graph's last outputs
+    assigned: tuple[str, ...]  # the paths of the attributes that it sets to the graph's last outputs
     assumptions: Assumptions
     attributes: Mapping[str, Any]  # the numbers on the model, which a user's template may name
     other_mode: tuple[str, ...]  # the layers that are not in the model's mode
@@ -68,7 +68,7 @@ class Plan:
         return {f"{stage.template}_{number}": stage for number, stage in enumerate(distinct.values())}
 
     def on(self, target: Target) -> "Plan":
-        """An older GPU may have no kernel for a stage. Other families then get its operations, or PyTorch does."""
+        """The plan for that GPU. Where it has no kernel for a stage, other families get the operations, or PyTorch."""
         if target == HOPPER or all(families()[each.template].can_run(each, target) for each in self.stages.values()):
             return self
         tuned, other, *cast = covers_of([each.graph for each in self.covers], target)
@@ -88,7 +88,7 @@ class Plan:
 
 
 def covers_of(graphs: Sequence[Graph], target: Target = HOPPER) -> list[Cover]:
-    """Where forward does not ask for its mode, two graphs share their operations, and so their stages."""
+    """A cover of each graph. Where forward does not ask for its mode, two share their operations and stages."""
     found = {graph.ops: graph for graph in graphs}
     steps = {ops: cover(graph, families(), target).steps for ops, graph in found.items()}
     return [Cover(graph, steps[graph.ops]) for graph in graphs]

@@ -43,7 +43,7 @@ class Planner:
         return list(map(list, shapes_of(LoadedProblem(problem, META).inputs())))
 
     def plan(self, problem: Problem, for_host: bool, device_type: str | None = None) -> Plan:
-        """For the host, the problem is shrunk and forward sees the CPU. Else it sees a GPU, or `device_type`."""
+        """The plan. For the host, the problem is shrunk and forward sees the CPU; else a GPU, or `device_type`."""
         device_type = device_type or ("cpu" if for_host else "cuda")
         require_run_time_sizes(problem)
         small = shrink(problem) if for_host else problem
@@ -102,7 +102,7 @@ def _draws(loaded: LoadedProblem) -> list[list[Any]]:
 
 
 def _require_whole_range(loaded: LoadedProblem, graph: Graph) -> None:
-    """Better refused now than by the gate, after the search."""
+    """Refuses a range over which forward does not do one thing: better now than by the gate, after the search."""
     for sizes in gated_sizes(loaded):
         shapes = zip(values_in(graph.inputs), shapes_of(loaded.at(sizes).inputs()), strict=True)
         pairs = [(value.name, *pair) for value, shape in shapes for pair in zip(value.shape, shape, strict=True)]
@@ -149,7 +149,7 @@ def _varying_dimensions(problem: Problem, draws: Sequence[Sequence[Any]]) -> Var
 def _traced(
     trace: _Tracer, inputs: Sequence[Any], varying: Varying, shapes_vary: bool, *, may_refuse_them: bool = False
 ) -> tuple[Trace, Graph]:
-    """Some of PyTorch's functions take no run-time size. The export is then for the drawn shapes alone."""
+    """A trace and its graph: for the drawn shapes alone, if one of PyTorch's functions takes no run-time size."""
     try:
         found, conditions = _trace_for_any_batch(trace, inputs, varying, may_refuse_them)
     except (AttributeError, RuntimeError, TypeError):

@@ -50,15 +50,13 @@ class Watched:
 
 @dataclass(frozen=True)
 class Assignment:
-    owner: torch.nn.Module
-    name: str
-    path: str
+    path: str  # below the model: "layers.0.cache"
     tensor: torch.Tensor
     replaced: Any  # ABSENT unless it was read
 
 
 class PythonState(TorchFunctionMode):
-    """Entered around one call of forward. `files` are the user's own, whose variables count too."""
+    """What one call of forward, inside it, reads and changes. `files` are the user's, whose variables count too."""
 
     def __init__(self, model: torch.nn.Module, files: Collection[str]) -> None:
         super().__init__()
@@ -82,8 +80,8 @@ class PythonState(TorchFunctionMode):
     def __exit__(self, *details: Any) -> None:
         self._record(False)
         TorchFunctionMode.__exit__(self, *details)
-        for kind, own in self._patched.items():
-            setattr(kind, "__getattribute__", own) if own else delattr(kind, "__getattribute__")  # noqa: B010
+        for kind, original in self._patched.items():
+            _restore(kind, "__getattribute__", original)
         if details[0]:  # the model may be traced again, at other sizes
             with contextlib.suppress(StateError):
                 self.undo_assignments()
@@ -96,7 +94,7 @@ class PythonState(TorchFunctionMode):
                 name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
                 self.tensor_queries.add("device.type" if name == "device" and "type" in caller.co_names else name)
                 self.weight_queries.update((id(each), name) for each in args[:1] if type(each) in PLAIN_TENSORS)
-            if getattr(torch.nn.functional, func.__name__, None) is func:
+            if getattr(torch.nn.functional, getattr(func, "__name__", ""), None) is func:
                 self.settings[f"functional_name({func.__name__!r})"] = name_of(func)
             return func(*args, **(kwargs or {}))
         finally:
@@ -119,19 +117,20 @@ class PythonState(TorchFunctionMode):
         drawn = [name for name, state in _generators().items() if state != self._generators[name]]
         if source := next(iter([*drawn, *self._chance]), None):
             raise StateError(f"forward draws from {source}, which an export cannot do again. Use torch's generator")
-        found = []
+        found, layers = [], {id(layer): path for path, layer in self.model.named_modules()}
         for each in self.watched.values():
             now = _contents(each.value)
             for name in {**each.before, **now}:
                 old, new = each.before.get(name, ABSENT), now.get(name, ABSENT)
                 if old is new or name in _DERIVED or (isinstance(old, int | float | str | bytes) and _equal(old, new)):
                     continue
-                path, replaced = _path(each, name), old if name in each.read else ABSENT
                 is_data = isinstance(new, torch.Tensor) and not isinstance(new, torch.nn.Parameter)
-                if not (is_data and any(each.value is layer for layer in self.model.modules())):
+                if not (is_data and id(each.value) in layers):
+                    path = _path(each, name)
                     raise StateError(f"forward changes {path}, which an export cannot do again. Keep it in a buffer")
-                found.append(Assignment(each.value, name, path, new, replaced))
-                delattr(each.value, name) if old is ABSENT else setattr(each.value, name, old)
+                path = f"{layers[id(each.value)]}.{name}".lstrip(".")
+                found.append(Assignment(path, new, old if name in each.read else ABSENT))
+                _restore(each.value, name, old)
         return found
 
     def _record(self, on: bool) -> None:
@@ -161,7 +160,7 @@ class PythonState(TorchFunctionMode):
         kind = torch.nn.Module if issubclass(kind, torch.nn.Module) else kind
         if kind in self._patched:
             return
-        self._patched[kind], inner = vars(kind).get("__getattribute__"), kind.__getattribute__
+        self._patched[kind], inner = vars(kind).get("__getattribute__", ABSENT), kind.__getattribute__
 
         def __getattribute__(owner: Any, name: str) -> Any:  # noqa: N807
             if self._is_recording and id(owner) in self.watched and name not in self.watched[id(owner)].read:
@@ -240,18 +239,18 @@ def is_recordable(value: Any) -> bool:
 
 def members_of(owner: Any) -> dict[str, Any]:
     """An object's own attributes. A layer keeps some in registries."""
-    own = dict(getattr(owner, "__dict__", {}))
+    members = dict(getattr(owner, "__dict__", {}))
     if isinstance(owner, torch.nn.Module):
-        own |= {name: item for registry in REGISTRIES for name, item in own[registry].items()}
+        members |= {name: item for registry in REGISTRIES for name, item in members[registry].items()}
     slots = ["func", "args", "keywords"] if isinstance(owner, functools.partial) else copyreg._slotnames(type(owner))  # type: ignore[attr-defined]
-    return own | {name: getattr(owner, name, ABSENT) for name in slots}
+    return members | {name: getattr(owner, name, ABSENT) for name in slots}
 
 
 def member_of(owner: Any, name: str) -> Any:
     if not isinstance(owner, torch.nn.Module):
         return members_of(owner).get(name, ABSENT)
-    own = vars(owner)
-    return next((each[name] for each in (own, *map(own.__getitem__, REGISTRIES)) if name in each), ABSENT)
+    members = vars(owner)
+    return next((each[name] for each in (members, *map(members.__getitem__, REGISTRIES)) if name in each), ABSENT)
 
 
 @functools.cache
@@ -302,6 +301,13 @@ def _path(owner: Watched, name: Any) -> str:
     if isinstance(owner.value, CONTAINERS):
         return f"{owner.path}[{name!r}]"
     return attribute_path(name, owner.path)
+
+
+def _restore(owner: Any, name: str, old: Any) -> None:
+    if old is ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, old)
 
 
 def _equal(old: Any, new: Any) -> bool:

@@ -16,7 +16,7 @@ _LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, bool, int,
 
 
 def taken_apart(result: Any) -> tuple[list[Any], Returned]:
-    """Raises TypeError for an object that could not be made again."""
+    """A result's leaves, and how to join them. Raises TypeError for an object that could not be made again."""
     leaves, paths, modules = list[Any](), list[str](), dict[str, None]()
 
     def named(kind: type) -> str:

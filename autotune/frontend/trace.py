@@ -24,7 +24,7 @@ _TRAIN = torch.nn.Module.train
 
 
 class Trace:
-    """The model's forward is called alone, without its own hooks, which run around an export's forward too."""
+    """A call of forward alone, without the hooks on the whole model, which run around an export's forward too."""
 
     def __init__(
         self,
@@ -52,7 +52,9 @@ class Trace:
         for each in self._assignments:
             old, new = each.replaced, each.tensor
             if old is not ABSENT and not (torch.is_tensor(old) and (old.dtype, old.shape) == (new.dtype, new.shape)):
-                raise RuntimeError(f"forward gives {each.path} another shape or type, so that no two calls are alike")
+                raise RuntimeError(
+                    f"forward gives self.{each.path} another shape or type, so that no two calls are alike"
+                )
         leaves, self._returned = taken_apart(result)
         call.recorder.graph.output(call.nodes([*leaves, *(each.tensor for each in self._assignments)]))
 
@@ -63,7 +65,7 @@ class Trace:
         return is_overridden or any("training" in each.read for each in self._state.watched.values())
 
     def ops(self) -> tuple[Op, ...]:
-        """As they were called. Only before `graph`, which changes them."""
+        """The operations as they were called. Ask before `graph`, which changes them."""
         return Reader(self._inputs, self._call.state).read(self._call.recorder.graph)[0]
 
     @cached_property
@@ -72,7 +74,7 @@ class Trace:
         return graph_of(traced, self._inputs, state, training=self._model.training, comparisons=self._comparisons)
 
     def forward(self) -> Forward:
-        """Only while the model is in the mode of the trace."""
+        """The Python around the graph. Ask while the model is in the mode of the trace."""
         model = self._model
         return Forward(
             returned=self._returned,

@@ -26,7 +26,7 @@ def split_losses(graph: fx.Graph) -> None:
 
 
 def _has_two_steps(loss: fx.Node) -> bool:
-    """The operands of a divergence mostly come from a softmax, which stays on chip if rows are summed first."""
+    """Whether to split it. A divergence mostly follows a softmax, which stays on chip if rows are summed first."""
     given = arguments_of(loss)
     if loss.target in _BY_ROW:
         return bool(given["reduction"] != NONE)
@@ -36,14 +36,7 @@ def _has_two_steps(loss: fx.Node) -> bool:
 
 def _in_two_steps(loss: Any, given: dict[str, Any]) -> Any:
     def by_row(function: Any, **changed: Any) -> Any:
-        return function(
-            *(
-                changed.get(each.name, given.get(each.name))
-                for each in function._schema.arguments
-                if not each.kwarg_only
-            ),
-            **{each.name: given[each.name] for each in function._schema.arguments if each.kwarg_only},
-        )
+        return function(**{each.name: (given | changed)[each.name] for each in function._schema.arguments})
 
     losses = by_row(loss, reduction=NONE)
     # Inside PyTorch's loss the sums are float32: in float16 a few thousand rows would overflow.

@@ -73,7 +73,7 @@ class AsTraced:
 class Graph:
     training: bool
     inputs: Mapping[str, Any]  # by parameter name: a Value, a constant that is compiled in, or a list or dict of them
-    state: frozenset[str]  # the parameters and buffers
+    state: Mapping[str, str]  # the parameters and buffers, from their names to their paths: "layers.0.weight"
     ops: tuple[Op, ...]  # functional, but for those that `mutate`
     outputs: Sequence[Any]  # tensors, sizes and constants
     sizes: Mapping[str, int]  # each run-time size, at the largest that was seen
@@ -89,6 +89,11 @@ class Graph:
         read = values_in([[op.operands for op in self.as_traced.ops], self.as_traced.outputs])
         state = (value for value in read if value.name in self.state)
         return list({value.name: value for value in (*values_in(self.inputs), *state)}.values())
+
+    @property
+    def device_input(self) -> Value:
+        """The input whose device is the call's. PyTorch lets a 0-d CPU tensor meet any other."""
+        return max(values_in(self.inputs), key=lambda value: bool(value.shape))
 
     def largest(self, size: Size | Function) -> int:
         return int(value_at(size, self.sizes))

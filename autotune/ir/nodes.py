@@ -72,7 +72,7 @@ def can_draw(node: Any) -> bool:
     """Whether it draws random numbers. In dropout, attention and recurrent layers an argument switches that off."""
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
-    switches = ("train", "training", "dropout", "dropout_p", *["p"] * ("dropout" in name_of(node)))
+    switches = ("train", "training", "dropout", "dropout_p", "p" if "dropout" in name_of(node) else "")
     return all(arguments_of(node).get(name) not in (0, False) for name in switches)
 
 
@@ -89,8 +89,10 @@ def is_view(node: Any) -> bool:
         if node.target is operator.getitem:
             node.meta["is_view"] = is_view(node.args[0])
         else:
-            own, operands = _storages([node]), _storages(node.all_input_nodes)
-            node.meta["is_view"] = not written_by(node) and (is_idle_dropout(node) or bool(own and own <= operands))
+            result, operands = _storages([node]), _storages(node.all_input_nodes)
+            node.meta["is_view"] = not written_by(node) and (
+                is_idle_dropout(node) or bool(result and result <= operands)
+            )
     return bool(node.meta["is_view"])
 
 

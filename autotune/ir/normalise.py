@@ -42,7 +42,7 @@ def graph_of(
     graph = Graph(
         training=training,
         inputs=reader.inputs,
-        state=frozenset(map(attribute_path, state)),
+        state={attribute_path(path): path for path in state},
         ops=ops,
         outputs=outputs,
         sizes=reader.sizes,

@@ -36,7 +36,7 @@ _KEEP_A_CONSTANT = {"lift_fresh_copy", "detach", "to"}
 
 
 class Reader:
-    """It names the inputs, the state and the run-time sizes once, and can read the graph before and after a pass."""
+    """Reads a graph, before and after its passes, with one set of names for its inputs, state and run-time sizes."""
 
     def __init__(self, inputs: Mapping[str, Any], state: Mapping[str, fx.Node | None]) -> None:
         self.sizes: dict[str, int] = {}
@@ -94,7 +94,7 @@ class Reader:
                 found.append(self._converted(expression))
         for left, relation, right in comparisons:
             left, right = self._argument([left, right])
-            if left != right and symbols_in([left, right]):
+            if None not in (left, right) and left != right and symbols_in([left, right]):
                 found.append(Function(relation, (left, right)))
         return tuple(dict.fromkeys(found))
 

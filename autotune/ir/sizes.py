@@ -96,7 +96,7 @@ def source(number: Any, names: Mapping[str, str]) -> str:
         return names.get(number, number) if isinstance(number, str) else repr(number).replace("inf", "math.inf")
     text = ""
     for factors, count in number.terms:
-        product = [*map(operand, factors), *[str(abs(count))] * (abs(count) != 1 or not factors)]
+        product = map(operand, factors if factors and abs(count) == 1 else (*factors, abs(count)))
         text += (" - " if count < 0 else " + ") + " * ".join(product)
     return text.removeprefix(" + ").strip()
 

@@ -45,7 +45,7 @@ def functionalise(graph: fx.Graph) -> None:
     last_writes = {owners[target]: node for node in graph.nodes for target in written_by(node)}
     statistics = {owners[target] for node in graph.nodes for target in updated_by(node)}
     last_writes = {
-        own: last for own, last in last_writes.items() if own.op == "call_function" and own not in statistics
+        owner: last for owner, last in last_writes.items() if owner.op == "call_function" and owner not in statistics
     }
     if not last_writes or depends_on_strides(graph):
         return
@@ -151,7 +151,7 @@ def _steps(node: Any) -> list[Any]:
 
 
 def _same(first: Any, second: Any) -> bool:
-    """A view is made anew each time that it is needed."""
+    """Whether two arguments are equal. A view is made anew each time that it is needed."""
     if isinstance(first, fx.Node) and isinstance(second, fx.Node) and is_view(first):
         return first.target is second.target and _same(first.args, second.args)
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
@@ -162,7 +162,7 @@ def _same(first: Any, second: Any) -> bool:
 def _are_successive(versions: list[fx.Node], copy: fx.Node) -> bool:
     """Whether none is read while or after the next is written, but as what is overwritten."""
     for old, new in zip(versions, versions[1:], strict=False):
-        steps, memory = _steps(new), {old, *_readers(old, views=True)}
+        steps, memory = _steps(new), set(_with_views(old))
         if any(reader > steps[-1] and reader not in (copy, *steps) for reader in _readers(old)):
             return False
         if not memory.isdisjoint(steps[-1].all_input_nodes[1:]):
@@ -170,11 +170,13 @@ def _are_successive(versions: list[fx.Node], copy: fx.Node) -> bool:
     return True
 
 
-def _readers(node: fx.Node, *, views: bool = False) -> Iterator[fx.Node]:
-    """Its users, seen through its views; or else those views."""
-    for user in node.users:
-        yield from [user] * (is_view(user) == views)
-        yield from _readers(user, views=views) if is_view(user) else ()
+def _with_views(node: fx.Node) -> list[fx.Node]:
+    return [node, *(view for user in node.users if is_view(user) for view in _with_views(user))]
+
+
+def _readers(node: fx.Node) -> list[fx.Node]:
+    """A node's users, seen through its views."""
+    return [user for each in _with_views(node) for user in each.users if not is_view(user)]
 
 
 def _write(node: Any) -> None:

@@ -116,7 +116,7 @@ class ObjectGuard(ValueGuard):
         self._accepted: list[Any] = []
 
     def miss(self, value: Any) -> str:
-        if found := self._own_miss(value) if is_dynamo_compiling() else self._quick_miss(value):
+        if found := self._full_miss(value) if is_dynamo_compiling() else self._quick_miss(value):
             return found
         for name, guard in self.parts.items():
             if found := guard.miss(getattr(value, name, ABSENT)):
@@ -128,14 +128,14 @@ class ObjectGuard(ValueGuard):
         kind, data = type(value), [*map(getattr, repeat(value), self.data, repeat(ABSENT))]
         identities = [kind, *map(type, data), *map(getattr, repeat(kind), self.methods, repeat(ABSENT))]
         if identities == self._accepted and data == self._values and not self._has_variables:
-            own = getattr(value, "__dict__", {})
-            if own.keys().isdisjoint(self.methods) and (self.hooks is None or not any(map(own.get, HOOKS))):
+            members = getattr(value, "__dict__", {})
+            if members.keys().isdisjoint(self.methods) and (self.hooks is None or not any(map(members.get, HOOKS))):
                 return ""
-        found = self._own_miss(value)
+        found = self._full_miss(value)
         self._accepted = [] if found or self.hooks else identities
         return found
 
-    def _own_miss(self, value: Any) -> str:
+    def _full_miss(self, value: Any) -> str:
         kind = type(value)
         if self.kind is not None and not is_named(kind, self.kind):
             return _instead(f"a {self.kind.rpartition(':')[2]}, as it was tuned", value)
@@ -236,7 +236,7 @@ def name_of(value: Any) -> str:
 
 
 def is_named(kind: type, name: str) -> bool:
-    """A class of the problem's own has no module: it is defined again in each export."""
+    """Whether a class has that name. The problem's classes have no module, as each export defines them again."""
     return name == (name_of(kind) if ":" in name else kind.__name__)
 
 
@@ -246,7 +246,7 @@ def has_source(function: Any, source: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_compiled_from(code: types.CodeType, source: str) -> bool:
-    """Bytecode differs between versions of Python, so the source is compiled here, in the same surroundings."""
+    """Whether the code is that source's. Bytecode differs between versions of Python, so it is compiled here."""
     recursion = f" global {code.co_name}\n" * (code.co_name.isidentifier() and code.co_name not in code.co_freevars)
     compiled = compile(f"def _({', '.join(code.co_freevars)}):\n{recursion}{textwrap.indent(source, ' ')}", "", "exec")
     for _ in range(2):

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 
 class HelperModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """They lie in a package of their own, so that they neither hide the originals nor are hidden by them."""
+    """An importer that puts them in a separate package, so that they neither hide the originals nor are hidden."""
 
     def __init__(self, package: str, sources: Mapping[str, str]) -> None:
         self._sources = {package: "", **{f"{package}.{name}": source for name, source in sources.items()}}

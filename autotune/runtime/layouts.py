@@ -79,7 +79,7 @@ def _kind(sizes: Sequence[int], strides: Sequence[int]) -> object:
 
 
 def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
-    """`clone` keeps strides only where they leave no gaps."""
+    """A copy with the same strides, which `clone` keeps only where they leave no gaps."""
     if tensor.is_contiguous():
         return tensor.clone()
     memory = tensor.as_strided((_extent(tensor.shape, tensor.stride()),), (1,))

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from autotune.runtime import comparable
 from autotune.runtime.guards import ModelGuard, TensorGuard, has_source, is_named, missed, name_of, text_of
@@ -62,15 +63,7 @@ class Mode:
     def arguments(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """forward's arguments, around those tensors."""
         remaining = iter(tensors)
-
-        def filled(like: Any) -> Any:
-            if isinstance(like, dict):
-                return {key: filled(item) for key, item in like.items()}
-            if isinstance(like, list | tuple):
-                return type(like)(map(filled, like))
-            return next(remaining) if isinstance(like, TensorGuard) else like
-
-        return list(map(filled, self.inputs.values()))
+        return list(tree_map_only(TensorGuard, lambda _: next(remaining), self.inputs).values())
 
     def sizes(self, tensors: Sequence[torch.Tensor]) -> dict[str, int]:
         return {
@@ -98,14 +91,14 @@ class Skeleton:
         self.arguments = self.named_arguments(*arguments)
         self.state: list[str] = []  # every parameter, buffer and other tensor, once
         self._slots: dict[int, int] = {}  # from a tensor's id to its position among those
-        self._places: list[tuple[dict[str, Any], str, torch.Tensor]] = []
+        self._holders: list[tuple[dict[str, Any], str, torch.Tensor]] = []
         self._layers = list(self._model.named_modules())
         self._lock = threading.RLock()
         for path, layer in self._layers:
             for members in (layer._parameters, layer._buffers, vars(layer)):
                 for name, tensor in members.items():
                     if isinstance(tensor, torch.Tensor) and tensor.grad_fn is None:
-                        self._places.append((members, name, tensor))
+                        self._holders.append((members, name, tensor))
                         if self._slots.setdefault(id(tensor), len(self.state)) == len(self.state):
                             self.state.append(f"{path}.{name}".lstrip("."))
 
@@ -118,24 +111,24 @@ class Skeleton:
         return self._slots[id(at_path(self._model, path))]
 
     def miss(self, training: bool, mode: Mode) -> str:
-        """A constructor that draws a number may not have drawn the one that was traced."""
+        """What its guards miss: a constructor that draws a number may not have drawn the one that was traced."""
         with self.holding([at_path(self._model, path) for path in self.state], training, mode) as model:
             found = mode.guard.model.miss(model)
         return found and f"a Model(*get_init_inputs()) to differentiate, and so self{found}"
 
     @contextlib.contextmanager
     def holding(self, state: Sequence[torch.Tensor], training: bool, mode: Mode) -> Iterator[Any]:
-        """As torch.func.functional_call does it, which takes longer than a small kernel runs."""
+        """The model with that state. torch.func.functional_call would take longer than a small kernel runs."""
         with self._lock:
             for path, layer in self._layers:
                 vars(layer)["training"] = training != (path in mode.other_mode)
             try:
-                for members, name, own in self._places:
-                    members[name] = state[self._slots[id(own)]]
+                for members, name, original in self._holders:
+                    members[name] = state[self._slots[id(original)]]
                 yield self._model
             finally:
-                for members, name, own in self._places:
-                    members[name] = own
+                for members, name, original in self._holders:
+                    members[name] = original
 
 
 def _paths(nested: Any) -> list[tuple[Any, ...]]:

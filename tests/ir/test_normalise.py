@@ -173,7 +173,7 @@ def test_a_cache_that_is_read_after_it_was_replaced_is_not_written_early():
 def test_values_have_strides_and_operations_their_layer_and_line():
     problem = problem_of("y = x.mT\nreturn self.f(y)", "torch.rand(2, 3, 5)", "self.f = nn.Sequential(nn.Linear(3, 4))")
     turned, product = plan_of(problem).tuned.graph.ops
-    assert (turned.result.shape, turned.result.strides) == (("batch", 5, 3), (15, 1, 5))
+    assert (str(turned.result.shape), turned.result.strides) == ("(batch, 5, 3)", (15, 1, 5))
     assert [(op.module, op.line) for op in (turned, product)] == [("", "problem.py:11"), ("f.0", "problem.py:12")]
     for trace in (by_export, by_aot_autograd):
         [product] = (op for op in trace(*loaded("linear")).ops if op.name == "linear")

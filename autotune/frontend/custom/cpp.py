@@ -25,7 +25,7 @@ class Definition:
 
 
 class Code:
-    """Positions count from the start of `text`, which has the lines of what was given."""
+    """C++ to search for names. Positions count from the start of `text`, which has the lines of what was given."""
 
     def __init__(self, text: str, macro: str) -> None:
         """Leaves out comments, literals, and the lines that the preprocessor skips once `macro` is defined."""
@@ -38,7 +38,7 @@ class Code:
         self._statements = re.sub(_TEMPLATE_HEAD, lambda head: re.sub(r"=[^,>]*", _blank, head[0]), statements)
 
     def line(self, at: int) -> int:
-        """From 0."""
+        """The line of a position, from 0."""
         return self.text.count("\n", 0, at)
 
     def mentions(self, name: str) -> list[int]:
@@ -82,7 +82,7 @@ class Code:
         if re.search(rf"(?:\+\+|--)\s*{name}\b|\b{name}\s*(?:\+\+|--|(?:[-+*/%&|^]|<<|>>)=)", self._statements):
             return set()
         uses = (self._used_by(definition) for definition in self.definitions(name))
-        return {(place, texts) for place, texts in enumerate(uses) if texts}
+        return {(position, texts) for position, texts in enumerate(uses) if texts}
 
     def _used_by(self, definition: Definition) -> tuple[str, ...] | None:
         texts, seen = [definition.value], set()

@@ -33,17 +33,17 @@ class Scope:
     numbers: Mapping[str, Any]  # the model's own scalars
 
     def as_cpp(self, text: object, size: Callable[[Size], str], others: Mapping[str, str]) -> str:
-        """`others` gives the C++ of further names."""
+        """The expression in C++. `others` gives the C++ of further names."""
         names = {knob.name: f"knob_{knob.name}" for knob in self.template.knobs} | dict(others)
         return ast.unparse(self._resolved(text, size, names, _ARITHMETIC)).replace("//", "/")
 
     def as_python(self, text: object, size: Callable[[Size], int]) -> str:
-        """With only knobs and FUNCTIONS left in it."""
+        """The expression with only knobs and FUNCTIONS left in it."""
         names = {knob.name: knob.name for knob in self.template.knobs}
         return ast.unparse(self._resolved(text, size, names, _ARITHMETIC + _LOGIC))
 
     def for_jinja(self) -> dict[str, Any]:
-        """Nested by name. None stands for a size that is only known at run time."""
+        """The template's variables, nested by name. None stands for a size that is only known at run time."""
         root: dict[str, Any] = {}
         described = {
             name: {"shape": list(map(_fixed, value.shape)), "numel": _fixed(times(*value.shape))}

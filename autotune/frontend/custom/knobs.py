@@ -32,9 +32,9 @@ def _mistakes(template: Template, name: str, code: Code, others: Iterable[Code])
     definitions, constants = code.definitions(name), code.constants(name)
     for other in others if constants else ():
         constants &= other.constants(name)
-    for place, _ in sorted(constants):
+    for position, _ in sorted(constants):
         remedy = f"Give it the value {{{{ {name} }}}}, or remove this definition: the knob is then a macro."
-        yield definitions[place].at, f"{name} is a knob, but has one value here, whatever the knob's. {remedy}"
+        yield definitions[position].at, f"{name} is a knob, but has one value here, whatever the knob's. {remedy}"
 
     if not _has(name, _in_jinja(template), *(launch["kernel"] for launch in template.declared["launch"])):
         for at in code.kernel_parameters(name):

@@ -34,38 +34,38 @@ class _MarkLines(Extension):
             yield token
 
 
-def render(own: "CustomKernel", config: Config) -> dict[str, Any]:
+def render(kernel: "CustomKernel", config: Config) -> dict[str, Any]:
     """What templates/custom/kernel.cu.j2 needs. Includes are lifted out, as the rest goes into a namespace."""
-    template = own.template
+    template = kernel.template
     file = json.dumps(re.sub(r"[^\w.+-]", "_", template.path.name, flags=re.ASCII))
     code = [
         (_DYNAMIC_SHARED.sub(r"\1\2* const \3 = shared_memory<\2>();", line), number)
-        for line, number in _lines(own, config)
+        for line, number in _lines(kernel, config)
     ]
     includes = [(line, number) for line, number in code if re.match(r"\s*#\s*include", line)]
     code = [("" if entry in includes else entry[0], entry[1]) for entry in code]
     includes = [(line, number) for line, number in includes if not re.search(r"<cuda(_runtime)?\.h>", line)]
     return {
         "includes": _with_line_directives(includes, file),
-        "macros": macros(template, config, functools.partial(_lines, own)),
+        "macros": macros(template, config, functools.partial(_lines, kernel)),
         "code": _with_line_directives(code, file),
-        "launch_lines": [f"#line {template.line_of(launch['written'])} {file}" for launch in own.launches],
+        "launch_lines": [f"#line {template.line_of(launch['written'])} {file}" for launch in kernel.launches],
         "numbers": {name: value + 0 for name, value in config.items() if not isinstance(value, str)},
         "strings": {name: value for name, value in config.items() if isinstance(value, str)},
     }
 
 
-def _lines(own: "CustomKernel", config: Config) -> Lines:
-    skipped = own.template.first_body_line - 1
+def _lines(kernel: "CustomKernel", config: Config) -> Lines:
+    skipped = kernel.template.first_body_line - 1
     try:
-        text = _compiled(own.body).render(_with_hints(own.variables) | dict(config))
+        text = _compiled(kernel.body).render(_with_hints(kernel.variables) | dict(config))
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == "<template>"]
         line = getattr(error, "lineno", None) or (lines[-1] if lines else None) or 1
-        raise InputError(f"{own.template.path}:{line + skipped}: {type(error).__name__}: {error}") from None
+        raise InputError(f"{kernel.template.path}:{line + skipped}: {type(error).__name__}: {error}") from None
     # An expression may give several lines, and only the last has the mark.
-    numbered, number = [], own.body.count("\n")
+    numbered, number = [], kernel.body.count("\n")
     for marked in reversed(text.removesuffix("\n").split("\n")):
         code, _, mark = marked.partition(_MARK)
         number = int(mark or number)

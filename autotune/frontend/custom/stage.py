@@ -22,7 +22,7 @@ COPY = "output_copy"  # an operation that may be replaced in any model: a copy o
 
 @dataclass(frozen=True)
 class CustomKernel:
-    """Its repr goes into the stage's key, and so leaves out what may change without outdating a timing."""
+    """A template bound to a model. Its repr goes into the stage's key, so it leaves out what outdates no timing."""
 
     body: str
     variables: Mapping[str, Any]
@@ -50,7 +50,7 @@ class CustomKernel:
 
 
 def with_template(plan: Plan, template: Template) -> Plan:
-    """A template is written for one set of types. Where the evaluator's cast changes them, built-in stages stay."""
+    """The plan with the template as its stage. Where the evaluator's cast changes its types, built-in stages stay."""
 
     def covered(cover: Cover) -> Cover:
         return _cover(cover.graph, plan.forward_of(cover).attributes, template)

@@ -53,7 +53,7 @@ class Template:
 
     @property
     def knobs(self) -> tuple[Knob, ...]:
-        """The first value is the default."""
+        """The knobs, each with its first value as the default."""
         return tuple(
             Knob(
                 name, tuple(sorted(set(values)) if not isinstance(values[0], str) else dict.fromkeys(values)), values[0]
