@@ -81,7 +81,12 @@ class Reader:
 
     def conditions(self, comparisons: Iterable[tuple[Any, str, Any]]) -> tuple[Function, ...]:
         """What the trace assumed of the run-time sizes."""
-        found = [Function("==", (Expression.of(name), self._converted(each))) for name, each in self._derived.items()]
+        # A pass may have tied down a size that was free when it was named.
+        tied = {
+            name: now for symbol, name in self._symbols.items() if (now := self._shape_env.replace(symbol)) != symbol
+        }
+        equal = self._derived | tied
+        found = [Function("==", (Expression.of(name), self._converted(each))) for name, each in equal.items()]
         guards = self._shape_env.guards if self._shape_env else []
         about_gaps = {guard.expr for guard in guards if _asker(guard).name == "check_contiguous_sizes_strides"}
         about_gaps |= {getattr(expression, "reversed", expression) for expression in about_gaps}

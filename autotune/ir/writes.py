@@ -6,11 +6,14 @@ import operator
 import sys
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
+from torch.fx.experimental.sym_node import SymNode
 
-from autotune.ir.fakes import Fakes, aten
+from autotune.ir.fakes import Fakes, aten, storage_of
+from autotune.ir.graph import leaves_of
 from autotune.ir.nodes import (
     are_alike,
     arguments_of,
@@ -51,7 +54,7 @@ def functionalise(graph: fx.Graph) -> None:
         return
     recorder = Recorder(graph, Fakes(next(iter(last_writes)).meta["val"].fake_mode))
     try:
-        with recorder.recording(), _keeping_views():
+        with recorder.recording(), _keeping_views(), mock.patch.object(SymNode, "guard_int", _fixed_size):
             replaced, operands = _replayed(recorder, owners, last_writes)
     except Exception:  # PyTorch refuses some, such as a custom operator's write. Left in place, they are right too.
         for node in reversed(recorder.recorded):
@@ -90,8 +93,7 @@ def _replayed(
         with recorder.graph.inserting_before(node):
             if picks or (owner in unfinished and owner is not node):
                 args, kwargs = fx.map_arg((node.args, node.kwargs), tensor)
-                is_idle = is_idle_dropout(node) or (node.target is aten.slice.Tensor and node.args[2:] in _EVERYTHING)
-                functional[node] = args[0] if is_idle else node.target(*args, **kwargs)  # type: ignore[operator]
+                functional[node] = _called_again(node, args, kwargs)
                 replaced.append(node)
                 if written_by(node):  # PyTorch would put the part back only when the whole is next read
                     present_value(owner)
@@ -102,6 +104,30 @@ def _replayed(
         if unfinished.get(owner) is node:
             del unfinished[owner]
     return replaced, operands
+
+
+def _called_again(node: Any, args: Any, kwargs: Any) -> Any:
+    """A view or a write, on functional tensors."""
+    if is_idle_dropout(node) or (node.target is aten.slice.Tensor and node.args[2:] in _EVERYTHING):
+        return args[0]
+    if node.target is operator.getitem or written_by(node) or node.target.is_view:
+        return node.target(*args, **kwargs)
+    # `type_as`, `einsum` and others may return a view, though their schemas deny it. PyTorch would see a copy.
+    result = node.target.decompose(*args, **kwargs)
+    if result is NotImplemented or not _memory_of(result) <= _memory_of(args):
+        raise NotImplementedError(f"{node.target} hides that it makes a view")
+    return result
+
+
+def _memory_of(nested: Any) -> set[int]:
+    return {storage_of(leaf) for leaf in leaves_of(nested) if isinstance(leaf, torch.Tensor)}
+
+
+def _fixed_size(size: SymNode, *where: Any) -> int:
+    """Stands in for `guard_int`, by which undoing `unbind` or `unfold` would tie the graph to the traced batch."""
+    if not size.expr.is_number:
+        raise NotImplementedError(f"{size.expr} is known only at run time")
+    return int(size.expr)
 
 
 @contextlib.contextmanager

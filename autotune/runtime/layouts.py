@@ -25,8 +25,9 @@ class Layouts:
         """`strides` stands for the layouts of the `tensors`, and is all that a usual call looks at."""
         if strides in self._need_nothing:
             return results
-        moved = list(map(in_order, results, self.orders(tensors())))
-        if any(new is not old for new, old in zip(moved, results, strict=False)):
+        once = {id(each): in_order(each, order) for each, order in zip(results, self.orders(tensors()), strict=False)}
+        moved = [once.get(id(each), each) for each in results]  # a tensor that is returned twice stays one
+        if any(new is not old for new, old in zip(moved, results, strict=True)):
             return moved
         if len(self._need_nothing) < MOST_REMEMBERED:
             self._need_nothing.add(strides)

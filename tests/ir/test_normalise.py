@@ -136,6 +136,9 @@ def test_an_export_writes_those_rows_in_place(device):
         "y = x * 2\nz = y[1:]\ny.t_()\ny[0] = 3\nreturn z.exp(), y + 1",
         "y = x.exp()\nF.dropout(y, 0.5, False).add_(1)\ny.float().diagonal().neg_()\nreturn y.tanh()",
         "y = x.exp()\ny.chunk(2, 1)[1].mul_(x[:, :4].double())\ntorch.add(y, 1, out=y)\nreturn y.tanh()",
+        "y = x.exp()\ny[0].type_as(x).add_(1)\nreturn y.tanh()",
+        "y = x.exp()\ntorch.einsum('ij->ji', y)[0].zero_()\ntorch.atleast_3d(y)[1].neg_()\nreturn y.tanh()",
+        "y = x.exp()\ntorch.broadcast_tensors(y[1:], x[0])[0].add_(1)\nreturn y.tanh()",
         "self.row.copy_(self.row * 0.5 + 1)\nreturn x.exp()",
     ],
 )
@@ -178,3 +181,10 @@ def test_values_have_strides_and_operations_their_layer_and_line():
     for trace in (by_export, by_aot_autograd):
         [product] = (op for op in trace(*loaded("linear")).ops if op.name == "linear")
         assert (product.module, Path(product.line).name) == ("a", "problem.py:11")
+
+
+@pytest.mark.parametrize("view", ["y.unbind(1)[0]", "y.unfold(1, 2, 2)", "torch.unsafe_chunk(y, 2, 1)[0]"])
+def test_a_write_that_pytorch_cannot_take_out_at_any_batch_stays(view):
+    export = Export(problem_of(f"y = x.exp()\n{view}.add_(1)\nreturn y * x.shape[0]", "torch.randn(4, 8)"), "cpu")
+    export.agrees()
+    export.agrees(torch.randn(7, 8))
