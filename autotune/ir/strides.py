@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from autotune.ir.graph import VIEW_OR_COPY
-from autotune.ir.nodes import is_view, name_of, owners_in, written_by, written_in
+from autotune.ir.nodes import arguments_of, is_view, name_of, owners_in, written_by, written_in
 
 _READ_STRIDES = ("aten.view_as_complex.", "aten.view.dtype", "aten.as_strided")
 
@@ -15,7 +15,7 @@ _READ_STRIDES = ("aten.view_as_complex.", "aten.view.dtype", "aten.as_strided")
 def mark_strided(graph: fx.Graph) -> None:
     """Marks the values that no kernel may make, since the model would notice that they are contiguous."""
     written = written_in(owners := owners_in(graph))
-    reshapes = (node for node in graph.nodes if name_of(node) in ("view", "view_as", *VIEW_OR_COPY))
+    reshapes = (node for node in graph.nodes if name_of(node) in ("view", "view_as") or _may_copy(node))
     if depends_on_strides(graph) or any(owners[node] in written for node in reshapes):
         shown = showing_strides(graph)
         for node in graph.nodes:
@@ -49,11 +49,17 @@ def is_contiguous(fake: Any) -> bool:
     return True
 
 
+def _may_copy(node: fx.Node) -> bool:
+    """Whether its operand's strides decide if it is a view or a copy."""
+    memory_format = arguments_of(node).get("memory_format") if name_of(node) == "to" else None
+    return name_of(node) in VIEW_OR_COPY or memory_format not in (None, torch.preserve_format)
+
+
 def _perhaps_overwritten(graph: fx.Graph) -> Iterator[fx.Node]:
     """Each written tensor, and what is read after the write and shares its memory only if a reshape was a view."""
     lineages: dict[fx.Node, tuple[fx.Node, ...]] = {}  # the tensor that owns the memory, then each such reshape
     for node in graph.nodes:
-        may_copy = name_of(node) in VIEW_OR_COPY
+        may_copy = _may_copy(node)
         sources = written_by(node) or (node.all_input_nodes if may_copy or is_view(node) else [])
         lineages[node] = lineages[sources[0]] + (node,) * may_copy if sources else (node,)
 

@@ -188,3 +188,10 @@ def test_a_write_that_pytorch_cannot_take_out_at_any_batch_stays(view):
     export = Export(problem_of(f"y = x.exp()\n{view}.add_(1)\nreturn y * x.shape[0]", "torch.randn(4, 8)"), "cpu")
     export.agrees()
     export.agrees(torch.randn(7, 8))
+
+
+def test_a_change_of_memory_format_is_a_view_or_a_copy_as_the_call_has_it():
+    forward = "y = x.exp()\ny.to(memory_format=torch.contiguous_format).add_(1)\nreturn y * x.sum()"
+    export = Export(problem_of(forward, IMAGE), "cpu")
+    export.agrees()
+    export.agrees(export.inputs[0].to(memory_format=torch.channels_last))
