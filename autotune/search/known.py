@@ -18,6 +18,7 @@ from autotune.kernels.families import TEMPLATES
 from autotune.options import Options
 from autotune.search.samplers.space_csv import decimal_mark, role_of, text_of, time_of, to_cell, value_of
 from autotune.search.sheet import read_sheet
+from autotune.search.store.migration import family_name
 from autotune.search.store.records import Run
 
 SHIPPED = TEMPLATES.parent / "studies" / "best_known.csv"
@@ -88,7 +89,7 @@ class Entry:
             raise ValueError("it needs a gpu, a template and a time")
         sizes = tuple(tuple(map(int, shape.split("x"))) for shape in shapes.split())
         knobs = {knob: value_of(value, ".") for knob, value in (word.split("=") for word in config.split())}
-        return cls(gpu, Workload(template, tuple(ops.split()), sizes, dtype), knobs, ms, version)
+        return cls(gpu, Workload(family_name(template), tuple(ops.split()), sizes, dtype), knobs, ms, version)
 
 
 def table_of(options: Options) -> list[Entry]:

@@ -115,3 +115,15 @@ def test_a_table_reads_back_also_from_a_spreadsheet(tmp_path):
     path.write_text(to_csv(entries).replace("64x4096", "64 by 4096"))
     with pytest.raises(InputError, match="line 2: the shapes are"):
         read_table(path)
+
+
+def test_a_users_row_for_the_direct_convolution_still_starts_a_search(tmp_path):
+    plan = plan_of(Problem.read(PROBLEMS / "87.py"))
+    [stage] = plan.stages.values()
+    config = "VARIANT=fma ARITHMETIC=float32 OC_TILE=8 THREADS=64 MIN_BLOCKS=1 VEC=4 RUNS=1 UNROLL=2 WAVES=8"
+    (tmp_path / "t.csv").write_text(
+        "gpu,template,ops,shapes,config,time_ms,version\n"
+        f"A100,conv2d,conv2d sub sub mish,128x8x256x256 64x8x3x3 64,{config},2.5,1ba4d251295505a7de3e\n"
+    )
+    [row] = table = read_table(tmp_path / "t.csv")
+    assert starts(table, "A100", Workload.of(stage, plan.tuned.graph), space_of(stage, Target()))[0] == row.config

@@ -1,4 +1,4 @@
-"""Format 1 of studies, and the rows of its suites. No other module knows of either.
+"""Format 1 of studies, with the rows of its suites and tables. No other module knows of them.
 
 There each stage of each run had an Optuna study of its own, with a copy of the run's record, and one of them held the
 winner. Its trials stay where they are, untouched: a record of format 2 lists them by their numbers.
@@ -31,6 +31,11 @@ def migrate(storage: "Storage") -> None:
 def suite_row(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A suite's row with every field. One that does not say what made it counts as outdated."""
     return {"families": [], **dict.fromkeys(("peak_bytes", "eager_peak_bytes", "made_by", "checksum")), **stored}
+
+
+def family_name(stored: str) -> str:
+    """Today's name for the template in a table of best known configurations."""
+    return "conv" if stored == "conv2d" else stored
 
 
 def _of_format_1(stored: "Attributes") -> "Attributes":
