@@ -129,8 +129,9 @@ class Driver:
         best_ms, asked = self._best_ms, self._asked
         typical_ms = max(best_ms.values(), default=1.0)
 
-        def need(stage: str) -> tuple[bool, float]:
-            return stage not in self._tuned, best_ms.get(stage, typical_ms) / asked[stage] if asked[stage] else math.inf
+        def need(stage: str) -> tuple[bool, bool, float]:
+            ms_a_trial = best_ms.get(stage, typical_ms) / asked[stage] if asked[stage] else math.inf
+            return not asked[stage], stage not in self._tuned, ms_a_trial
 
         is_open = (stage for stage in self._stages_in_budget() if not self._is_failing(stage))
         return max(filter(self.store.has_more, is_open), key=need, default=None)

@@ -124,3 +124,13 @@ def test_after_one_of_twenty_layers_changes_only_its_stage_is_measured(tmp_path)
 
     report, again = search([0.5, *gains], 22)  # the budget is spent, and every stage has another name
     assert (again, report["trials"]) == (["pointwise_0"], 23)
+
+
+def test_a_stage_that_a_short_search_never_reached_gets_its_first_trial_in_another_model(tmp_path):
+    def search(forward):
+        (tmp_path / "p.py").write_text(problem_text(forward, "torch.rand(4, 8)"))
+        report = autotune("search", "p.py", "--trials", 2, "--device", "cpu", cwd=tmp_path)
+        return [stage["trial"] is not None for stage in report["stages"]]
+
+    assert search("x.sin().msort().cos().msort().exp()") == [True, True, False]
+    assert search("x.tanh().msort().exp()") == [True, True]
