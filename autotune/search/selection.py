@@ -149,11 +149,12 @@ class Selection:
         return _Ranking(contenders, ms, eager_ms, fastest)
 
     def _is_allowed(self, trial: Trial) -> bool:
-        options = self._subject.options
+        """Whether a trial may win. It may be from another search, with other --knob values or other constraints."""
+        options, space = self._subject.options, self._subject.spaces[trial.stage]
         if not options.split and "split_bf16" in trial.config.values():
             return False
         as_asked = all(value in options.knobs.get(name, [value]) for name, value in trial.config.items())
-        return as_asked or trial.config in self._subject.spaces[trial.stage]
+        return trial.config in space or (as_asked and space.takes(trial.config))
 
 
 def _reserves(rest: Sequence[Trial], count: int) -> list[Trial]:

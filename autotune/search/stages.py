@@ -127,6 +127,7 @@ class Stages:
         sizes = _run_time_sizes(self.plan, conditions["shapes"])
         parts = [
             stage.key,
+            [None if value.is_contiguous else value.strides for value in stage.inputs.values()],  # they cost a copy
             [sizes[name] for name in stage.symbols],
             conditions.get("vary") if stage.symbols else None,
             dict(stage.flags),

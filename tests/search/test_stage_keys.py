@@ -53,6 +53,7 @@ def test_a_key_holds_all_that_decides_a_trial(monkeypatch):
         *keys_of(layer("matmul", shape=(wider := [6, *SHAPE[1:]])), wider),  # a run-time size
         *keys_of(problem, [2, *SHAPE[1:]]),  # as on the host
         *keys_of(problem, vary={"batch": [1, 4]}),
+        *keys_of(layer("matmul", given="x.mT.msort()")),  # a strided operand
         *keys_of(replace(problem, dtype="float16")),
         *keys_of(problem, arithmetic={stage.layer: "tf32_even"}),
         *(keys_of(problem, **{name: "other"})[0] for name in ("device", "compiler", "torch", "flags", "tf32")),
@@ -60,7 +61,7 @@ def test_a_key_holds_all_that_decides_a_trial(monkeypatch):
     ]
     monkeypatch.setattr(stages, "template_digest", lambda family: "edited")
     keys += keys_of(problem)
-    assert len(set(keys)) == len(keys) == 14
+    assert len(set(keys)) == len(keys) == 15
 
 
 def test_a_run_inherits_when_it_is_opened_and_its_numbers_never_change(tmp_path):

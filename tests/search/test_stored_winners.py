@@ -31,7 +31,8 @@ ON_A_GPU = CONDITIONS | {"device_type": "cuda", "settings": {}}
 
 def selection_of(stages, run, result):
     """On a GPU that is not there: everything builds, and the gate always gives that result."""
-    clients = SimpleNamespace(first=SimpleNamespace(gate=lambda *arguments, **how: result))
+    client = SimpleNamespace(gate=lambda *arguments, **how: result, retime=lambda plan, candidates: None)
+    clients = SimpleNamespace(first=client, on_one_device=lambda work: work(client))
     return Selection(stages, run, clients, SimpleNamespace(all=lambda jobs: [Build("built") for _ in jobs]))
 
 
@@ -100,6 +101,15 @@ def test_pytorch_competes_for_the_whole(options, is_written):
     report = of_run(replace(run, winner=winner), Path("p.db"))
     assert (report["submission"], report["slower_than_eager"]) == (is_written, True)
     assert is_written or "0.83x" in report["why"] and "--no-library" in report["why"]
+
+
+def test_a_trial_that_the_templates_constraints_have_since_ruled_out_does_not_win():
+    plan, template = plan_of(Problem.read(EXAMPLES / "swish.py")), Template.read(EXAMPLES / "swish.cu.j2")
+    stages = Stages("p.py", plan, H100, Options(), ON_A_GPU, {}, template)
+    configs = [{"THREADS": 256, "ROWS": 8}, {"THREADS": 96, "ROWS": 1}, {"THREADS": 64, "ROWS": 1}]
+    trials = [Trial(at, "custom_0", config, TrialResult(ms=1.0 + at)) for at, config in enumerate(configs)]
+    winner = selection_of(stages, Run("", "p.py", ON_A_GPU, 0, trials), ModelResult(TrialResult(ms=1.0))).winner()
+    assert winner.kernels == {"custom_0": configs[1]}  # a value that --knob once added still counts
 
 
 def test_a_winner_finds_its_stages_after_they_were_renamed_and_one_was_fused_away():
