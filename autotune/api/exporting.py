@@ -6,8 +6,8 @@ from pathlib import Path
 
 from autotune.api.evaluating import evaluate_text
 from autotune.codegen.module import module_text
-from autotune.codegen.program import Program, all_stages
-from autotune.codegen.submission import split_header, submission_text
+from autotune.codegen.program import Program
+from autotune.codegen.submission import split_header
 from autotune.errors import InputError, NoKernelError
 from autotune.frontend.custom.stage import with_template
 from autotune.frontend.custom.template import Template
@@ -18,20 +18,20 @@ from autotune.report import files, summaries
 from autotune.report.files import DEFAULTS, STUDIES, PathLike, Settings
 from autotune.report.summaries import Report
 from autotune.search.builds import Builds, open_builders
+from autotune.search.clients import Clients
+from autotune.search.constants import Constants
 from autotune.search.driver import Driver
-from autotune.search.problem import plan_in_child, prepare
+from autotune.search.problem import imports_of, plan_in_child, prepare
 from autotune.search.selection import Selection
-from autotune.search.stages import Stages, plan_digest
+from autotune.search.stages import Stages, plan_digest, renders_as_gated
 from autotune.search.store.location import Location, open_study
 from autotune.search.store.read_only import copy_if_read_only
-from autotune.search.store.records import Run
+from autotune.search.store.records import Run, Winner
 from autotune.suite.exports import run_file_name, suite_exports
+from autotune.workers.devices import NoGpuError
 
 FORMATS = ("submission", "module", "kernelbench-run")
-_GATED_AGAIN = (
-    "The stored winner is not what the problem and the templates give now, so its configuration was built and gated "
-    "again. `autotune search` tunes it anew."
-)
+_OUTDATED = "The stored winner is not what the problem, the templates and this autotune give now"
 
 
 def export(
@@ -84,12 +84,15 @@ def export(
     options = replace(options, device=options.device or run.conditions["device_type"])
     winner, plan, warnings = run.winner, None, []
     if trial is not None or not _is_decided(run, options):
-        run, plan = _made_anew(source, run, location, options, trial=trial)
-    elif winner and winner.submission and is_ours and not (plan := _plan_as_gated(source, run)):
-        as_chosen = replace(
-            options, library=options.library and winner.options["library"], split=winner.options["split"]
-        )
-        (run, plan), warnings = _made_anew(source, run, location, as_chosen, gate_again=True), [_GATED_AGAIN]
+        run, plan = _made_anew(source, run, location, options, trial)
+    elif winner and winner.submission:
+        plan = _plan_as_gated(source, run, winner) if is_ours else None
+        if not (plan if is_ours else run.conditions.get("imports") == imports_of(source)):
+            run, plan = _gated_again(source, run, winner, options)
+            warnings.append(
+                f"{_OUTDATED}, so its configuration was built and gated again, on {run.conditions['device']}. "
+                "`autotune search` tunes it anew."
+            )
     assert run.winner is not None
     if (text := run.winner.submission) is None:
         raise NoKernelError(summaries.why_no_submission(run, run.winner))
@@ -144,46 +147,62 @@ def _is_decided(run: Run, options: Options) -> bool:
         return False
     if run.conditions["own_code"] == "--submission":
         return not (options.submission or winner.is_damaged)
-    return not (options.template and winner.template)  # a file that is named is checked against the study
+    if options.template and winner.template:  # an edited one makes other trials, which the study has to hold
+        named = Template.read(Path(options.template))
+        return (named.head, named.body) == (winner.template["head"], winner.template["body"])
+    return True
 
 
-def _plan_as_gated(source: Problem, run: Run) -> Plan | None:
+def _plan_as_gated(source: Problem, run: Run, winner: Winner) -> Plan | None:
     """Today's plan, if the winner still renders from it to the very text that was gated. Then no GPU is needed."""
-    winner, device_type = run.winner, run.conditions["device_type"]
-    if not (winner and winner.submission and winner.kernels) or winner.is_damaged:
+    if not winner.kernels or winner.is_damaged:
         return None
-    plan = plan_in_child(source, for_host=device_type == "cpu")
+    plan = plan_in_child(source, for_host=not run.on_gpu)
     if winner.template:
         plan = with_template(plan, Template(**{**winner.template, "path": Path(winner.template["path"])}))
-    if plan_digest(plan) != run.conditions["plan"] or winner.kernels.keys() - all_stages(plan):
-        return None
-    with contextlib.suppress(KeyError, InputError):  # a template may have gained a knob since
-        if submission_text(Program.of(plan, winner.kernels, device_type)) == split_header(winner.submission)[1]:
-            return plan
-    return None
+    is_same = plan_digest(plan) == run.conditions["plan"]
+    return plan if is_same and renders_as_gated(plan, winner, run.conditions["device_type"]) else None
+
+
+def _gated_again(source: Problem, run: Run, winner: Winner, options: Options) -> tuple[Run, Plan | None]:
+    """The run under today's conditions, with its winner's configurations gated under them. Nothing is stored."""
+    as_chosen = replace(options, library=options.library and winner.options["library"], split=winner.options["split"])
+    with contextlib.ExitStack() as stack:
+        subject, clients, builds = _prepared(stack, source, run, as_chosen, _OUTDATED)
+        winner = Selection(subject, run, clients, builds).gated_again()
+    return replace(run, conditions=subject.conditions, winner=winner), subject.plan
 
 
 def _made_anew(
-    source: Problem, run: Run, location: Location, options: Options, trial: int | None = None, gate_again: bool = False
+    source: Problem, run: Run, location: Location, options: Options, trial: int | None
 ) -> tuple[Run, Plan | None]:
-    """The run with a winner that has just passed the gate, and the plan from which that was rendered.
-
-    It is the given trial, or the stored winner under today's conditions, or else the best. Only the best is stored.
-    """
-    if (flag := run.conditions["own_code"]) and not (options.template or options.submission):
-        raise InputError(f"This has to be built again, so it needs the search's {flag} and --knob options.")
+    """The run with the given trial as its winner, or else with the best, which is also stored; and their plan."""
     with contextlib.ExitStack() as stack:
-        subject, clients, device_pool = prepare(stack, source, options)
-        if not gate_again and (changed := summaries.differences(run.conditions, subject.conditions)):
+        subject, clients, builds = _prepared(stack, source, run, options, "This is not the study's stored winner")
+        if changed := summaries.differences(run.conditions, subject.conditions):
             raise InputError(f"The trials in {location} differ from today in: {changed}. Run `autotune search` again.")
-        builds = Builds(stack.enter_context(open_builders(device_pool, options)))
-        if gate_again or trial is not None:
-            selection = Selection(subject, run, clients, builds)
-            run = replace(run, winner=selection.gated_again() if trial is None else selection.with_trial(trial))
-        else:
-            if isinstance(location, Path):  # an export need not keep the winner that it finds
-                location = stack.enter_context(copy_if_read_only(location))
-            driver = Driver(subject, clients, stack.enter_context(open_study(location, writing=True)))
-            if not (run := driver.run).is_decided(options.rules):
-                driver.select(builds)
-    return run, subject.plan if isinstance(subject, Stages) else None
+        if trial is not None:
+            return replace(run, winner=Selection(subject, run, clients, builds).with_trial(trial)), subject.plan
+        if isinstance(location, Path):  # an export need not keep the winner that it finds
+            location = stack.enter_context(copy_if_read_only(location))
+        driver = Driver(subject, clients, stack.enter_context(open_study(location, writing=True)))
+        if not driver.has_winner():
+            driver.select(builds)
+        return driver.run, subject.plan
+
+
+def _prepared(
+    stack: contextlib.ExitStack, source: Problem, run: Run, options: Options, reason: str
+) -> tuple[Stages | Constants, Clients, Builds]:
+    """What it takes to build and gate a run's kernels. `reason` says why an export has to."""
+    needs = f"{reason}, so it has to be built and gated again"
+    if (flag := run.conditions["own_code"]) and not (options.template or options.submission):
+        raise InputError(f"{needs}, which needs the search's {flag} and --knob options.")
+    try:
+        subject, clients, device_pool = prepare(stack, source, options)
+    except NoGpuError:
+        raise InputError(
+            f"{needs} on a GPU, and torch finds no {options.device} here. Nothing was written, and the study is as it "
+            f"was: run this command on a machine with a GPU. It was tuned on {run.conditions['device']}."
+        ) from None
+    return subject, clients, Builds(stack.enter_context(open_builders(device_pool, options)))

@@ -61,7 +61,7 @@ def search(
         with open_builders(device_pool, options) as queue:
             driver.start(Builds(queue), trials, table)
             stopped = driver.search(deadline, on_trial)
-        if not run.is_decided(options.rules):
+        if not driver.has_winner():
             with open_builders(device_pool, options) as queue:  # anew, since a time-out leaves the others busy
                 driver.select(Builds(queue))
         report = summaries.of_run(run, location) | {"stopped": stopped.value, "new_trials": len(run.trials) - before}

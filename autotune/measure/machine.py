@@ -6,12 +6,11 @@ from typing import Any
 import torch
 
 from autotune import runtime
-from autotune.errors import InputError
 from autotune.fusion.space import Target
 from autotune.measure import doctor
 from autotune.measure.build.cache import keep_files
 from autotune.measure.build.toolchain import nvidia_smi, require_compiler
-from autotune.workers.devices import Device
+from autotune.workers.devices import Device, NoGpuError
 
 BUSY_PERCENT = 10
 
@@ -23,7 +22,7 @@ def describe_device(spec: str | None) -> Device:
         return Device("cpu", spec, name, "host", Target.shared_bytes, version, flags)
     index = int(spec.partition(":")[2] or 0)
     if index >= torch.cuda.device_count():
-        raise InputError(f"torch finds no GPU {spec}. Run `autotune doctor`, or use `--device cpu`.")
+        raise NoGpuError(f"torch finds no GPU {spec}. Run `autotune doctor`, or use `--device cpu`.")
     gpu: Any = torch.cuda.get_device_properties(index)
     arch, shared_bytes = runtime.architecture(torch.device("cuda", index)), gpu.shared_memory_per_block_optin
     flags, warnings = tuple(runtime.CUDA_FLAGS), other_users(f"GPU-{gpu.uuid}")

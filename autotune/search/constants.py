@@ -57,7 +57,7 @@ class Constants:
     Each configuration builds in a folder of its own under `folder`, and runs in a fresh worker.
     """
 
-    template, library_ops, pytorch_competes = None, (), False
+    plan, template, library_ops, pytorch_competes = None, None, (), False
 
     def __init__(self, name: str, options: Options, conditions: Mapping[str, Any], folder: Path) -> None:
         self.name, self.options, self._folder = name, options, folder

@@ -18,7 +18,7 @@ from autotune.search.constants import Constants
 from autotune.search.dispatcher import Dispatcher
 from autotune.search.known import Entry, starts
 from autotune.search.selection import Selection
-from autotune.search.stages import Stages
+from autotune.search.stages import Stages, renders_as_gated
 from autotune.search.store.records import Run
 from autotune.workers.device_pool import DeviceWorker
 from autotune.workers.outcomes import Outcomes
@@ -91,6 +91,15 @@ class Driver:
         if stop == Stop.TRIALS:
             self.store.mark_tuned(self._budget)
         return stop
+
+    def has_winner(self) -> bool:
+        """Whether the run's winner was chosen from all its trials, under today's rules, and would ship as it is."""
+        subject, winner = self._subject, self.run.winner
+        if not winner or (winner.trials, winner.options) != (len(self.run.trials), subject.options.rules):
+            return False
+        if winner.submission and subject.plan:  # the runtime that it carries is in no condition
+            return not winner.is_damaged and renders_as_gated(subject.plan, winner, subject.conditions["device_type"])
+        return not winner.is_damaged
 
     def select(self, builds: Builds) -> None:
         """Chooses the run's winner from all its trials, and stores it."""

@@ -78,11 +78,15 @@ def setup_of(as_run: Problem, device: Device, options: Options, *, in_suite: boo
     return Setup(as_run, device.spec, options.seed, weights_on_device=in_suite, helpers=helpers, crowded=in_suite)
 
 
+def imports_of(problem: Problem) -> str | None:
+    """The digest of the modules beside a problem that it imports, if there are any."""
+    return helpers_digest(helpers) if (helpers := helpers_of(problem)) else None
+
+
 def conditions_of(problem: Problem, as_run: Problem, shapes: list[list[int]], pool: DevicePool) -> dict[str, Any]:
     """A run's conditions, as far as the problem and the machine decide them."""
-    helpers = helpers_of(problem)
     unless_default = {
-        "imports": helpers and helpers_digest(helpers),
+        "imports": imports_of(problem),
         "tf32": problem.tf32,
         "dtype": problem.dtype,
         "vary": {name: list(ends) for name, ends in problem.vary.items()},

@@ -1,15 +1,16 @@
 """A plan's stages on one model of device: their keys and spaces, and how they are built, measured and gated."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from autotune.codegen.cuda import Candidate, template_digest
-from autotune.codegen.program import Program, with_untuned
-from autotune.codegen.submission import forward_source, submission_text, with_header
+from autotune.codegen.program import Program, all_stages, with_untuned
+from autotune.codegen.submission import forward_source, split_header, submission_text, with_header
 from autotune.digest import digest
-from autotune.errors import NoKernelError
+from autotune.errors import InputError, NoKernelError
 from autotune.frontend.custom.stage import with_template
 from autotune.frontend.custom.template import Template
 from autotune.frontend.plan import Plan
@@ -26,7 +27,7 @@ from autotune.search.builds import Builds
 from autotune.search.header import header
 from autotune.search.knobs import with_knobs
 from autotune.search.known import Workload
-from autotune.search.store.records import Trial
+from autotune.search.store.records import Trial, Winner
 from autotune.workers.devices import Device
 
 # Those of a run's conditions that change a stage's times or verdicts, whichever model it is part of.
@@ -151,6 +152,14 @@ class Stages:
 def plan_digest(plan: Plan) -> str:
     """A digest of the stages, and of all that an export says of the model: wiring, arguments, guards, constructor."""
     return digest([stage.key for stage in plan.tuned.stages], forward_source(Program(plan, [], "")))
+
+
+def renders_as_gated(plan: Plan, winner: Winner, device_type: str) -> bool:
+    """Whether a winner's kernels still render from the plan to the very text that was gated."""
+    if winner.submission and winner.kernels and winner.kernels.keys() <= all_stages(plan).keys():
+        with contextlib.suppress(KeyError, InputError):  # a template may have gained a knob since
+            return submission_text(Program.of(plan, winner.kernels, device_type)) == split_header(winner.submission)[1]
+    return False
 
 
 def _run_time_sizes(plan: Plan, shapes: Sequence[Sequence[int]]) -> dict[str, tuple[int, int | None]]:

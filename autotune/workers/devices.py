@@ -8,6 +8,10 @@ from autotune.errors import InputError
 ALL = "all"
 
 
+class NoGpuError(InputError):
+    """The GPU that was asked for is not on this machine."""
+
+
 @dataclass(frozen=True)
 class Device:
     type: str  # "cuda" or "cpu"

@@ -25,6 +25,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from autotune.errors import InputError
+from autotune.workers.devices import NoGpuError
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _caller: list[Connection] = []  # in a child, its one connection
@@ -117,7 +118,7 @@ def _serve(connection: Connection) -> None:
             served = served or getattr(importlib.import_module(module), name)()
             reply = (getattr(served, method)(*arguments), None)
         except InputError as error:
-            reply = (None, InputError(str(error)))
+            reply = (None, (NoGpuError if isinstance(error, NoGpuError) else InputError)(str(error)))
         except Exception:
             reply = (None, RuntimeError(f"In a child process:\n{traceback.format_exc()}"))
         sys.stdout.flush()

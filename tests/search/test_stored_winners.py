@@ -11,14 +11,17 @@ import pytest
 import torch
 
 from autotune.codegen.module import module_text
+from autotune.digest import digest
 from autotune.frontend.custom.template import Template
 from autotune.frontend.problem.source import Problem
 from autotune.measure.build.result import Build
 from autotune.measure.results import ModelResult, TrialResult
 from autotune.options import Options
+from autotune.report.files import runs_in
 from autotune.report.summaries import of_run
 from autotune.search.selection import Selection
 from autotune.search.stages import Stages, plan_digest
+from autotune.search.store.file import open_study
 from autotune.search.store.records import Run, StageResult, Trial, Winner
 from tests.helpers.harness import PROBLEMS, ROOT, Export, autotune, plan_of, problem_of, problem_text
 from tests.search.test_stage_keys import H100
@@ -72,6 +75,54 @@ def test_an_edited_import_and_a_damaged_winner_are_not_exported(tmp_path):
     assert "gated again" in autotune("export", "p.py", "-o", out, cwd=tmp_path)["warnings"][0]
     torch.testing.assert_close(exported(out)()(x), x.sort(1, True).values * 2)
     assert "imports" in autotune("search", "p.py", *HOST, cwd=tmp_path)["warnings"][0]
+
+
+def rewrite(study, attribute, change):
+    with open_study(study, writing=True) as storage:
+        found = storage.attributes(attribute).items()
+        storage.write({name: {attribute: change(stored[attribute])} for name, stored in found})
+
+
+def test_after_an_upgrade_a_templates_winner_is_gated_again_and_a_search_renews_it(tmp_path):
+    def by_an_older_runtime(winner):
+        text = winner["submission"] + "# older\n"
+        return winner | {"submission": text, "checksum": digest(text)}
+
+    study, out = tmp_path / "s.db", tmp_path / "out.py"
+    words = [EXAMPLES / "swish.py", "--study", study, "--template", EXAMPLES / "swish.cu.j2"]
+    autotune("search", *words, *HOST)
+    rewrite(study, "winner", by_an_older_runtime)
+    assert autotune("search", *words, *HOST)["new_trials"] == 0
+    assert autotune("export", *words, "-o", out)["warnings"] == [] and "# older" not in out.read_text()
+
+    rewrite(study, "run", lambda run: run | {"conditions": run["conditions"] | {"plan": "older", "device": "old cpu"}})
+    found = autotune("export", *words, "-o", out)
+    assert f"gated again, on {found['device']}" in found["warnings"][0] and found["device"] != "old cpu"
+
+
+def test_a_submissions_winner_is_not_exported_for_an_edited_import(tmp_path):
+    (tmp_path / "gain.py").write_text("GAIN = 2\n")
+    (tmp_path / "p.py").write_text("from gain import GAIN\n" + problem_text("x * GAIN", "torch.randn(4, 8)"))
+    theirs = problem_text("x * int('#define GAIN 2'[-1])", "").replace("class Model", "class ModelNew")
+    (tmp_path / "theirs.py").write_text(theirs)
+    flags = ["--submission", "theirs.py", "--knob", "GAIN=2"]
+    autotune("search", "p.py", *flags, *HOST, cwd=tmp_path)
+    (tmp_path / "gain.py").write_text("GAIN = 3\n")
+    assert "gated again" in autotune("export", "p.py", "-o", "out.py", status=2, cwd=tmp_path)["error"]
+    assert not (tmp_path / "out.py").exists()
+
+
+def test_without_its_gpu_an_outdated_winner_is_refused_plainly_and_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    study, out = Path(shutil.copy(Path(__file__).parent / "studies" / "format-1.db", tmp_path)), tmp_path / "out.py"
+    rewrite(
+        study, "run", lambda run: run | {"conditions": run["conditions"] | {"device_type": "cuda", "device": "H100"}}
+    )
+    before, words = runs_in(study), ["export", PROBLEMS / "23.py", "--study", study, "-o", out]
+    error = autotune(*words, status=2)["error"]
+    assert "gated again on a GPU" in error and "H100" in error and "--device cpu" not in error
+    assert "has no trials" in autotune(*words, "--device", "cpu", status=2)["error"]
+    assert runs_in(study) == before and not out.exists()
 
 
 @pytest.mark.parametrize("format", ["submission", "module"])

@@ -118,11 +118,6 @@ class Run:
         stages = self.winner.stages if self.winner and self.winner.submission else ()
         return [found for stage in stages if stage.trial is not None and (found := self.trial(stage.trial))]
 
-    def is_decided(self, rules: Mapping[str, Any]) -> bool:
-        """Whether the winner was chosen from all the trials, and under these rules."""
-        winner = self.winner
-        return bool(winner and (winner.trials, winner.options) == (len(self.trials), rules) and not winner.is_damaged)
-
 
 def verdict_from_json(data: Mapping[str, Any]) -> TrialResult:
     return TrialResult(**{**data, "notes": tuple(data["notes"])})
