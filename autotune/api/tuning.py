@@ -58,12 +58,12 @@ def search(
             on_progress(summaries.progress(run, warnings + device_pool.losses))
 
         on_trial(run)
-        with open_builders(device_pool, options) as queue:
-            driver.start(Builds(queue), trials, table)
+        with open_builders(device_pool, options) as pool:
+            driver.start(Builds(pool), trials, table)
             stopped = driver.search(deadline, on_trial)
         if not driver.has_winner():
-            with open_builders(device_pool, options) as queue:  # anew, since a time-out leaves the others busy
-                driver.select(Builds(queue))
+            with open_builders(device_pool, options) as pool:  # anew, since a time-out leaves the others busy
+                driver.select(Builds(pool))
         report = summaries.of_run(run, location) | {"stopped": stopped.value, "new_trials": len(run.trials) - before}
         report |= {"warnings": warnings + device_pool.losses, "workers": device_pool.worker_reports}
         return report | files.record_entries(record, known.entries_of(run, subject.workloads))

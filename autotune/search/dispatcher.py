@@ -2,10 +2,10 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from queue import Empty, SimpleQueue
 from typing import Generic, Self, TypeVar
 
 from autotune.workers.device_pool import DeviceWorker
-from autotune.workers.outcomes import Outcomes
 from autotune.workers.remote import NodeLostError
 
 POLL_SECONDS = 0.05
@@ -18,10 +18,10 @@ class Dispatcher(Generic[Task, Result]):
     """Gives each task to the next worker that is free. What a lost node was working on goes to another."""
 
     def __init__(
-        self, workers: Sequence[DeviceWorker], tasks: Outcomes[Task], work: Callable[[DeviceWorker, Task], Result]
+        self, workers: Sequence[DeviceWorker], tasks: SimpleQueue[Task], work: Callable[[DeviceWorker, Task], Result]
     ) -> None:
         self._workers, self._tasks, self._work = workers, tasks, work
-        self._done, self._stopping = Outcomes[Result](), False
+        self._done, self._stopping = SimpleQueue[Result | Exception](), False
         threaded = workers if len(workers) > 1 else ()
         self._threads = {each: threading.Thread(target=self._serve, args=[each], daemon=True) for each in threaded}
 
@@ -39,14 +39,14 @@ class Dispatcher(Generic[Task, Result]):
 
     def next_done(self, timeout: float | None) -> Result | None:
         if self._threads:
-            return self._done.take(timeout)
-        task = self._tasks.take(timeout)
+            return _taken(self._done, timeout)
+        task = _taken(self._tasks, timeout)
         return None if task is None else self._work(self._workers[0], task)
 
     def rest(self) -> Iterator[Result]:
         """Starts no more tasks, and waits for those that are on the devices."""
         self._join()
-        while result := self._done.take(0):
+        while result := _taken(self._done, 0):
             yield result
 
     def _join(self) -> None:
@@ -57,7 +57,7 @@ class Dispatcher(Generic[Task, Result]):
     def _serve(self, worker: DeviceWorker) -> None:
         try:
             while not self._stopping:
-                if task := self._tasks.take(POLL_SECONDS):
+                if task := _taken(self._tasks, POLL_SECONDS):
                     try:
                         self._done.put(self._work(worker, task))
                     except NodeLostError:
@@ -67,3 +67,14 @@ class Dispatcher(Generic[Task, Result]):
                         return
         except Exception as error:
             self._done.put(error)
+
+
+def _taken(queue: SimpleQueue[Result | Exception] | SimpleQueue[Result], timeout: float | None) -> Result | None:
+    """The queue's next item, if one comes in time. A thread's error is raised where its result would have been."""
+    try:
+        item = queue.get(timeout=timeout)
+    except Empty:
+        return None
+    if isinstance(item, Exception):
+        raise item
+    return item

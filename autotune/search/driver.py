@@ -1,6 +1,5 @@
 """The one driver of every search: ask, build, measure and tell, with builds ahead of the workers; then select."""
 
-import functools
 import math
 import time
 from collections import Counter
@@ -8,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from enum import StrEnum
+from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from autotune.measure.build.result import Build
@@ -21,11 +21,12 @@ from autotune.search.selection import Selection
 from autotune.search.stages import Stages, renders_as_gated
 from autotune.search.store.records import Run
 from autotune.workers.device_pool import DeviceWorker
-from autotune.workers.outcomes import Outcomes
 
 if TYPE_CHECKING:  # Optuna is slow to import
     from autotune.search.store.rows import Storage
     from autotune.search.store.trials import Pending
+
+    _Built = tuple[Pending, Future[Build]]
 
 GIVE_UP_AFTER = 24  # failures of a stage, with no success
 
@@ -64,7 +65,7 @@ class Driver:
         self._timed = {
             (t.stage, t.verdict.binary): t for t in run.passed() if t.verdict.binary and t.verdict.same_as is None
         }
-        self._built: Outcomes[tuple[Pending, Build]] = Outcomes()
+        self._built: SimpleQueue[_Built] = SimpleQueue()
 
     def start(self, builds: Builds, trials: int, table: Sequence[Entry]) -> None:
         """Sets the builders to work, and needs no device. `table` has the best known configurations."""
@@ -117,13 +118,14 @@ class Driver:
 
     def _build_ahead(self) -> None:
         """Asks for enough trials to keep every builder busy, and few enough to learn from results."""
-        builds = self._builds
-        window = builds.jobs + max(1, builds.jobs // 4) + len(self._clients.workers) - 1
+        window = self._builds.jobs + max(1, self._builds.jobs // 4) + len(self._clients.workers) - 1
         while self._asked.total() - self._finished.total() < window and (stage := self._neediest_stage()):
-            pending = self.store.ask(stage)
-            self._asked[stage] += 1
-            future = builds.start(self._subject.job(stage, pending.config))
-            future.add_done_callback(functools.partial(self._on_built, pending))
+            self._build(self.store.ask(stage))
+
+    def _build(self, pending: "Pending") -> None:
+        self._asked[pending.stage] += 1
+        future = self._builds.start(self._subject.job(pending.stage, pending.config))
+        future.add_done_callback(lambda _: self._built.put((pending, future)))
 
     def _stages_in_budget(self) -> list[str]:
         """The stages that may get another trial. Inherited trials count, but leave no new stage without its first."""
@@ -148,15 +150,9 @@ class Driver:
     def _is_failing(self, stage: str) -> bool:
         return stage not in self._best_ms and self._finished[stage] >= GIVE_UP_AFTER
 
-    def _on_built(self, pending: "Pending", future: Future[Build]) -> None:
-        try:
-            self._built.put((pending, future.result()))
-        except Exception as error:
-            self._built.put(error)
-
-    def _measure(self, worker: DeviceWorker, built: "tuple[Pending, Build]") -> "tuple[Pending, Build, TrialResult]":
+    def _measure(self, worker: DeviceWorker, built: "_Built") -> "tuple[Pending, Build, TrialResult]":
         """Measures a trial. This may run in the worker's own thread, and so only reads what `_finish` writes."""
-        pending, build = built
+        pending, build = built[0], built[1].result()
         if twin := self._timed.get((pending.stage, build.binary or "")):
             return pending, build, replace(twin.verdict, same_as=twin.number)
         best_ms = self._best_ms.get(pending.stage)

@@ -10,21 +10,23 @@ import threading
 import weakref
 from concurrent.futures import CancelledError
 from pathlib import Path
-from queue import Empty, SimpleQueue
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import autotune
 from autotune.frontend.problem.loaded import LoadedProblem
+from autotune.measure.build.pool import BuildPool
 from autotune.measure.build.result import Build
 from autotune.measure.gate.model import has_constant_output
 from autotune.measure.results import GateOptions, Setup
 from autotune.measure.worker import Worker
 from autotune.search import stages
-from autotune.search.builds import BuildQueue, Builds
+from autotune.search.builds import Builds
 from autotune.suite import result_store
 from autotune.suite.problems import find_problems
+from autotune.workers.remote import ForkServer
 from tests.helpers.harness import problem_of, problem_text
 from tests.helpers.sandbox import wait_until
 
@@ -207,38 +209,50 @@ def test_a_released_problem_holds_no_tensor(worker):
     assert table() is None
 
 
-class OneBuilder:
-    jobs = 1
+@pytest.fixture
+def one_builder(monkeypatch):
+    """A pool whose builder notes each job, holds it until `go` is set, and then builds it or raises."""
 
-    def __init__(self):
-        self.order, self.queue, self.open = [], SimpleQueue(), threading.Event()
+    def build(pool, builder, job):
+        state.order.append(job[0])
+        state.go.wait()
+        if job[0] == "full":
+            raise autotune.InputError("the disk is full")
+        return Build(job[0])
 
-    def submit(self, ticket, job):
-        self.order.append(job[0])
-        self.queue.put((ticket, Build(job[0])))
-
-    def next_done(self, timeout):
-        try:
-            return self.queue.get(timeout=timeout) if self.open.wait(timeout) else None
-        except Empty:
-            return None
-
-
-def test_the_problem_on_the_device_builds_first_and_nothing_twice():
-    with contextlib.closing(BuildQueue(pool := OneBuilder())) as queue:
-        present, following, dropped = (Builds(queue, priority) for priority in range(3))
-        for builds, job in ((following, "b1"), (dropped, "c"), (following, "b2"), (present, "a")):
-            builds.start((job,))
-        queue.cancel(2)
-        pool.open.set()
-        assert present.start(("a",)).result() == Build("a")
-        assert following.all([("b2",), ("b1",)]) == [Build("b2"), Build("b1")]
-    assert pool.order == ["b1", "a", "b2"]
+    monkeypatch.setattr(BuildPool, "_build", build)
+    state = SimpleNamespace(order=[], go=threading.Event(), pool=BuildPool([None], timeout=1, builds_per_process=9))
+    yield state
+    state.go.set()
+    state.pool.close()
 
 
-def test_whoever_waits_for_a_build_learns_that_the_builders_have_stopped():
-    with contextlib.closing(BuildQueue(OneBuilder())) as queue:
-        running, waiting = (queue.submit(0, (job,)) for job in "ab")
-    assert type(running.exception(0)) is type(waiting.exception(0)) is CancelledError
-    with pytest.raises(CancelledError):
-        queue.submit(0, ("c",))
+def test_the_problem_on_the_device_builds_first_and_nothing_twice(one_builder):
+    present, following, dropped = (Builds(one_builder.pool, priority) for priority in range(3))
+    following.start(("b1",))
+    wait_until(lambda: one_builder.order)
+    for builds, job in ((dropped, "c"), (following, "b2"), (present, "a")):
+        builds.start((job,))
+    one_builder.pool.cancel(2)
+    one_builder.go.set()
+    assert present.start(("a",)).result() == Build("a")
+    assert following.all([("b2",), ("b1",)]) == [Build("b2"), Build("b1")]
+    assert one_builder.order == ["b1", "a", "b2"]
+
+
+def test_whoever_waits_for_a_build_learns_what_stopped_the_builders(one_builder):
+    running, waiting = (one_builder.pool.submit(0, (job,)) for job in ("full", "b"))
+    one_builder.go.set()
+    assert str(running.exception(60)) == str(waiting.exception(60)) == "the disk is full"
+    with pytest.raises(autotune.InputError, match="the disk is full"):
+        one_builder.pool.submit(0, ("c",))
+
+
+def test_whoever_waits_for_a_build_learns_that_the_pool_was_closed():
+    with ForkServer() as fork_server:
+        with contextlib.closing(BuildPool([fork_server], timeout=600, builds_per_process=9)) as pool:
+            running, waiting = (pool.submit(0, ("import_submission", "while True: ...", "")) for _ in range(2))
+            wait_until(lambda: pool._builders[0].calls)
+        assert type(running.exception(0)) is type(waiting.exception(0)) is CancelledError
+        with pytest.raises(CancelledError):
+            pool.submit(0, ("c",))

@@ -1,22 +1,24 @@
-"""Building in parallel, while the coordinator does other things."""
+"""Building in parallel, for any number of models, while the coordinator does other things."""
 
-import queue
+import contextlib
+import heapq
+import itertools
+import threading
 from collections.abc import Sequence
-from typing import Generic, Self, TypeVar
+from concurrent.futures import CancelledError, Future
 
 from autotune.errors import InputError
 from autotune.measure.build.result import Build
-from autotune.workers.outcomes import Outcomes
 from autotune.workers.remote import Host, LostError, NodeLostError, Remote
 
 BUILDS_PER_PROCESS = 100  # load_inline also loads each library into its caller
 
 Job = tuple[str, ...]  # a method of Builder, and its arguments
-Ticket = TypeVar("Ticket")
+_Request = tuple[int, int, Job, Future[Build]]  # after its priority and its number, by which requests sort
 
 
-class BuildPool(Generic[Ticket]):
-    """Builder processes, each tended by one of joblib's threads. Results come in the order they finish."""
+class BuildPool:
+    """Builder processes, each tended by one of joblib's threads, and the jobs that wait for them."""
 
     def __init__(self, hosts: Sequence[Host], *, timeout: float, builds_per_process: int) -> None:
         """`hosts` has an entry for each build at a time."""
@@ -25,45 +27,71 @@ class BuildPool(Generic[Ticket]):
         self.jobs = len(hosts)
         self._timeout, self._builds_per_process = timeout, builds_per_process
         self._builders = [Remote(host, "autotune.measure.build.builder:Builder") for host in hosts]
-        self._closed = False
-        self._waiting: queue.SimpleQueue[tuple[Ticket, Job] | None] = queue.SimpleQueue()
-        self._done = Outcomes[tuple[Ticket, Build]]()
+        self._changed, self._numbers = threading.Condition(), itertools.count()
+        self._waiting: list[_Request] = []  # a heap
+        self._error: Exception | None = None
         # With one job joblib would run it in our own thread.
         parallel = joblib.Parallel(max(2, self.jobs), backend="threading", return_as="generator")
         self._threads = parallel(joblib.delayed(self._tend)(builder) for builder in self._builders)
 
-    def __enter__(self) -> Self:
-        return self
+    def submit(self, priority: int, job: Job) -> Future[Build]:
+        """Queues a job. A lower `priority` goes first."""
+        self.require_working()
+        self._queue((priority, next(self._numbers), job, future := Future[Build]()))
+        return future
 
-    def __exit__(self, *_: object) -> None:
-        self._closed = True
+    def cancel(self, priority: int) -> None:
+        """Drops the waiting jobs of that priority."""
+        with self._changed:
+            self._waiting = sorted(request for request in self._waiting if request[0] != priority)
+
+    def require_working(self) -> None:
+        """Raises what stopped the builders, such as a full disk."""
+        if self._error:
+            raise self._error
+
+    def close(self) -> None:
+        """Ends the builders. Every unfinished build raises CancelledError, in whichever thread waits for it."""
+        self._stop(CancelledError())
         for builder in self._builders:
-            self._waiting.put(None)
             builder.dismiss()
         list(self._threads)
 
-    def submit(self, ticket: Ticket, job: Job) -> None:
-        self._waiting.put((ticket, job))
+    def _queue(self, request: _Request) -> None:
+        with self._changed:
+            heapq.heappush(self._waiting, request)
+            self._changed.notify()
+            if self._error:  # no builder is left to take it
+                self._stop(self._error)
 
-    def next_done(self, timeout: float | None = None) -> tuple[Ticket, Build] | None:
-        return self._done.take(timeout)
+    def _stop(self, error: Exception) -> None:
+        with self._changed:
+            self._error = self._error or error
+            while self._waiting:
+                self._waiting.pop()[-1].set_exception(self._error)
+            self._changed.notify_all()
+
+    def _next(self) -> _Request | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._error)
+            return None if self._error else heapq.heappop(self._waiting)
 
     def _tend(self, builder: Remote) -> None:
-        try:
-            while (job := self._waiting.get()) and not self._closed:
+        with contextlib.closing(builder):
+            while request := self._next():
+                *_, job, future = request
                 try:
-                    self._done.put((job[0], self._build(builder, job[1])))
-                except NodeLostError as lost:
-                    self._waiting.put(job)
-                    if all(each.host.is_lost for each in self._builders):
-                        raise InputError(str(lost)) from None  # and not the loss of the node that measures
+                    build = self._build(builder, job)
+                except Exception as error:
+                    if not isinstance(error, NodeLostError):
+                        self._stop(error)
+                    elif all(each.host.is_lost for each in self._builders):
+                        self._stop(InputError(str(error)))  # and not the loss of the node that measures
+                    self._queue(request)
                     return
+                future.set_result(build)
                 if builder.calls >= self._builds_per_process:
                     builder.close()
-        except Exception as error:
-            self._done.put(error)
-        finally:
-            builder.close()
 
     def _build(self, builder: Remote, job: Job) -> Build:
         """Runs a job. A builder that was killed from outside is no fault of the candidate, so it gets a second try."""
