@@ -45,6 +45,10 @@ class Options:
             raise InputError(f"--dtype takes {', '.join(DTYPES)}, not {self.dtype!r}.")
         for name, (low, high) in self.vary.items():
             require_range(name, low, high)
+        if self.sampler not in SAMPLERS:
+            raise InputError(f"There is no sampler {self.sampler!r}. Choose from {', '.join(SAMPLERS)}.")
+        if self.template and self.submission:
+            raise InputError("Give --template or --submission, not both.")
         if self.cold and self.known:
             raise InputError("Give --cold or --known, not both.")
 

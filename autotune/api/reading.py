@@ -7,11 +7,12 @@ from autotune.errors import InputError, StorageError
 from autotune.options import Options
 from autotune.report import summaries
 from autotune.report.files import DEFAULTS, STUDIES, PathLike, Settings, latest_run, require_writable, runs_in, write
+from autotune.report.html import page
+from autotune.report.insights import knob_importance, limit
 from autotune.report.summaries import Report
-from autotune.search.store.location import InDatabase, Location, name_of, require_no_url
+from autotune.search.samplers.space_csv import to_csv
+from autotune.search.store.location import InDatabase, Location, name_of, require_no_url, study_names
 from autotune.url import Url
-
-# Optuna, scipy and scikit-learn are slow to import, so the modules that need them are imported where they are used.
 
 
 def show(
@@ -23,15 +24,11 @@ def show(
 ) -> Report:
     """One problem's latest run or, with no problem, a list of all runs."""
     if problem is not None:
-        from autotune.report.insights import knob_importance, limit
-
         run, path = latest_run(options.problem(problem, settings), study, options)
         found = summaries.of_run(run, path)
         stages = dict.fromkeys(trial.stage for trial in run.trials)
-        return found | {
-            "limit": limit(run, found),
-            "importance": {stage: knob_importance(run, stage) for stage in stages},
-        }
+        importance = {stage: knob_importance(run, stage) for stage in stages}
+        return found | {"limit": limit(run, found), "importance": importance}
     listed, unreadable = [], []
     for path in _locations(study, options):
         try:
@@ -47,8 +44,6 @@ def _locations(study: PathLike | None, options: Options) -> list[Location]:
     given = [require_no_url(Path(study))] if study else []
     if options.storage is None:
         return [*(given or sorted(STUDIES.glob("*.db")))]
-    from autotune.search.store.database import study_names
-
     url = Url.parse(options.storage)
     return [InDatabase(url, str(name)) for name in given or study_names(url)]
 
@@ -56,9 +51,7 @@ def _locations(study: PathLike | None, options: Options) -> list[Location]:
 def trials_csv(
     problem: PathLike, *, study: PathLike | None = None, settings: Settings = None, options: Options = DEFAULTS
 ) -> str:
-    """The latest run, in the form that `replay` reads."""
-    from autotune.search.samplers.space_csv import to_csv
-
+    """A CSV of the latest run, in the form that `replay` reads."""
     return to_csv(latest_run(options.problem(problem, settings), study, options)[0])
 
 
@@ -72,8 +65,6 @@ def report(
     options: Options = DEFAULTS,
 ) -> Report:
     """Writes one page. With `measure`, and on the study's own GPU, the winner is first timed beside torch.compile."""
-    from autotune.report.html import page
-
     source, output = options.problem(problem, settings), Path(output)
     run, path = latest_run(source, study, options)
     require_writable(output, [source.path, path])
@@ -104,6 +95,7 @@ def replay(
     stage: str | None = None,
 ) -> Report:
     """Runs a sampler on a recorded space."""
-    from autotune.search.samplers.replay import replay as run_replay
+    from autotune.search.samplers.replay import score_sampler  # Optuna is slow to import
 
-    return run_replay(Path(space), trials=trials, seeds=seeds, batch=batch, sampler=sampler, seed=seed, stage=stage)
+    sampler = Options(sampler=sampler).sampler  # which refuses an unknown one
+    return score_sampler(sampler, Path(space), stage, trials=trials, seeds=seeds, batch=batch, seed=seed)

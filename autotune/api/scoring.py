@@ -13,7 +13,6 @@ from autotune.report.files import DEFAULTS, STUDIES, PathLike, Settings
 from autotune.report.summaries import Report
 from autotune.search import known
 from autotune.search.store.location import require_no_url, require_reachable
-from autotune.search.store.records import require_sampler
 from autotune.suite.problems import SuiteProblem, find_problems
 from autotune.suite.result_store import only_suite_in
 from autotune.suite.row import Demand, Row
@@ -45,7 +44,10 @@ def suite(
     `on_progress` gets each new row.
     """
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    _require_usable(trials, options)
+    if trials < 1:
+        raise InputError(f"trials must be at least 1, not {trials}.")
+    if options.template or options.submission or options.knobs:
+        raise InputError("A template, a submission and knobs belong to one problem, so a suite takes none.")
     folder = require_no_url(Path(study)) if study else STUDIES / "suite"
     given = [Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths))
     problems, skipped = find_problems(given, settings or {}, options, outside=folder)
@@ -91,11 +93,3 @@ def suite(
             workers = runner.device_pool.worker_reports
         report |= {"workers": workers, "new_rows": len(work) - len(left), "stopped": "timeout" if left else "done"}
         return report | files.record_entries(record, standings.entries())
-
-
-def _require_usable(trials: int, options: Options) -> None:
-    if trials < 1:
-        raise InputError(f"trials must be at least 1, not {trials}.")
-    if options.template or options.submission or options.knobs:
-        raise InputError("A template, a submission and knobs belong to one problem, so a suite takes none.")
-    require_sampler(options.sampler)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import InputError
 from autotune.frontend.custom.template import Template
 from autotune.frontend.plan import Plan
 from autotune.frontend.problem.helpers import helpers_digest, helpers_of
@@ -30,8 +29,6 @@ def prepare(
     stack: contextlib.ExitStack, problem: Problem, options: Options, meanwhile: Callable[[], object] = lambda: None
 ) -> tuple[Stages | Constants, Clients, DevicePool]:
     """Starts the processes, which `stack` ends, and plans. `meanwhile` runs while the first of them is starting."""
-    if options.template and options.submission:
-        raise InputError("Give --template or --submission, not both.")
     template = Template.read(Path(options.template)) if options.template else None
     fork_server = stack.enter_context(ForkServer())
     meanwhile()

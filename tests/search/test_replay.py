@@ -5,11 +5,11 @@ import itertools
 
 import pytest
 
+from autotune import replay
 from autotune.errors import InputError
 from autotune.measure.results import TrialResult
 from autotune.options import SAMPLERS
 from autotune.search import sheet
-from autotune.search.samplers.replay import replay
 from autotune.search.samplers.space_csv import read_space, to_csv
 from autotune.search.store.records import Run, Trial
 

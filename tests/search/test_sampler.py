@@ -4,11 +4,12 @@ import numpy as np
 import optuna
 import pytest
 
+from autotune import replay
 from autotune.errors import InputError
 from autotune.fusion.space import Knob, Space, Variant
 from autotune.measure.results import TrialResult
-from autotune.options import SAMPLERS
-from autotune.search.samplers.by_name import sampler_named
+from autotune.options import SAMPLERS, Options
+from autotune.search.samplers.by_name import SAMPLER_CLASSES
 from autotune.search.samplers.encoding import Encoding
 from autotune.search.samplers.surrogate import CAPACITY, Kernel, Pool, Process
 from autotune.search.store.file import open_study
@@ -51,7 +52,7 @@ def search(sampler, time_of, trials, in_flight=4):
 @pytest.mark.parametrize("name", SAMPLERS)
 @pytest.mark.parametrize("time_of", [lambda c: None if c["X"] == 4 else c["X"], lambda c: None, lambda c: 1.0])
 def test_defaults_come_first_and_then_every_configuration_once(name, time_of):
-    tried = search(sampler_named(name)(MIXED, 0, {}), time_of, 100)
+    tried = search(SAMPLER_CLASSES[name](MIXED, 0, {}), time_of, 100)
     assert tried[:2] == [{"VARIANT": "a", "X": 2, "SCALE": 0.5}, {"VARIANT": "b", "X": 8, "LAYOUT": "z"}]
     assert len(tried) == MIXED.count() == 20
 
@@ -72,15 +73,17 @@ def test_a_study_goes_on_after_its_knobs_change(tmp_path, name):
 
 def test_an_unknown_sampler_is_refused():
     with pytest.raises(InputError, match="gp, tpe, random, grid"):
-        sampler_named("annealing")
+        Options(sampler="annealing")
+    with pytest.raises(InputError, match="gp, tpe, random, grid"):
+        replay("space.csv", sampler="annealing")
 
 
 def test_setting_up_looks_at_no_configuration():
-    sampler_named("gp")(cube(5, 8, lambda config: pytest.fail("it looked")), 0, {})
+    SAMPLER_CLASSES["gp"](cube(5, 8, lambda config: pytest.fail("it looked")), 0, {})
 
 
 def test_a_seed_gives_the_same_search():
-    first, again, other = (search(sampler_named("gp")(cube(3, 8), seed, {}), bowl, 20) for seed in (1, 1, 2))
+    first, again, other = (search(SAMPLER_CLASSES["gp"](cube(3, 8), seed, {}), bowl, 20) for seed in (1, 1, 2))
     assert first == again != other
 
 
@@ -88,18 +91,18 @@ def test_the_model_finds_the_optimum_and_keeps_away_from_failures():
     def time_of(config):
         return None if config["K0"] > 4 else bowl(config)
 
-    tried = search(sampler_named("gp")(cube(4, 10), 0, {}), time_of, 80)
+    tried = search(SAMPLER_CLASSES["gp"](cube(4, 10), 0, {}), time_of, 80)
     assert min(filter(None, map(time_of, tried))) == 1
     assert sum(time_of(config) is None for config in tried[20:]) < 15  # of 30 by chance
 
 
 def test_tpe_learns_from_results():
-    tried = search(sampler_named("tpe")(cube(4, 10), 0, {}), bowl, 60)
+    tried = search(SAMPLER_CLASSES["tpe"](cube(4, 10), 0, {}), bowl, 60)
     assert np.median([bowl(config) for config in tried[30:]]) < 2  # about 3 by chance
 
 
 def test_a_space_too_large_to_list_is_searched_with_a_model_of_bounded_size():
-    sampler = sampler_named("gp")(cube(12, 10, lambda c: c["K0"] * c["K1"] < 50), 0, {})
+    sampler = SAMPLER_CLASSES["gp"](cube(12, 10, lambda c: c["K0"] * c["K1"] < 50), 0, {})
     tried = search(sampler, bowl, CAPACITY + 10, in_flight=20)
     assert min(map(bowl, tried)) < 1.3  # as many random trials reach about 3
     assert len(sampler._process.points) <= CAPACITY

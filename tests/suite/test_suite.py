@@ -155,7 +155,6 @@ def test_a_problem_that_could_disturb_the_next_gets_processes_of_its_own(tmp_pat
         ({"csv": "board", "markdown": "board"}, "a file of their own"),
         ({"record": "table.csv"}, "needs a GPU's results"),
         ({"record": "p.py", "options": autotune.Options(device="cuda")}, "has the columns"),
-        ({"options": autotune.Options(sampler="best")}, "no sampler"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(tmp_path, monkeypatch, arguments, message):

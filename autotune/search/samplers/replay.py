@@ -16,7 +16,7 @@ from optuna.trial import TrialState
 from autotune.errors import InputError
 from autotune.fusion.space import Config, Knob, Space, Variant
 from autotune.search.samplers.base import Key, SpaceSampler, key_of
-from autotune.search.samplers.by_name import sampler_named
+from autotune.search.samplers.by_name import SAMPLER_CLASSES
 from autotune.search.samplers.encoding import ordered
 from autotune.search.samplers.space_csv import read_space
 
@@ -40,21 +40,14 @@ class RecordedVariant(Variant):
         return (row for row in self.rows if wanted.items() <= row.items())
 
 
-def replay(
-    path: Path,
-    *,
-    trials: int = 200,
-    seeds: int = 20,
-    batch: int = 8,
-    sampler: str = "gp",
-    seed: int = 0,
-    stage: str | None = None,
+def score_sampler(
+    sampler: str, path: Path, stage: str | None, *, trials: int, seeds: int, batch: int, seed: int
 ) -> dict[str, Any]:
-    """`score` is the optimum's time over the best time found, by trials, as the mean over the seeds."""
+    """Replay's report. `score` is the optimum's time over the best found, by trials, as the mean over the seeds."""
     for name, count in (("trials", trials), ("seeds", seeds), ("batch", batch)):
         if count < 1:
             raise InputError(f"{name} must be at least 1, not {count}.")
-    kind, rows = sampler_named(sampler), read_space(path, stage)
+    kind, rows = SAMPLER_CLASSES[sampler], read_space(path, stage)
     times = {key_of(config): ms for config, ms in rows}
     optimum = min((ms for ms in times.values() if ms), default=None)
     if optimum is None:

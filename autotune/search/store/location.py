@@ -54,9 +54,13 @@ def file_of(location: Location) -> Path | None:
 def require_reachable(location: Location) -> None:
     """Checks that the database answers, before the work whose results would have nowhere to go."""
     if isinstance(location, InDatabase):
-        from autotune.search.store.database import study_names
-
         study_names(location.url)
+
+
+def study_names(url: Url) -> list[str]:
+    from autotune.search.store import database
+
+    return database.study_names(url)
 
 
 def open_study(location: Location, *, writing: bool) -> "contextlib.AbstractContextManager[Storage]":

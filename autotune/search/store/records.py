@@ -10,14 +10,8 @@ from autotune.errors import InputError
 from autotune.frontend.problem.source import MODES
 from autotune.fusion.space import Config
 from autotune.measure.results import ModelResult, TrialResult
-from autotune.options import SAMPLERS
 
 FORMAT_VERSION = 2
-
-
-def require_sampler(name: str) -> None:
-    if name not in SAMPLERS:
-        raise InputError(f"There is no sampler {name!r}. Choose from {', '.join(SAMPLERS)}.")
 
 
 def require_known_format(what: str, version: int, newest: int = FORMAT_VERSION) -> None:

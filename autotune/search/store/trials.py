@@ -17,7 +17,7 @@ from autotune.digest import digest
 from autotune.fusion.space import Config, Space
 from autotune.measure.results import TrialResult
 from autotune.search.samplers.base import SpaceSampler, config_of
-from autotune.search.samplers.by_name import sampler_named
+from autotune.search.samplers.by_name import SAMPLER_CLASSES
 from autotune.search.store.migration import migrate, stored_runs
 from autotune.search.store.records import FORMAT_VERSION, Run, Trial, Winner, run_name, verdict_from_json
 from autotune.search.store.rows import Storage
@@ -63,7 +63,7 @@ class TrialStore:
         sampler: str = "gp",
     ) -> None:
         """`keys` and `spaces` go by the names that the run gives to its stages."""
-        kind, name = sampler_named(sampler), run_name(conditions, keys)
+        kind, name = SAMPLER_CLASSES[sampler], run_name(conditions, keys)
         migrate(storage)
         self._storage, self._keys = storage, keys
         stored, history = storage.attributes("run", "winner", study=name).get(name), _history(storage, keys.values())
