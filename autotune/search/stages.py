@@ -22,6 +22,7 @@ from autotune.measure.build.pool import Job
 from autotune.measure.build.result import Build
 from autotune.measure.client import WorkerClient
 from autotune.measure.results import ModelResult, TrialResult
+from autotune.measure.stage_reference import stage_reference
 from autotune.options import Options
 from autotune.search.builds import Builds
 from autotune.search.header import header
@@ -136,6 +137,8 @@ class Stages:
             self._target_of(stage).reference_arithmetic,
             [conditions.get(name) for name in _OF_ANY_STAGE],
         ]
+        if self.template:  # its CUDA does not follow from the operations that it is checked against
+            parts += [stage_reference(stage).code, conditions.get("arithmetic")]
         return f"{stage.template}-{digest(parts)}"
 
     def _require_something_to_tune(self) -> None:

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from autotune.frontend.custom.template import Template
+from autotune.frontend.problem.source import Problem
 from autotune.measure.results import TrialResult
 from autotune.options import Options
 from autotune.report.files import runs_in
@@ -11,10 +13,11 @@ from autotune.search import stages
 from autotune.search.store.file import open_study
 from autotune.search.store.trials import read_runs
 from autotune.workers.devices import Device
-from tests.helpers.harness import autotune, plan_of, problem_of, problem_text
+from tests.helpers.harness import ROOT, autotune, plan_of, problem_of, problem_text
 from tests.search.test_study import CONDITIONS, store_of
 
 H100 = Device("cuda", "cuda:0", "H100", "90", 227 << 10, "2.11", ())
+EXAMPLES = ROOT / "docs" / "examples"
 SHAPE = [4, 8, 12, 12]
 LAYERS = {
     "pointwise": ("(X * self.NAME).tanh()", "nn.Parameter(torch.rand(12))"),
@@ -62,6 +65,15 @@ def test_a_key_holds_all_that_decides_a_trial(monkeypatch):
     monkeypatch.setattr(stages, "template_digest", lambda family: "edited")
     keys += keys_of(problem)
     assert len(set(keys)) == len(keys) == 15
+
+
+def test_a_users_template_inherits_no_verdict_from_a_model_that_computes_something_else():
+    template, problem = Template.read(EXAMPLES / "swish.cu.j2"), Problem.read(EXAMPLES / "swish.py")
+    edited = replace(problem, text=problem.text.replace("sigmoid", "tanh").replace("silu", "gelu"))
+    first, second = (
+        stages.Stages("p.py", plan_of(each), H100, Options(), CONDITIONS, {}, template) for each in (problem, edited)
+    )
+    assert first.plan.stages["custom_0"].key == second.plan.stages["custom_0"].key and first.keys != second.keys
 
 
 def test_a_run_inherits_when_it_is_opened_and_its_numbers_never_change(tmp_path):

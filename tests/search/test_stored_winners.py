@@ -23,12 +23,11 @@ from autotune.search.selection import Selection
 from autotune.search.stages import Stages, plan_digest
 from autotune.search.store.file import open_study
 from autotune.search.store.records import Run, StageResult, Trial, Winner
-from tests.helpers.harness import PROBLEMS, ROOT, Export, autotune, plan_of, problem_of, problem_text
-from tests.search.test_stage_keys import H100
+from tests.helpers.harness import PROBLEMS, Export, autotune, plan_of, problem_of, problem_text
+from tests.search.test_stage_keys import EXAMPLES, H100
 from tests.search.test_study import CONDITIONS
 
 HOST = ("--device", "cpu", "--trials", 1, "--jobs", 1)
-EXAMPLES = ROOT / "docs" / "examples"
 ON_A_GPU = CONDITIONS | {"device_type": "cuda", "settings": {}}
 
 
