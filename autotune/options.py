@@ -53,13 +53,13 @@ class Options:
             raise InputError("Give --cold or --known, not both.")
 
     def problem(self, path: str | os.PathLike[str], settings: Mapping[str, Any] | None = None) -> Problem:
-        """The file, to be run as these options say."""
+        """The problem in that file, to be run as these options say."""
         vary = {name: (low, high) for name, (low, high) in sorted(self.vary.items())}
         return replace(Problem.read(Path(path), settings, self.mode, self.tf32), dtype=self.dtype, vary=vary)
 
     @property
     def device_type(self) -> str | None:
-        """Of the devices that were named, if any were."""
+        """The type of the devices that were named, if any were."""
         return ("cpu" if "cpu" in self.device else "cuda") if self.device else None
 
     @property

@@ -68,7 +68,7 @@ class Url:
 
 
 def without_passwords(environment: Mapping[str, str]) -> dict[str, str]:
-    """For the processes that run a problem's code."""
+    """The environment for the processes that run a problem's code."""
     return {
         name: value
         for name, value in environment.items()
@@ -84,7 +84,7 @@ def _has_secrets(text: str) -> bool:
 
 
 def hide_in_command_line(text: str) -> None:
-    """Child processes and `ps` can read this process's arguments, and Ray records them."""
+    """Wipes a URL's passwords from this process's arguments, which children and `ps` can read, and Ray records."""
     public = Url.parse(text).public
     sys.argv[:] = [word.replace(text, public) for word in sys.argv]
     with contextlib.suppress(OSError, IndexError), open("/proc/self/mem", "r+b", buffering=0) as memory:

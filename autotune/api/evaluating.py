@@ -43,7 +43,7 @@ def evaluate_text(
     against_compile: bool = False,
 ) -> Report:
     """Gates and times a submission's text. With `alone` it first has to run where autotune cannot be imported."""
-    options = replace(options, ray=None)  # a submission builds itself, and is judged, on this machine
+    options = replace(options, ray=None)  # a submission builds itself, and is gated, on this machine
     with ForkServer() as fork_server, contextlib.ExitStack() as stack:
         device_pool = open_device_pool(stack, fork_server, options)
         device = (device_pool.with_compiler() if "load_inline" in text else device_pool).device

@@ -129,10 +129,10 @@ def _export_suite(
 
 
 def _verified(source: Problem, text: str, output: Path, options: Options, **how: bool) -> Report:
-    judged = evaluate_text(source, text, output, options, alone=True, **how)
-    if not judged["correct"]:
-        raise NoKernelError(f"{output} was written, but fails verification: {judged['detail']}")
-    return judged
+    report = evaluate_text(source, text, output, options, alone=True, **how)
+    if not report["correct"]:
+        raise NoKernelError(f"{output} was written, but fails verification: {report['detail']}")
+    return report
 
 
 def _is_decided(run: Run, options: Options) -> bool:

@@ -26,7 +26,7 @@ FromPath = Annotated[int | None, Option(min=0, help="For kernelbench-run.", show
 
 @app.callback()
 def refuse_misplaced_url() -> None:
-    """Any other complaint about it would repeat its password."""
+    """Refuses a database's URL that is not after --storage: any other complaint would repeat its password."""
     with exit_status("--json" in sys.argv):
         for before, word in zip(sys.argv, sys.argv[1:], strict=False):
             flag, _, value = word.partition("=") if word.startswith("--") else (before, "", word)
@@ -189,7 +189,7 @@ def doctor(**shared: Any) -> Report:
 
 
 def _export_command(problem: Path, study: Path | None, settings: Mapping[str, Any], options: Options) -> str:
-    """With the flags that find this search's run again."""
+    """The export command, with the flags that find this search's run again."""
     given: list[tuple[str, object]] = [("--study", study), ("--device", options.device)]
     given += [("--storage", options.storage and Url.parse(options.storage).public)]
     given += [("--template", options.template), ("--submission", options.submission)]

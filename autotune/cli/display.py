@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from autotune.codegen.submission import escaped
-from autotune.report.summaries import HOST_NOTICE, Report, size_and_type_flags
+from autotune.report.summaries import HOST_NOTICE, Report, assignments, size_and_type_flags
 from autotune.suite import board
 
 LOG_EVERY_SECONDS = 10
@@ -26,7 +26,7 @@ _STOPS = {
 
 
 def console(*, stderr: bool) -> Console:
-    """Users' text is never read as markup, and a pipe gets lines that are not wrapped."""
+    """A console that never reads users' text as markup, and gives a pipe lines that are not wrapped."""
     terminal = Console(stderr=stderr).is_terminal
     return Console(
         stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True, width=None if terminal else 240
@@ -40,7 +40,7 @@ def printable(text: object) -> str:
 
 @contextlib.contextmanager
 def live_progress(trials: int) -> Iterator[Callable[[Report], None]]:
-    """A bar on a terminal; in a log, a line for each new best and every few seconds."""
+    """Shows a search's progress: a bar on a terminal; in a log, a line for each new best and every few seconds."""
     out = console(stderr=True)
     columns = (
         progress.BarColumn(),
@@ -56,11 +56,8 @@ def live_progress(trials: int) -> Iterator[Callable[[Report], None]]:
         nonlocal logged_at, logged_best, warned
         _say(out, *state["warnings"][warned:])
         warned = len(state["warnings"])
-        best = (
-            f"best {_ms(state['best_ms'])}{'' if state['on_gpu'] else ' on the host'}"
-            if state["best_ms"]
-            else "no time yet"
-        )
+        where = "" if state["on_gpu"] else " on the host"
+        best = f"best {_ms(state['best_ms'])}{where}" if state["best_ms"] else "no time yet"
         status = f"{best}, {state['failed']} failed"
         bar.update(task, completed=state["trials"], description=status)
         if logged_at is None or state["best_ms"] != logged_best or time.monotonic() - logged_at > LOG_EVERY_SECONDS:
@@ -114,13 +111,8 @@ def _run(out: Console, report: Report, top: int | None = None) -> None:
     _say(out, _settings(report["conditions"]["settings"]), report["mode"] == "eval" and "In eval() mode")
     _say(out, (flags := size_and_type_flags(report["conditions"])) and f"With {flags}")
     _say(out, report["conditions"].get("tf32") and "With TF32 for matrix products, in the reference too")
-    rows = [
-        [each["number"], each["stage"], f"{each['ms']:.4g}", f"{each['error']:.2g}", each["registers"]]
-        + [each["spill_bytes"], each["shared_bytes"], each["occupancy"] and f"{each['occupancy']:.0%}"]
-        + [_config(each["config"])]
-        for each in report["top"][:top]
-    ]
-    _table(out, ["trial", "stage", "ms", "error", "regs", "spills", "shared", "occupancy", "configuration"], rows)
+    headings = ["trial", "stage", "ms", "error", "regs", "spills", "shared", "occupancy", "configuration"]
+    _table(out, headings, list(map(_trial_row, report["top"][:top])))
     rows = [
         [cause, report["failures"][cause], trial["number"], trial["detail"]]
         for cause, trial in report["first_failures"].items()
@@ -142,17 +134,15 @@ report = new
 
 
 def replay(out: Console, report: Report) -> None:
-    _table(
-        out, ["trials", "optimum / best found"], [[trials, f"{score:.3f}"] for trials, score in report["score"].items()]
-    )
+    rows = [[trials, f"{score:.3f}"] for trials, score in report["score"].items()]
+    _table(out, ["trials", "optimum / best found"], rows)
     _say(out, f"{report['sampler']} on {report['configs']:,} configurations: {report['sampler_ms']:.1f} ms a trial.")
     _say(out, f"{report['repeated']} trials were repeated, and {report['invalid']} invalid.")
 
 
 def export(out: Console, report: Report) -> None:
     if "files" in report:
-        missing = report["missing"]
-        _table(out, ["without a file", "why"], [[name, why] for name, why in missing.items()])
+        _table(out, ["without a file", "why"], list(report["missing"].items()))
         _say(out, *report["warnings"], f"Wrote {len(report['files'])} files to {report['output']}.")
         _say(out, report["verified"] and "Each builds and runs without autotune, and passed the whole gate again.")
         return
@@ -198,15 +188,7 @@ def show(out: Console, report: Report) -> None:
     if "studies" not in report:
         _run(out, report)
         return
-    rows = [
-        [each["study"], each["problem"], _asked(each["conditions"]), each["mode"], each["device"]]
-        + [
-            each["trials"],
-            each["best"] and _ms(each["best"]["ms"]),
-            "speedup" in each and f"{each['speedup']:.2f}x" or None,
-        ]
-        for each in report["studies"]
-    ]
+    rows = list(map(_study_row, report["studies"]))
     _table(out, ["study", "problem", "settings", "mode", "device", "trials", "best", "over eager"], rows)
     _say(out, not rows and "There is no study yet.", *report["warnings"])
 
@@ -217,24 +199,20 @@ def doctor(out: Console, report: Report) -> None:
     for extra, use in (("ray", "--ray"), ("postgres", "--storage with PostgreSQL")):
         _say(out, not report["extras"][extra] and f"The extra `{extra}` is not installed. Only {use} needs it.")
     on_host = "works" if report["ready"]["cpu"] else "does not work either"
-    _say(
-        out, "Ready to tune on a GPU." if report["ready"]["cuda"] else f"Not ready for a GPU; `--device cpu` {on_host}."
-    )
+    not_ready = f"Not ready for a GPU; `--device cpu` {on_host}."
+    _say(out, "Ready to tune on a GPU." if report["ready"]["cuda"] else not_ready)
 
 
 def _winner(out: Console, report: Report) -> None:
     if report["submission"]:
         best = report["best"]
-        _say(out, f"Best: trial {', '.join(map(str, best['trials']))}: {_config(best['config'])}")
+        _say(out, f"Best: trial {', '.join(map(str, best['trials']))}: {assignments(best['config'])}")
         computing, error = " and ".join(best["arithmetic"]), f"an error of {best['error']:.2g} of the tolerance"
         _say(out, _speed(best["ms"], report), f"It passed the whole gate, computing in {computing}, with {error}.")
         left = [*report["library_ops"], *(stage["name"] for stage in report["stages"] if stage["trial"] is None)]
-        share = (
-            f" Our kernels replace {report['replaced_share']:.0%} of eager's time."
-            if "replaced_share" in report
-            else ""
-        )
-        _say(out, f"Left to PyTorch: {', '.join(left) or 'nothing'}.{share}", *report["notes"])
+        share = report.get("replaced_share")
+        replaced = "" if share is None else f" Our kernels replace {share:.0%} of eager's time."
+        _say(out, f"Left to PyTorch: {', '.join(left) or 'nothing'}.{replaced}", *report["notes"])
     _say(out, report.get("why"))
 
 
@@ -251,16 +229,22 @@ def _ms(ms: float) -> str:
     return f"{ms:.4g} ms"
 
 
-def _config(config: Mapping[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in config.items())
+def _trial_row(trial: Report) -> list[object]:
+    figures = [f"{trial['ms']:.4g}", f"{trial['error']:.2g}"]
+    resources = [trial["registers"], trial["spill_bytes"], trial["shared_bytes"]]
+    occupancy = trial["occupancy"] and f"{trial['occupancy']:.0%}"
+    return [trial["number"], trial["stage"], *figures, *resources, occupancy, assignments(trial["config"])]
 
 
-def _asked(conditions: Mapping[str, Any]) -> str:
-    return f"{_config(conditions['settings'])} {size_and_type_flags(conditions)}".strip()
+def _study_row(run: Report) -> list[object]:
+    asked = f"{assignments(run['conditions']['settings'])} {size_and_type_flags(run['conditions'])}".strip()
+    best = run["best"] and _ms(run["best"]["ms"])
+    speedup = f"{run['speedup']:.2f}x" if "speedup" in run else None
+    return [run["study"], run["problem"], asked, run["mode"], run["device"], run["trials"], best, speedup]
 
 
 def _settings(settings: Mapping[str, Any]) -> str | None:
-    return f"With {_config(settings)}" if settings else None
+    return f"With {assignments(settings)}" if settings else None
 
 
 def _say(out: Console, *lines: object) -> None:
@@ -269,13 +253,13 @@ def _say(out: Console, *lines: object) -> None:
 
 
 def _widths(table: board.Table) -> list[int]:
-    """With the space after each column. A heading may take several lines."""
+    """Each column's width, with the space after it. A heading may take several lines."""
     columns = zip(table.headings, *table.rows, strict=True)
     return [2 + max(cell_len(printable(text)) for text in (*heading.split(), *cells)) for heading, *cells in columns]
 
 
 def _unbroken_table(out: Console, table: board.Table) -> None:
-    """One line a row. Only the first column is cut to fit, and never a number."""
+    """Prints a table with one line a row. Only the first column is cut to fit, and never a number."""
     first, *others = _widths(table)
     widths = [min(first, max(SHORTEST_NAME, out.width - sum(others))), *others]
     shown = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), width=sum(widths) - 1)

@@ -265,7 +265,7 @@ def _refuse_cuda_builds(path: Path) -> None:
 
     def load_inline(name: str, cpp_sources: Any, cuda_sources: Any = None, *arguments: Any, **options: Any) -> Any:
         if cuda_sources:
-            raise InputError(f"{path} builds CUDA code of its own, so it can only be judged on a GPU.")
+            raise InputError(f"{path} builds CUDA code of its own, so it can only be gated on a GPU.")
         return original(name, cpp_sources, cuda_sources, *arguments, **options)  # type: ignore[no-untyped-call]
 
     torch.utils.cpp_extension.load_inline = load_inline  # type: ignore[assignment]

@@ -20,7 +20,7 @@ class Axis:
     ticks: Sequence[float]
     log: bool = False
 
-    def place(self, value: float, start: float, end: float) -> float:
+    def position(self, value: float, start: float, end: float) -> float:
         low, high, value = (math.log(each) if self.log else each for each in (self.low, self.high, value))
         return round(start + (end - start) * (value - low) / (high - low), 1)
 
@@ -52,7 +52,7 @@ def progress(trials: Sequence[Trial], winner: int | None, rejected: Collection[i
 def against(
     name: str, label: str, figure: Callable[[Trial], float | None], trials: Sequence[Trial], winner: int | None
 ) -> Chart | None:
-    """None where no timed trial has the figure."""
+    """A chart of time against a figure, or None where no timed trial has it."""
     points = [(x, trial) for trial in trials if _ms(trial) and (x := figure(trial)) is not None]
     return _chart(f"Time against {name}", label, points, winner, (), best_so_far=False)
 
@@ -73,7 +73,10 @@ def _chart(
     dots, line, best = [], "", math.inf
     for value, trial in points:
         ms = _ms(trial)
-        x, y = across.place(value, LEFT, RIGHT), up.place(ms, BOTTOM, TOP) if ms and ms <= up.high else OFF_SCALE_Y
+        x, y = (
+            across.position(value, LEFT, RIGHT),
+            up.position(ms, BOTTOM, TOP) if ms and ms <= up.high else OFF_SCALE_Y,
+        )
         kind = "spill" if trial.verdict.spill_bytes else "plain"
         if not ms or trial.number in rejected:
             kind = "failed"
@@ -82,14 +85,14 @@ def _chart(
         dots.append(Dot(x, y, kind, trial))
     # A ring, drawn last: the winner's own dot still shows whether it spills.
     dots += [Dot(dot.x, dot.y, "winner", dot.trial) for dot in dots if dot.trial.number == winner]
-    y_ticks = [(up.place(tick, BOTTOM, TOP), f"{tick:g}") for tick in up.ticks]
+    y_ticks = [(up.position(tick, BOTTOM, TOP), f"{tick:g}") for tick in up.ticks]
     if any(dot.y == OFF_SCALE_Y for dot in dots):
         y_ticks.append((OFF_SCALE_Y, "slower" if max(times) > up.high else "failed"))
     return Chart(
         title,
         label,
         "ms, log scale" if up.log else "ms",
-        [(across.place(tick, LEFT, RIGHT), f"{tick:g}") for tick in across.ticks],
+        [(across.position(tick, LEFT, RIGHT), f"{tick:g}") for tick in across.ticks],
         y_ticks,
         dots,
         line and f"{line}H{RIGHT}",
@@ -102,7 +105,7 @@ def _ms(trial: Trial) -> float | None:
 
 
 def _without_stragglers(times: Sequence[float]) -> Sequence[float]:
-    """A few hopeless trials would squeeze the contenders into one line. This is Tukey's far fence, on log time."""
+    """The times inside Tukey's far fence, on log time: a few hopeless ones would squeeze the rest into one line."""
     if len(times) < 20:
         return times
     lower, _, upper = statistics.quantiles(times)

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import jinja2
 
 from autotune.report import charts, insights
-from autotune.report.summaries import Report
+from autotune.report.summaries import Report, assignments
 from autotune.search.store.records import Run, StageResult, Trial
 
 OPEN_STAGES = 2  # the rest start folded
@@ -33,7 +34,7 @@ class _Stage:
 
 
 def page(run: Run, report: Report) -> str:
-    """`report` is `reports.of_run`'s, with `compile_ms` and `floor_by` where they are known."""
+    """A run's page. `report` is from `summaries.of_run`, with `compile_ms` and `floor_by` where they are known."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("autotune.report", "layout"),
         autoescape=True,
@@ -66,7 +67,7 @@ def _stage(run: Run, report: Report, name: str) -> _Stage:
     rejected = run.winner.rejected if run.winner else {}
     kept = [trial for trial in insights.timed(run, name) if trial.number not in rejected]
     resources = {
-        "registers": charts.against("registers", "registers a thread", _registers, kept, winner),
+        "registers": charts.against("registers", "registers a thread", attrgetter("verdict.registers"), kept, winner),
         "occupancy": charts.against("occupancy", "occupancy, %", _occupancy, kept, winner),
     }
     return _Stage(
@@ -77,12 +78,8 @@ def _stage(run: Run, report: Report, name: str) -> _Stage:
         charts.progress(trials, winner, rejected),
         resources if report["on_gpu"] else {},
         insights.knob_importance(run, name),
-        [trial for place, trial in enumerate(kept) if place < 8 or trial.number == winner],
+        [trial for rank, trial in enumerate(kept) if rank < 8 or trial.number == winner],
     )
-
-
-def _registers(trial: Trial) -> float | None:
-    return trial.verdict.registers
 
 
 def _occupancy(trial: Trial) -> float | None:
@@ -104,5 +101,5 @@ def _percent(share: float) -> str:
 def _plain(value: Any) -> str:
     """A configuration or a condition on one line."""
     if isinstance(value, Mapping):
-        return " ".join(f"{name}={each}" for name, each in value.items())
+        return assignments(value)
     return " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)

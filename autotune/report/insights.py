@@ -16,7 +16,7 @@ _RESOURCES = {"memory": "memory bandwidth", "arithmetic": "arithmetic throughput
 
 
 def timed(run: Run, stage: str | None = None) -> list[Trial]:
-    """Those with a time that has a logarithm, fastest first."""
+    """The passed trials whose time has a logarithm, fastest first."""
     return [trial for trial in run.passed(stage) if 0 < (trial.verdict.ms or 0) < math.inf]
 
 
@@ -72,7 +72,7 @@ def knob_importance(run: Run, stage: str) -> dict[str, float]:
 
 
 def _columns(values: Sequence[Any]) -> list[list[float]]:
-    """Numbers by rank, anything else one column a value."""
+    """A knob's features: numbers by rank, anything else one column a value."""
     present = [value for value in values if value is not None]
     distinct = list(dict.fromkeys(present))
     if len(distinct) < 2:
@@ -92,20 +92,20 @@ def _slowest_kernel(run: Run) -> str | None:
     stage = max(used, key=lambda stage: stage.ms or 0, default=None)
     if stage is None or stage.trial is None or (trial := run.trial(stage.trial)) is None:
         return None
-    verdict, facts = trial.verdict, []
+    verdict, clauses = trial.verdict, []
     if verdict.spill_bytes is not None:
-        facts.append(f"spills {verdict.spill_bytes} bytes" if verdict.spill_bytes else "does not spill")
+        clauses.append(f"spills {verdict.spill_bytes} bytes" if verdict.spill_bytes else "does not spill")
     if verdict.occupancy:
         registers = f" with {verdict.registers} registers a thread" if verdict.registers else ""
-        facts.append(f"runs at {verdict.occupancy:.0%} occupancy{registers}")
-    if not facts:
+        clauses.append(f"runs at {verdict.occupancy:.0%} occupancy{registers}")
+    if not clauses:
         return None
     subject = "its kernel" if len(used) == 1 else f"its slowest kernel, {stage.name},"
-    return f"{subject} {' and '.join(facts)}{_evidence(trial, timed(run, stage.name))}"
+    return f"{subject} {' and '.join(clauses)}{_evidence(trial, timed(run, stage.name))}"
 
 
 def _evidence(winner: Trial, trials: Sequence[Trial]) -> str:
-    """Spills and low occupancy are suspects only; the other trials show whether avoiding them paid."""
+    """A clause on whether avoiding spills or low occupancy paid in the other trials."""
     occupancy = winner.verdict.occupancy
     if winner.verdict.spill_bytes:
         kind, others = "without spills", [trial for trial in trials if trial.verdict.spill_bytes == 0]

@@ -46,14 +46,9 @@ def of_plan(plan: Plan, spaces: Mapping[str, Space]) -> Report:
 
 def of_result(result: ModelResult) -> Report:
     verdict = result.verdict
-    report = {
-        "correct": verdict.passed,
-        "cause": verdict.cause,
-        "detail": verdict.detail,
-        "checks": list(result.checks),
-    }
+    report: Report = {"correct": verdict.passed, "cause": verdict.cause, "detail": verdict.detail}
     report |= {name: _finite(getattr(verdict, name)) for name in ("ms", "error", "max_error", "mean_error")}
-    return report | {"notes": _notes(result)} | _baselines(result)
+    return report | {"checks": list(result.checks), "notes": _notes(result)} | _baselines(result)
 
 
 def of_run(run: Run, study: Location) -> Report:
@@ -77,9 +72,8 @@ def of_run(run: Run, study: Location) -> Report:
         "submission": bool(winner and winner.submission),
     }
     if winner is None:
-        return report | {
-            "why": "No trial has been through the whole gate yet: `autotune search` or `export` does that."
-        }
+        report["why"] = "No trial has been through the whole gate yet: `autotune search` or `export` does that."
+        return report
     if winner.submission is None:
         report["why"] = why_no_submission(run, winner)
     report |= of_winner(run, winner)
@@ -89,9 +83,8 @@ def of_run(run: Run, study: Location) -> Report:
 
 
 def progress(run: Run, warnings: Sequence[str]) -> Report:
-    best_ms = {trial.stage: trial.verdict.ms or 0.0 for trial in reversed(run.passed())}
     counts = {"trials": len(run.trials), "failed": sum(run.failures().values())}
-    return counts | {"best_ms": sum(best_ms.values()) or None, "on_gpu": run.on_gpu, "warnings": warnings}
+    return counts | {"best_ms": sum(run.best_ms().values()) or None, "on_gpu": run.on_gpu, "warnings": warnings}
 
 
 def why_no_submission(run: Run, winner: Winner) -> str:
@@ -126,6 +119,10 @@ def changed_conditions(previous: Run, run: Run) -> str:
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
     return ", ".join(name for name in {**new, **old} if old.get(name) != new.get(name))
+
+
+def assignments(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())
 
 
 def one_line(run: Run) -> str:

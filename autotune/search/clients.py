@@ -23,7 +23,7 @@ class Clients:
 
     def of(self, worker: DeviceWorker) -> WorkerClient:
         setup, options = replace(self.setup, device=worker.device.spec), self.options
-        return WorkerClient(worker.worker, setup, timeout=options.trial_timeout, build_timeout=options.build_timeout)
+        return WorkerClient(worker.process, setup, timeout=options.trial_timeout, build_timeout=options.build_timeout)
 
     @property
     def first(self) -> WorkerClient:

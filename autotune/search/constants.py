@@ -76,23 +76,23 @@ class Constants:
     def measure(
         self, client: WorkerClient, stage: str, config: Config, build: Build, best_ms: float | None
     ) -> TrialResult:
-        return self._judge(client, config, build, whole_gate=False).verdict
+        return self._gate_config(client, config, build, whole_gate=False).verdict
 
     def retime(self, client: WorkerClient, builds: Builds, stage: str, configs: Sequence[Config]) -> list[float] | None:
         built = zip(configs, builds.all(self.job(stage, config) for config in configs), strict=True)
-        results = [self._judge(client, config, build, whole_gate=False) for config, build in built]
+        results = [self._gate_config(client, config, build, whole_gate=False) for config, build in built]
         times = [result.verdict.ms for result in results if result.verdict.ms is not None]
         return [*times, results[-1].eager_ms or 0.0] if len(times) == len(configs) else None
 
     def gate(self, client: WorkerClient, builds: Builds, choice: Mapping[str, Trial], **how: bool) -> Gated:
         config = choice[STAGE].config
-        result = self._judge(client, config, builds.start(self.job(STAGE, config)).result(), **how)
+        result = self._gate_config(client, config, builds.start(self.job(STAGE, config)).result(), **how)
         text = with_constants(self._text, config)
         if self.conditions["device_type"] == "cpu":
             text = f"{text.rstrip()}\n\n# NOT TUNED ON A GPU: autotune chose its constants on the host.\n"
         return Gated(result, text, {})
 
-    def _judge(self, client: WorkerClient, config: Config, build: Build, **how: Any) -> ModelResult:
+    def _gate_config(self, client: WorkerClient, config: Config, build: Build, **how: Any) -> ModelResult:
         if build.library is None:
             return ModelResult(TrialResult.of_failed(build))
         client.restart()

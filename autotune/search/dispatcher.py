@@ -34,7 +34,7 @@ class Dispatcher(Generic[Task, Result]):
         self._stopping = True
         for each, thread in self._threads.items():
             if thread.is_alive():
-                each.worker.dismiss()
+                each.process.dismiss()
         self._join()
 
     def next_done(self, timeout: float | None) -> Result | None:

@@ -61,10 +61,9 @@ class Driver:
         self.run = run = self.store.run
         self._finished = Counter(trial.stage for trial in run.trials)
         self._asked = self._finished.copy()
-        self._best_ms = {trial.stage: trial.verdict.ms or 0.0 for trial in reversed(run.passed())}
-        self._timed = {
-            (t.stage, t.verdict.binary): t for t in run.passed() if t.verdict.binary and t.verdict.same_as is None
-        }
+        self._best_ms = run.best_ms()
+        timed = (trial for trial in run.passed() if trial.verdict.binary and trial.verdict.same_as is None)
+        self._timed = {(trial.stage, trial.verdict.binary): trial for trial in timed}
         self._built: SimpleQueue[_Built] = SimpleQueue()
 
     def start(self, builds: Builds, trials: int, table: Sequence[Entry]) -> None:
@@ -136,7 +135,7 @@ class Driver:
         return [stage for stage in stages if has_room and not self._asked[stage] and stage not in self._tuned]
 
     def _neediest_stage(self) -> str | None:
-        """Each stage gets one trial, and then trials in proportion to its time. Those that are tuned come last."""
+        """The stage to try next. Each gets one trial, and then trials in proportion to its time; the tuned last."""
         best_ms, asked = self._best_ms, self._asked
         typical_ms = max(best_ms.values(), default=1.0)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from autotune.codegen.submission import escaped
 from autotune.frontend.problem.source import vary_flags
-from autotune.report.summaries import HOST_NOTICE, Report
+from autotune.report.summaries import HOST_NOTICE, Report, assignments
 from autotune.search.samplers.space_csv import to_cell
 from autotune.suite.row import Status
 
@@ -118,7 +118,7 @@ def legend(board: Report) -> list[str]:
         board.get("dtype") and f"Weights and inputs were cast to {board['dtype']}, in the baselines too.",
         board["tf32"] and "Matrix products could use TF32, in the baselines too.",
         board.get("vary") and f"With {' '.join(vary_flags(board['vary']))}: times are geometric means over the range.",
-        board["settings"] and f"With {' '.join(f'{name}={value}' for name, value in board['settings'].items())}.",
+        board["settings"] and f"With {assignments(board['settings'])}.",
         summary["outdated"]
         and f"{summary['outdated']} rows are outdated, made by older templates: --refresh measures them again.",
         summary[Status.PENDING] and f"{summary[Status.PENDING]} problems are pending: the same command goes on.",

@@ -75,7 +75,7 @@ class Runner(contextlib.ExitStack):
                 self.queue.close()
                 self.builders.close()
                 for each in pool.workers:
-                    each.worker.dismiss()
+                    each.process.dismiss()
 
     @cached_property
     def _fork_server(self) -> ForkServer:
@@ -201,7 +201,7 @@ class _DeviceLoop:
     @contextlib.contextmanager
     def _on_device(self, held: _Held, *, only_compile: bool = False) -> Iterator[None]:
         """Puts whatever goes wrong inside into the row, and leaves the device empty for the next problem."""
-        row, process, is_tidy, began = held.row, self._worker.worker, held.task.problem.is_tidy, time.monotonic()
+        row, process, is_tidy, began = held.row, self._worker.process, held.task.problem.is_tidy, time.monotonic()
         if not is_tidy:
             process.close()
         try:

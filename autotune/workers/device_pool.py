@@ -15,19 +15,19 @@ from autotune.workers.remote import ForkServer, Host, Remote
 
 @dataclass(eq=False)
 class DeviceWorker:
-    """A device, and the worker that runs kernels on it."""
+    """A device, and the process that runs kernels on it."""
 
     device: Device
-    worker: Remote
+    process: Remote
     trials: int = 0  # that it has measured
 
     @property
     def node(self) -> str | None:
-        return self.worker.host.name if isinstance(self.worker.host, Node) else None
+        return self.process.host.name if isinstance(self.process.host, Node) else None
 
     @property
     def is_lost(self) -> bool:
-        return self.worker.host.is_lost
+        return self.process.host.is_lost
 
     def __str__(self) -> str:
         return f"{self.device.spec} of node {self.node}" if self.node else self.device.spec
@@ -49,7 +49,7 @@ class DevicePool:
 
     def with_compiler(self) -> "DevicePool":
         """The pool with its compiler's version. Raises InputError where there is none."""
-        compiler = self.compiler or ask_about_machine(self.workers[0].worker, "compiler", self.device.type)
+        compiler = self.compiler or ask_about_machine(self.workers[0].process, "compiler", self.device.type)
         return replace(self, compiler=compiler)
 
     @property
@@ -101,11 +101,12 @@ def of_one_model(workers: Sequence[DeviceWorker]) -> tuple[list[DeviceWorker], l
     """The workers of the commonest model, and a word on each of the others. A tie falls the same way every time."""
     models = {each: f"{each.device.name} with torch {each.device.torch}" for each in workers}
     chosen = statistics.mode(sorted(models.values(), reverse=True))
-    return [each for each in workers if models[each] == chosen], [
+    left_out = [
         f"{each} is left out: it is {model}, and its timings would not compare with those of {chosen}."
         for each, model in models.items()
         if model != chosen
     ]
+    return [each for each in workers if models[each] == chosen], left_out
 
 
 def cores_for_builds(cores: int, beside: Sequence[DeviceWorker]) -> int:

@@ -31,7 +31,7 @@ class Plain:
 """
 
 
-def judged(theirs, ours, device="cpu"):
+def gated(theirs, ours, device="cpu"):
     """The submission defines the classes again."""
     namespace = {"torch": torch}
     exec(f"{CLASSES}\nforward = lambda self, x: ({ours})", namespace)
@@ -40,7 +40,7 @@ def judged(theirs, ours, device="cpu"):
 
 def test_classes_of_the_same_name_are_the_same():
     everything = "Pair(x, -x), [Box(x), Slotted(x), Plain(x)], {'a': None, 'b': 3}, x.max(1), x.sum().item(), 'text'"
-    assert "repeated runs" in judged(everything, everything.replace("item()", "item() * (1 + 1e-7)")).checks
+    assert "repeated runs" in gated(everything, everything.replace("item()", "item() * (1 + 1e-7)")).checks
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_classes_of_the_same_name_are_the_same():
 )
 def test_a_difference_in_structure_is_named(theirs, ours, message):
     with pytest.raises(RejectedError, match=message):
-        judged(theirs, ours)
+        gated(theirs, ours)
 
 
 @pytest.mark.parametrize(
@@ -89,15 +89,15 @@ def test_a_result_inside_an_object_is_not_taken_for_constant():
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_results_of_every_type_and_of_no_size(dtype):
     results = f"(y := (x > 0.5).to(torch.{dtype})), y[0, 0], y[:0]"
-    assert "signed inputs times 100, for overflow" in judged(results, results).checks
+    assert "signed inputs times 100, for overflow" in gated(results, results).checks
     with pytest.raises(RejectedError, match="output 0 is off"):
-        judged(results, results.replace(">", "<"))
+        gated(results, results.replace(">", "<"))
 
 
 def test_a_sparse_result():
-    assert judged("x.to_sparse()", "x.to_sparse()").checks
+    assert gated("x.to_sparse()", "x.to_sparse()").checks
     with pytest.raises(RejectedError, match="is a tensor, not a torch.sparse_coo tensor"):
-        judged("x.to_sparse()", "x")
+        gated("x.to_sparse()", "x")
 
 
 def weighted_loss(dtype=None):

@@ -61,7 +61,7 @@ def test_state_that_takes_the_batchs_size_is_set_back(device):
     assert passing.model.h is None and passing.submission.h is None
 
 
-def test_state_under_another_name_is_judged_by_the_outputs():
+def test_state_under_another_name_is_checked_by_the_outputs():
     def keeping(share):
         def forward(self, x):
             assert len(x) == 4

@@ -62,7 +62,7 @@ def test_a_lucky_timing_does_not_win(host_sandbox):
     assert report["best"]["config"]["FAULT"] == "slow"
 
 
-def test_the_next_best_replaces_a_finalist_that_fails_the_whole_gate(host_sandbox):
+def test_the_next_best_replaces_a_trial_that_fails_the_whole_gate(host_sandbox):
     host_sandbox.faults(FAULT=["wrong_below_zero", "slow"])
     report = host_sandbox.run("search")
     assert report["best"]["config"]["FAULT"] == "slow" and "signed inputs" in report["rejected"]["0"]

@@ -86,7 +86,7 @@ def test_runs_without_a_winner_say_why():
         assert "winning source" not in text and limit(run, report_of(run)) is None
 
 
-def test_a_rejected_finalist_is_not_among_the_fastest():
+def test_a_rejected_trial_is_not_among_the_fastest():
     run = with_winner(make_run(6))
     run.trials.append(Trial(6, "k_0", {}, TrialResult(ms=0.1234)))
     run.winner = replace(run.winner, rejected={6: "wrong on signed inputs"})

@@ -17,7 +17,7 @@ Key = frozenset[tuple[str, KnobValue]]
 
 
 class SpaceSampler(optuna.samplers.BaseSampler):
-    """The given starts and each variant's default, then what `_choose` prefers, then whatever is left.
+    """A sampler that tries the given starts and each variant's default, then what `_choose` prefers, then the rest.
 
     Knobs interact through registers and shared memory, so it chooses whole configurations.
     Results come through `note`, because reading them from the study takes longer with every trial.
@@ -38,7 +38,7 @@ class SpaceSampler(optuna.samplers.BaseSampler):
         self._spare: Config | None = None
 
     def start_with(self, configs: Iterable[Config]) -> None:
-        """Allowed configurations, to be tried before all others."""
+        """Puts these allowed configurations before all others."""
         self._defaults = itertools.chain(configs, self._defaults)
 
     def suggest(self, handle: optuna.Trial) -> Config:
@@ -49,7 +49,7 @@ class SpaceSampler(optuna.samplers.BaseSampler):
         return config
 
     def note(self, config: Config, ms: float | None) -> None:
-        """A finished trial, with no time if it failed."""
+        """Notes a finished trial, with no time if it failed."""
         self._tried[key_of(config)] = config
         if self._variant_with(config):
             self._results.append((config, ms))
@@ -87,7 +87,7 @@ class SpaceSampler(optuna.samplers.BaseSampler):
         return handle.suggest_categorical(name, distribution.choices)
 
     def _random_points(self, draws: int = DRAWS, *, power: float = 1.0) -> Iterator[Config]:
-        """Uniform over the allowed configurations. A `power` below 1 favours small variants."""
+        """Allowed configurations, drawn uniformly. A `power` below 1 favours small variants."""
         weights = [variant.points**power for variant in self.space.variants]
         for _ in range(draws):
             [variant] = self._rng.choices(self.space.variants, weights)
@@ -95,7 +95,7 @@ class SpaceSampler(optuna.samplers.BaseSampler):
                 yield config
 
     def _variant_with(self, config: Config) -> Variant | None:
-        """None for a trial from before the knobs were changed."""
+        """A configuration's variant, or None for one from before the knobs were changed."""
         return next((each for each in self.space.variants if len(config) == len(each.knobs) and config in each), None)
 
     def _is_new(self, config: Config) -> bool:
@@ -111,7 +111,7 @@ class RandomSampler(SpaceSampler):
 
 
 class GridSampler(SpaceSampler):
-    """Variant by variant, outwards from the default: one knob changed, then two, and so on."""
+    """Goes variant by variant, outwards from the default: one knob changed, then two, and so on."""
 
     def _choose(self) -> None:
         return None
@@ -128,8 +128,10 @@ def config_of(parameters: Mapping[str, Any]) -> Config:
 def _parameter(
     name: str, values: Sequence[KnobValue], stored: Mapping[str, BaseDistribution]
 ) -> tuple[str, BaseDistribution]:
-    """Within a study Optuna lets a range change, but not a set. So numbers are stored as a range,
-    and a set that gains a value goes on under its name with a prime."""
+    """A knob's name and distribution in Optuna, which lets a range change within a study, but not a set.
+
+    So numbers are stored as a range, and a set that gains a value goes on under its name with a prime.
+    """
     numbers = [value for value in values if isinstance(value, int)]
     is_range = numbers == values
     while known := stored.get(name):

@@ -15,7 +15,7 @@ MAX_ONE_HOT = 64  # values
 
 
 class Encoding:
-    """Each knob gives a few groups of features. `priors` holds each group's likeliest weight."""
+    """A space's features. Each knob gives a few groups, and `priors` holds each group's likeliest weight."""
 
     def __init__(self, space: Space) -> None:
         names = dict.fromkeys(knob.name for variant in space.variants for knob in variant.knobs)
@@ -46,7 +46,7 @@ class Encoding:
 
 
 def ordered(values: Iterable[KnobValue]) -> list[KnobValue]:
-    """Numbers by size, then words as they came."""
+    """The values in order: numbers by size, then words as they came."""
     return sorted(values, key=lambda value: (1, 0) if isinstance(value, str) else (0, value))
 
 

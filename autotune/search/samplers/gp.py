@@ -126,7 +126,7 @@ class GPSampler(SpaceSampler):
         return self._listed[np.random.default_rng(self._rng.getrandbits(32)).permutation(len(self._listed))[:WIDE]]
 
     def _neighbours(self) -> Iterator[Config]:
-        """Of each of the fastest: all that differ in one knob, and some that differ in two or three."""
+        """The neighbours of the fastest: all that differ in one knob, and some that differ in two or three."""
         for key in heapq.nsmallest(ELITE, self._known, key=lambda key: self._times.get(key, math.inf)):
             parent = self._tried[key]
             variant = self._variant_with(parent)
@@ -145,5 +145,5 @@ class GPSampler(SpaceSampler):
 
 @cache
 def _libraries() -> ThreadpoolController:
-    """Finding them takes milliseconds."""
+    """The BLAS libraries, which take milliseconds to find."""
     return ThreadpoolController()

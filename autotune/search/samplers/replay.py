@@ -25,7 +25,7 @@ MARKS = (25, 50, 100, 200)  # trials
 
 @dataclass(frozen=True)
 class RecordedVariant(Variant):
-    """Its rows are all its points, however few they are among those that its knobs span."""
+    """A recording's variant. Its rows are all its points, however few they are among those that its knobs span."""
 
     rows: Sequence[Config] = ()
 
@@ -90,7 +90,7 @@ def _search(sampler: SpaceSampler, times: Mapping[Key, float | None], trials: in
 
 
 def _space_of(configs: Sequence[Config], times: Mapping[Key, float | None]) -> Space:
-    """Rows that have the same knobs are one variant."""
+    """A recording's space. Rows that have the same knobs are one variant."""
     groups = defaultdict(list)
     for config in configs:
         groups[tuple(config)].append(config)

@@ -93,7 +93,7 @@ def _of_stage(path: Path, rows: list[Row], column: int | None, stage: str | None
 
 
 def decimal_mark(times: Sequence[str], separator: str) -> str:
-    """By the first time that can be read in only one way, and else by what goes with the separator."""
+    """The decimal mark, by the first time that can be read in only one way, and else by the separator."""
     for cell in times:
         if NUMBER.fullmatch(cell) and not GROUPED.fullmatch(cell) and (mark := re.search("[.,]", cell)):
             return mark[0]
@@ -133,7 +133,7 @@ def role_of(heading: str) -> str:
 
 
 def to_cell(value: KnobValue | None) -> str:
-    """Text is marked where a spreadsheet would run it, or where it would be read back as something else."""
+    """A value's cell. Text is marked where a spreadsheet would run it, or it would read back as something else."""
     if not isinstance(value, str):
         return "" if value is None else str(value)
     is_number = NUMBER.fullmatch(value) or GROUPED.fullmatch(value)

@@ -31,8 +31,8 @@ class Kernel:
     def noise(self) -> float:
         return float(np.exp(self._logs[-1])) + MIN_NOISE
 
-    def place(self, codes: Codes) -> Floats:
-        """Points in whose space the kernel depends on distance alone."""
+    def points_of(self, codes: Codes) -> Floats:
+        """The configurations as points, in whose space the kernel depends on distance alone."""
         points: Floats = self._encoding.features(codes) * np.exp(self._logs[self._encoding.group_of] / 2)
         return points
 
@@ -40,7 +40,7 @@ class Kernel:
         return _matern(_distances(a, b), self.signal)
 
     def fit(self, codes: Codes, target: Floats) -> None:
-        """A few steps from the last fit towards the likeliest weights."""
+        """Takes a few steps from the last fit towards the likeliest weights."""
         features, group_of, identity = self._encoding.features(codes), self._encoding.group_of, np.eye(len(codes))
 
         def loss(logs: Floats) -> tuple[float, Floats]:
@@ -68,17 +68,18 @@ class Process:
     """The trials that the model knows of, finished or not. It lasts until the kernel is fitted again."""
 
     def __init__(self, kernel: Kernel, codes: Codes) -> None:
-        self.kernel, self.points = kernel, kernel.place(codes)
+        self.kernel, self.points = kernel, kernel.points_of(codes)
         self._covariance = kernel.between(self.points, self.points) + kernel.noise * np.eye(len(codes))
         self.factor: Floats = linalg.cholesky(self._covariance, lower=True)
 
     def add(self, codes: Codes) -> None:
-        for point in self.kernel.place(codes):
-            cross, own = self.kernel.between(point[None], self.points)[0], self.kernel.signal + self.kernel.noise
+        variance = self.kernel.signal + self.kernel.noise
+        for point in self.kernel.points_of(codes):
+            cross = self.kernel.between(point[None], self.points)[0]
             row = linalg.solve_triangular(self.factor, cross, lower=True, check_finite=False)
-            corner = max(own - row @ row, MIN_NOISE) ** 0.5
+            corner = max(variance - row @ row, MIN_NOISE) ** 0.5
             self.factor = np.block([[self.factor, np.zeros((len(row), 1))], [row, corner]])
-            self._covariance = np.block([[self._covariance, cross[:, None]], [cross, own]])
+            self._covariance = np.block([[self._covariance, cross[:, None]], [cross, variance]])
             self.points = np.vstack([self.points, point])
 
     def whiten(self, target: Floats) -> tuple[Floats, float]:
@@ -102,7 +103,7 @@ class Pool:
         trained = process.points.astype(np.float32)
         for start in range(0, len(codes), BLOCK):
             block = slice(start, start + BLOCK)
-            self._points[block] = process.kernel.place(codes[block])
+            self._points[block] = process.kernel.points_of(codes[block])
             self._rows[: self._count, block] = inverse @ process.kernel.between(trained, self._points[block])
         rows = self._rows[: self._count]
         self._variance = process.kernel.signal - np.einsum("ij,ij->j", rows, rows)
@@ -130,7 +131,7 @@ class Pool:
 
 
 def _distances(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
-    """Times the root of 5, as the kernel has them."""
+    """The distances between two sets of points, times the root of 5, as the kernel has them."""
     squares = np.einsum("ij,ij->i", a, a)[:, None] + np.einsum("ij,ij->i", b, b) - (2 * a) @ b.T
     distances: NDArray[Any] = np.sqrt(5 * np.maximum(squares, 0))
     return distances

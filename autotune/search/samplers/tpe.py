@@ -62,7 +62,7 @@ class TPESampler(SpaceSampler):
         return self._first_new(self._random_points())
 
     def _indices(self, config: Config) -> dict[str, int]:
-        """A knob that the variant lacks gets any value, so that it says nothing."""
+        """A configuration as TPE's indices. A knob that the variant lacks gets any value, so that it says nothing."""
         indices = {
             name: values.index(config[name]) if name in config else self._rng.randrange(len(values))
             for name, values in self._values.items()

@@ -98,6 +98,10 @@ class Run:
         found = [trial for trial in self.trials if trial.verdict.passed and stage in (None, trial.stage)]
         return sorted(found, key=lambda trial: trial.verdict.ms or 0.0)
 
+    def best_ms(self) -> dict[str, float]:
+        """The best time of each stage that has one."""
+        return {trial.stage: trial.verdict.ms or 0.0 for trial in reversed(self.passed())}
+
     def failures(self) -> dict[str, int]:
         return dict(Counter(trial.verdict.cause for trial in self.trials if trial.verdict.cause).most_common())
 

@@ -67,7 +67,7 @@ def _builders(nodes: Sequence[Node], workers: Sequence[DeviceWorker], left_out: 
     chosen, cores = max(fitting, key=fitting.count), []
     for node, toolchain in toolchains.items():
         if toolchain == chosen:
-            beside = [each for each in workers if each.worker.host is node]
+            beside = [each for each in workers if each.process.host is node]
             cores.append([node] * cores_for_builds(node.cpus, beside))
         else:
             left_out.append(f"Node {node.name} builds nothing: it has {toolchain}, and others have {chosen}.")
