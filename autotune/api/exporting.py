@@ -83,11 +83,11 @@ def export(
         raise InputError("--format module is for templates: a --submission launches its kernels in a way of its own.")
     options = replace(options, device=options.device or run.conditions["device_type"])
     winner, plan, warnings = run.winner, None, []
-    if trial is not None or not _is_decided(run, options):
+    if trial is not None or not _is_decided(source, run, options):
         run, plan = _made_anew(source, run, location, options, trial)
     elif winner and winner.submission:
         plan = _plan_as_gated(source, run, winner) if is_ours else None
-        if not (plan if is_ours else run.conditions.get("imports") == imports_of(source)):
+        if plan is None and (is_ours or _has_other_imports(source, run)):
             run, plan = _gated_again(source, run, winner, options)
             warnings.append(
                 f"{_OUTDATED}, so its configuration was built and gated again, on {run.conditions['device']}. "
@@ -135,7 +135,7 @@ def _verified(source: Problem, text: str, output: Path, options: Options, **how:
     return report
 
 
-def _is_decided(run: Run, options: Options) -> bool:
+def _is_decided(source: Problem, run: Run, options: Options) -> bool:
     """Whether the stored winner was chosen from all the trials, under any rule that is named now."""
     winner = run.winner
     if winner is None or winner.trials != len(run.trials):
@@ -146,11 +146,15 @@ def _is_decided(run: Run, options: Options) -> bool:
     if any(rule != winner.options[name] for name, rule in named.items()):
         return False
     if run.conditions["own_code"] == "--submission":
-        return not (options.submission or winner.is_damaged)
+        return _has_other_imports(source, run) or not (options.submission or winner.is_damaged)
     if options.template and winner.template:  # an edited one makes other trials, which the study has to hold
         named = Template.read(Path(options.template))
         return (named.head, named.body) == (winner.template["head"], winner.template["body"])
     return True
+
+
+def _has_other_imports(source: Problem, run: Run) -> bool:
+    return run.conditions.get("imports") != imports_of(source)
 
 
 def _plan_as_gated(source: Problem, run: Run, winner: Winner) -> Plan | None:

@@ -108,6 +108,7 @@ def test_a_submissions_winner_is_not_exported_for_an_edited_import(tmp_path):
     autotune("search", "p.py", *flags, *HOST, cwd=tmp_path)
     (tmp_path / "gain.py").write_text("GAIN = 3\n")
     assert "gated again" in autotune("export", "p.py", "-o", "out.py", status=2, cwd=tmp_path)["error"]
+    assert "fails now" in autotune("export", "p.py", *flags, "-o", "out.py", status=1, cwd=tmp_path)["error"]
     assert not (tmp_path / "out.py").exists()
 
 
