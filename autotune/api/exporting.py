@@ -1,6 +1,7 @@
 """export."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -65,11 +66,13 @@ def export(
         if problem.is_dir() or (study and Path(study).is_dir()):
             if trial is not None or (problem_id is not None and problem.is_dir()):
                 raise InputError("--trial and --problem-id belong to one problem's study, and not to a suite.")
-            report, written = _export_suite(problem, output, level, problem_id, study, settings, options)
+            texts, report = suite_exports(problem, Path(study or STUDIES / "suite"), settings or {}, options)
+            written = _write_run_folder(texts, output, level, problem_id)
             options = replace(options, device=options.device or ("cuda" if report["on_gpu"] else "cpu"))
             for file, (source, gated) in written.items() if verify or sanitize else ():
                 _verified(source, gated, file, options, sanitize=sanitize)
-            return report | {"format": format, "verified": verify or sanitize}
+            names = {str(source.path): str(file) for file, (source, _) in written.items()}
+            return report | {"output": str(output), "files": names, "format": format, "verified": verify or sanitize}
     elif (level, problem_id) != (None, None):
         raise InputError("--level and --problem-id go with --format kernelbench-run.")
 
@@ -105,17 +108,10 @@ def export(
     return report
 
 
-def _export_suite(
-    problems: Path,
-    output: Path,
-    level: int | None,
-    problem_id: int | None,
-    study: PathLike | None,
-    settings: Settings,
-    options: Options,
-) -> tuple[Report, dict[Path, tuple[Problem, str]]]:
-    """Writes a suite's submissions. Gives the report, and each file with its problem and its text."""
-    texts, report = suite_exports(problems, Path(study or STUDIES / "suite"), settings or {}, options)
+def _write_run_folder(
+    texts: Sequence[tuple[Problem, str]], output: Path, level: int | None, problem_id: int | None
+) -> dict[Path, tuple[Problem, str]]:
+    """Writes a suite's submissions, all or none, and gives each file with its problem and its text."""
     written: dict[Path, tuple[Problem, str]] = {}
     for source, text in texts:
         if (file := output / run_file_name(source.path, level, problem_id)) in written:
@@ -124,8 +120,7 @@ def _export_suite(
         written[file] = source, text
     for file, (_, text) in written.items():
         files.write(file, text)
-    names = {str(source.path): str(file) for file, (source, _) in written.items()}
-    return report | {"output": str(output), "files": names}, written
+    return written
 
 
 def _verified(source: Problem, text: str, output: Path, options: Options, **how: bool) -> Report:
@@ -206,7 +201,7 @@ def _prepared(
         subject, clients, device_pool = prepare(stack, source, options)
     except NoGpuError:
         raise InputError(
-            f"{needs} on a GPU, and torch finds no {options.device} here. Nothing was written, and the study is as it "
-            f"was: run this command on a machine with a GPU. It was tuned on {run.conditions['device']}."
+            f"{needs} on a GPU, and torch finds none here (--device {options.device}). Nothing was written, and the "
+            f"study is as it was: run this command on a machine with a GPU. It was tuned on {run.conditions['device']}."
         ) from None
     return subject, clients, Builds(stack.enter_context(open_builders(device_pool, options)))
