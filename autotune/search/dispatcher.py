@@ -39,15 +39,21 @@ class Dispatcher(Generic[Task, Result]):
 
     def next_done(self, timeout: float | None) -> Result | None:
         if self._threads:
-            return _taken(self._done, timeout)
+            return self._result(timeout)
         task = _taken(self._tasks, timeout)
         return None if task is None else self._work(self._workers[0], task)
 
     def rest(self) -> Iterator[Result]:
         """Starts no more tasks, and waits for those that are on the devices."""
         self._join()
-        while result := _taken(self._done, 0):
+        while result := self._result(0):
             yield result
+
+    def _result(self, timeout: float | None) -> Result | None:
+        """A thread's next result. Its error is raised where that would have been taken."""
+        if isinstance(outcome := _taken(self._done, timeout), Exception):
+            raise outcome
+        return outcome
 
     def _join(self) -> None:
         self._stopping = True
@@ -69,12 +75,8 @@ class Dispatcher(Generic[Task, Result]):
             self._done.put(error)
 
 
-def _taken(queue: SimpleQueue[Result | Exception] | SimpleQueue[Result], timeout: float | None) -> Result | None:
-    """The queue's next item, if one comes in time. A thread's error is raised where its result would have been."""
+def _taken(queue: SimpleQueue[Task], timeout: float | None) -> Task | None:
     try:
-        item = queue.get(timeout=timeout)
+        return queue.get(timeout=timeout)
     except Empty:
         return None
-    if isinstance(item, Exception):
-        raise item
-    return item
