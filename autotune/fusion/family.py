@@ -33,8 +33,17 @@ class Family:
     def stage_at(self, op: Op, around: Neighbourhood, target: Target) -> Stage | None:
         """The stage that this family makes of an operation and its neighbours, if the target can run it."""
         for match in filter(None, (self.match, self.plain_match)):
-            stage = match(op, around)
+            stage = _matched(match, op, around)
             keeps_strides = stage and around.graph.strided.isdisjoint(value.name for value in stage.outputs.values())
             if stage and keeps_strides and self.can_run(stage, target):
                 return stage
         return None
+
+
+def _matched(match: Match, op: Op, around: Neighbourhood) -> Stage | None:
+    """The match's stage. A view that it takes from memory in one place is not read through in another."""
+    stage = match(op, around)
+    if stage and (views := {each for each in stage.ops if each.result in stage.inputs.values()} - around.claimed):
+        with around.leaving_out(views):
+            return _matched(match, op, around)
+    return stage

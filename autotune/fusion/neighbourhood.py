@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from itertools import accumulate
 
@@ -42,6 +43,15 @@ class Neighbourhood:
         self.claimed.update(own)
         self._read_through.update(ops)
         self._runs_at |= dict.fromkeys(own, self._position[ops[-1]])
+
+    @contextmanager
+    def leaving_out(self, ops: set[Op]) -> Iterator[None]:
+        """Free operations count as claimed for a while."""
+        self.claimed |= ops
+        try:
+            yield
+        finally:
+            self.claimed -= ops
 
     def position(self, op: Op) -> int:
         return self._runs_at.get(op, self._position[op])

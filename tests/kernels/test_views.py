@@ -116,3 +116,12 @@ def test_the_work_after_a_norm_reads_no_other_element_of_its_input():
 def test_no_stage_ends_with_a_view_that_another_reads_through(device, forward, family):
     problem = problem_of(forward, "torch.randn(2, 6, 12)", DEPTHWISE)
     Export(problem, device, family=f"matmul {family}", beside="pointwise").agrees()
+
+
+@pytest.mark.parametrize(
+    ("producer", "layers", "family"),
+    [("self.f(y)", DEPTHWISE.replace("4, padding=3", "3, padding=1"), "window"), ("y.cumsum(2)", "", "scan")],
+)
+def test_a_view_is_both_the_input_and_the_residual(device, producer, layers, family):
+    problem = problem_of(f"y = x.view(-1, 6, 12)\nreturn {producer} + y", "torch.randn(2, 72)", layers)
+    Export(problem, device, family=family).agrees()
