@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from autotune.fusion.neighbourhood import Neighbourhood
+from autotune.fusion.region import MAX_OPERATIONS
 from autotune.fusion.stage import StageBuilder
 from autotune.ir.graph import Op, Value
 from autotune.ir.loops.index import Index, Place, flattened, unflattened
@@ -130,7 +131,7 @@ def epilogue_of(producer: Op, around: Neighbourhood, *, may_cast: bool = False, 
     source, dtypes = producer.result, FLOATS if may_cast else {producer.result.dtype}
     made: dict[str, Permutations] = {source.name: ()}
     ops, taken, open_uses = list[Op](), 0, around.users(source)
-    while open_uses and None not in open_uses:
+    while open_uses and None not in open_uses and len(ops) < MAX_OPERATIONS:
         op = around.in_order(filter(None, open_uses))[0]
         permutations = _permutations_after(op, made, around) if around.is_free_beside(op, producer) else None
         if permutations is None:
@@ -141,9 +142,7 @@ def epilogue_of(producer: Op, around: Neighbourhood, *, may_cast: bool = False, 
         # A view at the end is better left to its readers, unless it is one that changes nothing.
         can_end = not op.is_view or (_is_pointwise(op) and not is_read_through(op, around))
         if not open_uses and can_end and op.result.dtype in dtypes and op.result.name not in around.graph.strided:
-            can_store = (
-                not permutations or store_run and Chain([], op.result, source, permutations).moves_runs_of(store_run)
-            )
+            can_store = not permutations or _can_store(Chain([], op.result, source, permutations), store_run)
             taken = len(ops) if can_store else taken
         open_uses |= around.users(op.result)
     result = ops[taken - 1].result if taken else source
@@ -162,6 +161,12 @@ def values_of(op: Op, around: Neighbourhood) -> Op | None:
     wanted = [pick for pick in around.users(op.result) if pick is None or around.users(pick.result)]
     pick = wanted[0] if len(wanted) == 1 else None
     return pick if pick and pick.name == "getitem" and pick.arguments["1"] == 0 else None
+
+
+def _can_store(epilogue: Chain, run: int) -> bool:
+    with contextlib.suppress(UnfusableError):  # the index of many permutations grows too long
+        return bool(run) and epilogue.moves_runs_of(run)
+    return False
 
 
 def _is_pointwise(op: Op) -> bool:

@@ -8,6 +8,7 @@ from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import Config, Space, Target
 from autotune.fusion.stage import Stage
 from autotune.ir.graph import Op
+from autotune.ir.loops.scalars import UnfusableError
 
 Match = Callable[[Op, Neighbourhood], Stage | None]
 
@@ -42,7 +43,10 @@ class Family:
 
 def _matched(match: Match, op: Op, around: Neighbourhood) -> Stage | None:
     """The match's stage. A view that it takes from memory in one place is not read through in another."""
-    stage = match(op, around)
+    try:
+        stage = match(op, around)
+    except UnfusableError:  # a chain is beyond the loop IR's limits
+        return None
     if stage and (views := {each for each in stage.ops if each.result in stage.inputs.values()} - around.claimed):
         with around.leaving_out(views):
             return _matched(match, op, around)

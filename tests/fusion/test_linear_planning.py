@@ -5,7 +5,7 @@ import pytest
 from autotune.fusion import region
 from autotune.fusion.cover import cover
 from autotune.kernels.families import families
-from tests.helpers.harness import Export, plan_of, problem_of
+from tests.helpers.harness import Export, outline, plan_of, problem_of
 
 RESHAPES = "h = (h.reshape(-1, 3, 10).mT.reshape(-1, 30) + 0.1).relu().reshape(-1, 2, 15).mT.reshape(-1, 30)"
 STEPS = {
@@ -35,3 +35,9 @@ def test_reshapes_that_do_not_cancel_are_cut_into_stages_of_bounded_length(devic
 
 def test_a_region_that_grew_in_batches_is_right(device):
     Export(loop(STEPS["a recurrence"], 80), device, family="pointwise").agrees()
+
+
+def test_a_product_leaves_reshapes_that_do_not_cancel_to_later_stages():
+    forward = f"h = x @ x[:1].expand(30, 30)\nfor _ in range(8):\n    {RESHAPES}\nreturn h"
+    stages, library = outline(problem_of(forward, "torch.randn(2, 30)"))
+    assert (stages[0][0], library) == ("matmul", [])
