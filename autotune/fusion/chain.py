@@ -114,9 +114,9 @@ def prologue_of(value: Value, around: Neighbourhood, available: Sequence[Op] = (
             names.update(operand.name for operand in op.operands)
             ops.append(op)
     if ops:
-        return Chain(_with_views(ops, around), value)
+        return Chain(around.with_views(ops), value)
     view = around.producer(value)
-    views = Chain(_with_views([view], around) if view and around.is_transparent(view) else [], value)
+    views = Chain(around.with_views([view]) if view and around.is_transparent(view) else [], value)
     place = views.place({FLAT: len(value.shape)}) if views.ops and value.dtype in STORAGE_TYPES else None
     needs_copy = place and not place.bounds and place.tensor.dtype == value.dtype and place.offset != _flat(value)
     return views if needs_copy else Chain([], value)
@@ -140,18 +140,13 @@ def epilogue_of(producer: Op, around: Neighbourhood, *, may_cast: bool = False, 
         made[op.result.name] = permutations
         open_uses.discard(op)
         # A view at the end is better left to its readers, unless it is one that changes nothing.
-        can_end = not op.is_view or (_is_pointwise(op) and not is_read_through(op, around))
+        can_end = not op.is_view or (_is_pointwise(op) and not around.is_read_through(op))
         if not open_uses and can_end and op.result.dtype in dtypes and op.result.name not in around.graph.strided:
             can_store = not permutations or _can_store(Chain([], op.result, source, permutations), store_run)
             taken = len(ops) if can_store else taken
         open_uses |= around.users(op.result)
     result = ops[taken - 1].result if taken else source
-    return Chain(_with_views(around.with_head(ops[:taken]), around, source), result, source, made[result.name])
-
-
-def is_read_through(op: Op, around: Neighbourhood) -> bool:
-    """Whether a stage may be reading this view's source in its place. No other stage can then end with the view."""
-    return op.is_view and not around.claimed.isdisjoint(around.readers(op.result))
+    return Chain(around.with_views(around.with_head(ops[:taken]), [source]), result, source, made[result.name])
 
 
 def values_of(op: Op, around: Neighbourhood) -> Op | None:
@@ -200,18 +195,6 @@ def _order_in_memory(view: Op, source: Value, sizes: Shape, around: Neighbourhoo
         order.insert(0, dim)
     dense = flattened([indices[dim] for dim in order], [sizes[dim] for dim in order])
     return tuple(order) if len(order) == len(sizes) and place.offset == dense else None
-
-
-def _with_views(ops: Sequence[Op], around: Neighbourhood, source: Value | None = None) -> list[Op]:
-    """`ops`, and the views through which they read anything but the source."""
-    found, unvisited = set(ops), list(ops)
-    while unvisited:
-        for value in unvisited.pop().operands:
-            view = around.producer(value)
-            if view and value != source and view not in found and around.is_transparent(view):
-                found.add(view)
-                unvisited.append(view)
-    return around.in_order(found)
 
 
 def _flat(value: Value) -> Index:

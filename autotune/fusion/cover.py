@@ -31,36 +31,27 @@ def cover(graph: Graph, families: Mapping[str, Family], target: Target = HOPPER)
                 around.claim(stage.ops, stage.outputs.values())
                 ending_at[stage.ops[-1]] = stage
     steps = [ending_at.get(op, op) for op in graph.ops if op in ending_at or op not in around.claimed]
-    return Cover(graph, _with_views_in_place(steps, graph))
+    return Cover(graph, _with_views_after_sources(_without_unread_views(steps, graph)))
 
 
-def _with_views_in_place(steps: Sequence[Stage | Op], graph: Graph) -> tuple[Stage | Op, ...]:
-    """Views that only stages read through are dropped. Any other waits until its source has been made."""
-    needed = {value.name for value in values_in(graph.outputs)}
-    views = [step for step in steps if isinstance(step, Op) and step.is_view]
-    for step in steps:
-        needed |= set() if isinstance(step, Op) and step.is_view else _reads(step)
-    for view in reversed(views):
-        needed |= _reads(view) if view.result.name in needed else set()
-
-    unmade = {op.result.name for op in graph.ops}
-    placed: list[Stage | Op] = []
-    waiting: list[Op] = []
-    for step in steps:
-        if isinstance(step, Op) and step.is_view and step.result.name not in needed:
-            continue
-        # A step is tried first, and then the views that waited for it, each after those that it views.
-        for each in [step, *waiting]:
-            if isinstance(each, Stage) or not _reads(each) & unmade:
-                placed.append(each)
-                unmade -= {
-                    value.name for value in (each.outputs.values() if isinstance(each, Stage) else [each.result])
-                }
-        waiting = [view for view in (*waiting, step) if isinstance(view, Op) and view.result.name in unmade]
-    assert not waiting
-    return tuple(placed)
+def _without_unread_views(steps: Sequence[Stage | Op], graph: Graph) -> list[Stage | Op]:
+    """The steps, less the views that stages only read through."""
+    needed, kept = {value.name for value in values_in(graph.outputs)}, []
+    for step in reversed(steps):
+        if isinstance(step, Stage) or not step.is_view or step.result.name in needed:
+            ops = step.ops if isinstance(step, Stage) else [step]
+            needed |= {value.name for op in ops for value in op.operands} - {op.result.name for op in ops}
+            kept.append(step)
+    return kept[::-1]
 
 
-def _reads(step: Stage | Op) -> set[str]:
-    ops = step.ops if isinstance(step, Stage) else [step]
-    return {value.name for op in ops for value in op.operands} - {op.result.name for op in ops}
+def _with_views_after_sources(steps: Sequence[Stage | Op]) -> tuple[Stage | Op, ...]:
+    """The steps in an order that can run: a stage may end later than a view of one of its results stood."""
+    stages = [(at, step) for at, step in enumerate(steps) if isinstance(step, Stage)]
+    made_at = {value.name: at for at, stage in stages for value in stage.outputs.values()}
+    order = {at: (at, 0) for at, _ in stages}
+    for at, op in enumerate(steps):
+        if isinstance(op, Op):
+            made_at[op.result.name] = max([at, *(made_at.get(value.name, 0) for value in op.operands)])
+            order[at] = made_at[op.result.name], 1
+    return tuple(steps[at] for at in sorted(order, key=order.__getitem__))

@@ -20,7 +20,7 @@ class Neighbourhood:
         self.graph = graph
         self.claimed: set[Op] = set()
         self.lowered = cache(lowered_alone)
-        self._read_through: set[Op] = set()
+        self._in_stages: set[Op] = set()
         self._runs_at: dict[Op, int] = {}
         self._position = {op: position for position, op in enumerate(graph.ops)}
         self._producer = {op.result.name: op for op in graph.ops}
@@ -38,11 +38,11 @@ class Neighbourhood:
         return sorted(set(ops), key=self._position.__getitem__)
 
     def claim(self, ops: Sequence[Op], outputs: Collection[Value]) -> None:
-        """Views that a stage only reads through stay free: others may need them too."""
-        own = [op for op in ops if op.result in outputs or not self.is_transparent(op)]
-        self.claimed.update(own)
-        self._read_through.update(ops)
-        self._runs_at |= dict.fromkeys(own, self._position[ops[-1]])
+        """Gives operations to a stage. Views that it only reads through stay free: others may need them too."""
+        taken = [op for op in ops if op.result in outputs or not self.is_transparent(op)]
+        self.claimed.update(taken)
+        self._in_stages.update(ops)
+        self._runs_at |= dict.fromkeys(taken, self._position[ops[-1]])
 
     @contextmanager
     def leaving_out(self, ops: set[Op]) -> Iterator[None]:
@@ -60,14 +60,14 @@ class Neighbourhood:
         return self._producer.get(value.name)
 
     def users(self, value: Value) -> set[Op | None]:
-        """None stands for the caller."""
+        """The operations that take the value, and None if the caller gets it."""
         return set(self._users[value.name])
 
     def has_one_user(self, value: Value) -> bool:
         return len(self._users[value.name]) == 1
 
     def is_transparent(self, op: Op) -> bool:
-        """Whether it is a view whose source a loop can read in its place."""
+        """Whether the operation is a view whose source a loop can read in its place."""
         return op.is_view and op not in self.claimed and self._can_compute(op)
 
     def has_statistics(self, op: Op) -> bool:
@@ -77,7 +77,7 @@ class Neighbourhood:
         )
 
     def readers(self, value: Value) -> Iterator[Op]:
-        """Its users, seen through views."""
+        """The value's users, seen through views."""
         for user in filter(None, self._users[value.name]):
             yield from self.readers(user.result) if self.is_transparent(user) else [user]
 
@@ -87,17 +87,26 @@ class Neighbourhood:
             not (user and self.is_transparent(user)) or self.is_needed_outside(user.result, ops) for user in outside
         )
 
-    def views_behind(self, ops: Iterable[Op]) -> Iterator[Op]:
-        views = {
-            view for op in ops for value in op.operands if (view := self.producer(value)) and self.is_transparent(view)
-        }
-        yield from (*views, *self.views_behind(views)) if views else ()
+    def is_read_through(self, view: Op) -> bool:
+        """Whether a stage reads the view's source in its place. No other stage can then end with the view."""
+        return view in self._in_stages
+
+    def with_views(self, ops: Iterable[Op], taken_whole: Collection[Value] = ()) -> list[Op]:
+        """`ops`, and the views through which they read any operand that is not `taken_whole`."""
+        found = set(unvisited := list(ops))
+        while unvisited:
+            for value in unvisited.pop().operands:
+                view = self.producer(value)
+                if view and view not in found and value not in taken_whole and self.is_transparent(view):
+                    found.add(view)
+                    unvisited.append(view)
+        return self.in_order(found)
 
     def view_chains(self, value: Value) -> Iterator[list[Op]]:
         """Ever longer runs of views, each the only user of the one before. None that a stage reads through."""
         chain: list[Op] = []
         while self.has_one_user(value) and (view := self._users[value.name][0]) and self.is_transparent(view):
-            if view in self._read_through:
+            if self.is_read_through(view):
                 return
             chain, value = [*chain, view], view.result
             yield chain

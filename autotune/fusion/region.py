@@ -169,7 +169,7 @@ class _Grower:
 
     def _fit(self, members: frozenset[Op], loop: Loop) -> Region:
         around = self.around
-        ops = around.in_order([*members, *around.views_behind(members)])
+        ops = around.with_views(members)
         made = [op.result for op in ops if op in members]
         outputs = [value for value in made if around.is_needed_outside(value, members)]
         if not outputs or any(value.dtype is None for value in outputs):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from autotune.fusion.chain import FLAT, Chain, epilogue_of, is_read_through, prologue_of, values_of
+from autotune.fusion.chain import FLAT, Chain, epilogue_of, prologue_of, values_of
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import Knob, Space, Target, Variant, at_most
@@ -15,7 +15,6 @@ from autotune.ir.pointwise import FLOATS, HALVES, STORAGE_TYPES, expression
 from autotune.ir.sizes import Size, times
 
 IDENTITIES = {"cumsum": 0.0, "cumprod": 1.0, "logcumsumexp": -math.inf, "cummax": -math.inf, "cummin": math.inf}
-VIEWS = {"slice", "narrow", "select", "unsqueeze", "squeeze", "view", "reshape", "expand", "alias"}
 MAX_STEPS = 12  # on either side of the scan
 
 THREADS, SPLITS = (32, 64, 128, 256, 512), (1, 4, 16, 64, 256, 512, 1024)
@@ -101,7 +100,7 @@ class FormReader:
             source = before[0].source if before else self.scan.arguments["self"]
             for after in self.ways_out(values.result, MAX_STEPS):
                 last, kind = after[-1].op if after else values, direction_and_shift(before, after)
-                is_whole = source.shape == last.result.shape and not is_read_through(last, self.around)
+                is_whole = source.shape == last.result.shape and not self.around.is_read_through(last)
                 if kind and is_whole and source.dtype in STORAGE_TYPES:
                     steps = [op for step in (*before, *after) for op in (step.op, *step.filler)]
                     if ops := self.enclosed({*core, *steps}, source, last):
@@ -126,20 +125,17 @@ class FormReader:
 
     def enclosed(self, region: set[Op], source: Value, last: Op) -> list[Op] | None:
         """The region with the views that lend a filler its shape, or None if one kernel cannot stand in for it."""
-        unvisited = list(region)
+        around, unvisited = self.around, list(region)
         while unvisited:
             for value in unvisited.pop().operands:
-                view = self.around.producer(value)
-                if view and view not in region and view.name in VIEWS and value != source:
-                    is_ours = view not in self.around.claimed and self.around.users(value) <= region
-                    region.update([view] * is_ours)
-                    unvisited += [view] * is_ours
-        ops = [*self.around.in_order(region - {last}), last]
-        if region & self.around.claimed or not all(self.around.users(op.result) <= region for op in ops[:-1]):
-            return None
-        # The kernel reads its source where the last operation stood, so nothing may write in between.
-        between = self.graph.ops[self.graph.ops.index(ops[0]) : self.graph.ops.index(last) + 1]
-        return None if any(op.mutates or op.function.split(".")[1].endswith("_") for op in between) else ops
+                view = around.producer(value)
+                is_private = value != source and around.users(value) <= region
+                if view and view not in region and is_private and around.is_transparent(view):
+                    region.add(view)
+                    unvisited.append(view)
+        ops = [*around.in_order(region - {last}), last]
+        is_closed = all(around.users(op.result) <= region for op in ops[:-1])
+        return ops if is_closed and all(around.is_free_beside(op, last) and not op.mutates for op in ops) else None
 
     def step(self, op: Op) -> Step | None:
         tensors = {value for value in op.operands if value.constant is None}
@@ -193,7 +189,7 @@ class FormReader:
         op = self.around.producer(value)
         if op is None:
             return ()
-        if op.name in VIEWS:
+        if self.around.is_transparent(op):
             earlier = self.filler(op.operands[0])
             return (*earlier, op) if earlier else ()
         fills = {"zeros": 0, "ones": 1, "full": op.arguments.get("fill_value")}

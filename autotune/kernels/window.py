@@ -9,7 +9,7 @@ from functools import cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from autotune.fusion.chain import FLAT, epilogue_of, is_read_through, prologue_of, values_of
+from autotune.fusion.chain import FLAT, epilogue_of, prologue_of, values_of
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import (
@@ -135,7 +135,7 @@ def _crops(op: Op, rank: int, around: Neighbourhood) -> list[Op]:
         return []
     is_prefix = user.arguments.get("start") in (None, 0) and user.arguments.get("step", 1) == 1
     keeps_planes = user.result.shape[:-rank] == op.result.shape[:-rank]
-    is_crop = is_prefix and keeps_planes and not is_read_through(user, around)
+    is_crop = is_prefix and keeps_planes and not around.is_read_through(user)
     return [user, *_crops(user, rank, around)] if is_crop else []
 
 

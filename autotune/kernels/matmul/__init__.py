@@ -24,7 +24,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     if not spelled or not has_one_float_type(op) or around.lowered(op) is not None:
         return None
     first, second, kept, bias = spelled
-    views = around.in_order(around.views_behind([op]))
+    views = around.with_views([op])[:-1]
     readings = list(readings_of(first, second, kept))
     if not readings or any(0 in value.shape for value in op.operands):
         return None
