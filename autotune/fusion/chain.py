@@ -12,7 +12,7 @@ from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.region import MAX_OPERATIONS
 from autotune.fusion.stage import StageBuilder
 from autotune.ir.graph import Op, Value
-from autotune.ir.loops.index import Index, Place, flattened, unflattened
+from autotune.ir.loops.index import SECTOR, Index, Place, flattened, unflattened
 from autotune.ir.loops.layouts import permuted
 from autotune.ir.loops.lazy import Lazy, Point, Shape, in_memory
 from autotune.ir.loops.lowering import deep_recursion, lower
@@ -106,7 +106,9 @@ class Chain:
 def prologue_of(value: Value, around: Neighbourhood, available: Sequence[Op] = ()) -> Chain:
     """Those of the `available` operations that make `value`, and the views behind them.
 
-    Views by themselves count only where PyTorch would have to copy: a dense one costs nothing.
+    Views by themselves count only where PyTorch would have to copy: a dense one costs nothing. One that puts
+    neighbours a sector apart is still copied. A producer's tiles overlap and have few loads in flight, so it would
+    fetch a whole sector for each element several times, and wait for each. The copy does so once.
     """
     names, ops = {value.name}, list[Op]()
     for op in reversed(available):
@@ -114,12 +116,12 @@ def prologue_of(value: Value, around: Neighbourhood, available: Sequence[Op] = (
             names.update(operand.name for operand in op.operands)
             ops.append(op)
     if ops:
-        return Chain(around.with_views(ops), value)
-    view = around.producer(value)
-    views = Chain(around.with_views([view]) if view and around.is_transparent(view) else [], value)
-    place = views.place({FLAT: len(value.shape)}) if views.ops and value.dtype in STORAGE_TYPES else None
-    needs_copy = place and not place.bounds and place.tensor.dtype == value.dtype and place.offset != _flat(value)
-    return views if needs_copy else Chain([], value)
+        full_sized = (each for op in ops for each in op.operands if each.shape == value.shape)
+        scattered = [each for each in full_sized if _is_scattered(_place_behind_views(each, around))]
+        return Chain(around.with_views(ops, scattered), value)
+    view, place = around.producer(value), _place_behind_views(value, around)
+    spares_copy = view and place and place.offset != _flat(value) and not _is_scattered(place)
+    return Chain(around.with_views([view]) if view and spares_copy else [], value)
 
 
 def epilogue_of(producer: Op, around: Neighbourhood, *, may_cast: bool = False, store_run: int = 0) -> Chain:
@@ -156,6 +158,19 @@ def values_of(op: Op, around: Neighbourhood) -> Op | None:
     wanted = [pick for pick in around.users(op.result) if pick is None or around.users(pick.result)]
     pick = wanted[0] if len(wanted) == 1 else None
     return pick if pick and pick.name == "getitem" and pick.arguments["1"] == 0 else None
+
+
+def _place_behind_views(value: Value, around: Neighbourhood) -> Place | None:
+    """Where a view's element `FLAT` lies in the tensor behind it. None for any other value."""
+    view = around.producer(value)
+    if not view or not around.is_transparent(view) or value.dtype not in STORAGE_TYPES:
+        return None
+    place = Chain(around.with_views([view]), value).place({FLAT: len(value.shape)})
+    return place if place and not place.bounds and place.tensor.dtype == value.dtype else None
+
+
+def _is_scattered(place: Place | None) -> bool:
+    return place is not None and place.distance(FLAT) == SECTOR
 
 
 def _can_store(epilogue: Chain, run: int) -> bool:

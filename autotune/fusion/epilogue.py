@@ -8,10 +8,10 @@ from typing import Any
 from autotune.fusion.batch_norm import norm_parameters
 from autotune.fusion.epilogue_links import SPATIAL, Link, Triple
 from autotune.fusion.neighbourhood import Neighbourhood
-from autotune.fusion.region import SECTOR
 from autotune.fusion.space import Knob, ceil_div
 from autotune.fusion.stage import StageBuilder
 from autotune.ir.graph import Value
+from autotune.ir.loops.index import SECTOR
 from autotune.ir.pointwise import HALVES, float_literal
 
 Parameters = Mapping[str, Any]

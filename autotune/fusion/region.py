@@ -8,7 +8,7 @@ from functools import cached_property
 
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.ir.graph import Op, Value
-from autotune.ir.loops.index import Bound, Index, Place, flattened, unflattened
+from autotune.ir.loops.index import SECTOR, Bound, Index, Place, flattened, unflattened
 from autotune.ir.loops.lazy import Indices, Lazy, Point, Rows
 from autotune.ir.loops.lowering import deep_recursion, lower
 from autotune.ir.loops.passes import Store
@@ -23,7 +23,6 @@ MAX_SIBLINGS = 16  # readers of one operand that are asked whether they are stat
 # Every attempt lowers the whole region. So that planning is linear, a region stops growing once its attempts have
 # handled a fixed number of operations and scalars, and some more for each operation that it has.
 FIXED_EFFORT, EFFORT_PER_OPERATION = 2000, 4
-SECTOR = 8  # elements. Neighbours that lie this far apart share nothing that they fetch.
 
 
 @dataclass(frozen=True)
@@ -52,11 +51,11 @@ class Region:
             return STEP if self.rows else FLAT
         written = [place for place, _ in self.stores if place in self.places]
         wide = [place for place in (*self.places, *written) if ROW in place.variables]
-        return min((STEP, ROW), key=lambda lane: sum(_distance(place, lane) for place in wide))
+        return min((STEP, ROW), key=lambda lane: sum(place.distance(lane) for place in wide))
 
     @cached_property
     def scattered_places(self) -> list[Place]:
-        return [place for place in self.places if _distance(place, self.lane) == SECTOR]
+        return [place for place in self.places if place.distance(self.lane) == SECTOR]
 
     @property
     def scattered_stores(self) -> int:
@@ -226,8 +225,3 @@ class _Grower:
         if lazy.shape:
             return self._store(buffer, lazy, loop)
         return Place(buffer, Index(), (Bound(row, 1),)), lazy(Point(loop, ()))
-
-
-def _distance(place: Place, lane: str) -> int:
-    step, _ = place.offset.along(lane)
-    return min(abs(step), SECTOR) if isinstance(step, int) else SECTOR

@@ -5,10 +5,11 @@ from typing import Any
 
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
-from autotune.fusion.region import SECTOR, Region, grow
+from autotune.fusion.region import Region, grow
 from autotune.fusion.space import Knob, Space, Target, Variant
 from autotune.fusion.stage import Stage, StageBuilder
 from autotune.ir.graph import Graph, Op
+from autotune.ir.loops.index import SECTOR
 from autotune.ir.sizes import Size, quotient, times
 
 

@@ -82,9 +82,9 @@ DEPTHWISE = "self.f = nn.Conv1d(6, 6, 4, padding=3, groups=6)"
 OTHERS = {
     "conv-channels-last": ("self.f(x.permute(0, 3, 1, 2)).flatten(2) + 1", CONV, "2, 9, 12, 6", {"VARIANT": "plain"}),
     "conv-slice": ("F.max_pool2d(self.f(x[:, 1:7, :, 4:]), 2)", CONV, "2, 8, 9, 16", {"VARIANT": "plain"}),
-    "conv-direct-mma": ("self.norm(self.f(x.mT)).flatten(1).relu()", CONV, "2, 6, 12, 9", {"VARIANT": "mma"}),
+    "conv-direct-mma": ("self.norm(self.f(x.mT)).flatten(1).relu()", CONV, "2, 6, 12, 7", {"VARIANT": "mma"}),
     "conv-direct-slice": ("self.f(x[:, 1:, 2:, 2:])", CONV, "2, 7, 9, 14", {"VARIANT": "mma", "VEC": 2}),
-    "conv-direct-fma": ("self.f(x[:, ::2].mT)", CONV, "2, 12, 12, 9", {"VARIANT": "fma"}),
+    "conv-direct-fma": ("self.f(x[:, ::2].mT)", CONV, "2, 12, 12, 7", {"VARIANT": "fma"}),
     "window-tiled": ("self.f(x.mT)[..., :50].flatten(1).relu()", DEPTHWISE, "2, 50, 6", {"VARIANT": "tiled"}),
     "window-direct": ("F.max_pool1d(x[..., 1:].exp(), 2)", "", "2, 3, 41", {"VARIANT": "direct"}),
     "scan-rows": ("x.mT.cumsum(2).flatten(1).tanh()", "", "2, 301, 3", {}),
@@ -102,6 +102,19 @@ def test_the_other_producers_take_the_views_around_them(device, name):
     with Declared({(8, 6, 3, 3): "float32"}):
         export.agrees()
         export.agrees(export.inputs[0].repeat(2, 1, 1, 1)[:3] if "conv" in name else export.inputs[0][:1])
+
+
+@pytest.mark.parametrize(
+    ("forward", "stage"),
+    [
+        ("self.f(x.permute(0, 3, 1, 2))", ("conv", "conv2d")),
+        ("F.max_pool2d(x.permute(0, 3, 1, 2).exp(), 3, 1)", ("window", "exp", "max_pool2d")),
+        ("x.permute(0, 3, 1, 2).cumsum(3)", ("scan", "cumsum")),
+    ],
+)
+def test_an_input_whose_neighbours_lie_a_sector_apart_is_copied_first(forward, stage):
+    problem = problem_of(forward, "torch.randn(2, 9, 12, 16)", "self.f = nn.Conv2d(16, 8, 3)")
+    assert outline(problem) == ([stage], ["permute"])
 
 
 def test_the_work_after_a_norm_reads_no_other_element_of_its_input():

@@ -8,6 +8,8 @@ from itertools import combinations, permutations
 from autotune.ir.graph import Value
 from autotune.ir.sizes import Size, at_most, is_negative, minus, plus, quotient, times
 
+SECTOR = 8  # elements. Neighbours that lie this far apart share nothing that they fetch.
+
 Spelling = Callable[[Size | Value], str]  # in C++
 
 
@@ -45,6 +47,11 @@ class Place:
             its_step, needed = bound.index.along(variable)
             multiples += [*needed, *([] if its_step == 0 else [bound.size if its_step == 1 else 1])]
         return step, multiples
+
+    def distance(self, variable: str) -> int:
+        """How far apart in memory the elements at neighbouring values of the variable lie, up to a sector."""
+        step, _ = self.offset.along(variable)
+        return min(abs(step), SECTOR) if isinstance(step, int) else SECTOR
 
     def guard(self, spell: Spelling) -> str:
         return " && ".join(bound.text(spell) for bound in self.bounds)
