@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from autotune.fusion.batch_norm import norm_parameters
 from autotune.fusion.epilogue_links import SPATIAL, Link, Triple
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import Knob, ceil_div
 from autotune.fusion.stage import StageBuilder
 from autotune.ir.graph import Value
 from autotune.ir.loops.index import SECTOR
+from autotune.ir.loops.statistics import Tracking
 from autotune.ir.pointwise import HALVES, float_literal
 
 Parameters = Mapping[str, Any]
@@ -177,10 +177,26 @@ def _steps(link: Link, before: Shape, after: Shape, stage: StageBuilder) -> list
 
 
 def _norm(link: Link, around: Neighbourhood, stage: StageBuilder) -> dict[str, Any]:
-    norm, channels = link.op, stage.graph.largest(link.op.result.shape[1])
-    return norm_parameters(norm, around, stage) | {
+    """The parameters of a norm, whose tensors go to the stage."""
+    norm, given, channels = link.op, link.op.arguments, stage.graph.largest(link.op.result.shape[1])
+    tracking, counter = Tracking.of(given.get), around.counter_for(norm)
+    for field_name, name in (("gamma", "weight"), ("beta", "bias")):
+        if given[name] is not None:
+            stage.tensor(field_name, given[name])
+    for name, buffer in zip(("running_mean", "running_var"), tracking.buffers, strict=False):
+        stage.tensor(name, buffer, updated=True)
+        stage.flags["training"] = int(tracking.measures)
+    if counter:
+        stage.tensor("num_batches_tracked", counter, updated=True)
+    return {
+        "eps": float_literal(given["eps"]),
+        "momentum": "1.0 / *args.num_batches_tracked" if tracking.momentum is None else repr(float(tracking.momentum)),
+        "scales": given["weight"] is not None,
+        "shifts": given["bias"] is not None,
+        "tracks": bool(tracking.buffers),
+        "counts_batches": counter is not None,
         "over_batch": norm.name == "batch_norm",
-        "group_size": channels // norm.arguments.get("num_groups", channels),
+        "group_size": channels // given.get("num_groups", channels),
         "needs_two_values": norm.name != "group_norm",
         "chain": link.chain.function(stage, dict.fromkeys(link.axes, 1), unnormed=norm.operands[0]),
     }

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autotune.fusion.batch_norm import counting_ops, is_fusable_batch_norm
 from autotune.fusion.chain import Chain, epilogue_of, values_of
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.windows import Window, windows_of
 from autotune.ir.graph import Op
+from autotune.ir.loops.statistics import Tracking
 from autotune.ir.pointwise import FLOATS
 
 Triple = tuple[int, int, int]
@@ -18,6 +18,7 @@ Axes = tuple[str, ...]  # a name for each dimension of a tensor
 SPATIAL = ("d", "h", "w")
 _POOL = re.compile(r"aten\.(max|avg)_pool([123])d\.default")
 _GLOBAL_POOL = re.compile(r"aten\.adaptive_avg_pool([123])d\.default")
+_NORMS = ("aten.batch_norm.default", "aten.instance_norm.default", "aten.group_norm.default")
 _REDUCERS = {"sum": "Sum", "mean": "Sum", "max": "Largest", "amax": "Largest", "min": "Smallest", "amin": "Smallest"}
 
 
@@ -76,8 +77,7 @@ def _next(before: Link, around: Neighbourhood, *, may_norm: bool) -> Link | None
             if users <= {op, *(each for each in chain.ops if is_norm and not each.is_view)}:
                 keeps_axes = len(value.result.shape) == len(axes)
                 left = tuple(axis for axis in axes if keeps_axes or axis not in step.reduced)
-                ops = [op, *counting_ops(op, around)] if is_norm else around.inseparable(op)
-                return Link(op, value, left, [*ops, *chain.ops], chain, *step)
+                return Link(op, value, left, [*around.inseparable(op), *chain.ops], chain, *step)
     return None
 
 
@@ -99,9 +99,11 @@ def _rows(op: Op) -> _Step | None:
 
 
 def _norm(op: Op, around: Neighbourhood) -> _Step | None:
-    is_instance_norm = op.function == "aten.instance_norm.default" and op.arguments["running_mean"] is None
-    is_group_norm = op.function == "aten.group_norm.default" and isinstance(op.arguments["num_groups"], int)
-    return _Step("norm") if is_fusable_batch_norm(op, around) or is_instance_norm or is_group_norm else None
+    if op.function not in _NORMS or not isinstance(op.arguments.get("num_groups", 1), int):
+        return None
+    tracking = Tracking.of(op.arguments.get)
+    can_track = op.name == "batch_norm" and (tracking.momentum is not None or around.counter_for(op))
+    return _Step("norm") if can_track or not tracking.buffers else None
 
 
 def _reduction(op: Op, axes: Axes) -> _Step | None:

@@ -10,6 +10,7 @@ from itertools import accumulate
 from autotune.ir.graph import VIEW_OR_COPY, Graph, Op, Value, counts_a_batch, values_in
 from autotune.ir.loops.lazy import Lazy
 from autotune.ir.loops.lowering import lowered_alone
+from autotune.ir.loops.statistics import Tracking, counter_of
 from autotune.ir.pointwise import expression
 
 
@@ -120,10 +121,17 @@ class Neighbourhood:
 
     def counting_for(self, norm: Op) -> list[Op]:
         """A BatchNorm's `num_batches_tracked += 1`, if it has one and nothing else uses the count."""
-        mean = norm.arguments["running_mean"] if norm.name == "batch_norm" else None
-        users = self._users[mean.name.removesuffix("running_mean") + "num_batches_tracked"] if mean else []
+        counter = counter_of(norm)
+        users = self._users[counter.name] if counter and Tracking.of(norm.arguments.get).measures else []
         counting = [op for op in users if op and op not in self.claimed and self._only_counts(op)]
         return [op for op in counting if self._position[op] < self._position[norm]]
+
+    def counter_for(self, norm: Op) -> Value | None:
+        """The count that a BatchNorm's kernel keeps. It takes it in eval too, so that one kernel serves both modes."""
+        counter = counter_of(norm)
+        if counter and Tracking.of(norm.arguments.get).measures:
+            return counter if self.counting_for(norm) else None
+        return counter if counter and counter.name in self.graph.state else None
 
     def can_join(self, op: Op, other: Op) -> bool:
         return self.is_free_beside(op, other) and self._can_compute(op)

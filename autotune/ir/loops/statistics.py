@@ -1,9 +1,11 @@
 """Reductions, softmax and the norms, written out as one would by hand. So both spellings get the same kernel."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from autotune.ir.graph import Code, Op, Value
 from autotune.ir.loops.lazy import Lazy, apply, cast
 from autotune.ir.loops.rules import Call, rule
 from autotune.ir.loops.scalars import FINITE_MEAN, TOTAL, UnfusableError
@@ -11,6 +13,32 @@ from autotune.ir.pointwise import HALVES, STORAGE_TYPES
 from autotune.ir.sizes import quotient, times
 
 FLOAT32_EPSILON = 2.0**-23
+
+
+class Tracking(NamedTuple):
+    """What a batch, instance or group norm does about running statistics, for a loop and an epilogue alike."""
+
+    buffers: tuple[Any, ...]  # the running mean and variance, if it has them
+    measures: bool  # whether it uses its input's statistics, and blends those into the buffers
+    momentum: float | None  # None for the average over all batches so far
+
+    @classmethod
+    def of(cls, argument: Callable[..., Any]) -> "Tracking":
+        """`argument` looks one up by its name, as a dict's `get` does."""
+        mean, momentum = argument("running_mean"), argument("momentum", 0)
+        return cls(
+            () if mean is None else (mean, argument("running_var")),
+            bool(argument("training", argument("use_input_stats", True))),
+            None if isinstance(momentum, Code) else momentum,
+        )
+
+
+def counter_of(op: Op) -> Value | None:
+    """The `num_batches_tracked` that a BatchNorm's module keeps beside its running mean."""
+    mean = op.arguments["running_mean"] if op.name == "batch_norm" else None
+    if mean is None or not mean.name.endswith(".running_mean"):
+        return None
+    return Value(mean.name.removesuffix("running_mean") + "num_batches_tracked", (), "int64")
 
 
 @rule("sum")
@@ -136,21 +164,21 @@ def _group_norm(call: Call) -> Lazy:
 
 @rule("batch_norm instance_norm")
 def _channel_norm(call: Call) -> Lazy:
-    x, mean, variance = call.input, call.running_mean, call.running_var
-    if not call.get("training", call.get("use_input_stats")):
-        scale = _reciprocal_deviation(along_channels(variance, x), call.eps)
-        return _by_channel((x - along_channels(mean, x)) * scale, call)
+    x, tracking = call.input, Tracking.of(call.get)
+    if not tracking.measures:
+        mean, variance = (along_channels(buffer, x) for buffer in tracking.buffers)
+        return _by_channel((x - mean) * _reciprocal_deviation(variance, call.eps), call)
     dims = [0] * (call.name == "batch_norm") + list(range(2, len(x.shape)))
     result = _by_channel(_standardised(x, dims, call.eps), call)
-    if mean is None:
+    if not tracking.buffers:
         return result
     if call.name == "instance_norm":  # its running statistics would take a second reduction, over the batch
         raise UnfusableError
     unbiased = (x - x.mean(dims)).square().sum(dims) / (x.count(dims) - 1)
     blend = "{3} == 0.f ? {0} : (1.f - {2}) * {0} + {2} * {1}"
     updates = (
-        (old.stored, apply(blend, old, new.reshaped(old.shape), call.momentum, x.count(dims)))
-        for old, new in ((mean, x.mean(dims)), (variance, unbiased))
+        (old.stored, apply(blend, old, new.reshaped(old.shape), tracking.momentum, x.count(dims)))
+        for old, new in zip(tracking.buffers, (x.mean(dims), unbiased), strict=True)
     )
     return replace(result, updates=tuple(updates))
 
