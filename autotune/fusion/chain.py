@@ -97,7 +97,7 @@ class Chain:
             lazy = lazy.reshaped(self.source.shape)
         all_sizes, indices = iter(lazy.shape), list[Index]()
         for name, rank in coordinates.items():
-            shape = list(islice(all_sizes, rank))
+            shape = tuple(islice(all_sizes, rank))
             indices += unflattened(Index.variable(name, times(*shape)), shape)
         with deep_recursion():
             return lazy(Point(loop, tuple(indices)))
@@ -208,7 +208,7 @@ def _order_in_memory(view: Op, source: Value, sizes: Shape, around: Neighbourhoo
     by_stride, order = {place.offset.along(str(dim))[0]: dim for dim in range(len(sizes))}, list[int]()
     while (dim := by_stride.pop(times(*(sizes[dim] for dim in order)), None)) is not None:
         order.insert(0, dim)
-    dense = flattened([indices[dim] for dim in order], [sizes[dim] for dim in order])
+    dense = flattened(tuple(indices[dim] for dim in order), tuple(sizes[dim] for dim in order))
     return tuple(order) if len(order) == len(sizes) and place.offset == dense else None
 
 

@@ -71,11 +71,14 @@ class Neighbourhood:
         """Whether the operation is a view whose source a loop can read in its place."""
         return op.is_view and op not in self.claimed and self._can_compute(op)
 
-    def has_statistics(self, op: Op) -> bool:
+    def first_result(self, op: Op) -> Lazy | None:
+        """The operation's result, or the first of several, if a loop can compute it."""
         lowered = self.lowered(op)
-        return any(
-            isinstance(each, Lazy) and each.rows for each in (lowered if isinstance(lowered, list) else [lowered])
-        )
+        return lowered if isinstance(lowered, Lazy | None) else lowered(0)
+
+    def has_statistics(self, op: Op) -> bool:
+        first = self.first_result(op)
+        return bool(first and first.rows)
 
     def readers(self, value: Value) -> Iterator[Op]:
         """The value's users, seen through views."""
@@ -165,7 +168,7 @@ class Neighbourhood:
         if op.name in VIEW_OR_COPY and op.result.name in self.graph.strided:  # only the call will show which it is
             return False
         source = self.producer(op.operands[0]) if op.name == "getitem" else None
-        return isinstance(self.lowered(source), list) if source else self.lowered(op) is not None
+        return not isinstance(self.lowered(source), Lazy | None) if source else self.lowered(op) is not None
 
     def is_free_beside(self, op: Op, other: Op) -> bool:
         return op not in self.claimed and self._epoch[op] == self._epoch[other]

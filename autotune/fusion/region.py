@@ -68,8 +68,7 @@ class Region:
 
 def grow(seed: Op, around: Neighbourhood, *, with_statistics: bool) -> Region | None:
     """A neighbour joins if the loop can compute it, unless that would scatter the accesses to memory."""
-    alone = around.lowered(seed)
-    first = alone[0] if isinstance(alone, list) else alone
+    first = around.first_result(seed)
     if first is None or around.is_transparent(seed) or bool(first.rows) != with_statistics:
         return None
     grower = _Grower(around, first.rows, times(*first.shape))
@@ -196,7 +195,7 @@ class _Grower:
             with contextlib.suppress(UnfusableError):
                 scalar = stored_as(lazy(Point(loop, indices)), value.dtype)
                 found.append((Place(value, flattened(indices, lazy.shape)), scalar))
-                if not Region(frozenset(), [], [], found[-1:], self.rows).scattered:
+                if not self.rows or not Region(frozenset(), [], [], found[-1:], self.rows).scattered:
                     return found[-1]
         if not found:
             raise UnfusableError

@@ -4,6 +4,7 @@ import pytest
 
 from autotune.fusion import region
 from autotune.fusion.cover import cover
+from autotune.ir.loops import layouts
 from autotune.kernels.families import families
 from tests.helpers.harness import Export, outline, plan_of, problem_of
 
@@ -41,3 +42,10 @@ def test_a_product_leaves_reshapes_that_do_not_cancel_to_later_stages():
     forward = f"h = x @ x[:1].expand(30, 30)\nfor _ in range(8):\n    {RESHAPES}\nreturn h"
     stages, library = outline(problem_of(forward, "torch.randn(2, 30)"))
     assert (stages[0][0], library) == ("matmul", [])
+
+
+def test_a_loop_over_the_rows_of_a_tensor_lowers_only_the_rows_that_a_stage_reads(monkeypatch):
+    forward = "h = [x[:, 0]]\nfor row in x.unbind(1):\n    h.append(0.9 * h[-1] + row)\nreturn torch.stack(h)"
+    graph, rows, sliced = plan_of(problem_of(forward, "torch.randn(1, 200, 8)")).tuned.graph, [], layouts.sliced
+    monkeypatch.setattr(layouts, "sliced", lambda *where: rows.append(where) or sliced(*where))
+    assert cover(graph, families()).stages and len(rows) <= 40 * 200

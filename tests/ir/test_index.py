@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from autotune.ir.from_sympy import from_sympy
-from autotune.ir.loops.index import Index, flattened, unflattened
+from autotune.ir.loops.index import Bound, Index, flattened, meets_all, unflattened
 from autotune.ir.sizes import Expression, Function, plus, quotient, symbols_in, times, value_at
 
 H, W = map(Expression.of, "hw")
@@ -61,15 +61,15 @@ def test_an_index_finds_the_element_that_pytorch_finds(shape, data):
         tensor = tensor.narrow(dim, start, tensor.shape[dim] - start).transpose(0, dim)
         undo.insert(0, (dim, start, tensor.shape, shape := data.draw(st.permutations(tensor.shape))))
         tensor = tensor.reshape(shape)
-    indices = unflattened(Index.variable("i", tensor.numel()), shape)
+    indices = unflattened(Index.variable("i", tensor.numel()), tuple(shape))
     for dim, start, old, new in undo:
-        indices = list(unflattened(flattened(indices, new), old))
+        indices = list(unflattened(flattened(tuple(indices), tuple(new)), tuple(old)))
         indices[0], indices[dim] = indices[dim], indices[0]
         indices[dim] += start
         shape = [*old]
         shape[0], shape[dim] = shape[dim], shape[0]
         shape[dim] += start
-    offset = flattened(indices, shape)
+    offset = flattened(tuple(indices), tuple(shape))
     code = offset.text(str).replace("/", "//")
     found = [eval(code, {"natural": int, "int64_t": int, "i": i}) for i in range(tensor.numel())]
     assert found == tensor.flatten().tolist()
@@ -78,3 +78,20 @@ def test_an_index_finds_the_element_that_pytorch_finds(shape, data):
     if step in (0, 1) and not any(size % 4 for size in multiples):
         for first, e in itertools.product(range(0, len(found) - 3, 4), range(4)):
             assert found[first + e] == found[first] + e * step and (step == 0 or found[first] % 4 == 0)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([1, 2, 3, 4]), min_size=1, max_size=3).map(tuple), st.data())
+def test_a_loop_that_is_said_to_meet_all_indices_does(shape, data):
+    count = times(*shape)
+    digits = [*unflattened(Index.variable("i", count), shape), *unflattened(Index.variable("i", count), shape[::-1])]
+    assert meets_all(list(map(Bound, digits, shape)))
+    bounds = []
+    for _ in range(data.draw(st.integers(1, 2))):
+        terms = data.draw(st.lists(st.tuples(st.sampled_from(digits), st.sampled_from([1, -1, 2, 3])), max_size=2))
+        index = sum((digit * weight for digit, weight in terms), Index(constant=data.draw(st.integers(-1, 2))))
+        bounds.append(Bound(index, data.draw(st.integers(1, 4))))
+    if meets_all(bounds):
+        codes = [bound.index.text(str).replace("/", "//") for bound in bounds]
+        met = {tuple(eval(code, {"natural": int, "int64_t": int, "i": i}) for code in codes) for i in range(count)}
+        assert met >= set(itertools.product(*(range(bound.size) for bound in bounds)))

@@ -1,14 +1,15 @@
 """Indices as sums of digits, so that a reshape and its inverse cancel and neighbours in memory can be seen."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import combinations, permutations
 
 from autotune.ir.graph import Value
 from autotune.ir.sizes import Size, at_most, is_negative, minus, plus, quotient, times
 
 SECTOR = 8  # elements. Neighbours that lie this far apart share nothing that they fetch.
+REMEMBERED = 4096  # indices: a growing region asks for the same ones at each attempt
 
 Spelling = Callable[[Size | Value], str]  # in C++
 
@@ -177,14 +178,16 @@ class Index:
         return " + ".join([*parts, *([spell(self.constant)] if self.constant or not parts else [])])
 
 
-def flattened(indices: Sequence[Index], shape: Sequence[Size]) -> Index:
+@lru_cache(REMEMBERED)
+def flattened(indices: tuple[Index, ...], shape: tuple[Size, ...]) -> Index:
     total = Index()
     for index, size in zip(indices, shape, strict=True):
         total = total * size + index
     return total
 
 
-def unflattened(index: Index, shape: Sequence[Size]) -> tuple[Index, ...]:
+@lru_cache(REMEMBERED)
+def unflattened(index: Index, shape: tuple[Size, ...]) -> tuple[Index, ...]:
     indices: list[Index] = []
     for dim in reversed(range(len(shape))):
         outer = times(*shape[:dim])
@@ -217,7 +220,9 @@ def _summed(terms: Iterable[tuple[Digit, Size]], constant: Size) -> Index:
         if isinstance(digit.source, Index) and digit.divisor == 1 and not digit.wraps:
             del weights[digit]
             return _summed(weights.items(), constant) + digit.source * weight
-    for low, high in permutations(sorted(weights, key=lambda digit: _rank(digit, weights[digit])), 2):
+    can_join = any(digit.wraps for digit in weights)
+    ranked = sorted(weights, key=lambda digit: _rank(digit, weights[digit])) if can_join else []
+    for low, high in permutations(ranked, 2):
         adjacent = low.wraps and low.source == high.source and high.divisor == times(low.divisor, low.count)
         if adjacent and weights[high] == times(weights[low], low.count):
             del weights[high]

@@ -3,10 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
-from autotune.ir.loops.lazy import Lazy, Point, apply, cast, common_shape, constant, looked_up, placed, positions
+from autotune.ir.loops.lazy import (
+    Lazy,
+    Point,
+    Several,
+    apply,
+    cast,
+    common_shape,
+    constant,
+    looked_up,
+    placed,
+    positions,
+)
 from autotune.ir.loops.rules import Call, rule
 from autotune.ir.loops.scalars import UnfusableError
 from autotune.ir.sizes import Expression, Function, Size, is_negative, minus, plus, quotient, times
+
+MAX_PIECES = 64  # no stage has more loads for an element
 
 
 @rule("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze ravel contiguous alias detach")
@@ -86,7 +99,7 @@ def _scatter(call: Call) -> Lazy:
 
 
 @rule("chunk split split_with_sizes unbind")
-def _pieces(call: Call) -> list[Lazy]:
+def _pieces(call: Call) -> Several:
     x, size = call.self, call.self.shape[call.dim]
     given = call.get("split_sizes", call.get("split_size", 1))
     if isinstance(given, list):
@@ -101,12 +114,13 @@ def _pieces(call: Call) -> list[Lazy]:
         lengths = [first, minus(size, first)]
     else:
         raise UnfusableError
-    pieces = [sliced(x, call.dim, plus(*lengths[:at]), length) for at, length in enumerate(lengths)]
-    if call.name != "unbind":
-        return pieces
-    return [
-        piece.reshaped([size for dim, size in enumerate(x.shape) if (dim,) != x.dims(call.dim)]) for piece in pieces
-    ]
+    dropped = x.dims(call.dim) if call.name == "unbind" else ()
+
+    def piece(at: int) -> Lazy:
+        part = sliced(x, call.dim, plus(*lengths[:at]), lengths[at])
+        return part.reshaped([size for dim, size in enumerate(part.shape) if dim not in dropped]) if dropped else part
+
+    return piece
 
 
 @rule("flip")
@@ -256,6 +270,8 @@ def _gather(call: Call) -> Lazy:
 
 @rule("cat concat concatenate stack")
 def _cat(call: Call) -> Lazy:
+    if len(call.tensors) > MAX_PIECES:
+        raise UnfusableError
     dim, pieces = call.dim % len(call.result_shape), [cast(tensor, call.result_dtype) for tensor in call.tensors]
     if call.name == "stack":
         pieces = [piece.reshaped([*piece.shape[:dim], 1, *piece.shape[dim:]]) for piece in pieces]

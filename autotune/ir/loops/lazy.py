@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import pairwise
 from typing import Any
 
 from autotune.ir.graph import Value
@@ -26,6 +28,7 @@ from autotune.ir.sizes import Expression, Size, times
 
 Shape = tuple[Size, ...]
 Indices = tuple[Index, ...]
+Several = Callable[[int], "Lazy"]  # an operation's results by their number, so that only those in use are made
 
 MAX_INDEX_LENGTH = 32
 UNKNOWN = Expression.of("unknown")  # a size of which nothing can be proved
@@ -100,13 +103,11 @@ class Lazy:
         old, new = self.shape, tuple(shape)
         if times(*old) != times(*new):
             raise UnfusableError
-        cuts = [(0, 0)]
-        for i in range(1, len(old)):
-            cuts += [(i, j) for j in range(cuts[-1][1], len(new)) if times(*old[:i]) == times(*new[:j])][:1]
-        groups = list(zip(cuts, [*cuts[1:], (len(old), len(new))], strict=True))
 
         def source(point: Point) -> Point:
-            runs = (unflattened(flattened(point.indices[j:m], new[j:m]), old[i:n]) for (i, j), (n, m) in groups)
+            runs = (
+                unflattened(flattened(point.indices[j:m], new[j:m]), old[i:n]) for (i, j), (n, m) in _runs(old, new)
+            )
             indices = [index for run in runs for index in run]
             if any(index.length > MAX_INDEX_LENGTH for index in indices):
                 raise UnfusableError
@@ -195,6 +196,15 @@ class Check:
         """Whether a loop that computes these scalars checks every element."""
         points = (point for scalar, point in self._made.items() if scalar in computed)
         return any(meets_all({*map(Bound, point.indices, self.holds.shape), *point.bounds}) for point in points)
+
+
+@cache
+def _runs(old: Shape, new: Shape) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+    """The shortest runs of dimensions that a reshape turns into each other: where each starts and ends in both."""
+    cuts = [(0, 0)]
+    for i in range(1, len(old)):
+        cuts += [(i, j) for j in range(cuts[-1][1], len(new)) if times(*old[:i]) == times(*new[:j])][:1]
+    return list(pairwise([*cuts, (len(old), len(new))]))
 
 
 def in_memory(value: Value) -> Lazy:

@@ -8,7 +8,7 @@ from typing import Any
 
 from autotune.ir.graph import Op, Value, counts_a_batch
 from autotune.ir.loops import layouts, losses, products, statistics  # noqa: F401  they fill RULES
-from autotune.ir.loops.lazy import Check, Lazy, Point, apply, cast, constant, in_memory
+from autotune.ir.loops.lazy import Check, Lazy, Point, Several, apply, cast, constant, in_memory
 from autotune.ir.loops.rules import RULES, Call
 from autotune.ir.loops.scalars import Scalar, UnfusableError
 from autotune.ir.pointwise import (
@@ -21,7 +21,7 @@ from autotune.ir.pointwise import (
     may_divide_by_zero,
 )
 
-Lowered = dict[str, Any]  # a Lazy, or a list of them, by the name of its value
+Lowered = dict[str, Any]  # a Lazy, or Several, by the name of its value
 # Most operations take a Python number in float32. These first round it to the tensors' half-precision type.
 _ROUNDS_NUMBERS = {
     **dict.fromkeys(["pow", "fmod", "remainder", "hardshrink"], "round_to"),
@@ -43,12 +43,12 @@ def lower(ops: Iterable[Op], given: Mapping[str, Lazy] | None = None) -> Lowered
 
     for op in ops:
         result = _lowered(op, {name: lazy(argument) for name, argument in op.arguments.items()})
-        known[op.result.name] = result if isinstance(result, list) else result.rounded(op.result.dtype)
+        known[op.result.name] = result.rounded(op.result.dtype) if isinstance(result, Lazy) else result
     return known
 
 
-def lowered_alone(op: Op) -> Lazy | list[Lazy] | None:
-    """None where no loop can compute it."""
+def lowered_alone(op: Op) -> Lazy | Several | None:
+    """The operation on operands in memory, or None where no loop can compute it."""
     with contextlib.suppress(UnfusableError):
         return lower([op])[op.result.name]  # type: ignore[no-any-return]
     return None
@@ -65,9 +65,9 @@ def deep_recursion() -> Iterator[None]:
         sys.setrecursionlimit(limit)
 
 
-def _lowered(op: Op, arguments: Mapping[str, Any]) -> Lazy | list[Lazy]:
-    if op.function == "operator.getitem" and isinstance(arguments["0"], list):
-        return arguments["0"][arguments["1"]]  # type: ignore[no-any-return]
+def _lowered(op: Op, arguments: Mapping[str, Any]) -> Lazy | Several:
+    if op.function == "operator.getitem" and not isinstance(arguments["0"], Lazy) and callable(arguments["0"]):
+        return arguments["0"](arguments["1"])  # type: ignore[no-any-return]
     if counts_a_batch(op):
         counted = apply("{0} + 1", arguments["self"], dtype="int64")
         return replace(counted, updates=((arguments["self"].stored, counted),))
@@ -79,8 +79,9 @@ def _lowered(op: Op, arguments: Mapping[str, Any]) -> Lazy | list[Lazy]:
         raise UnfusableError
     call = Call(op, arguments)
     result = RULES[op.name](call)
-    if isinstance(result, list):
-        return [_noted(each, op.name) for each in result]
+    if not isinstance(result, Lazy):
+        pick = result.__getitem__ if isinstance(result, list) else result
+        return lambda at: _noted(pick(at), op.name)
     if op.result.dtype not in RESULT_TYPES or result.dtype != computed_type(op.result.dtype):
         raise UnfusableError
     return _named(replace(result, checks=tuple(call.checks)), op)

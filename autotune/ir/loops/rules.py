@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from autotune.ir.graph import Op
-from autotune.ir.loops.lazy import Check, Lazy
+from autotune.ir.loops.lazy import Check, Lazy, Several
 from autotune.ir.loops.scalars import UnfusableError
 from autotune.ir.pointwise import computed_type
 
@@ -32,7 +32,7 @@ class Call:
         return self._by_name[name]
 
 
-Rule = Callable[[Call], Lazy | list[Lazy]]
+Rule = Callable[[Call], Lazy | list[Lazy] | Several]
 _Rule = TypeVar("_Rule", bound=Rule)
 RULES: dict[str, Rule] = {}
 

@@ -46,8 +46,8 @@ class Contraction:
     n: Labels
     k: Labels
 
-    def shape(self, labels: Labels) -> list[Size]:
-        return [(self.left.sizes | self.right.sizes).get(label, 1) for label in labels]
+    def shape(self, labels: Labels) -> tuple[Size, ...]:
+        return tuple((self.left.sizes | self.right.sizes).get(label, 1) for label in labels)
 
     def size(self, labels: Labels) -> Size:
         return times(*self.shape(labels))
@@ -55,14 +55,10 @@ class Contraction:
     def place(self, factor: Factor, views: Sequence[Op]) -> Place | None:
         """Where the factor's element (batch, row, k) lies, seen through the views."""
         indices: dict[Hashable, Index] = {}
-        for name, labels in {
-            "batch": self.batch,
-            "row": self.m if factor is self.left else self.n,
-            "k": self.k,
-        }.items():
-            indices |= zip(
-                labels, unflattened(Index.variable(name, self.size(labels)), self.shape(labels)), strict=True
-            )
+        runs = {"batch": self.batch, "row": self.m if factor is self.left else self.n, "k": self.k}
+        for name, labels in runs.items():
+            whole = Index.variable(name, self.size(labels))
+            indices |= zip(labels, unflattened(whole, self.shape(labels)), strict=True)
         lazy = lower(views).get(factor.value.name) or in_memory(factor.value)
         at = tuple(indices[label] if label in factor.sizes else Index() for label in factor.labels)
         place = lazy(Point(Loop(), at)).place
