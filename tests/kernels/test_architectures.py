@@ -10,7 +10,7 @@ from autotune.codegen.starter import starter
 from autotune.frontend.custom.stage import with_template
 from autotune.frontend.custom.template import Template
 from autotune.fusion.space import SHARED_KB, Target
-from autotune.kernels.families import architectures, families, space_of
+from autotune.kernels.families import architectures, space_of
 from autotune.measure.build.result import first_error
 from autotune.measure.build.toolchain import output_of
 from autotune.runtime import CUDA_FLAGS
@@ -97,7 +97,7 @@ def test_no_cluster_is_larger_than_the_gpu_takes(capability, largest):
 @pytest.mark.nvcc
 def test_bfloat16_compiles_for_sm_75(tmp_path):
     stages = plan_of(EVERY_FAMILY).on(target(75)).stages
-    assert {stage.template for stage in stages.values()} == families().keys() - {"matmul", "custom"}
+    assert {stage.template for stage in stages.values()} == {"conv", "window", "scan", "reduce", "pointwise"}
     # One file, since starting nvcc takes longer than a kernel does.
     source = prelude("cuda") + "#undef EXPORTED\n#define EXPORTED\n"
     for name, stage in stages.items():

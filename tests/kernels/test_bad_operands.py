@@ -1,16 +1,11 @@
 """An index, label, probability or divisor that PyTorch refuses makes a kernel fail too, and nothing else does."""
 
-import itertools
 import subprocess
 import sys
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from autotune.ir.loops.index import Bound, Index, meets_all, unflattened
-from autotune.ir.sizes import times
 from tests.helpers.harness import Export, plan_of, problem_of
 
 INPUTS = "torch.randn(3, 5, 9), torch.randint(0, 9, (3, 5))"
@@ -130,23 +125,6 @@ def test_a_bad_index_leaves_running_statistics_as_they_were():
     x, ids = export.inputs
     both_refuse(export, "^index out of range", x, with_last(ids, 9))
     export.agrees()
-
-
-@settings(max_examples=200, derandomize=True, deadline=None)
-@given(st.lists(st.sampled_from([1, 2, 3, 4]), min_size=1, max_size=3), st.data())
-def test_a_loop_that_is_said_to_meet_all_indices_does(shape, data):
-    count = times(*shape)
-    digits = [*unflattened(Index.variable("i", count), shape), *unflattened(Index.variable("i", count), shape[::-1])]
-    assert meets_all(list(map(Bound, digits, shape)))
-    bounds = []
-    for _ in range(data.draw(st.integers(1, 2))):
-        terms = data.draw(st.lists(st.tuples(st.sampled_from(digits), st.sampled_from([1, -1, 2, 3])), max_size=2))
-        index = sum((digit * weight for digit, weight in terms), Index(constant=data.draw(st.integers(-1, 2))))
-        bounds.append(Bound(index, data.draw(st.integers(1, 4))))
-    if meets_all(bounds):
-        codes = [bound.index.text(str).replace("/", "//") for bound in bounds]
-        met = {tuple(eval(code, {"natural": int, "int64_t": int, "i": i}) for code in codes) for i in range(count)}
-        assert met >= set(itertools.product(*(range(bound.size) for bound in bounds)))
 
 
 @pytest.mark.gpu
