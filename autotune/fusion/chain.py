@@ -1,6 +1,6 @@
 """Prologues and epilogues: what a producer does to each element as it loads it, and before it stores it.
 
-Every producer finds its own here, and gets them as C++ functions of its coordinates, by way of the loop IR.
+Every producer finds both here, and gets them as C++ functions of its coordinates, by way of the loop IR.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from autotune.fusion.neighbourhood import Neighbourhood
-from autotune.fusion.region import MAX_OPERATIONS
+from autotune.fusion.region import FLAT, MAX_OPERATIONS
 from autotune.fusion.stage import StageBuilder
 from autotune.ir.graph import Op, Value
 from autotune.ir.loops.index import SECTOR, Index, Place, flattened, unflattened
@@ -22,8 +22,6 @@ from autotune.ir.sizes import known_factor, times
 
 Coordinates = Mapping[str, int]  # a function's indices, each with the number of dimensions that it runs over
 Permutations = tuple[tuple[Shape, tuple[int, ...]], ...]  # each a view's sizes, and their order in its source's memory
-
-FLAT = "i"
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class Chain:
     def function(
         self, stage: StageBuilder, coordinates: Coordinates, *, stored: bool = False, **others: Value
     ) -> Function:
-        """It gets the source as `value`, and `others` by their names.
+        """The chain in C++. The function gets the source as `value`, and `others` by their names.
 
         Floats come and go as `float`, and are rounded wherever PyTorch holds them in half precision. That is spared
         for the result if it will only be `stored` in its own tensor. A prologue's caller does the loads at `FLAT`.
@@ -77,8 +75,9 @@ class Chain:
         return Function(tuple(lines), writer.name(last), str(STORAGE_TYPES[last.dtype or ""]), streamed)
 
     def place(self, coordinates: Coordinates) -> Place | None:
-        """Where an epilogue stores its element, or where a prologue finds its own if that is all it does."""
-        return self._element(in_memory(self.result) if self.source else self._lowered({}), coordinates, Loop()).place
+        """Where an epilogue stores its element, or where a prologue of views alone finds it."""
+        place = self._element(in_memory(self.result) if self.source else self._lowered({}), coordinates, Loop()).place
+        return place if place and not place.bounds and place.tensor.dtype == self.result.dtype else None
 
     def moves_runs_of(self, length: int) -> bool:
         """Whether aligned runs of that many elements stay together, and aligned."""
@@ -90,7 +89,7 @@ class Chain:
         return lower(self.ops, given).get(self.result.name) or in_memory(self.result)
 
     def _element(self, lazy: Lazy, coordinates: Coordinates, loop: Loop) -> Scalar:
-        """Of a tensor of the result's shape. The views after the producer are undone, last first."""
+        """An element of a tensor of the result's shape. The views after the producer are undone, last first."""
         for sizes, order in reversed(self.permutations):
             lazy = permuted(lazy.reshaped(sizes), order)
         if self.source and lazy.shape != self.source.shape:
@@ -104,7 +103,7 @@ class Chain:
 
 
 def prologue_of(value: Value, around: Neighbourhood, available: Sequence[Op] = ()) -> Chain:
-    """Those of the `available` operations that make `value`, and the views behind them.
+    """The prologue that makes `value`: some of the `available` operations, and the views behind them.
 
     Views by themselves count only where PyTorch would have to copy: a dense one costs nothing. One that puts
     neighbours a sector apart is still copied. A producer's tiles overlap and have few loads in flight, so it would
@@ -119,9 +118,9 @@ def prologue_of(value: Value, around: Neighbourhood, available: Sequence[Op] = (
         full_sized = (each for op in ops for each in op.operands if each.shape == value.shape)
         scattered = [each for each in full_sized if _is_scattered(_place_behind_views(each, around))]
         return Chain(around.with_views(ops, scattered), value)
-    view, place = around.producer(value), _place_behind_views(value, around)
-    spares_copy = view and place and place.offset != _flat(value) and not _is_scattered(place)
-    return Chain(around.with_views([view]) if view and spares_copy else [], value)
+    place = _place_behind_views(value, around)
+    spares_copy = place and place.offset != _flat(value) and not _is_scattered(place)
+    return Chain(_views_behind(value, around) if spares_copy else [], value)
 
 
 def epilogue_of(producer: Op, around: Neighbourhood, *, may_cast: bool = False, store_run: int = 0) -> Chain:
@@ -160,13 +159,15 @@ def values_of(op: Op, around: Neighbourhood) -> Op | None:
     return pick if pick and pick.name == "getitem" and pick.arguments["1"] == 0 else None
 
 
+def _views_behind(value: Value, around: Neighbourhood) -> list[Op]:
+    view = around.producer(value)
+    return around.with_views([view]) if view and around.is_transparent(view) else []
+
+
 def _place_behind_views(value: Value, around: Neighbourhood) -> Place | None:
     """Where a view's element `FLAT` lies in the tensor behind it. None for any other value."""
-    view = around.producer(value)
-    if not view or not around.is_transparent(view) or value.dtype not in STORAGE_TYPES:
-        return None
-    place = Chain(around.with_views([view]), value).place({FLAT: len(value.shape)})
-    return place if place and not place.bounds and place.tensor.dtype == value.dtype else None
+    views = _views_behind(value, around) if value.dtype in STORAGE_TYPES else []
+    return Chain(views, value).place({FLAT: len(value.shape)}) if views else None
 
 
 def _is_scattered(place: Place | None) -> bool:
@@ -184,7 +185,7 @@ def _is_pointwise(op: Op) -> bool:
 
 
 def _permutations_after(op: Op, made: Mapping[str, Permutations], around: Neighbourhood) -> Permutations | None:
-    """Those of the operation's result, or None unless each of its elements comes from one of the producer's."""
+    """The result's permutations, or None unless each of its elements comes from one of the producer's."""
     operands = [value for value in op.operands if value.name in made]
     before, *others = {made[value.name] for value in operands}
     if _is_pointwise(op) or (op.name in ("triu", "tril") and around.can_join(op, op)):

@@ -137,16 +137,13 @@ def described(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder)
 def _shape(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder) -> Shape:
     """The tensor's shape after the last of the links."""
     sizes = dict(zip(links[-1].axes, links[-1].value.result.shape, strict=True))
+    extent = (stage.size(sizes.get(axis, 1)) for axis in SPATIAL)
     return Shape(
-        tuple(_as_int(stage.size(sizes.get(axis, 1))) for axis in SPATIAL),
+        tuple(size if size.isdigit() else f"int({size})" for size in extent),
         Needs.of(links).multiple,
         not any("channel" in link.reduced for link in links),
         tuple(around.graph.largest(sizes.get(axis, 1)) for axis in ("image", "channel", *SPATIAL)),
     )
-
-
-def _as_int(size: str) -> str:
-    return size if size.isdigit() else f"int({size})"
 
 
 def _steps(link: Link, before: Shape, after: Shape, stage: StageBuilder) -> list[Parameters]:

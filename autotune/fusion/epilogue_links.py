@@ -51,7 +51,7 @@ class Link:
 
 
 def links_after(convolution: Op, around: Neighbourhood) -> Iterator[Link]:
-    """Any number of them from the start makes a stage. There is at most one norm, and a reduction or a view ends it."""
+    """The links, of which any first few make a stage. At most one is a norm, and a reduction or a view ends them."""
     axes, chain = ("image", "channel", *SPATIAL[5 - len(convolution.result.shape) :]), epilogue_of(convolution, around)
     link: Link | None = Link(convolution, convolution, axes, [convolution, *chain.ops], chain, "convolution")
     may_norm = True
@@ -82,7 +82,7 @@ def _next(before: Link, around: Neighbourhood, *, may_norm: bool) -> Link | None
 
 
 def _pool(op: Op, axes: Axes) -> _Step | None:
-    """Only windows that tile the tensor, so that none lies in two boxes."""
+    """A pool whose windows tile the tensor, so that none lies in two boxes."""
     if not (found := _POOL.fullmatch(op.function)) or axes[-(rank := int(found[2])) :] != SPATIAL[-rank:]:
         return None
     windows = windows_of(op, rank)

@@ -35,7 +35,7 @@ class Region:
 
     @cached_property
     def places(self) -> list[Place]:
-        """Those that each turn of the innermost loop touches, loads first."""
+        """The places that each turn of the innermost loop touches, loads first."""
         loads = [scalar.place for scalar in needed_for(scalar for _, scalar in self.stores) if scalar.place]
         places = [*loads, *(place for place, _ in self.stores)]
         return [place for place in places if self.rows is None or STEP in place.variables]
@@ -54,20 +54,16 @@ class Region:
         return min((STEP, ROW), key=lambda lane: sum(place.distance(lane) for place in wide))
 
     @cached_property
-    def scattered_places(self) -> list[Place]:
+    def scattered(self) -> list[Place]:
         return [place for place in self.places if place.distance(self.lane) == SECTOR]
 
     @property
     def scattered_stores(self) -> int:
-        return sum(place in self.scattered_places for place, _ in self.stores)
-
-    @property
-    def scattered(self) -> int:
-        return len(self.scattered_places)
+        return sum(place in self.scattered for place, _ in self.stores)
 
 
 def grow(seed: Op, around: Neighbourhood, *, with_statistics: bool) -> Region | None:
-    """A neighbour joins if the loop can compute it, unless that would scatter the accesses to memory."""
+    """The region around a seed. A neighbour joins if the loop can compute it, unless that scatters its accesses."""
     first = around.first_result(seed)
     if first is None or around.is_transparent(seed) or bool(first.rows) != with_statistics:
         return None
@@ -107,7 +103,7 @@ class _Grower:
             # A permutation that the caller gets may be cheaper to write than what it permutes.
             for views in self.around.view_chains(output):
                 adopted = self.attempt([*region.members, *views])
-                region = adopted if adopted and adopted.scattered < region.scattered else region
+                region = adopted if adopted and len(adopted.scattered) < len(region.scattered) else region
         return region
 
     def better(self, region: Region, joining: Iterable[Op]) -> Region:
@@ -118,7 +114,7 @@ class _Grower:
             return region
         # Pointwise work would read just as raggedly in a stage of its own; a statistic would choose its own order.
         has_statistics = any(map(self.around.has_statistics, grown.members - region.members))
-        return region if has_statistics and grown.scattered > region.scattered else grown
+        return region if has_statistics and len(grown.scattered) > len(region.scattered) else grown
 
     def attempt(self, wanted: Sequence[Op]) -> Region | None:
         loop = Loop(times(*self.rows.along) if self.rows else None)
@@ -152,7 +148,7 @@ class _Grower:
                     yield other
 
     def _closed(self, wanted: Sequence[Op]) -> frozenset[Op]:
-        """A stage runs where its last operation stood, so whatever needs a result before that must join."""
+        """The wanted operations, with all that needs a result before the last of them, which is where a stage runs."""
         around, members, readers, joining, end = self.around, set[Op](), set[Op](), set(wanted), 0
         limit = min(MAX_OPERATIONS, 2 * (len(wanted) + LARGE))  # or one neighbour could bring the whole graph along
         while joining:
@@ -189,7 +185,7 @@ class _Grower:
         return Region(members, ops, outputs, stores, self.rows)
 
     def _store(self, value: Value, lazy: Lazy, loop: Loop) -> Store:
-        """Of the ways to spread the output over the loop, the first that writes it in order."""
+        """An output's store: of the ways to spread it over the loop, the first that writes it in order."""
         found: list[Store] = []
         for indices in self._coverings(lazy.shape, loop):
             with contextlib.suppress(UnfusableError):

@@ -99,17 +99,17 @@ class StageBuilder:
         spelled = leaves_of([op.arguments for op in ops])
         symbols = self.graph.sizes_in([*(size for value in tensors for size in value.shape), *self._sizes, *spelled])
         return Stage(
-            self.template,
-            tuple(ops),
-            self._inputs,
-            tuple(self._updated),
-            fields,
-            {name: size for size, name in self._sizes.items()},
-            self.flags,
-            tuple(symbols),
-            parameters,
-            launches,
-            layer,
+            template=self.template,
+            ops=tuple(ops),
+            inputs=self._inputs,
+            updated=tuple(self._updated),
+            outputs=fields,
+            sizes={name: size for size, name in self._sizes.items()},
+            flags=self.flags,
+            symbols=tuple(symbols),
+            parameters=parameters,
+            launches=launches,
+            layer=layer,
         )
 
     def _operand_field(self, value: Value) -> str:

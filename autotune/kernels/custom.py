@@ -22,9 +22,4 @@ def space(stage: Stage, target: Target) -> Space:
     return found
 
 
-FAMILY = Family(
-    match=lambda op, around: None,
-    space=space,
-    rank=100,
-    variables=variables,
-)
+FAMILY = Family(lambda op, around: None, space, rank=100, variables=variables)

@@ -50,7 +50,7 @@ def space(stage: Stage, target: Target) -> Space:
 def _transposed_row(region: Region, graph: Graph) -> Size | None:
     """How far apart in the output the neighbours of a scattered operand lie, where tiles would gather them."""
     count = times(*region.outputs[0].shape)
-    for place in region.scattered_places:
+    for place in region.scattered:
         for digit, weight in place.offset.terms:
             is_innermost = digit.source == region.lane and weight == 1 and quotient(count, digit.divisor)
             if is_innermost and min(graph.largest(digit.divisor) // 2, graph.largest(digit.count)) >= SECTOR:

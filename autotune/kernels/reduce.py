@@ -70,10 +70,8 @@ def space(stage: Stage, target: Target) -> Space:
     knobs = tuple(Knob(name, values, default[name]) for name, values in (KNOBS | {"VEC": work.widths}).items())
     runners_up = work.runners_up(default)
     if any(op.name == "group_norm" and op.result.dtype in HALVES for op in stage.ops):
-        knobs, runners_up = (
-            (*knobs, Knob("MOMENTS", ("rounded", "exact"), "rounded")),
-            [{"MOMENTS": "exact"}, *runners_up],
-        )
+        knobs += (Knob("MOMENTS", ("rounded", "exact"), "rounded"),)
+        runners_up.insert(0, {"MOMENTS": "exact"})
     return Space((Variant(knobs, work.allows, runners_up=tuple(runners_up)),))
 
 
@@ -155,9 +153,8 @@ class _Work:
         threads, team, cluster, split = (knobs[name] for name in ("THREADS", "TEAM", "CLUSTER", "SPLIT"))
         if threads < max(team, 32) or any(size < 1 or size & size - 1 for size in (threads, team, cluster, split)):
             return False
-        if cluster > self.target.largest_cluster or (
-            cluster > 1 and (split > 1 or (self.along_rows and team < threads))
-        ):
+        may_cluster = split == 1 and (team == threads or not self.along_rows)
+        if cluster > (self.target.largest_cluster if may_cluster else 1):
             return False
         if knobs["VEC"] not in self.widths or self.parameters["widest_pack"] % knobs["VEC"] or knobs["UNROLL"] < 1:
             return False
@@ -220,9 +217,8 @@ class _Work:
             shapes += [(64, 256, 256, cluster) for cluster in KNOBS["CLUSTER"]]
             shapes += [(96, 256, 256, 16), (96, 512, 512, 16)]
         else:
-            shapes = [(32, 256, team, 1) for team in KNOBS["TEAM"] if team * self.per_word <= 32 * vec] + [
-                (64, 512, 64, 1)
-            ]
+            shapes = [(32, 256, team, 1) for team in KNOBS["TEAM"] if team * self.per_word <= 32 * vec]
+            shapes += [(64, 512, 64, 1)]
         for words, threads, team, cluster in shapes:
             knobs = {"THREADS": threads, "TEAM": team, "CLUSTER": cluster, "SPLIT": 1, "KEEP": 1, "VEC": vec}
             fits = _words(self.kept_types.values(), vec) * self.layout(knobs)[1] <= words

@@ -5,14 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from autotune.fusion.chain import FLAT, Chain, epilogue_of, prologue_of, values_of
+from autotune.fusion.chain import Chain, epilogue_of, prologue_of, values_of
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
+from autotune.fusion.region import FLAT
 from autotune.fusion.space import Knob, Space, Target, Variant, at_most
 from autotune.fusion.stage import Stage, StageBuilder
-from autotune.ir.graph import Graph, Op, Value
+from autotune.ir.graph import Op, Value
 from autotune.ir.pointwise import FLOATS, HALVES, STORAGE_TYPES, expression
-from autotune.ir.sizes import Size, times
+from autotune.ir.sizes import minus, times
 
 IDENTITIES = {"cumsum": 0.0, "cumprod": 1.0, "logcumsumexp": -math.inf, "cummax": -math.inf, "cummin": math.inf}
 MAX_STEPS = 12  # on either side of the scan
@@ -87,7 +88,7 @@ class FormReader:
     """Finds the ways in which the operations around one scan amount to a single scan."""
 
     def __init__(self, scan: Op, around: Neighbourhood) -> None:
-        self.scan, self.around, self.graph = scan, around, around.graph
+        self.scan, self.around = scan, around
         self.rank = len(scan.arguments["self"].shape)
         self.dim: int = scan.arguments["dim"] % self.rank
 
@@ -157,17 +158,13 @@ class FormReader:
         if op.name in ("slice", "narrow", "alias", "contiguous") and given.get("step", 1) == 1:
             if same_shape:
                 return ()
-            shorter = is_one_less(op.result.shape[self.dim], source.shape[self.dim], self.graph)
+            shorter = minus(source.shape[self.dim], op.result.shape[self.dim]) == 1
             if shorter and given["start"] in (None, 0, 1):
                 return ("drop front",) if given["start"] else ("drop back",)
         if op.name in ("pad", "constant_pad_nd") and given.get("mode", "constant") == "constant":
             at = 2 * (self.rank - 1 - self.dim)
-            sides: dict[tuple[int, Any], Move] = {
-                (at, 1): "pad front",
-                (at, -1): "drop front",
-                (at + 1, 1): "pad back",
-                (at + 1, -1): "drop back",
-            }
+            sides: dict[tuple[int, Any], Move] = {(at, 1): "pad front", (at + 1, 1): "pad back"}
+            sides |= {(at, -1): "drop front", (at + 1, -1): "drop back"}
             amounts = [side for side in enumerate(given["pad"]) if side[1] != 0]
             if self.is_identity(given["value"] or 0, source) and all(side in sides for side in amounts):
                 return tuple(sides[side] for side in amounts)
@@ -222,12 +219,6 @@ def direction_and_shift(before: Sequence[Step], after: Sequence[Step]) -> tuple[
             if side:
                 shifts.append((action, "start" if (side == "front") != flipped else "end"))
     return (reverse, bool(shifts)) if sorted(shifts) in ([], [("drop", "end"), ("pad", "start")]) else None
-
-
-def is_one_less(size: Size, other: Size, graph: Graph) -> bool:
-    """Whether size + 1 == other, at the sizes that were seen and at others that are larger and all different."""
-    larger = {name: 3 * seen + 7 * number for number, (name, seen) in enumerate(graph.sizes.items(), 1)}
-    return all(at.largest(size) + 1 == at.largest(other) for at in (graph, replace(graph, sizes=larger)))
 
 
 def pointwise_on(value: Value, steps: Sequence[Step]) -> tuple[list[Op], Value]:

@@ -9,9 +9,10 @@ from functools import cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from autotune.fusion.chain import FLAT, epilogue_of, prologue_of, values_of
+from autotune.fusion.chain import epilogue_of, prologue_of, values_of
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
+from autotune.fusion.region import FLAT
 from autotune.fusion.space import (
     REGISTERS_PER_SM,
     SMS,
@@ -188,9 +189,8 @@ class Layer:
 
         width = self.width
         dense = self.fixed_width and width.dilation == 1 and not width.adaptive
-        self.pack = (
-            math.gcd(self.fixed_width, width.kernel, width.stride, width.pad, 8 if self.half else 4) if dense else 1
-        )
+        widest = 8 if self.half else 4
+        self.pack = math.gcd(self.fixed_width, width.kernel, width.stride, width.pad, widest) if dense else 1
         self.packs = self.taps // self.pack
 
     def batch(self, team: int) -> int:

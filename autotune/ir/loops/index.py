@@ -16,7 +16,7 @@ Spelling = Callable[[Size | Value], str]  # in C++
 
 @dataclass(frozen=True)
 class Bound:
-    """0 <= index < size"""
+    """The condition 0 <= index < size."""
 
     index: "Index"
     size: Size
@@ -42,7 +42,7 @@ class Place:
         return self.offset.variables.union(*(bound.variables for bound in self.bounds))
 
     def along(self, variable: str) -> tuple[Size, list[Size]]:
-        """As `Index.along`, and a run then lies either within the bounds or outside them."""
+        """The offset's `Index.along`, where a run also lies either within the bounds or outside them."""
         step, multiples = self.offset.along(variable)
         for bound in self.bounds:
             its_step, needed = bound.index.along(variable)
@@ -64,12 +64,16 @@ class Place:
 
 @dataclass(frozen=True)
 class Digit:
-    """`source / divisor % count`, where the source is a loop's variable, another index, or one read from memory."""
+    """The digit `source / divisor % count` of a loop's variable, of another index, or of one read from memory."""
 
     source: "str | Index | Place"
     divisor: Size
     count: Size
     wraps: bool  # False where it stays under `count` by itself
+
+    @property
+    def variables(self) -> frozenset[str]:
+        return frozenset([self.source]) if isinstance(self.source, str) else self.source.variables
 
 
 @dataclass(frozen=True)
@@ -94,11 +98,11 @@ class Index:
 
     @cached_property
     def variables(self) -> frozenset[str]:
-        return frozenset().union(*(_variables(digit) for digit, _ in self.terms))
+        return frozenset().union(*(digit.variables for digit, _ in self.terms))
 
     @cached_property
     def length(self) -> int:
-        """How many digits its text has. Each reshape that cancels nothing repeats the index before it."""
+        """The number of digits in the index's text. Each reshape that cancels nothing repeats the index before it."""
         return sum(digit.source.length if isinstance(digit.source, Index) else 1 for digit, _ in self.terms)
 
     def lies_within(self, size: Size) -> bool:
@@ -107,7 +111,7 @@ class Index:
         return at_most(0, lowest) and at_most(highest, minus(size, 1))
 
     def spans(self, size: Size) -> bool:
-        """Whether it is certain to take every value from 0 to size - 1, if its digits are independent."""
+        """Whether the index is certain to take every value from 0 to size - 1, if its digits are independent."""
         counts = {times(weight, -1 if is_negative(weight) else 1): digit.count for digit, weight in self.terms}
         reach: Size = 1
         for _ in self.terms:
@@ -165,7 +169,7 @@ class Index:
         return step, multiples + (others if step == 1 else [])
 
     def text(self, spell: Spelling) -> str:
-        """C++. Anything but a lone digit is summed in 64 signed bits."""
+        """The index in C++. Anything but a lone digit is summed in 64 signed bits."""
         parts = []
         for digit, weight in sorted(self.terms, key=lambda term: _rank(*term)):
             part = digit.source if isinstance(digit.source, str) else digit.source.text(spell)
@@ -238,11 +242,7 @@ def _along(source: str | Index | Place, variable: str) -> tuple[Size, list[Size]
     return (0, [1]) if isinstance(source, Place) and step != 0 else (step, multiples)
 
 
-def _variables(digit: Digit) -> frozenset[str]:
-    return frozenset([digit.source]) if isinstance(digit.source, str) else digit.source.variables
-
-
 def _rank(digit: Digit, weight: Size) -> tuple[object, ...]:
-    """The weightiest first, and the same in every process."""
+    """A term's key for sorting: the weightiest first, and the same in every process."""
     source = digit.source if isinstance(digit.source, str) else digit.source.text(str)
     return -abs(weight) if isinstance(weight, int) else -(1 << 64), str((weight, source, digit.divisor, digit.count))

@@ -176,10 +176,8 @@ def _upsample(call: Call) -> Lazy:
     x = call.arguments[0]
     factors = [quotient(new, old) or 0 for new, old in zip(call.result_shape, x.shape, strict=True)]
     # At other factors PyTorch's index comes out of a rounded float.
-    if any(factor not in (1, 2, 4, 8, 16) for factor in factors) or call.get("scale_factors", 0) not in (
-        None,
-        factors[2:],
-    ):
+    is_exact = all(factor in (1, 2, 4, 8, 16) for factor in factors)
+    if not is_exact or call.get("scale_factors", 0) not in (None, factors[2:]):
         raise UnfusableError
     return _repeated(x, [1] * len(factors), factors)
 
@@ -355,7 +353,7 @@ def _windows(x: Lazy, dim: int, count: Size, size: Size, step: Size, dilation: i
 
 def _repeated(x: Lazy, whole: Sequence[Size], each: Sequence[Size]) -> Lazy:
     sizes = list(zip(whole, x.shape, each, strict=True))
-    spread = x.reshaped([size for own in x.shape for size in (1, own, 1)]).broadcast(sum(sizes, ()))
+    spread = x.reshaped([size for length in x.shape for size in (1, length, 1)]).broadcast(sum(sizes, ()))
     return spread.reshaped([times(*three) for three in sizes])
 
 

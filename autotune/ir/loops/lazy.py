@@ -36,7 +36,7 @@ UNKNOWN = Expression.of("unknown")  # a size of which nothing can be proved
 
 @dataclass(frozen=True)
 class Point:
-    """Outside its bounds the indices may be anything, and the value is not used."""
+    """An element of a tensor within a loop. Outside the bounds its indices may be anything, and it is not used."""
 
     loop: Loop
     indices: Indices
@@ -90,7 +90,7 @@ class Lazy:
         return self._known[point]
 
     def rounded(self, dtype: str | None) -> "Lazy":
-        """As a tensor of that type would hold it."""
+        """The values as a tensor of that type would hold them."""
         if dtype not in HALVES:
             return self
         return replace(self, element=lambda point: point.loop.rounded(self(point), dtype), stored=None)
@@ -99,16 +99,15 @@ class Lazy:
         return Lazy(tuple(shape), self.dtype, lambda point: self(source(point)), self.rows)
 
     def reshaped(self, shape: Sequence[Size]) -> "Lazy":
-        """Dimensions that stay as they are keep their indices."""
+        """The tensor in another shape. Dimensions that stay as they are keep their indices."""
         old, new = self.shape, tuple(shape)
         if times(*old) != times(*new):
             raise UnfusableError
 
         def source(point: Point) -> Point:
-            runs = (
-                unflattened(flattened(point.indices[j:m], new[j:m]), old[i:n]) for (i, j), (n, m) in _runs(old, new)
-            )
-            indices = [index for run in runs for index in run]
+            indices = list[Index]()
+            for (i, j), (n, m) in _runs(old, new):
+                indices += unflattened(flattened(point.indices[j:m], new[j:m]), old[i:n])
             if any(index.length > MAX_INDEX_LENGTH for index in indices):
                 raise UnfusableError
             return point.at(indices)
@@ -119,7 +118,7 @@ class Lazy:
         return self if tuple(shape) == self.shape else self.viewed(shape, lambda at: at.broadcast_from(self.shape))
 
     def dims(self, dims: int | Sequence[int] | None) -> tuple[int, ...]:
-        """Counted from the front. None and [] mean all."""
+        """The dimensions, counted from the front. None and [] mean all."""
         given = [dims] if isinstance(dims, int) else dims or range(len(self.shape))
         return tuple(sorted({dim % len(self.shape) for dim in given})) if self.shape else ()
 
@@ -127,7 +126,7 @@ class Lazy:
         return constant(times(*(self.shape[dim] for dim in self.dims(dims))), dtype, is_size=True)
 
     def statistic(self, reducer: str, result: str, dims: Any, dtype: str = "float32") -> "Lazy":
-        """The dimensions stay, with a size of 1."""
+        """A reduction over `dims`, which stay with a size of 1."""
         rows = Rows(self.shape, self.dims(dims))
 
         def element(point: Point) -> Scalar:
@@ -183,11 +182,11 @@ class Check:
         """`result`, which makes the check as its elements are computed, so that no load waits for it."""
 
         def element(point: Point) -> Scalar:
-            own, outside = point.broadcast_from(self.holds.shape), range(2, 2 + len(point.bounds))
+            checked, outside = point.broadcast_from(self.holds.shape), range(2, 2 + len(point.bounds))
             valid = " || ".join(["{1}", *(f"!{{{bound}}}" for bound in outside)])
             code = f'{CHECKED}, {valid}, "{self.message}")'
-            scalar = point.loop.scalar(code, result.dtype, result(point), self.holds(own), *point.bounds)
-            self._made[scalar] = own
+            scalar = point.loop.scalar(code, result.dtype, result(point), self.holds(checked), *point.bounds)
+            self._made[scalar] = checked
             return scalar
 
         return Lazy(result.shape, result.dtype, element, result.rows)

@@ -75,7 +75,7 @@ def _poisson(call: Call) -> Lazy:
 
 @rule("cross_entropy_loss nll_loss_nd")
 def _cross_entropy(call: Call) -> Lazy:
-    """The label's score is summed out of its row, so a bad label reads nothing that it should not."""
+    """Cross-entropy. The label's score is summed out of its row, so a bad label reads nothing that it should not."""
     x, target, smoothing = call.self, call.target, call.get("label_smoothing", 0)
     dim = min(1, len(x.shape) - 1)
     top = constant(0) if call.name == "nll_loss_nd" else x.max(dim)
@@ -100,7 +100,7 @@ def _cross_entropy(call: Call) -> Lazy:
 
 @rule("triplet_margin_loss")
 def _triplet(call: Call) -> Lazy:
-    """PyTorch stores the distances, and in half precision their rounding shows in their difference."""
+    """The triplet loss. PyTorch stores the distances, and in half precision their rounding shows."""
 
     def distance(first: Lazy, second: Lazy) -> Lazy:
         return norm((first - second).rounded(call.stored_dtype) + call.eps, call.p, -1).rounded(call.stored_dtype)

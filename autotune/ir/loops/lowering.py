@@ -31,7 +31,7 @@ _ROUNDS_NUMBERS = {
 
 
 def lower(ops: Iterable[Op], given: Mapping[str, Lazy] | None = None) -> Lowered:
-    """Operands that are neither given nor made by `ops` are read from memory."""
+    """The operations' lazy results. Operands that are neither given nor made by `ops` are read from memory."""
     known: Lowered = dict(given or {})
 
     def lazy(argument: Any) -> Any:
@@ -56,7 +56,7 @@ def lowered_alone(op: Op) -> Lazy | Several | None:
 
 @contextlib.contextmanager
 def deep_recursion() -> Iterator[None]:
-    """Asking for an element goes several calls deep for each operation behind it."""
+    """Raises the recursion limit: asking for an element goes several calls deep for each operation behind it."""
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(max(limit, 50_000))
     try:
@@ -115,7 +115,7 @@ def _pointwise(op: Op, code: str, arguments: Mapping[str, Any]) -> Lazy:
 
 
 def _by_nonzero(quotient: Lazy, op: Op, divisor: Any) -> Lazy:
-    """Only on the CPU does PyTorch refuse to divide integers by zero."""
+    """The quotient with a check of its divisor. Only on the CPU does PyTorch refuse to divide integers by zero."""
     divisor = divisor if isinstance(divisor, Lazy) else constant(divisor, "int64")
     check = Check(apply("ON_GPU || {0} != 0", divisor, dtype="bool"), f"ZeroDivisionError in {op.name}")
     return replace(check.on(quotient), checks=(check,))

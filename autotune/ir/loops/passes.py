@@ -52,7 +52,7 @@ class Pass:
 
     @property
     def suits_packs_of_eight(self) -> bool:
-        """Not where an access has only packs of four, nor where a wider type's would be stored in two pieces."""
+        """Whether packs of eight pay: not where an access has only fours, nor where one is stored in two pieces."""
         is_wide = any(store.type in ("float", "int32_t", "int64_t") for store in self.stores)
         return self.has_halves and not is_wide and all(each.pack != 4 for each in (*self.loads, *self.stores))
 
@@ -66,7 +66,7 @@ class Settlement:
 
 
 class Writer:
-    """Names are given in the order of writing, so that like layers get the same text."""
+    """Writes scalars as C++. It names them in the order of writing, so that like layers get the same text."""
 
     def __init__(
         self, field: Callable[[Value], str], size: Callable[[Size], str], lane: str | None = None, half: bool = False
@@ -107,7 +107,7 @@ class Writer:
         return found
 
     def passes(self, stores: Sequence[Store], *, keeping: bool) -> list[Pass]:
-        """After `settlements`. While `keeping`, nothing that a pass has computed is loaded or computed again."""
+        """The passes along a row, once `settlements` has run. While `keeping`, nothing is loaded or computed twice."""
         scalars = list(needed_for(scalar for _, scalar in stores))
         of_row = {scalar for scalar in scalars if not scalar.varies}
         found, computed, recalled = [], list[set[Scalar]](), set[Scalar]()
@@ -124,7 +124,7 @@ class Writer:
                 )
                 recalled |= earlier.intersection(needed)
                 computed.append(set(needed) - earlier)
-        kept = [tuple(sorted(map(self.name, own & recalled))) for own in computed]
+        kept = [tuple(sorted(map(self.name, each & recalled))) for each in computed]
         return [replace(each, keeps=names) for each, names in zip(found, kept, strict=True)]
 
     def _pass(self, scalars: Sequence[Scalar], stores: Sequence[Store], reducers: Sequence[Scalar]) -> Pass:
@@ -168,7 +168,7 @@ def _along_row(place: Place) -> bool:
 
 
 def _kept_type(scalar: Scalar) -> str:
-    """What came out of a half-precision tensor, or was rounded for one, takes half a register."""
+    """The type in which a scalar is kept. What a half-precision tensor held, or could, takes half a register."""
     return STORAGE_TYPES[min(scalar.fits)] if len(scalar.fits) == 1 else _type(scalar)
 
 

@@ -42,16 +42,16 @@ def _einsum(call: Call) -> Lazy:
     given, arrow, kept = call.equation.replace(" ", "").partition("->")
     operands = list(zip(given.split(","), call.tensors, strict=True))
     letters = list(dict.fromkeys(kept + given.replace(",", "")))
-    is_plain = arrow and all(len(set(own)) == len(x.shape) and "." not in own for own, x in operands)
+    is_plain = arrow and all(len(set(labels)) == len(x.shape) and "." not in labels for labels, x in operands)
     if not is_plain or call.result_dtype != "float32":
         raise UnfusableError
     summed = range(len(kept), len(letters))
-    if summed and all(len(own) < len(letters) for own, _ in operands):  # a matrix product
+    if summed and all(len(labels) < len(letters) for labels, _ in operands):  # a matrix product
         raise UnfusableError
 
-    def aligned(own: str, x: Lazy) -> Lazy:
-        ordered = permuted(x, [own.index(letter) for letter in letters if letter in own])
-        return ordered.reshaped([x.shape[own.index(letter)] if letter in own else 1 for letter in letters])
+    def aligned(labels: str, x: Lazy) -> Lazy:
+        ordered = permuted(x, [labels.index(letter) for letter in letters if letter in labels])
+        return ordered.reshaped([x.shape[labels.index(letter)] if letter in labels else 1 for letter in letters])
 
     terms: Lazy = reduce(operator.mul, (aligned(*operand) for operand in operands))
     return (terms.sum(summed) if summed else terms).reshaped(call.result_shape)

@@ -17,6 +17,11 @@ DEVIATIONS, FINITE_MEAN = "{0}.squared_deviations()", "fabsf({0}) < INFINITY ? {
 CHOICE = "{0} ? {1} : {2}"
 CHECKED = "checked({0}"  # how the code of a check begins
 ROUNDINGS = {f"round_to<{STORAGE_TYPES[half]}>({{0}})": half for half in sorted(HALVES)}
+# By a term's function of `value - centre`, and that centre: the reducer that gives both, and the term's sum from it.
+_SHARED_PASSES = {
+    (EXPONENTIAL, LARGEST): ("Exponentials", "{0}.exponentials()"),
+    (SQUARE, MEAN): ("Moments", DEVIATIONS),
+}
 # What hands one of its operands on, but for the sign, and so needs no rounding.
 _SELECTION = re.compile(r"(-?((maximum|minimum|fabsf)\()*(\{\d\}|[06]\.f)\)*(, |$))+|Largest|Exponentials")
 # What is NaN if any of its operands is.
@@ -48,7 +53,7 @@ class Scalar:
 
 
 class Loop:
-    """`step` is the index along a row, in a loop that has rows."""
+    """The scalars of one loop. `step` is the index along a row, if the loop has rows."""
 
     def __init__(self, length: Size | None = None) -> None:
         self.length, self.step = length, None if length is None else Index.variable(STEP, length)
@@ -70,25 +75,20 @@ class Loop:
         return self._made[key]
 
     def rounded(self, scalar: Scalar, dtype: str | None) -> Scalar:
-        """As a tensor of that type would hold it."""
+        """The scalar as a tensor of that type would hold it."""
         code = next((code for code, half in ROUNDINGS.items() if half == dtype and half not in scalar.fits), None)
         return self.scalar(code, "float32", scalar) if code else scalar
 
     def statistic(self, reducer: str, result: str, dtype: str, term: Scalar) -> Scalar:
-        """Of a term over the row. A softmax's sum and a variance share the pass of the statistic before them."""
+        """A term's statistic over the row. A softmax's sum and a variance share the pass of the statistic before."""
         count = self.scalar("float({0})", "float32", Index(constant=self.length or 0))
         if reducer == "Sum<float>" and term.sources and term.sources[0].code == DIFFERENCE:
             value, centre = term.sources[0].sources
             earlier = centre.sources[0] if centre.code in (MEAN, LARGEST) else None
-            if earlier and earlier.sources == [value]:
-                if (term.code, centre.code) == (EXPONENTIAL, LARGEST):
-                    earlier.code, total = "Exponentials", self.scalar("{0}.exponentials()", dtype, earlier)
-                elif (term.code, centre.code) == (SQUARE, MEAN):
-                    earlier.code, total = "Moments", self.scalar(DEVIATIONS, dtype, earlier)
-                else:
-                    total = None
-                if total:
-                    return total if result == TOTAL else self.scalar(QUOTIENT, dtype, total, count)
+            shared = _SHARED_PASSES.get((term.code, centre.code))
+            if shared and earlier and earlier.sources == [value]:
+                earlier.code, total = shared[0], self.scalar(shared[1], dtype, earlier)
+                return total if result == TOTAL else self.scalar(QUOTIENT, dtype, total, count)
         return self.scalar(result, dtype, self.scalar(reducer, None, term), *[count] * (result == MEAN))
 
 
@@ -123,12 +123,12 @@ def keep_infinite_means(results: Sequence[Scalar]) -> None:
 
 
 def stored_as(scalar: Scalar, dtype: str | None) -> Scalar:
-    """Without the rounding that the store does anyway."""
+    """The scalar without the rounding that the store does anyway."""
     return scalar.sources[0] if ROUNDINGS.get(scalar.code, "") == dtype else scalar
 
 
 def needed_for(results: Iterable[Scalar], known: Iterable[Scalar] = ()) -> Iterator[Scalar]:
-    """In an order in which they can be computed. What lies behind the known ones is left out."""
+    """The scalars behind the results, in an order that computes them. Those behind a known one are left out."""
     found, unvisited, stops = set[Scalar](), list(results), set(known)
     while unvisited:
         if (scalar := unvisited.pop()) not in found:

@@ -78,7 +78,7 @@ def _both_extremes(call: Call) -> list[Lazy]:
 
 @rule("max min argmax argmin")
 def _extreme_with_index(call: Call) -> Lazy | list[Lazy]:
-    """A reducer whose result nobody uses is never computed."""
+    """An extreme, its index, or both. A reducer whose result nobody uses is never computed."""
     if call.get("other") is not None:
         raise UnfusableError
     x, dim, largest = call.self, call.get("dim"), call.name.endswith("max")
@@ -241,7 +241,7 @@ def _reciprocal_deviation(variance: Lazy, eps: float) -> Lazy:
 
 
 def _standardised(x: Lazy, dims: Any, eps: float, stored: str = "{0}") -> Lazy:
-    """`stored` is what becomes of the two statistics before they are used."""
+    """`x` with a mean of 0 and a variance of 1. `stored` is what becomes of those two before their use."""
     mean = x.mean(dims)
     scale = _reciprocal_deviation((x - mean).square().mean(dims), eps)
     return (x - apply(stored, mean)) * apply(stored, scale)

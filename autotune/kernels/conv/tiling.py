@@ -1,6 +1,7 @@
 """What follows from a configuration: its box, and what it takes of an SM."""
 
 import math
+import operator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -28,7 +29,7 @@ class Tiling:
     @cached_property
     def box(self) -> tuple[int, ...]:
         """The box's sides, in pixels of the output."""
-        return box_of(self.layer, self.sides, self.phase_axes)
+        return tuple(map(operator.mul, self.sides, self.layer.box_phases(self.phase_axes)))
 
     @cached_property
     def gaps(self) -> tuple[int, ...]:
@@ -132,10 +133,6 @@ class Tiling:
             "pads_k": any(self.chunk * taps % STEP_K for taps in self.layer.taps),
             "stages": self.stages(blocks, shared_bytes),
         }
-
-
-def box_of(layer: Layer, sides: tuple[int, ...], phase_axes: int) -> tuple[int, ...]:
-    return tuple(side * phases for side, phases in zip(sides, layer.box_phases(phase_axes), strict=True))
 
 
 def best_sides(layer: Layer, rows: int, columns: int, multiple: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -66,7 +66,7 @@ class Contraction:
 
 
 def as_einsum(op: Op) -> tuple[Factor, Factor, Labels, Value | None] | None:
-    """The operation as an einsum of two factors: they, the result's labels, and what is added."""
+    """The operation as an einsum: its two factors, the result's labels, and what is added."""
     if op.function == "aten.einsum.default":
         return _einsum(op)
     if op.name not in OPERANDS or op.mutates or op.function != f"aten.{op.name}.default":

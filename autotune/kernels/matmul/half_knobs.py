@@ -83,9 +83,8 @@ class _Workload:
         k_tile = max(tiling.rows * tiling.columns / 32, (rows + columns) * ROW_BYTES / INTO_AN_SM)
         k_tile += 30 * (3 - tiling.warpgroups)
         ending = 500 + rows * columns * (2 if tiling.split == 1 else 4) / OUT_OF_AN_SM
-        blocks = ceil_div(self.tiles(tiling) * tiling.split, SMS) * (
-            k_tile * ceil_div(self.k_tiles, tiling.split) + ending
-        )
+        waves = ceil_div(self.tiles(tiling) * tiling.split, SMS)
+        blocks = waves * (k_tile * ceil_div(self.k_tiles, tiling.split) + ending)
         adding = (LAUNCH_CYCLES + 4 * tiling.split * self.outputs / FROM_MEMORY) * (tiling.split > 1)
         return max(blocks, self.bytes / FROM_MEMORY) + blocks / 10 + adding
 
@@ -95,14 +94,12 @@ def space(stage: Stage, target: Target) -> Space:
 
     def fits(knobs: Mapping[str, Any]) -> bool:
         tiling = Tiling.of(knobs)
+        can_stage = work.is_dense and tiling.split == 1 and tiling.boxes(knobs["STAGES"], target.shared_bytes) > 0
         return (
             work.suits(tiling)
             and launches_on(knobs, target)
             and (knobs.get("CLUSTER", 1) == 1 or work.rows > tiling.rows)
-            and (
-                knobs["STORES"] != "staged"
-                or (work.is_dense and tiling.split == 1 and tiling.boxes(knobs["STAGES"], target.shared_bytes) > 0)
-            )
+            and (knobs["STORES"] != "staged" or can_stage)
         )
 
     def variant(engine: str, tile_ns: tuple[int, ...]) -> Variant:

@@ -6,7 +6,7 @@ from typing import TypedDict
 
 from autotune.fusion.stage import StageBuilder
 from autotune.ir.graph import Op
-from autotune.ir.loops.index import Digit, Index, Place
+from autotune.ir.loops.index import Digit, Place
 from autotune.ir.pointwise import HALVES
 from autotune.ir.sizes import Size, is_negative, known_factor
 from autotune.kernels.matmul.contraction import Contraction
@@ -29,9 +29,7 @@ class Operand(TypedDict):
 
 def _stride(place: Place, variable: str) -> Size | None:
     """The stride along a variable, or None where the offset is not simply a multiple of it."""
-    terms = [
-        (digit, weight) for digit, weight in place.offset.terms if variable in Index(frozenset({(digit, 1)})).variables
-    ]
+    terms = [(digit, weight) for digit, weight in place.offset.terms if variable in digit.variables]
     if not terms:
         return 0
     digit, weight = terms[0]
