@@ -27,7 +27,7 @@ CONV = "self.conv = nn.Conv2d(4, 4, 3, padding=1)"
         ("(x * x).sum((2, 3)).sqrt()", [("reduce", "mul", "sum", "sqrt")], []),
         ("x.sum((0, 2))", [("reduce", "sum")], []),
         ("x.mean(1), x.mean(2)", [("reduce", "mean"), ("reduce", "mean")], []),
-        ("self.conv(x.mT)", [("conv", "mT", "conv2d")], []),
+        ("self.conv(x.mT)", [("conv", "conv2d")], ["mT"]),  # its neighbours lie a sector apart
         ("F.conv2d(x, self.conv.weight[:, :2], groups=2)", [("conv", "conv2d")], ["slice"]),
         ("x.double().exp()", [], ["to", "exp"]),
         ("with torch.no_grad():\n    return x.flatten(1) + 1", [("pointwise", "flatten", "add")], []),

@@ -116,3 +116,12 @@ def test_a_large_mean_costs_no_more_accuracy_than_in_pytorch(device, knobs):
     ours, theirs = ((model(*export.inputs) - exact).abs().max() for model in (export.run, export.model))
     assert ours < 2 * theirs
     torch.testing.assert_close(export.ours.norm.running_var, exact_model.norm.running_var.float(), rtol=1e-4, atol=0)
+
+
+def test_a_count_beside_a_batch_norm_that_does_not_train_is_still_made(device):
+    forward = """self.norm.num_batches_tracked.add_(1)
+return F.batch_norm(self.f(x), self.norm.running_mean, self.norm.running_var)"""
+    problem = problem_of(
+        forward, "torch.randn(2, 3, 6, 6)", "self.f, self.norm = nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)"
+    )
+    Export(problem, device, family="conv", library="add", VARIANT="fma").agrees()
