@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from autotune.fusion.chain import Chain, epilogue_of, values_of
 from autotune.fusion.neighbourhood import Neighbourhood
@@ -22,28 +21,24 @@ _NORMS = ("aten.batch_norm.default", "aten.instance_norm.default", "aten.group_n
 _REDUCERS = {"sum": "Sum", "mean": "Sum", "max": "Largest", "amax": "Largest", "min": "Smallest", "amin": "Smallest"}
 
 
-class _Step(NamedTuple):
+@dataclass(frozen=True)
+class _Step:
     """What an operation does to a tile."""
 
-    kind: str
-    reduced: Axes = ()
-    reducer: str = ""
-    window: Triple = (1, 1, 1)
-
-
-@dataclass(frozen=True)
-class Link:
-    """An operation that is not pointwise, or the convolution itself, with the epilogue of its own result."""
-
-    op: Op
-    value: Op  # gives the operation's result: itself, or the one that picks the values from (values, indices)
-    axes: Axes  # of that result
-    ops: list[Op]  # all of the link's
-    chain: Chain
     kind: str  # convolution, pool, channels, rows, norm or reduction
     reduced: Axes = ()
     reducer: str = ""
     window: Triple = (1, 1, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Link(_Step):
+    """An operation that is not pointwise, or the convolution itself, with the epilogue of its result."""
+
+    op: Op
+    value: Op  # gives the operation's result: itself, or the one that picks the values from (values, indices)
+    axes: Axes  # of that result
+    chain: Chain
 
     @property
     def averages(self) -> bool:
@@ -53,7 +48,7 @@ class Link:
 def links_after(convolution: Op, around: Neighbourhood) -> Iterator[Link]:
     """The links, of which any first few make a stage. At most one is a norm, and a reduction or a view ends them."""
     axes, chain = ("image", "channel", *SPATIAL[5 - len(convolution.result.shape) :]), epilogue_of(convolution, around)
-    link: Link | None = Link(convolution, convolution, axes, [convolution, *chain.ops], chain, "convolution")
+    link: Link | None = Link("convolution", op=convolution, value=convolution, axes=axes, chain=chain)
     may_norm = True
     while link:
         yield link
@@ -77,7 +72,7 @@ def _next(before: Link, around: Neighbourhood, *, may_norm: bool) -> Link | None
             if users <= {op, *(each for each in chain.ops if is_norm and not each.is_view)}:
                 keeps_axes = len(value.result.shape) == len(axes)
                 left = tuple(axis for axis in axes if keeps_axes or axis not in step.reduced)
-                return Link(op, value, left, [*around.inseparable(op), *chain.ops], chain, *step)
+                return Link(**vars(step), op=op, value=value, axes=left, chain=chain)
     return None
 
 

@@ -109,8 +109,8 @@ class Neighbourhood:
     def view_chains(self, value: Value) -> Iterator[list[Op]]:
         """Ever longer runs of views, each the only user of the one before. None that a stage reads through."""
         chain: list[Op] = []
-        while self.has_one_user(value) and (view := self._users[value.name][0]) and self.is_transparent(view):
-            if self.is_read_through(view):
+        while self.has_one_user(value) and (view := self._users[value.name][0]):
+            if not self.is_transparent(view) or self.is_read_through(view):
                 return
             chain, value = [*chain, view], view.result
             yield chain

@@ -71,7 +71,8 @@ def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | No
         "has_gemm": has_gemm,
         "direct": direct.described(layer, links, around, stage) if has_direct else None,
     }
-    ops = around.in_order([*views.ops, *filter(None, [padding]), *(each for link in links for each in link.ops)])
+    linked = (each for link in links for each in (*around.inseparable(link.op), *link.chain.ops))
+    ops = around.in_order([*views.ops, *filter(None, [padding]), *linked])
     made = stage.finish(ops, parameters, outputs=[epilogue.output], layer=weight.shape)
     return replace(made, launches=direct.launches(made) if _is_direct_first(made) else _gemm_launches(made))
 
