@@ -1,6 +1,6 @@
 """Prologues and epilogues: what a producer does to each element as it loads it, and before it stores it.
 
-Every producer finds its own here, and gets them as C++ functions of its coordinates, by way of the loop IR.
+Every producer finds both here, and gets them as C++ functions of its coordinates, by way of the loop IR.
 """
 
 import contextlib
@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from autotune.fusion.neighbourhood import Neighbourhood
+from autotune.fusion.region import FLAT, MAX_OPERATIONS
 from autotune.fusion.stage import StageBuilder
 from autotune.ir.graph import Op, Value
-from autotune.ir.loops.index import Index, Place, flattened, unflattened
+from autotune.ir.loops.index import SECTOR, Index, Place, flattened, unflattened
 from autotune.ir.loops.layouts import permuted
 from autotune.ir.loops.lazy import Lazy, Point, Shape, in_memory
 from autotune.ir.loops.lowering import deep_recursion, lower
@@ -21,8 +22,6 @@ from autotune.ir.sizes import known_factor, times
 
 Coordinates = Mapping[str, int]  # a function's indices, each with the number of dimensions that it runs over
 Permutations = tuple[tuple[Shape, tuple[int, ...]], ...]  # each a view's sizes, and their order in its source's memory
-
-FLAT = "i"
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Chain:
     def function(
         self, stage: StageBuilder, coordinates: Coordinates, *, stored: bool = False, **others: Value
     ) -> Function:
-        """It gets the source as `value`, and `others` by their names.
+        """The chain in C++. The function gets the source as `value`, and `others` by their names.
 
         Floats come and go as `float`, and are rounded wherever PyTorch holds them in half precision. That is spared
         for the result if it will only be `stored` in its own tensor. A prologue's caller does the loads at `FLAT`.
@@ -76,8 +75,9 @@ class Chain:
         return Function(tuple(lines), writer.name(last), str(STORAGE_TYPES[last.dtype or ""]), streamed)
 
     def place(self, coordinates: Coordinates) -> Place | None:
-        """Where an epilogue stores its element, or where a prologue finds its own if that is all it does."""
-        return self._element(in_memory(self.result) if self.source else self._lowered({}), coordinates, Loop()).place
+        """Where an epilogue stores its element, or where a prologue of views alone finds it."""
+        place = self._element(in_memory(self.result) if self.source else self._lowered({}), coordinates, Loop()).place
+        return place if place and not place.bounds and place.tensor.dtype == self.result.dtype else None
 
     def moves_runs_of(self, length: int) -> bool:
         """Whether aligned runs of that many elements stay together, and aligned."""
@@ -89,23 +89,25 @@ class Chain:
         return lower(self.ops, given).get(self.result.name) or in_memory(self.result)
 
     def _element(self, lazy: Lazy, coordinates: Coordinates, loop: Loop) -> Scalar:
-        """Of a tensor of the result's shape. The views after the producer are undone, last first."""
+        """An element of a tensor of the result's shape. The views after the producer are undone, last first."""
         for sizes, order in reversed(self.permutations):
             lazy = permuted(lazy.reshaped(sizes), order)
         if self.source and lazy.shape != self.source.shape:
             lazy = lazy.reshaped(self.source.shape)
         all_sizes, indices = iter(lazy.shape), list[Index]()
         for name, rank in coordinates.items():
-            shape = list(islice(all_sizes, rank))
+            shape = tuple(islice(all_sizes, rank))
             indices += unflattened(Index.variable(name, times(*shape)), shape)
         with deep_recursion():
             return lazy(Point(loop, tuple(indices)))
 
 
 def prologue_of(value: Value, around: Neighbourhood, available: Sequence[Op] = ()) -> Chain:
-    """Those of the `available` operations that make `value`, and the views behind them.
+    """The prologue that makes `value`: some of the `available` operations, and the views behind them.
 
-    Views by themselves count only where PyTorch would have to copy: a dense one costs nothing.
+    Views by themselves count only where PyTorch would have to copy: a dense one costs nothing. One that puts
+    neighbours a sector apart is still copied. A producer's tiles overlap and have few loads in flight, so it would
+    fetch a whole sector for each element several times, and wait for each. The copy does so once.
     """
     names, ops = {value.name}, list[Op]()
     for op in reversed(available):
@@ -113,12 +115,12 @@ def prologue_of(value: Value, around: Neighbourhood, available: Sequence[Op] = (
             names.update(operand.name for operand in op.operands)
             ops.append(op)
     if ops:
-        return Chain(_with_views(ops, around), value)
-    view = around.producer(value)
-    views = Chain(_with_views([view], around) if view and around.is_transparent(view) else [], value)
-    place = views.place({FLAT: len(value.shape)}) if views.ops and value.dtype in STORAGE_TYPES else None
-    needs_copy = place and not place.bounds and place.tensor.dtype == value.dtype and place.offset != _flat(value)
-    return views if needs_copy else Chain([], value)
+        full_sized = (each for op in ops for each in op.operands if each.shape == value.shape)
+        scattered = [each for each in full_sized if _is_scattered(_place_behind_views(each, around))]
+        return Chain(around.with_views(ops, scattered), value)
+    place = _place_behind_views(value, around)
+    spares_copy = place and place.offset != _flat(value) and not _is_scattered(place)
+    return Chain(_views_behind(value, around) if spares_copy else [], value)
 
 
 def epilogue_of(producer: Op, around: Neighbourhood, *, may_cast: bool = False, store_run: int = 0) -> Chain:
@@ -130,7 +132,7 @@ def epilogue_of(producer: Op, around: Neighbourhood, *, may_cast: bool = False, 
     source, dtypes = producer.result, FLOATS if may_cast else {producer.result.dtype}
     made: dict[str, Permutations] = {source.name: ()}
     ops, taken, open_uses = list[Op](), 0, around.users(source)
-    while open_uses and None not in open_uses:
+    while open_uses and None not in open_uses and len(ops) < MAX_OPERATIONS:
         op = around.in_order(filter(None, open_uses))[0]
         permutations = _permutations_after(op, made, around) if around.is_free_beside(op, producer) else None
         if permutations is None:
@@ -139,20 +141,13 @@ def epilogue_of(producer: Op, around: Neighbourhood, *, may_cast: bool = False, 
         made[op.result.name] = permutations
         open_uses.discard(op)
         # A view at the end is better left to its readers, unless it is one that changes nothing.
-        can_end = not op.is_view or (_is_pointwise(op) and not is_read_through(op, around))
+        can_end = not op.is_view or (_is_pointwise(op) and not around.is_read_through(op))
         if not open_uses and can_end and op.result.dtype in dtypes and op.result.name not in around.graph.strided:
-            can_store = (
-                not permutations or store_run and Chain([], op.result, source, permutations).moves_runs_of(store_run)
-            )
+            can_store = not permutations or _can_store(Chain([], op.result, source, permutations), store_run)
             taken = len(ops) if can_store else taken
         open_uses |= around.users(op.result)
     result = ops[taken - 1].result if taken else source
-    return Chain(_with_views(around.with_head(ops[:taken]), around, source), result, source, made[result.name])
-
-
-def is_read_through(op: Op, around: Neighbourhood) -> bool:
-    """Whether a stage may be reading this view's source in its place. No other stage can then end with the view."""
-    return op.is_view and not around.claimed.isdisjoint(around.readers(op.result))
+    return Chain(around.with_views(around.with_head(ops[:taken]), [source]), result, source, made[result.name])
 
 
 def values_of(op: Op, around: Neighbourhood) -> Op | None:
@@ -164,12 +159,33 @@ def values_of(op: Op, around: Neighbourhood) -> Op | None:
     return pick if pick and pick.name == "getitem" and pick.arguments["1"] == 0 else None
 
 
+def _views_behind(value: Value, around: Neighbourhood) -> list[Op]:
+    view = around.producer(value)
+    return around.with_views([view]) if view and around.is_transparent(view) else []
+
+
+def _place_behind_views(value: Value, around: Neighbourhood) -> Place | None:
+    """Where a view's element `FLAT` lies in the tensor behind it. None for any other value."""
+    views = _views_behind(value, around) if value.dtype in STORAGE_TYPES else []
+    return Chain(views, value).place({FLAT: len(value.shape)}) if views else None
+
+
+def _is_scattered(place: Place | None) -> bool:
+    return place is not None and place.distance(FLAT) == SECTOR
+
+
+def _can_store(epilogue: Chain, run: int) -> bool:
+    with contextlib.suppress(UnfusableError):  # the index of many permutations grows too long
+        return bool(run) and epilogue.moves_runs_of(run)
+    return False
+
+
 def _is_pointwise(op: Op) -> bool:
     return bool(expression(op)) or op.name in ("alias", "detach")
 
 
 def _permutations_after(op: Op, made: Mapping[str, Permutations], around: Neighbourhood) -> Permutations | None:
-    """Those of the operation's result, or None unless each of its elements comes from one of the producer's."""
+    """The result's permutations, or None unless each of its elements comes from one of the producer's."""
     operands = [value for value in op.operands if value.name in made]
     before, *others = {made[value.name] for value in operands}
     if _is_pointwise(op) or (op.name in ("triu", "tril") and around.can_join(op, op)):
@@ -193,20 +209,8 @@ def _order_in_memory(view: Op, source: Value, sizes: Shape, around: Neighbourhoo
     by_stride, order = {place.offset.along(str(dim))[0]: dim for dim in range(len(sizes))}, list[int]()
     while (dim := by_stride.pop(times(*(sizes[dim] for dim in order)), None)) is not None:
         order.insert(0, dim)
-    dense = flattened([indices[dim] for dim in order], [sizes[dim] for dim in order])
+    dense = flattened(tuple(indices[dim] for dim in order), tuple(sizes[dim] for dim in order))
     return tuple(order) if len(order) == len(sizes) and place.offset == dense else None
-
-
-def _with_views(ops: Sequence[Op], around: Neighbourhood, source: Value | None = None) -> list[Op]:
-    """`ops`, and the views through which they read anything but the source."""
-    found, unvisited = set(ops), list(ops)
-    while unvisited:
-        for value in unvisited.pop().operands:
-            view = around.producer(value)
-            if view and value != source and view not in found and around.is_transparent(view):
-                found.add(view)
-                unvisited.append(view)
-    return around.in_order(found)
 
 
 def _flat(value: Value) -> Index:

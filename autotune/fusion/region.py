@@ -8,7 +8,7 @@ from functools import cached_property
 
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.ir.graph import Op, Value
-from autotune.ir.loops.index import Bound, Index, Place, flattened, unflattened
+from autotune.ir.loops.index import SECTOR, Bound, Index, Place, flattened, unflattened
 from autotune.ir.loops.lazy import Indices, Lazy, Point, Rows
 from autotune.ir.loops.lowering import deep_recursion, lower
 from autotune.ir.loops.passes import Store
@@ -23,7 +23,6 @@ MAX_SIBLINGS = 16  # readers of one operand that are asked whether they are stat
 # Every attempt lowers the whole region. So that planning is linear, a region stops growing once its attempts have
 # handled a fixed number of operations and scalars, and some more for each operation that it has.
 FIXED_EFFORT, EFFORT_PER_OPERATION = 2000, 4
-SECTOR = 8  # elements. Neighbours that lie this far apart share nothing that they fetch.
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Region:
 
     @cached_property
     def places(self) -> list[Place]:
-        """Those that each turn of the innermost loop touches, loads first."""
+        """The places that each turn of the innermost loop touches, loads first."""
         loads = [scalar.place for scalar in needed_for(scalar for _, scalar in self.stores) if scalar.place]
         places = [*loads, *(place for place, _ in self.stores)]
         return [place for place in places if self.rows is None or STEP in place.variables]
@@ -52,25 +51,20 @@ class Region:
             return STEP if self.rows else FLAT
         written = [place for place, _ in self.stores if place in self.places]
         wide = [place for place in (*self.places, *written) if ROW in place.variables]
-        return min((STEP, ROW), key=lambda lane: sum(_distance(place, lane) for place in wide))
+        return min((STEP, ROW), key=lambda lane: sum(place.distance(lane) for place in wide))
 
     @cached_property
-    def scattered_places(self) -> list[Place]:
-        return [place for place in self.places if _distance(place, self.lane) == SECTOR]
+    def scattered(self) -> list[Place]:
+        return [place for place in self.places if place.distance(self.lane) == SECTOR]
 
     @property
     def scattered_stores(self) -> int:
-        return sum(place in self.scattered_places for place, _ in self.stores)
-
-    @property
-    def scattered(self) -> int:
-        return len(self.scattered_places)
+        return sum(place in self.scattered for place, _ in self.stores)
 
 
 def grow(seed: Op, around: Neighbourhood, *, with_statistics: bool) -> Region | None:
-    """A neighbour joins if the loop can compute it, unless that would scatter the accesses to memory."""
-    alone = around.lowered(seed)
-    first = alone[0] if isinstance(alone, list) else alone
+    """The region around a seed. A neighbour joins if the loop can compute it, unless that scatters its accesses."""
+    first = around.first_result(seed)
     if first is None or around.is_transparent(seed) or bool(first.rows) != with_statistics:
         return None
     grower = _Grower(around, first.rows, times(*first.shape))
@@ -109,7 +103,7 @@ class _Grower:
             # A permutation that the caller gets may be cheaper to write than what it permutes.
             for views in self.around.view_chains(output):
                 adopted = self.attempt([*region.members, *views])
-                region = adopted if adopted and adopted.scattered < region.scattered else region
+                region = adopted if adopted and len(adopted.scattered) < len(region.scattered) else region
         return region
 
     def better(self, region: Region, joining: Iterable[Op]) -> Region:
@@ -120,7 +114,7 @@ class _Grower:
             return region
         # Pointwise work would read just as raggedly in a stage of its own; a statistic would choose its own order.
         has_statistics = any(map(self.around.has_statistics, grown.members - region.members))
-        return region if has_statistics and grown.scattered > region.scattered else grown
+        return region if has_statistics and len(grown.scattered) > len(region.scattered) else grown
 
     def attempt(self, wanted: Sequence[Op]) -> Region | None:
         loop = Loop(times(*self.rows.along) if self.rows else None)
@@ -154,7 +148,7 @@ class _Grower:
                     yield other
 
     def _closed(self, wanted: Sequence[Op]) -> frozenset[Op]:
-        """A stage runs where its last operation stood, so whatever needs a result before that must join."""
+        """The wanted operations, with all that needs a result before the last of them, which is where a stage runs."""
         around, members, readers, joining, end = self.around, set[Op](), set[Op](), set(wanted), 0
         limit = min(MAX_OPERATIONS, 2 * (len(wanted) + LARGE))  # or one neighbour could bring the whole graph along
         while joining:
@@ -169,7 +163,7 @@ class _Grower:
 
     def _fit(self, members: frozenset[Op], loop: Loop) -> Region:
         around = self.around
-        ops = around.in_order([*members, *around.views_behind(members)])
+        ops = around.with_views(members)
         made = [op.result for op in ops if op in members]
         outputs = [value for value in made if around.is_needed_outside(value, members)]
         if not outputs or any(value.dtype is None for value in outputs):
@@ -191,13 +185,13 @@ class _Grower:
         return Region(members, ops, outputs, stores, self.rows)
 
     def _store(self, value: Value, lazy: Lazy, loop: Loop) -> Store:
-        """Of the ways to spread the output over the loop, the first that writes it in order."""
+        """An output's store: of the ways to spread it over the loop, the first that writes it in order."""
         found: list[Store] = []
         for indices in self._coverings(lazy.shape, loop):
             with contextlib.suppress(UnfusableError):
                 scalar = stored_as(lazy(Point(loop, indices)), value.dtype)
                 found.append((Place(value, flattened(indices, lazy.shape)), scalar))
-                if not Region(frozenset(), [], [], found[-1:], self.rows).scattered:
+                if not self.rows or not Region(frozenset(), [], [], found[-1:], self.rows).scattered:
                     return found[-1]
         if not found:
             raise UnfusableError
@@ -226,8 +220,3 @@ class _Grower:
         if lazy.shape:
             return self._store(buffer, lazy, loop)
         return Place(buffer, Index(), (Bound(row, 1),)), lazy(Point(loop, ()))
-
-
-def _distance(place: Place, lane: str) -> int:
-    step, _ = place.offset.along(lane)
-    return min(abs(step), SECTOR) if isinstance(step, int) else SECTOR

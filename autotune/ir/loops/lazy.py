@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import pairwise
 from typing import Any
 
 from autotune.ir.graph import Value
@@ -26,6 +28,7 @@ from autotune.ir.sizes import Expression, Size, times
 
 Shape = tuple[Size, ...]
 Indices = tuple[Index, ...]
+Several = Callable[[int], "Lazy"]  # an operation's results by their number, so that only those in use are made
 
 MAX_INDEX_LENGTH = 32
 UNKNOWN = Expression.of("unknown")  # a size of which nothing can be proved
@@ -33,7 +36,7 @@ UNKNOWN = Expression.of("unknown")  # a size of which nothing can be proved
 
 @dataclass(frozen=True)
 class Point:
-    """Outside its bounds the indices may be anything, and the value is not used."""
+    """An element of a tensor within a loop. Outside the bounds its indices may be anything, and it is not used."""
 
     loop: Loop
     indices: Indices
@@ -87,7 +90,7 @@ class Lazy:
         return self._known[point]
 
     def rounded(self, dtype: str | None) -> "Lazy":
-        """As a tensor of that type would hold it."""
+        """The values as a tensor of that type would hold them."""
         if dtype not in HALVES:
             return self
         return replace(self, element=lambda point: point.loop.rounded(self(point), dtype), stored=None)
@@ -96,18 +99,15 @@ class Lazy:
         return Lazy(tuple(shape), self.dtype, lambda point: self(source(point)), self.rows)
 
     def reshaped(self, shape: Sequence[Size]) -> "Lazy":
-        """Dimensions that stay as they are keep their indices."""
+        """The tensor in another shape. Dimensions that stay as they are keep their indices."""
         old, new = self.shape, tuple(shape)
         if times(*old) != times(*new):
             raise UnfusableError
-        cuts = [(0, 0)]
-        for i in range(1, len(old)):
-            cuts += [(i, j) for j in range(cuts[-1][1], len(new)) if times(*old[:i]) == times(*new[:j])][:1]
-        groups = list(zip(cuts, [*cuts[1:], (len(old), len(new))], strict=True))
 
         def source(point: Point) -> Point:
-            runs = (unflattened(flattened(point.indices[j:m], new[j:m]), old[i:n]) for (i, j), (n, m) in groups)
-            indices = [index for run in runs for index in run]
+            indices = list[Index]()
+            for (i, j), (n, m) in _runs(old, new):
+                indices += unflattened(flattened(point.indices[j:m], new[j:m]), old[i:n])
             if any(index.length > MAX_INDEX_LENGTH for index in indices):
                 raise UnfusableError
             return point.at(indices)
@@ -118,7 +118,7 @@ class Lazy:
         return self if tuple(shape) == self.shape else self.viewed(shape, lambda at: at.broadcast_from(self.shape))
 
     def dims(self, dims: int | Sequence[int] | None) -> tuple[int, ...]:
-        """Counted from the front. None and [] mean all."""
+        """The dimensions, counted from the front. None and [] mean all."""
         given = [dims] if isinstance(dims, int) else dims or range(len(self.shape))
         return tuple(sorted({dim % len(self.shape) for dim in given})) if self.shape else ()
 
@@ -126,7 +126,7 @@ class Lazy:
         return constant(times(*(self.shape[dim] for dim in self.dims(dims))), dtype, is_size=True)
 
     def statistic(self, reducer: str, result: str, dims: Any, dtype: str = "float32") -> "Lazy":
-        """The dimensions stay, with a size of 1."""
+        """A reduction over `dims`, which stay with a size of 1."""
         rows = Rows(self.shape, self.dims(dims))
 
         def element(point: Point) -> Scalar:
@@ -182,11 +182,11 @@ class Check:
         """`result`, which makes the check as its elements are computed, so that no load waits for it."""
 
         def element(point: Point) -> Scalar:
-            own, outside = point.broadcast_from(self.holds.shape), range(2, 2 + len(point.bounds))
+            checked, outside = point.broadcast_from(self.holds.shape), range(2, 2 + len(point.bounds))
             valid = " || ".join(["{1}", *(f"!{{{bound}}}" for bound in outside)])
             code = f'{CHECKED}, {valid}, "{self.message}")'
-            scalar = point.loop.scalar(code, result.dtype, result(point), self.holds(own), *point.bounds)
-            self._made[scalar] = own
+            scalar = point.loop.scalar(code, result.dtype, result(point), self.holds(checked), *point.bounds)
+            self._made[scalar] = checked
             return scalar
 
         return Lazy(result.shape, result.dtype, element, result.rows)
@@ -195,6 +195,15 @@ class Check:
         """Whether a loop that computes these scalars checks every element."""
         points = (point for scalar, point in self._made.items() if scalar in computed)
         return any(meets_all({*map(Bound, point.indices, self.holds.shape), *point.bounds}) for point in points)
+
+
+@cache
+def _runs(old: Shape, new: Shape) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+    """The shortest runs of dimensions that a reshape turns into each other: where each starts and ends in both."""
+    cuts = [(0, 0)]
+    for i in range(1, len(old)):
+        cuts += [(i, j) for j in range(cuts[-1][1], len(new)) if times(*old[:i]) == times(*new[:j])][:1]
+    return list(pairwise([*cuts, (len(old), len(new))]))
 
 
 def in_memory(value: Value) -> Lazy:
