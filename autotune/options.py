@@ -45,17 +45,21 @@ class Options:
             raise InputError(f"--dtype takes {', '.join(DTYPES)}, not {self.dtype!r}.")
         for name, (low, high) in self.vary.items():
             require_range(name, low, high)
+        if self.sampler not in SAMPLERS:
+            raise InputError(f"There is no sampler {self.sampler!r}. Choose from {', '.join(SAMPLERS)}.")
+        if self.template and self.submission:
+            raise InputError("Give --template or --submission, not both.")
         if self.cold and self.known:
             raise InputError("Give --cold or --known, not both.")
 
     def problem(self, path: str | os.PathLike[str], settings: Mapping[str, Any] | None = None) -> Problem:
-        """The file, to be run as these options say."""
+        """The problem in that file, to be run as these options say."""
         vary = {name: (low, high) for name, (low, high) in sorted(self.vary.items())}
         return replace(Problem.read(Path(path), settings, self.mode, self.tf32), dtype=self.dtype, vary=vary)
 
     @property
     def device_type(self) -> str | None:
-        """Of the devices that were named, if any were."""
+        """The type of the devices that were named, if any were."""
         return ("cpu" if "cpu" in self.device else "cuda") if self.device else None
 
     @property

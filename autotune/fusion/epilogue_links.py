@@ -3,13 +3,12 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from autotune.fusion.batch_norm import counting_ops, is_fusable_batch_norm
 from autotune.fusion.chain import Chain, epilogue_of, values_of
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.windows import Window, windows_of
 from autotune.ir.graph import Op
+from autotune.ir.loops.statistics import Tracking
 from autotune.ir.pointwise import FLOATS
 
 Triple = tuple[int, int, int]
@@ -18,31 +17,28 @@ Axes = tuple[str, ...]  # a name for each dimension of a tensor
 SPATIAL = ("d", "h", "w")
 _POOL = re.compile(r"aten\.(max|avg)_pool([123])d\.default")
 _GLOBAL_POOL = re.compile(r"aten\.adaptive_avg_pool([123])d\.default")
+_NORMS = ("aten.batch_norm.default", "aten.instance_norm.default", "aten.group_norm.default")
 _REDUCERS = {"sum": "Sum", "mean": "Sum", "max": "Largest", "amax": "Largest", "min": "Smallest", "amin": "Smallest"}
 
 
-class _Step(NamedTuple):
+@dataclass(frozen=True)
+class _Step:
     """What an operation does to a tile."""
 
-    kind: str
-    reduced: Axes = ()
-    reducer: str = ""
-    window: Triple = (1, 1, 1)
-
-
-@dataclass(frozen=True)
-class Link:
-    """An operation that is not pointwise, or the convolution itself, with the epilogue of its own result."""
-
-    op: Op
-    value: Op  # gives the operation's result: itself, or the one that picks the values from (values, indices)
-    axes: Axes  # of that result
-    ops: list[Op]  # all of the link's
-    chain: Chain
     kind: str  # convolution, pool, channels, rows, norm or reduction
     reduced: Axes = ()
     reducer: str = ""
     window: Triple = (1, 1, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Link(_Step):
+    """An operation that is not pointwise, or the convolution itself, with the epilogue of its result."""
+
+    op: Op
+    value: Op  # gives the operation's result: itself, or the one that picks the values from (values, indices)
+    axes: Axes  # of that result
+    chain: Chain
 
     @property
     def averages(self) -> bool:
@@ -50,9 +46,9 @@ class Link:
 
 
 def links_after(convolution: Op, around: Neighbourhood) -> Iterator[Link]:
-    """Any number of them from the start makes a stage. There is at most one norm, and a reduction or a view ends it."""
+    """The links, of which any first few make a stage. At most one is a norm, and a reduction or a view ends them."""
     axes, chain = ("image", "channel", *SPATIAL[5 - len(convolution.result.shape) :]), epilogue_of(convolution, around)
-    link: Link | None = Link(convolution, convolution, axes, [convolution, *chain.ops], chain, "convolution")
+    link: Link | None = Link("convolution", op=convolution, value=convolution, axes=axes, chain=chain)
     may_norm = True
     while link:
         yield link
@@ -76,13 +72,12 @@ def _next(before: Link, around: Neighbourhood, *, may_norm: bool) -> Link | None
             if users <= {op, *(each for each in chain.ops if is_norm and not each.is_view)}:
                 keeps_axes = len(value.result.shape) == len(axes)
                 left = tuple(axis for axis in axes if keeps_axes or axis not in step.reduced)
-                ops = [op, *counting_ops(op, around)] if is_norm else around.inseparable(op)
-                return Link(op, value, left, [*ops, *chain.ops], chain, *step)
+                return Link(**vars(step), op=op, value=value, axes=left, chain=chain)
     return None
 
 
 def _pool(op: Op, axes: Axes) -> _Step | None:
-    """Only windows that tile the tensor, so that none lies in two boxes."""
+    """A pool whose windows tile the tensor, so that none lies in two boxes."""
     if not (found := _POOL.fullmatch(op.function)) or axes[-(rank := int(found[2])) :] != SPATIAL[-rank:]:
         return None
     windows = windows_of(op, rank)
@@ -99,9 +94,11 @@ def _rows(op: Op) -> _Step | None:
 
 
 def _norm(op: Op, around: Neighbourhood) -> _Step | None:
-    is_instance_norm = op.function == "aten.instance_norm.default" and op.arguments["running_mean"] is None
-    is_group_norm = op.function == "aten.group_norm.default" and isinstance(op.arguments["num_groups"], int)
-    return _Step("norm") if is_fusable_batch_norm(op, around) or is_instance_norm or is_group_norm else None
+    if op.function not in _NORMS or not isinstance(op.arguments.get("num_groups", 1), int):
+        return None
+    tracking = Tracking.of(op.arguments.get)
+    can_track = op.name == "batch_norm" and (tracking.momentum is not None or around.counter_for(op))
+    return _Step("norm") if can_track or not tracking.buffers else None
 
 
 def _reduction(op: Op, axes: Axes) -> _Step | None:

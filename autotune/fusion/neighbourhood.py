@@ -3,12 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from itertools import accumulate
 
 from autotune.ir.graph import VIEW_OR_COPY, Graph, Op, Value, counts_a_batch, values_in
 from autotune.ir.loops.lazy import Lazy
 from autotune.ir.loops.lowering import lowered_alone
+from autotune.ir.loops.statistics import Tracking, counter_of
 from autotune.ir.pointwise import expression
 
 
@@ -19,7 +21,7 @@ class Neighbourhood:
         self.graph = graph
         self.claimed: set[Op] = set()
         self.lowered = cache(lowered_alone)
-        self._read_through: set[Op] = set()
+        self._in_stages: set[Op] = set()
         self._runs_at: dict[Op, int] = {}
         self._position = {op: position for position, op in enumerate(graph.ops)}
         self._producer = {op.result.name: op for op in graph.ops}
@@ -37,11 +39,20 @@ class Neighbourhood:
         return sorted(set(ops), key=self._position.__getitem__)
 
     def claim(self, ops: Sequence[Op], outputs: Collection[Value]) -> None:
-        """Views that a stage only reads through stay free: others may need them too."""
-        own = [op for op in ops if op.result in outputs or not self.is_transparent(op)]
-        self.claimed.update(own)
-        self._read_through.update(ops)
-        self._runs_at |= dict.fromkeys(own, self._position[ops[-1]])
+        """Gives operations to a stage. Views that it only reads through stay free: others may need them too."""
+        taken = [op for op in ops if op.result in outputs or not self.is_transparent(op)]
+        self.claimed.update(taken)
+        self._in_stages.update(ops)
+        self._runs_at |= dict.fromkeys(taken, self._position[ops[-1]])
+
+    @contextmanager
+    def leaving_out(self, ops: set[Op]) -> Iterator[None]:
+        """Free operations count as claimed for a while."""
+        self.claimed |= ops
+        try:
+            yield
+        finally:
+            self.claimed -= ops
 
     def position(self, op: Op) -> int:
         return self._runs_at.get(op, self._position[op])
@@ -50,24 +61,27 @@ class Neighbourhood:
         return self._producer.get(value.name)
 
     def users(self, value: Value) -> set[Op | None]:
-        """None stands for the caller."""
+        """The operations that take the value, and None if the caller gets it."""
         return set(self._users[value.name])
 
     def has_one_user(self, value: Value) -> bool:
         return len(self._users[value.name]) == 1
 
     def is_transparent(self, op: Op) -> bool:
-        """Whether it is a view whose source a loop can read in its place."""
+        """Whether the operation is a view whose source a loop can read in its place."""
         return op.is_view and op not in self.claimed and self._can_compute(op)
 
-    def has_statistics(self, op: Op) -> bool:
+    def first_result(self, op: Op) -> Lazy | None:
+        """The operation's result, or the first of several, if a loop can compute it."""
         lowered = self.lowered(op)
-        return any(
-            isinstance(each, Lazy) and each.rows for each in (lowered if isinstance(lowered, list) else [lowered])
-        )
+        return lowered if isinstance(lowered, Lazy | None) else lowered(0)
+
+    def has_statistics(self, op: Op) -> bool:
+        first = self.first_result(op)
+        return bool(first and first.rows)
 
     def readers(self, value: Value) -> Iterator[Op]:
-        """Its users, seen through views."""
+        """The value's users, seen through views."""
         for user in filter(None, self._users[value.name]):
             yield from self.readers(user.result) if self.is_transparent(user) else [user]
 
@@ -77,17 +91,26 @@ class Neighbourhood:
             not (user and self.is_transparent(user)) or self.is_needed_outside(user.result, ops) for user in outside
         )
 
-    def views_behind(self, ops: Iterable[Op]) -> Iterator[Op]:
-        views = {
-            view for op in ops for value in op.operands if (view := self.producer(value)) and self.is_transparent(view)
-        }
-        yield from (*views, *self.views_behind(views)) if views else ()
+    def is_read_through(self, view: Op) -> bool:
+        """Whether a stage reads the view's source in its place. No other stage can then end with the view."""
+        return view in self._in_stages
+
+    def with_views(self, ops: Iterable[Op], taken_whole: Collection[Value] = ()) -> list[Op]:
+        """`ops`, and the views through which they read any operand that is not `taken_whole`."""
+        found = set(unvisited := list(ops))
+        while unvisited:
+            for value in unvisited.pop().operands:
+                view = self.producer(value)
+                if view and view not in found and value not in taken_whole and self.is_transparent(view):
+                    found.add(view)
+                    unvisited.append(view)
+        return self.in_order(found)
 
     def view_chains(self, value: Value) -> Iterator[list[Op]]:
         """Ever longer runs of views, each the only user of the one before. None that a stage reads through."""
         chain: list[Op] = []
-        while self.has_one_user(value) and (view := self._users[value.name][0]) and self.is_transparent(view):
-            if view in self._read_through:
+        while self.has_one_user(value) and (view := self._users[value.name][0]):
+            if not self.is_transparent(view) or self.is_read_through(view):
                 return
             chain, value = [*chain, view], view.result
             yield chain
@@ -101,10 +124,17 @@ class Neighbourhood:
 
     def counting_for(self, norm: Op) -> list[Op]:
         """A BatchNorm's `num_batches_tracked += 1`, if it has one and nothing else uses the count."""
-        mean = norm.arguments["running_mean"] if norm.name == "batch_norm" else None
-        users = self._users[mean.name.removesuffix("running_mean") + "num_batches_tracked"] if mean else []
+        counter = counter_of(norm)
+        users = self._users[counter.name] if counter and Tracking.of(norm.arguments.get).measures else []
         counting = [op for op in users if op and op not in self.claimed and self._only_counts(op)]
         return [op for op in counting if self._position[op] < self._position[norm]]
+
+    def counter_for(self, norm: Op) -> Value | None:
+        """The count that a BatchNorm's kernel keeps. It takes it in eval too, so that one kernel serves both modes."""
+        counter = counter_of(norm)
+        if counter and Tracking.of(norm.arguments.get).measures:
+            return counter if self.counting_for(norm) else None
+        return counter if counter and counter.name in self.graph.state else None
 
     def can_join(self, op: Op, other: Op) -> bool:
         return self.is_free_beside(op, other) and self._can_compute(op)
@@ -138,7 +168,7 @@ class Neighbourhood:
         if op.name in VIEW_OR_COPY and op.result.name in self.graph.strided:  # only the call will show which it is
             return False
         source = self.producer(op.operands[0]) if op.name == "getitem" else None
-        return isinstance(self.lowered(source), list) if source else self.lowered(op) is not None
+        return not isinstance(self.lowered(source), Lazy | None) if source else self.lowered(op) is not None
 
     def is_free_beside(self, op: Op, other: Op) -> bool:
         return op not in self.claimed and self._epoch[op] == self._epoch[other]

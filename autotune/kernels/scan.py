@@ -5,17 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from autotune.fusion.chain import FLAT, Chain, epilogue_of, is_read_through, prologue_of, values_of
+from autotune.fusion.chain import Chain, epilogue_of, prologue_of, values_of
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
+from autotune.fusion.region import FLAT
 from autotune.fusion.space import Knob, Space, Target, Variant, at_most
 from autotune.fusion.stage import Stage, StageBuilder
-from autotune.ir.graph import Graph, Op, Value
+from autotune.ir.graph import Op, Value
 from autotune.ir.pointwise import FLOATS, HALVES, STORAGE_TYPES, expression
-from autotune.ir.sizes import Size, times
+from autotune.ir.sizes import minus, times
 
 IDENTITIES = {"cumsum": 0.0, "cumprod": 1.0, "logcumsumexp": -math.inf, "cummax": -math.inf, "cummin": math.inf}
-VIEWS = {"slice", "narrow", "select", "unsqueeze", "squeeze", "view", "reshape", "expand", "alias"}
 MAX_STEPS = 12  # on either side of the scan
 
 THREADS, SPLITS = (32, 64, 128, 256, 512), (1, 4, 16, 64, 256, 512, 1024)
@@ -88,7 +88,7 @@ class FormReader:
     """Finds the ways in which the operations around one scan amount to a single scan."""
 
     def __init__(self, scan: Op, around: Neighbourhood) -> None:
-        self.scan, self.around, self.graph = scan, around, around.graph
+        self.scan, self.around = scan, around
         self.rank = len(scan.arguments["self"].shape)
         self.dim: int = scan.arguments["dim"] % self.rank
 
@@ -101,7 +101,7 @@ class FormReader:
             source = before[0].source if before else self.scan.arguments["self"]
             for after in self.ways_out(values.result, MAX_STEPS):
                 last, kind = after[-1].op if after else values, direction_and_shift(before, after)
-                is_whole = source.shape == last.result.shape and not is_read_through(last, self.around)
+                is_whole = source.shape == last.result.shape and not self.around.is_read_through(last)
                 if kind and is_whole and source.dtype in STORAGE_TYPES:
                     steps = [op for step in (*before, *after) for op in (step.op, *step.filler)]
                     if ops := self.enclosed({*core, *steps}, source, last):
@@ -126,20 +126,17 @@ class FormReader:
 
     def enclosed(self, region: set[Op], source: Value, last: Op) -> list[Op] | None:
         """The region with the views that lend a filler its shape, or None if one kernel cannot stand in for it."""
-        unvisited = list(region)
+        around, unvisited = self.around, list(region)
         while unvisited:
             for value in unvisited.pop().operands:
-                view = self.around.producer(value)
-                if view and view not in region and view.name in VIEWS and value != source:
-                    is_ours = view not in self.around.claimed and self.around.users(value) <= region
-                    region.update([view] * is_ours)
-                    unvisited += [view] * is_ours
-        ops = [*self.around.in_order(region - {last}), last]
-        if region & self.around.claimed or not all(self.around.users(op.result) <= region for op in ops[:-1]):
-            return None
-        # The kernel reads its source where the last operation stood, so nothing may write in between.
-        between = self.graph.ops[self.graph.ops.index(ops[0]) : self.graph.ops.index(last) + 1]
-        return None if any(op.mutates or op.function.split(".")[1].endswith("_") for op in between) else ops
+                view = around.producer(value)
+                is_private = value != source and around.users(value) <= region
+                if view and view not in region and is_private and around.is_transparent(view):
+                    region.add(view)
+                    unvisited.append(view)
+        ops = [*around.in_order(region - {last}), last]
+        is_closed = all(around.users(op.result) <= region for op in ops[:-1])
+        return ops if is_closed and all(around.is_free_beside(op, last) and not op.mutates for op in ops) else None
 
     def step(self, op: Op) -> Step | None:
         tensors = {value for value in op.operands if value.constant is None}
@@ -161,17 +158,13 @@ class FormReader:
         if op.name in ("slice", "narrow", "alias", "contiguous") and given.get("step", 1) == 1:
             if same_shape:
                 return ()
-            shorter = is_one_less(op.result.shape[self.dim], source.shape[self.dim], self.graph)
+            shorter = minus(source.shape[self.dim], op.result.shape[self.dim]) == 1
             if shorter and given["start"] in (None, 0, 1):
                 return ("drop front",) if given["start"] else ("drop back",)
         if op.name in ("pad", "constant_pad_nd") and given.get("mode", "constant") == "constant":
             at = 2 * (self.rank - 1 - self.dim)
-            sides: dict[tuple[int, Any], Move] = {
-                (at, 1): "pad front",
-                (at, -1): "drop front",
-                (at + 1, 1): "pad back",
-                (at + 1, -1): "drop back",
-            }
+            sides: dict[tuple[int, Any], Move] = {(at, 1): "pad front", (at + 1, 1): "pad back"}
+            sides |= {(at, -1): "drop front", (at + 1, -1): "drop back"}
             amounts = [side for side in enumerate(given["pad"]) if side[1] != 0]
             if self.is_identity(given["value"] or 0, source) and all(side in sides for side in amounts):
                 return tuple(sides[side] for side in amounts)
@@ -193,7 +186,7 @@ class FormReader:
         op = self.around.producer(value)
         if op is None:
             return ()
-        if op.name in VIEWS:
+        if self.around.is_transparent(op):
             earlier = self.filler(op.operands[0])
             return (*earlier, op) if earlier else ()
         fills = {"zeros": 0, "ones": 1, "full": op.arguments.get("fill_value")}
@@ -226,12 +219,6 @@ def direction_and_shift(before: Sequence[Step], after: Sequence[Step]) -> tuple[
             if side:
                 shifts.append((action, "start" if (side == "front") != flipped else "end"))
     return (reverse, bool(shifts)) if sorted(shifts) in ([], [("drop", "end"), ("pad", "start")]) else None
-
-
-def is_one_less(size: Size, other: Size, graph: Graph) -> bool:
-    """Whether size + 1 == other, at the sizes that were seen and at others that are larger and all different."""
-    larger = {name: 3 * seen + 7 * number for number, (name, seen) in enumerate(graph.sizes.items(), 1)}
-    return all(at.largest(size) + 1 == at.largest(other) for at in (graph, replace(graph, sizes=larger)))
 
 
 def pointwise_on(value: Value, steps: Sequence[Step]) -> tuple[list[Op], Value]:

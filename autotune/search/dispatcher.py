@@ -2,10 +2,10 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from queue import Empty, SimpleQueue
 from typing import Generic, Self, TypeVar
 
 from autotune.workers.device_pool import DeviceWorker
-from autotune.workers.outcomes import Outcomes
 from autotune.workers.remote import NodeLostError
 
 POLL_SECONDS = 0.05
@@ -18,10 +18,10 @@ class Dispatcher(Generic[Task, Result]):
     """Gives each task to the next worker that is free. What a lost node was working on goes to another."""
 
     def __init__(
-        self, workers: Sequence[DeviceWorker], tasks: Outcomes[Task], work: Callable[[DeviceWorker, Task], Result]
+        self, workers: Sequence[DeviceWorker], tasks: SimpleQueue[Task], work: Callable[[DeviceWorker, Task], Result]
     ) -> None:
         self._workers, self._tasks, self._work = workers, tasks, work
-        self._done, self._stopping = Outcomes[Result](), False
+        self._done, self._stopping = SimpleQueue[Result | Exception](), False
         threaded = workers if len(workers) > 1 else ()
         self._threads = {each: threading.Thread(target=self._serve, args=[each], daemon=True) for each in threaded}
 
@@ -34,20 +34,26 @@ class Dispatcher(Generic[Task, Result]):
         self._stopping = True
         for each, thread in self._threads.items():
             if thread.is_alive():
-                each.worker.dismiss()
+                each.process.dismiss()
         self._join()
 
     def next_done(self, timeout: float | None) -> Result | None:
         if self._threads:
-            return self._done.take(timeout)
-        task = self._tasks.take(timeout)
+            return self._result(timeout)
+        task = _taken(self._tasks, timeout)
         return None if task is None else self._work(self._workers[0], task)
 
     def rest(self) -> Iterator[Result]:
         """Starts no more tasks, and waits for those that are on the devices."""
         self._join()
-        while result := self._done.take(0):
+        while result := self._result(0):
             yield result
+
+    def _result(self, timeout: float | None) -> Result | None:
+        """A thread's next result. Its error is raised where that would have been taken."""
+        if isinstance(outcome := _taken(self._done, timeout), Exception):
+            raise outcome
+        return outcome
 
     def _join(self) -> None:
         self._stopping = True
@@ -57,7 +63,7 @@ class Dispatcher(Generic[Task, Result]):
     def _serve(self, worker: DeviceWorker) -> None:
         try:
             while not self._stopping:
-                if task := self._tasks.take(POLL_SECONDS):
+                if task := _taken(self._tasks, POLL_SECONDS):
                     try:
                         self._done.put(self._work(worker, task))
                     except NodeLostError:
@@ -67,3 +73,10 @@ class Dispatcher(Generic[Task, Result]):
                         return
         except Exception as error:
             self._done.put(error)
+
+
+def _taken(queue: SimpleQueue[Task], timeout: float | None) -> Task | None:
+    try:
+        return queue.get(timeout=timeout)
+    except Empty:
+        return None

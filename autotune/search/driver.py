@@ -1,6 +1,5 @@
 """The one driver of every search: ask, build, measure and tell, with builds ahead of the workers; then select."""
 
-import functools
 import math
 import time
 from collections import Counter
@@ -8,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from enum import StrEnum
+from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from autotune.measure.build.result import Build
@@ -18,14 +18,15 @@ from autotune.search.constants import Constants
 from autotune.search.dispatcher import Dispatcher
 from autotune.search.known import Entry, starts
 from autotune.search.selection import Selection
-from autotune.search.stages import Stages
+from autotune.search.stages import Stages, renders_as_gated
 from autotune.search.store.records import Run
 from autotune.workers.device_pool import DeviceWorker
-from autotune.workers.outcomes import Outcomes
 
 if TYPE_CHECKING:  # Optuna is slow to import
     from autotune.search.store.rows import Storage
     from autotune.search.store.trials import Pending
+
+    _Built = tuple[Pending, Future[Build]]
 
 GIVE_UP_AFTER = 24  # failures of a stage, with no success
 
@@ -60,11 +61,10 @@ class Driver:
         self.run = run = self.store.run
         self._finished = Counter(trial.stage for trial in run.trials)
         self._asked = self._finished.copy()
-        self._best_ms = {trial.stage: trial.verdict.ms or 0.0 for trial in reversed(run.passed())}
-        self._timed = {
-            (t.stage, t.verdict.binary): t for t in run.passed() if t.verdict.binary and t.verdict.same_as is None
-        }
-        self._built: Outcomes[tuple[Pending, Build]] = Outcomes()
+        self._best_ms = run.best_ms()
+        timed = (trial for trial in run.passed() if trial.verdict.binary and trial.verdict.same_as is None)
+        self._timed = {(trial.stage, trial.verdict.binary): trial for trial in timed}
+        self._built: SimpleQueue[_Built] = SimpleQueue()
 
     def start(self, builds: Builds, trials: int, table: Sequence[Entry]) -> None:
         """Sets the builders to work, and needs no device. `table` has the best known configurations."""
@@ -92,6 +92,15 @@ class Driver:
             self.store.mark_tuned(self._budget)
         return stop
 
+    def has_winner(self) -> bool:
+        """Whether the run's winner was chosen from all its trials, under today's rules, and would ship as it is."""
+        subject, winner = self._subject, self.run.winner
+        if not winner or (winner.trials, winner.options) != (len(self.run.trials), subject.options.rules):
+            return False
+        if winner.submission and subject.plan:  # the runtime that it carries is in no condition
+            return not winner.is_damaged and renders_as_gated(subject.plan, winner, subject.conditions["device_type"])
+        return not winner.is_damaged
+
     def select(self, builds: Builds) -> None:
         """Chooses the run's winner from all its trials, and stores it."""
         self.store.set_winner(Selection(self._subject, self.run, self._clients, builds).winner())
@@ -108,13 +117,14 @@ class Driver:
 
     def _build_ahead(self) -> None:
         """Asks for enough trials to keep every builder busy, and few enough to learn from results."""
-        builds = self._builds
-        window = builds.jobs + max(1, builds.jobs // 4) + len(self._clients.workers) - 1
+        window = self._builds.jobs + max(1, self._builds.jobs // 4) + len(self._clients.workers) - 1
         while self._asked.total() - self._finished.total() < window and (stage := self._neediest_stage()):
-            pending = self.store.ask(stage)
-            self._asked[stage] += 1
-            future = builds.start(self._subject.job(stage, pending.config))
-            future.add_done_callback(functools.partial(self._on_built, pending))
+            self._build(self.store.ask(stage))
+
+    def _build(self, pending: "Pending") -> None:
+        self._asked[pending.stage] += 1
+        future = self._builds.start(self._subject.job(pending.stage, pending.config))
+        future.add_done_callback(lambda _: self._built.put((pending, future)))
 
     def _stages_in_budget(self) -> list[str]:
         """The stages that may get another trial. Inherited trials count, but leave no new stage without its first."""
@@ -125,12 +135,13 @@ class Driver:
         return [stage for stage in stages if has_room and not self._asked[stage] and stage not in self._tuned]
 
     def _neediest_stage(self) -> str | None:
-        """Each stage gets one trial, and then trials in proportion to its time. Those that are tuned come last."""
+        """The stage to try next. Each gets one trial, and then trials in proportion to its time; the tuned last."""
         best_ms, asked = self._best_ms, self._asked
         typical_ms = max(best_ms.values(), default=1.0)
 
-        def need(stage: str) -> tuple[bool, float]:
-            return stage not in self._tuned, best_ms.get(stage, typical_ms) / asked[stage] if asked[stage] else math.inf
+        def need(stage: str) -> tuple[bool, bool, float]:
+            ms_a_trial = best_ms.get(stage, typical_ms) / asked[stage] if asked[stage] else math.inf
+            return not asked[stage], stage not in self._tuned, ms_a_trial
 
         is_open = (stage for stage in self._stages_in_budget() if not self._is_failing(stage))
         return max(filter(self.store.has_more, is_open), key=need, default=None)
@@ -138,15 +149,9 @@ class Driver:
     def _is_failing(self, stage: str) -> bool:
         return stage not in self._best_ms and self._finished[stage] >= GIVE_UP_AFTER
 
-    def _on_built(self, pending: "Pending", future: Future[Build]) -> None:
-        try:
-            self._built.put((pending, future.result()))
-        except Exception as error:
-            self._built.put(error)
-
-    def _measure(self, worker: DeviceWorker, built: "tuple[Pending, Build]") -> "tuple[Pending, Build, TrialResult]":
+    def _measure(self, worker: DeviceWorker, built: "_Built") -> "tuple[Pending, Build, TrialResult]":
         """Measures a trial. This may run in the worker's own thread, and so only reads what `_finish` writes."""
-        pending, build = built
+        pending, build = built[0], built[1].result()
         if twin := self._timed.get((pending.stage, build.binary or "")):
             return pending, build, replace(twin.verdict, same_as=twin.number)
         best_ms = self._best_ms.get(pending.stage)

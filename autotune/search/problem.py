@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import InputError
 from autotune.frontend.custom.template import Template
 from autotune.frontend.plan import Plan
 from autotune.frontend.problem.helpers import helpers_digest, helpers_of
@@ -30,8 +29,6 @@ def prepare(
     stack: contextlib.ExitStack, problem: Problem, options: Options, meanwhile: Callable[[], object] = lambda: None
 ) -> tuple[Stages | Constants, Clients, DevicePool]:
     """Starts the processes, which `stack` ends, and plans. `meanwhile` runs while the first of them is starting."""
-    if options.template and options.submission:
-        raise InputError("Give --template or --submission, not both.")
     template = Template.read(Path(options.template)) if options.template else None
     fork_server = stack.enter_context(ForkServer())
     meanwhile()
@@ -78,11 +75,15 @@ def setup_of(as_run: Problem, device: Device, options: Options, *, in_suite: boo
     return Setup(as_run, device.spec, options.seed, weights_on_device=in_suite, helpers=helpers, crowded=in_suite)
 
 
+def imports_of(problem: Problem) -> str | None:
+    """The digest of the modules beside a problem that it imports, if there are any."""
+    return helpers_digest(helpers) if (helpers := helpers_of(problem)) else None
+
+
 def conditions_of(problem: Problem, as_run: Problem, shapes: list[list[int]], pool: DevicePool) -> dict[str, Any]:
     """A run's conditions, as far as the problem and the machine decide them."""
-    helpers = helpers_of(problem)
     unless_default = {
-        "imports": helpers and helpers_digest(helpers),
+        "imports": imports_of(problem),
         "tf32": problem.tf32,
         "dtype": problem.dtype,
         "vary": {name: list(ends) for name, ends in problem.vary.items()},

@@ -1,15 +1,16 @@
 """A plan's stages on one model of device: their keys and spaces, and how they are built, measured and gated."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from autotune.codegen.cuda import Candidate, template_digest
-from autotune.codegen.program import Program, with_untuned
-from autotune.codegen.submission import forward_source, submission_text, with_header
+from autotune.codegen.program import Program, all_stages, with_untuned
+from autotune.codegen.submission import forward_source, split_header, submission_text, with_header
 from autotune.digest import digest
-from autotune.errors import NoKernelError
+from autotune.errors import InputError, NoKernelError
 from autotune.frontend.custom.stage import with_template
 from autotune.frontend.custom.template import Template
 from autotune.frontend.plan import Plan
@@ -21,12 +22,13 @@ from autotune.measure.build.pool import Job
 from autotune.measure.build.result import Build
 from autotune.measure.client import WorkerClient
 from autotune.measure.results import ModelResult, TrialResult
+from autotune.measure.stage_reference import stage_reference
 from autotune.options import Options
 from autotune.search.builds import Builds
 from autotune.search.header import header
 from autotune.search.knobs import with_knobs
 from autotune.search.known import Workload
-from autotune.search.store.records import Trial
+from autotune.search.store.records import Trial, Winner
 from autotune.workers.devices import Device
 
 # Those of a run's conditions that change a stage's times or verdicts, whichever model it is part of.
@@ -127,6 +129,7 @@ class Stages:
         sizes = _run_time_sizes(self.plan, conditions["shapes"])
         parts = [
             stage.key,
+            [None if value.is_contiguous else value.strides for value in stage.inputs.values()],  # they cost a copy
             [sizes[name] for name in stage.symbols],
             conditions.get("vary") if stage.symbols else None,
             dict(stage.flags),
@@ -134,6 +137,8 @@ class Stages:
             self._target_of(stage).reference_arithmetic,
             [conditions.get(name) for name in _OF_ANY_STAGE],
         ]
+        if self.template:  # its CUDA does not follow from the operations that it is checked against
+            parts += [stage_reference(stage).code, conditions.get("arithmetic")]
         return f"{stage.template}-{digest(parts)}"
 
     def _require_something_to_tune(self) -> None:
@@ -150,6 +155,14 @@ class Stages:
 def plan_digest(plan: Plan) -> str:
     """A digest of the stages, and of all that an export says of the model: wiring, arguments, guards, constructor."""
     return digest([stage.key for stage in plan.tuned.stages], forward_source(Program(plan, [], "")))
+
+
+def renders_as_gated(plan: Plan, winner: Winner, device_type: str) -> bool:
+    """Whether a winner's kernels still render from the plan to the very text that was gated."""
+    if winner.submission and winner.kernels and winner.kernels.keys() <= all_stages(plan).keys():
+        with contextlib.suppress(KeyError, InputError):  # a template may have gained a knob since
+            return submission_text(Program.of(plan, winner.kernels, device_type)) == split_header(winner.submission)[1]
+    return False
 
 
 def _run_time_sizes(plan: Plan, shapes: Sequence[Sequence[int]]) -> dict[str, tuple[int, int | None]]:

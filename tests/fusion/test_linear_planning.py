@@ -4,8 +4,9 @@ import pytest
 
 from autotune.fusion import region
 from autotune.fusion.cover import cover
+from autotune.ir.loops import layouts
 from autotune.kernels.families import families
-from tests.helpers.harness import Export, plan_of, problem_of
+from tests.helpers.harness import Export, outline, plan_of, problem_of
 
 RESHAPES = "h = (h.reshape(-1, 3, 10).mT.reshape(-1, 30) + 0.1).relu().reshape(-1, 2, 15).mT.reshape(-1, 30)"
 STEPS = {
@@ -35,3 +36,16 @@ def test_reshapes_that_do_not_cancel_are_cut_into_stages_of_bounded_length(devic
 
 def test_a_region_that_grew_in_batches_is_right(device):
     Export(loop(STEPS["a recurrence"], 80), device, family="pointwise").agrees()
+
+
+def test_a_product_leaves_reshapes_that_do_not_cancel_to_later_stages():
+    forward = f"h = x @ x[:1].expand(30, 30)\nfor _ in range(8):\n    {RESHAPES}\nreturn h"
+    stages, library = outline(problem_of(forward, "torch.randn(2, 30)"))
+    assert (stages[0][0], library) == ("matmul", [])
+
+
+def test_a_loop_over_the_rows_of_a_tensor_lowers_only_the_rows_that_a_stage_reads(monkeypatch):
+    forward = "h = [x[:, 0]]\nfor row in x.unbind(1):\n    h.append(0.9 * h[-1] + row)\nreturn torch.stack(h)"
+    graph, rows, sliced = plan_of(problem_of(forward, "torch.randn(1, 200, 8)")).tuned.graph, [], layouts.sliced
+    monkeypatch.setattr(layouts, "sliced", lambda *where: rows.append(where) or sliced(*where))
+    assert cover(graph, families()).stages and len(rows) <= 40 * 200

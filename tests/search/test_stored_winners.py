@@ -11,27 +11,30 @@ import pytest
 import torch
 
 from autotune.codegen.module import module_text
+from autotune.digest import digest
 from autotune.frontend.custom.template import Template
 from autotune.frontend.problem.source import Problem
 from autotune.measure.build.result import Build
 from autotune.measure.results import ModelResult, TrialResult
 from autotune.options import Options
+from autotune.report.files import runs_in
 from autotune.report.summaries import of_run
 from autotune.search.selection import Selection
 from autotune.search.stages import Stages, plan_digest
+from autotune.search.store.file import open_study
 from autotune.search.store.records import Run, StageResult, Trial, Winner
-from tests.helpers.harness import PROBLEMS, ROOT, Export, autotune, plan_of, problem_of, problem_text
-from tests.search.test_stage_keys import H100
+from tests.helpers.harness import PROBLEMS, Export, autotune, plan_of, problem_of, problem_text
+from tests.search.test_stage_keys import EXAMPLES, H100
 from tests.search.test_study import CONDITIONS
 
 HOST = ("--device", "cpu", "--trials", 1, "--jobs", 1)
-EXAMPLES = ROOT / "docs" / "examples"
 ON_A_GPU = CONDITIONS | {"device_type": "cuda", "settings": {}}
 
 
 def selection_of(stages, run, result):
     """On a GPU that is not there: everything builds, and the gate always gives that result."""
-    clients = SimpleNamespace(first=SimpleNamespace(gate=lambda *arguments, **how: result))
+    client = SimpleNamespace(gate=lambda *arguments, **how: result, retime=lambda plan, candidates: None)
+    clients = SimpleNamespace(first=client, on_one_device=lambda work: work(client))
     return Selection(stages, run, clients, SimpleNamespace(all=lambda jobs: [Build("built") for _ in jobs]))
 
 
@@ -73,6 +76,55 @@ def test_an_edited_import_and_a_damaged_winner_are_not_exported(tmp_path):
     assert "imports" in autotune("search", "p.py", *HOST, cwd=tmp_path)["warnings"][0]
 
 
+def rewrite(study, attribute, change):
+    with open_study(study, writing=True) as storage:
+        found = storage.attributes(attribute).items()
+        storage.write({name: {attribute: change(stored[attribute])} for name, stored in found})
+
+
+def test_after_an_upgrade_a_templates_winner_is_gated_again_and_a_search_renews_it(tmp_path):
+    def by_an_older_runtime(winner):
+        text = winner["submission"] + "# older\n"
+        return winner | {"submission": text, "checksum": digest(text)}
+
+    study, out = tmp_path / "s.db", tmp_path / "out.py"
+    words = [EXAMPLES / "swish.py", "--study", study, "--template", EXAMPLES / "swish.cu.j2"]
+    autotune("search", *words, *HOST)
+    rewrite(study, "winner", by_an_older_runtime)
+    assert autotune("search", *words, *HOST)["new_trials"] == 0
+    assert autotune("export", *words, "-o", out)["warnings"] == [] and "# older" not in out.read_text()
+
+    rewrite(study, "run", lambda run: run | {"conditions": run["conditions"] | {"plan": "older", "device": "old cpu"}})
+    found = autotune("export", *words, "-o", out)
+    assert f"gated again, on {found['device']}" in found["warnings"][0] and found["device"] != "old cpu"
+
+
+def test_a_submissions_winner_is_not_exported_for_an_edited_import(tmp_path):
+    (tmp_path / "gain.py").write_text("GAIN = 2\n")
+    (tmp_path / "p.py").write_text("from gain import GAIN\n" + problem_text("x * GAIN", "torch.randn(4, 8)"))
+    theirs = problem_text("x * int('#define GAIN 2'[-1])", "").replace("class Model", "class ModelNew")
+    (tmp_path / "theirs.py").write_text(theirs)
+    flags = ["--submission", "theirs.py", "--knob", "GAIN=2"]
+    autotune("search", "p.py", *flags, *HOST, cwd=tmp_path)
+    (tmp_path / "gain.py").write_text("GAIN = 3\n")
+    assert "gated again" in autotune("export", "p.py", "-o", "out.py", status=2, cwd=tmp_path)["error"]
+    assert "fails now" in autotune("export", "p.py", *flags, "-o", "out.py", status=1, cwd=tmp_path)["error"]
+    assert not (tmp_path / "out.py").exists()
+
+
+def test_without_its_gpu_an_outdated_winner_is_refused_plainly_and_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    study, out = Path(shutil.copy(Path(__file__).parent / "studies" / "format-1.db", tmp_path)), tmp_path / "out.py"
+    rewrite(
+        study, "run", lambda run: run | {"conditions": run["conditions"] | {"device_type": "cuda", "device": "H100"}}
+    )
+    before, words = runs_in(study), ["export", PROBLEMS / "23.py", "--study", study, "-o", out]
+    error = autotune(*words, status=2)["error"]
+    assert "gated again on a GPU" in error and "H100" in error and "--device cpu" not in error
+    assert "has no trials" in autotune(*words, "--device", "cpu", status=2)["error"]
+    assert runs_in(study) == before and not out.exists()
+
+
 @pytest.mark.parametrize("format", ["submission", "module"])
 def test_a_winner_of_format_1_is_exported_with_todays_guards(tmp_path, format):
     study = shutil.copy(Path(__file__).parent / "studies" / "format-1.db", tmp_path)
@@ -100,6 +152,15 @@ def test_pytorch_competes_for_the_whole(options, is_written):
     report = of_run(replace(run, winner=winner), Path("p.db"))
     assert (report["submission"], report["slower_than_eager"]) == (is_written, True)
     assert is_written or "0.83x" in report["why"] and "--no-library" in report["why"]
+
+
+def test_a_trial_that_the_templates_constraints_have_since_ruled_out_does_not_win():
+    plan, template = plan_of(Problem.read(EXAMPLES / "swish.py")), Template.read(EXAMPLES / "swish.cu.j2")
+    stages = Stages("p.py", plan, H100, Options(), ON_A_GPU, {}, template)
+    configs = [{"THREADS": 256, "ROWS": 8}, {"THREADS": 96, "ROWS": 1}, {"THREADS": 64, "ROWS": 1}]
+    trials = [Trial(at, "custom_0", config, TrialResult(ms=1.0 + at)) for at, config in enumerate(configs)]
+    winner = selection_of(stages, Run("", "p.py", ON_A_GPU, 0, trials), ModelResult(TrialResult(ms=1.0))).winner()
+    assert winner.kernels == {"custom_0": configs[1]}  # a value that --knob once added still counts
 
 
 def test_a_winner_finds_its_stages_after_they_were_renamed_and_one_was_fused_away():

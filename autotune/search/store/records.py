@@ -10,14 +10,8 @@ from autotune.errors import InputError
 from autotune.frontend.problem.source import MODES
 from autotune.fusion.space import Config
 from autotune.measure.results import ModelResult, TrialResult
-from autotune.options import SAMPLERS
 
 FORMAT_VERSION = 2
-
-
-def require_sampler(name: str) -> None:
-    if name not in SAMPLERS:
-        raise InputError(f"There is no sampler {name!r}. Choose from {', '.join(SAMPLERS)}.")
 
 
 def require_known_format(what: str, version: int, newest: int = FORMAT_VERSION) -> None:
@@ -104,6 +98,10 @@ class Run:
         found = [trial for trial in self.trials if trial.verdict.passed and stage in (None, trial.stage)]
         return sorted(found, key=lambda trial: trial.verdict.ms or 0.0)
 
+    def best_ms(self) -> dict[str, float]:
+        """The best time of each stage that has one."""
+        return {trial.stage: trial.verdict.ms or 0.0 for trial in reversed(self.passed())}
+
     def failures(self) -> dict[str, int]:
         return dict(Counter(trial.verdict.cause for trial in self.trials if trial.verdict.cause).most_common())
 
@@ -117,11 +115,6 @@ class Run:
         """The trials in the submission, which have passed the whole gate."""
         stages = self.winner.stages if self.winner and self.winner.submission else ()
         return [found for stage in stages if stage.trial is not None and (found := self.trial(stage.trial))]
-
-    def is_decided(self, rules: Mapping[str, Any]) -> bool:
-        """Whether the winner was chosen from all the trials, and under these rules."""
-        winner = self.winner
-        return bool(winner and (winner.trials, winner.options) == (len(self.trials), rules) and not winner.is_damaged)
 
 
 def verdict_from_json(data: Mapping[str, Any]) -> TrialResult:
