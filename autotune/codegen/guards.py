@@ -71,7 +71,7 @@ class _Writer:
 
     def _object(self, first: ObjectSpec, second: ObjectSpec) -> str:
         parts = [repr(self._code.renamed.get(first.kind or "", first.kind))]
-        parts.append(self.table(*map(self._attributes, (first, second))))
+        parts.append(self.table(self._attributes(first), self._attributes(second)))
         if first.methods or second.methods:
             parts.append(f"methods={self.table(first.methods, second.methods)}")
         if first.hooks is not None:

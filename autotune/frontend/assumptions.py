@@ -93,9 +93,9 @@ class _Describer:
 
     def spec(self, value: Any, path: str) -> Spec:
         if isinstance(value, (torch.Tensor, types.FunctionType, *CONTAINERS)):
-            for name, text in self._mentioned_data(getattr(value, "__dict__", {})).items():
+            for name, data in self._mentioned_data(getattr(value, "__dict__", {})).items():
                 there = attribute_path(name, path)
-                self.conditions[f"{there} to be {text}"] = f"not missed({text}, getattr({path}, {name!r}, ABSENT))"
+                self.conditions[f"{there} to be {data}"] = f"not missed({data}, getattr({path}, {name!r}, ABSENT))"
         if (text := _data(value)) is not None:
             return text
         if isinstance(value, torch.device | logging.Logger | types.ModuleType):

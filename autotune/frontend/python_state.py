@@ -94,8 +94,8 @@ class PythonState(TorchFunctionMode):
                 name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
                 self.tensor_queries.add("device.type" if name == "device" and "type" in caller.co_names else name)
                 self.weight_queries.update((id(each), name) for each in args[:1] if type(each) in PLAIN_TENSORS)
-            if getattr(torch.nn.functional, getattr(func, "__name__", ""), None) is func:
-                self.settings[f"functional_name({func.__name__!r})"] = name_of(func)
+            if getattr(torch.nn.functional, name := getattr(func, "__name__", ""), ABSENT) is func:
+                self.settings[f"functional_name({name!r})"] = name_of(func)
             return func(*args, **(kwargs or {}))
         finally:
             self._record(was_recording)

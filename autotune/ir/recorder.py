@@ -93,7 +93,11 @@ class Recorder(TorchDispatchMode):
                 if node.meta.get("val") is args[0]:
                     node.meta["val"] = self.fakes.alias(args[0])
         result = self.fakes.call(func, args, kwargs)
-        if func is aten.contiguous.default and result is args[0]:  # with other strides, it would be another tensor
+        asks_for_layout = func is aten.contiguous.default or any(
+            isinstance(each, torch.memory_format) and each != torch.preserve_format
+            for each in (*args, *kwargs.values())
+        )
+        if asks_for_layout and result is args[0] and not func._schema.is_mutable:  # other strides would make it a copy
             result = self.fakes.alias(result)
         # Sizes, and what follows from them, need no node: the graph's conditions hold them.
         if any(each is None or torch.is_tensor(each) or is_from_data(each) for each in leaves_of(result)):
