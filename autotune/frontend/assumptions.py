@@ -4,6 +4,7 @@ import ast
 import copy
 import enum
 import inspect
+import itertools
 import logging
 import math
 import types
@@ -17,6 +18,7 @@ from autotune.frontend.python_state import (
     CONTAINERS,
     REGISTRIES,
     PythonState,
+    compares_identities,
     enclosed_by,
     globals_of,
     is_recordable,
@@ -70,6 +72,9 @@ def assumptions_of(
             conditions[text] = f"{name}.stride() == dense_strides({name}.shape, {order})"
         if "requires_grad" in state.tensor_queries:
             conditions[f"{name} to need no gradient, as forward asks"] = f"not {name}.requires_grad"
+    if any(map(compares_identities, state.functions)):
+        for one, other in itertools.combinations(tensors, 2):
+            conditions[f"{one} and {other} to be two tensors, as forward may ask"] = f"{one} is not {other}"
     if state.tensor_queries & _ABOUT_DEVICE:
         first = max(tensors, key=lambda name: bool(tensors[name].dim()))
         text = "the kind of device that it was tuned on, as forward asks"

@@ -55,6 +55,8 @@ class FakeCall(TorchFunctionMode):
         self._originals: dict[int, torch.Tensor] = {}
         self.state: dict[str, fx.Node] = {}
         for path, layer in model.named_modules(remove_duplicate=False):
+            if isinstance(layer, torch.jit.ScriptModule):
+                raise RuntimeError(f"self.{path} is TorchScript, which cannot be traced; use the layer as it is")
             for name, tensor in (layer._parameters | layer._buffers | vars(layer)).items():
                 if isinstance(tensor, torch.Tensor) and tensor.is_meta:
                     if id(tensor) not in self._fakes:

@@ -5,6 +5,7 @@ import contextlib
 import copyreg
 import dis
 import functools
+import itertools
 import logging
 import os
 import pickle
@@ -32,6 +33,7 @@ _DERIVED = ("_flat_weights", "_flat_weight_refs")
 _UNWATCHED = (type(None), int, float, complex, str, bytes, torch.Tensor, logging.Logger, types.BuiltinFunctionType)
 _SETTINGS = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype)
 _LAYERS = (f"{TORCH_FOLDER}nn{os.sep}", f"{TORCH_FOLDER}ao{os.sep}")
+_BACKENDS = f"{TORCH_FOLDER}backends{os.sep}"
 _GETENV = os.environ.__getitem__.__code__
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -200,7 +202,10 @@ class PythonState(TorchFunctionMode):
         elif callee is torch.set_autocast_enabled:  # it acts on one kind of device
             self.tensor_queries.add("autocast")
         elif code.co_filename.startswith(TORCH_FOLDER):
-            return
+            is_users = frame.f_back and frame.f_back.f_code.co_filename in self._files
+            if is_users and callee.__name__.startswith("_get_") and code.co_filename.startswith(_BACKENDS):
+                with contextlib.suppress(TypeError, RuntimeError):  # not every getter is that of a plain flag
+                    self.settings[f"torch._C.{callee.__name__}()"] = callee()
         elif callee in _SETTINGS:
             self.settings[f"torch.{callee.__name__}()"] = callee()
         elif _is_by_chance(callee) and self._is_asked_by_user(frame):
@@ -259,6 +264,12 @@ def globals_of(code: types.CodeType) -> list[str]:
     names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
     inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in globals_of(each))
     return list(dict.fromkeys([*names, *inner]))
+
+
+def compares_identities(code: types.CodeType) -> bool:
+    """Whether the code asks if something is one of its variables, as in `query is key`."""
+    steps = itertools.pairwise(step.opname for step in dis.get_instructions(code))
+    return any(load.startswith("LOAD_FAST") and test == "IS_OP" for load, test in steps)
 
 
 def words_in(code: types.CodeType) -> list[str]:

@@ -446,3 +446,21 @@ def test_a_module_refuses_a_view_of_a_tensor_that_it_writes_to():
 def test_there_is_no_module_of_a_model_that_reshapes_its_input_in_place():
     with pytest.raises(InputError, match="cannot reshape x in place"):
         without_kernels("x.unsqueeze_(1).exp()")
+
+
+def test_a_forward_that_asks_whether_its_inputs_are_one_tensor():
+    found, [x, y] = without_kernels("x * 2 if x is y else x - y", "", "torch.randn(4, 8), torch.randn(4, 8)", "x, y")
+    models = [model for model, _ in found]
+    assert_agree(*models, inputs=[x, y])
+    assert_loud("two tensors", *models, x, x)
+
+
+def test_a_flag_of_a_backend_that_forward_reads():
+    found, inputs = without_kernels("x * (1 + torch.backends.cudnn.benchmark)")
+    models = [model for model, _ in found]
+    assert_agree(*models, inputs=inputs)
+    torch.backends.cudnn.benchmark = True
+    try:
+        assert_loud("cudnn_benchmark", *models, *inputs)
+    finally:
+        torch.backends.cudnn.benchmark = False
