@@ -13,6 +13,8 @@ from autotune.measure.build.toolchain import remedy_for
 from tests.helpers.harness import PROBLEMS, SMALL, problem_text, sets
 from tests.helpers.sandbox import autotune
 
+pytestmark = pytest.mark.slow
+
 
 def test_search_resume_export_and_eval(tmp_path, device):
     problem = shutil.copy(PROBLEMS / "87.py", tmp_path / "my problem.py")

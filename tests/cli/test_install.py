@@ -8,6 +8,8 @@ import pytest
 from tests.helpers.harness import PROBLEMS, ROOT, SMALL, sets
 from tests.helpers.sandbox import autotune
 
+pytestmark = pytest.mark.slow
+
 
 def files_in(folder):
     found = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)

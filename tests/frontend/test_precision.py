@@ -15,6 +15,8 @@ from autotune.measure.arithmetic import Declared, Probe
 from autotune.runtime import require_tf32_convolutions
 from tests.helpers.harness import autotune, candidates_of, plan_of, problem_of, problem_text
 
+pytestmark = pytest.mark.slow
+
 LAYERS = ("self.f(x) @ self.w", "torch.rand(2, 4, 6, 34)", "self.f = nn.Conv2d(4, 8, 3); self.w = torch.rand(32, 8)")
 # To whether matrix products then use TF32.
 SPELLINGS = {

@@ -15,6 +15,8 @@ from autotune.measure.gate.like_gpu import like_gpu
 from autotune.measure.results import RejectedError
 from tests.helpers.harness import PROBLEMS, autotune, problem_of
 
+pytestmark = pytest.mark.slow
+
 
 @torch.no_grad()
 def test_on_the_host_the_reference_rounds_once_as_on_a_gpu():

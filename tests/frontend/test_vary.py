@@ -21,6 +21,8 @@ from autotune.measure.worker import Worker
 from autotune.suite.problems import find_problems
 from tests.helpers.harness import Export, autotune
 
+pytestmark = pytest.mark.slow
+
 SEQUENCE = """
 import torch
 

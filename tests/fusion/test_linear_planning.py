@@ -8,6 +8,8 @@ from autotune.ir.loops import layouts
 from autotune.kernels.families import families
 from tests.helpers.harness import Export, outline, plan_of, problem_of
 
+pytestmark = pytest.mark.slow
+
 RESHAPES = "h = (h.reshape(-1, 3, 10).mT.reshape(-1, 30) + 0.1).relu().reshape(-1, 2, 15).mT.reshape(-1, 30)"
 STEPS = {
     "a chain": "h = h.sin()",

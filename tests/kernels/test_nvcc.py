@@ -13,6 +13,8 @@ from autotune.runtime import CUDA_FLAGS
 from tests.helpers.harness import PROBLEMS, candidates_of, plan_of, problem_of
 from tests.helpers.operations import every_operation
 
+pytestmark = pytest.mark.slow
+
 VARYING_CONVOLUTION = problem_of(
     "self.norm(self.conv(x)) + x",
     "torch.rand(2, 12, *torch.randint(20, 30, (2,), device='cpu').tolist())",

@@ -10,6 +10,8 @@ from autotune.fusion.space import Target
 from autotune.kernels.families import space_of
 from tests.helpers.harness import Export, problem_of
 
+pytestmark = pytest.mark.slow
+
 QUICK = settings(
     max_examples=8, derandomize=True, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
 )

@@ -7,6 +7,8 @@ from autotune.fusion.space import Target
 from autotune.kernels.families import space_of
 from tests.helpers.harness import Export, problem_of, stage_of
 
+pytestmark = pytest.mark.slow
+
 NORMS = (
     "self.layer, self.group, self.rms = nn.LayerNorm((5, 12)), nn.GroupNorm(2, 6), nn.RMSNorm(12); "
     "self.batch, self.instance = nn.BatchNorm2d(6), nn.InstanceNorm2d(6, affine=True); "

@@ -9,6 +9,8 @@ from autotune.measure.arithmetic import Declared
 from tests.helpers.harness import Export, outline, problem_of
 from tests.kernels.test_matmul import FMA, MMA, THREADS, WGMMA, export_of
 
+pytestmark = pytest.mark.slow
+
 LINEAR = "self.f, self.bias = nn.Linear(24, 32), nn.Parameter(torch.randn(32))"
 ADDMM = "torch.addmm(self.f.bias, x.view(-1, 24), self.f.weight.t()).view(-1, 7, 32)"
 HEADS = "self.f(x).view(-1, 7, 4, 8).transpose(1, 2)"

@@ -11,6 +11,8 @@ from autotune.measure.machine import other_users
 from tests.helpers.harness import PROBLEMS, SMALL, sets
 from tests.helpers.sandbox import Sandbox, wait_until
 
+pytestmark = pytest.mark.slow
+
 FAULTS = {
     "crashes": "crash",
     "crashes_when_timed": "crash",

@@ -1,6 +1,8 @@
 import pytest
 from mutants import MUTANTS, SUBJECTS, mutant_runner
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def runners():

@@ -31,6 +31,8 @@ from tests.helpers.unprivileged import drop_capabilities
 from tests.search.test_storage import postgres, server  # noqa: F401 (fixtures)
 from tests.search.test_study import FIXTURES, store_of
 
+pytestmark = pytest.mark.slow
+
 TABLES = ("studies", "study_directions", "study_user_attributes", "trials")
 TABLES += ("trial_params", "trial_values", "trial_user_attributes")
 

@@ -10,6 +10,8 @@ from tests.helpers.harness import autotune
 from tests.helpers.sandbox import NEGATION
 from tests.helpers.unprivileged import drop_capabilities
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def searched(tmp_path_factory):

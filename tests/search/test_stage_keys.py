@@ -16,6 +16,8 @@ from autotune.workers.devices import Device
 from tests.helpers.harness import ROOT, autotune, plan_of, problem_of, problem_text
 from tests.search.test_study import CONDITIONS, store_of
 
+pytestmark = pytest.mark.slow
+
 H100 = Device("cuda", "cuda:0", "H100", "90", 227 << 10, "2.11", ())
 EXAMPLES = ROOT / "docs" / "examples"
 SHAPE = [4, 8, 12, 12]

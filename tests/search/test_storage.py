@@ -28,6 +28,8 @@ from tests.helpers.sandbox import NEGATION, start_command, wait_until
 from tests.helpers.sandbox import autotune as command
 from tests.search.test_study import CONDITIONS, store_of
 
+pytestmark = pytest.mark.slow
+
 PASSWORD = "Zebra@Yak/Xenops:{0}#"
 SERVER = Path(__file__).parents[1] / "helpers" / "postgres.sh"
 SPY = """

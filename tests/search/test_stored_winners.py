@@ -27,6 +27,8 @@ from tests.helpers.harness import PROBLEMS, Export, autotune, plan_of, problem_o
 from tests.search.test_stage_keys import EXAMPLES, H100
 from tests.search.test_study import CONDITIONS
 
+pytestmark = pytest.mark.slow
+
 HOST = ("--device", "cpu", "--trials", 1, "--jobs", 1)
 ON_A_GPU = CONDITIONS | {"device_type": "cuda", "settings": {}}
 

@@ -30,6 +30,8 @@ from autotune.workers.remote import ForkServer
 from tests.helpers.harness import problem_of, problem_text
 from tests.helpers.sandbox import wait_until
 
+pytestmark = pytest.mark.slow
+
 NEGATION = problem_text("-x", "torch.rand(3, 50)")
 
 

@@ -15,7 +15,7 @@ from tests.helpers.loopback import ENVIRONMENT, Cluster
 from tests.helpers.sandbox import NEGATION, start_command, wait_until
 from tests.helpers.sandbox import autotune as command
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="no Ray")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="no Ray")]
 
 # The head does nothing while it is held, so the other node gets work. Where that is doomed, its inputs stop coming
 # in the selection: a trial has its kernel, and draws them once.

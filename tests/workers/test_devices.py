@@ -15,6 +15,8 @@ from tests.helpers.harness import problem_text
 from tests.helpers.sandbox import autotune as command
 from tests.helpers.sandbox import start_command, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("device", "message"),

@@ -12,6 +12,8 @@ import pytest
 
 from tests.helpers.sandbox import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def is_compiling(sandbox):
     return any("cc1plus" in " ".join(process.as_dict(["cmdline"])["cmdline"] or []) for process in sandbox.processes())
