@@ -13,7 +13,7 @@ from autotune.measure.gate.model import Gate
 from tests.helpers.harness import Export, plan_of, problem_of, problem_text
 from tests.runtime.test_guards import Both
 
-pytestmark = pytest.mark.filterwarnings("error:ModelNew falls back")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:ModelNew falls back")]
 
 CLASSES = """
 import collections, dataclasses

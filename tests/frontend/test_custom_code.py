@@ -19,6 +19,8 @@ from autotune.search.constants import constant_knobs, with_constants
 from autotune.search.knobs import with_knobs
 from tests.helpers.harness import PROBLEMS, ROOT, SMALL, Export, autotune, plan_of, problem_of, problem_text
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "docs" / "examples"
 SWISH = (EXAMPLES / "swish.cu.j2").read_text()
 

@@ -13,6 +13,8 @@ from autotune.measure.gate.model import Gate
 from autotune.search.known import Entry, Workload, read_table, starts, to_csv
 from tests.helpers.harness import PROBLEMS, Export, plan_of, problem_of, stage_of
 
+pytestmark = pytest.mark.slow
+
 DEPTHWISE = "self.f = nn.Conv2d(3, 3, 3, padding=1, groups=3)"
 TILED = {"VARIANT": "tiled"}
 CASES = {

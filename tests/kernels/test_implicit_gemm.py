@@ -13,6 +13,8 @@ from autotune.kernels.families import families, space_of
 from autotune.measure.arithmetic import Declared
 from tests.helpers.harness import PROBLEMS, Export, nearest, plan_of, problem_of, stage_of
 
+pytestmark = pytest.mark.slow
+
 LAYERS = {
     "1d-strided": ("Conv1d(20, 9, 3, stride=3, dilation=4, padding=5)", "2, 20, 412"),
     "1d-far-taps": ("Conv1d(16, 8, 2, dilation=300, padding=3, bias=False)", "1, 16, 600"),

@@ -5,6 +5,8 @@ import torch
 
 from tests.helpers.harness import Export, problem_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "forward",
