@@ -66,7 +66,8 @@ def test_sizes_that_vary_and_operands_in_the_epilogue(device, knobs):
 
 
 @pytest.mark.parametrize(("knobs", "arithmetic"), [(MMA, "tf32_away"), (MMA, "tf32_even"), (FMA, "tf32_even")])
-def test_tf32_rounds_as_it_declares(device, knobs, arithmetic):
+def test_tf32_rounds_as_it_declares(monkeypatch, device, knobs, arithmetic):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # or the export refuses to round
     export = fused(
         problem_of("self.conv(x)", "torch.randn(2, 8, 9, 9)", "self.conv = nn.Conv2d(8, 16, 3)"),
         device,

@@ -131,7 +131,8 @@ def test_a_pool_gets_all_phases_of_its_window(device):
 
 
 @pytest.mark.parametrize(("name", "arithmetic"), [("3d", "tf32_away"), ("transposed-1d", "tf32_even")])
-def test_tf32_rounds_as_it_declares(device, name, arithmetic):
+def test_tf32_rounds_as_it_declares(monkeypatch, device, name, arithmetic):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # or the export refuses to round
     export = fused(layer_problem(name), device, default(device, arithmetic))
     ties = (export.inputs[0].view(torch.int32) & ~0x1FFF | 0x1000).view(torch.float32)
     with Declared({tuple(export.model.conv.weight.shape): arithmetic}):
