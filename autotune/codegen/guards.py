@@ -39,9 +39,11 @@ def guard_source(plan: Plan, training: Cover, evaluating: Cover, code: UserCode)
     models = as_exported(first.model), as_exported(second.model)
     constants = writer.table(variables(first), variables(second))
     tests = writer.table(conditions(first), conditions(second), missing="lambda *_: True")
-    if constants == tests == "{}" and not any(model.attributes or model.methods for model in models):
+    functions = writer.table(first.functions, second.functions)
+    if constants == functions == tests == "{}" and not any(model.attributes or model.methods for model in models):
         return None
-    named = (f"{name}={table}" for name, table in (("constants", constants), ("conditions", tests)) if table != "{}")
+    tables = {"constants": constants, "functions": functions, "conditions": tests}
+    named = (f"{name}={table}" for name, table in tables.items() if table != "{}")
     return _bracketed("ModelGuard(", [writer.spec(*models), *named], ")")
 
 

@@ -16,7 +16,6 @@ import torch
 from autotune.frontend.guard_specs import UNREAD, Assumptions, FunctionSpec, ItemsSpec, ObjectSpec, Spec
 from autotune.frontend.python_state import (
     CONTAINERS,
-    REGISTRIES,
     PythonState,
     compares_identities,
     enclosed_by,
@@ -26,7 +25,7 @@ from autotune.frontend.python_state import (
     words_in,
 )
 from autotune.ir.graph import attribute_path, named_leaves
-from autotune.runtime.guards import ABSENT, HOOKS, has_source, method_of, name_of, outline
+from autotune.runtime.guards import ABSENT, HOOKS, REGISTRIES, has_source, method_of, name_of, outline
 
 # How nn.Module gets from a call to forward. `hooks` stands for these.
 _CALLING = (
@@ -85,7 +84,8 @@ def assumptions_of(
         for name, value in used.items()
         if isinstance(value, type | types.FunctionType) and state.is_users(value) and value is not type(state.model)
     }
-    return Assumptions(model, constants, definitions, conditions)
+    functions = {name: f"ValueGuard({name_of(each)!r})" for name, each in state.functionals.items()}
+    return Assumptions(model, constants, definitions, functions, conditions)
 
 
 class _Describer:

@@ -33,4 +33,5 @@ class Assumptions:
     model: ObjectSpec
     constants: Mapping[str, Spec]  # globals of the problem's file
     definitions: Mapping[str, Spec]  # its functions and classes, which an export need not carry
+    functions: Mapping[str, Spec]  # of torch.nn.functional
     conditions: Mapping[str, str]  # from a sentence to an expression in `self` and the inputs

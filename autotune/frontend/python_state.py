@@ -24,9 +24,8 @@ from autotune.frontend.problem.loaded import PROBLEM_MODULE
 from autotune.ir.graph import attribute_path
 from autotune.ir.nodes import OUR_FOLDER, TORCH_FOLDER, is_models_file
 from autotune.runtime import PLAIN_TENSORS
-from autotune.runtime.guards import ABSENT, name_of, variable
+from autotune.runtime.guards import ABSENT, REGISTRIES, variable
 
-REGISTRIES = ("_modules", "_parameters", "_buffers")
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 # A recurrent layer's cache of its weights, which it renews by itself.
 _DERIVED = ("_flat_weights", "_flat_weight_refs")
@@ -65,6 +64,7 @@ class PythonState(TorchFunctionMode):
         self.model, self._files = model, files
         self.watched: dict[int, Watched] = {}
         self.functions: dict[types.CodeType, dict[str, Any]] = {}  # the user's that ran, with their globals
+        self.functionals: dict[str, Any] = {}  # the functions of torch.nn.functional that were called
         self.settings: dict[str, Any] = {}  # expressions for those of the process that were asked, with the answers
         self.tensor_queries: set[str] = set()  # what Python asked of tensors beyond their shapes and types
         self.weight_queries: set[tuple[int, str]] = set()  # those about the model's tensors, with the id of each
@@ -97,7 +97,7 @@ class PythonState(TorchFunctionMode):
                 self.tensor_queries.add("device.type" if name == "device" and "type" in caller.co_names else name)
                 self.weight_queries.update((id(each), name) for each in args[:1] if type(each) in PLAIN_TENSORS)
             if getattr(torch.nn.functional, name := getattr(func, "__name__", ""), ABSENT) is func:
-                self.settings[f"functional_name({name!r})"] = name_of(func)
+                self.functionals[name] = func
             return func(*args, **(kwargs or {}))
         finally:
             self._record(was_recording)

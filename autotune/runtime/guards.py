@@ -13,7 +13,6 @@ import sys
 import textwrap
 import types
 from collections.abc import Callable, Mapping, Sequence
-from itertools import repeat
 from typing import Any
 
 import torch
@@ -25,6 +24,8 @@ from autotune.runtime import PLAIN_TENSORS
 ABSENT: Any = "(absent)"  # in place of an attribute or a variable that does not exist
 UNREAD: Any = ...  # in place of a guard, where any value will do
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+REGISTRIES = ("_modules", "_parameters", "_buffers")
+MOST_QUICK_CHECKS = 4  # models whose classes differ each get one
 _OF_FUNCTIONS = ("__qualname__", "__defaults__", "__kwdefaults__")
 _GLOBAL_HOOKS = [getattr(sys.modules[torch.nn.Module.__module__], f"_global{name}") for name in HOOKS]
 
@@ -109,33 +110,9 @@ class ObjectGuard(ValueGuard):
     ) -> None:
         self.kind, self.hooks = kind, hooks
         self.methods = {name: each for name, each in (methods or {}).items() if each is not UNREAD}
-        self.parts = {name: each for name, each in attributes.items() if isinstance(each, ValueGuard)}
-        self.data = {name: each for name, each in attributes.items() if name not in self.parts and each is not UNREAD}
-        self._values = list(self.data.values())
-        self._has_variables = any(getattr(method, "variables", None) for method in self.methods.values())
-        self._accepted: list[Any] = []
+        self.attributes = {name: each for name, each in attributes.items() if each is not UNREAD}
 
     def miss(self, value: Any) -> str:
-        if found := self._full_miss(value) if is_dynamo_compiling() else self._quick_miss(value):
-            return found
-        for name, guard in self.parts.items():
-            if found := guard.miss(getattr(value, name, ABSENT)):
-                return f".{name}{found}"
-        return ""
-
-    def _quick_miss(self, value: Any) -> str:
-        """Where the class, its methods and the types of the data are those accepted last, C compares the rest."""
-        kind, data = type(value), [*map(getattr, repeat(value), self.data, repeat(ABSENT))]
-        identities = [kind, *map(type, data), *map(getattr, repeat(kind), self.methods, repeat(ABSENT))]
-        if identities == self._accepted and data == self._values and not self._has_variables:
-            members = getattr(value, "__dict__", {})
-            if members.keys().isdisjoint(self.methods) and (self.hooks is None or not any(map(members.get, HOOKS))):
-                return ""
-        found = self._full_miss(value)
-        self._accepted = [] if found or self.hooks else identities
-        return found
-
-    def _full_miss(self, value: Any) -> str:
         kind = type(value)
         if self.kind is not None and not is_named(kind, self.kind):
             return _instead(f"a {self.kind.rpartition(':')[2]}, as it was tuned", value)
@@ -148,7 +125,7 @@ class ObjectGuard(ValueGuard):
                 return f".{name} to be the method of its class"
             if found := missed(expected, method_of(kind, name)):
                 return f".{name}{found}"
-        for name, expected in self.data.items():
+        for name, expected in self.attributes.items():
             if found := missed(expected, getattr(value, name, ABSENT)):
                 return f".{name}{found}"
         return ""
@@ -157,28 +134,109 @@ class ObjectGuard(ValueGuard):
 class ModelGuard:
     """All that a trace assumed, but for its inputs' shapes.
 
-    `constants` are globals of the export. `conditions` get the model and the inputs, and are named by their keys.
+    `constants` are globals of the export, and `functions` those of torch's functional module, which a library may
+    have patched. `conditions` get the model and the inputs, and are named by their keys.
     """
 
     def __init__(
         self,
         model: ObjectGuard,
         constants: Mapping[str, Any] | None = None,
+        functions: Mapping[str, Any] | None = None,
         conditions: Mapping[str, Callable[..., bool]] | None = None,
     ) -> None:
         self.model, self.constants, self.conditions = model, constants or {}, conditions or {}
+        self.functions = ObjectGuard(None, functions or {})
+        self._quick_checks: list[Callable[..., bool]] = []
 
     def need(self, namespace: Mapping[str, Any], model: Any, *inputs: Any) -> str:
         """What the kernels need and do not find, or ""."""
+        for is_alike in () if is_dynamo_compiling() else self._quick_checks:
+            if is_alike(model, namespace):
+                break
+        else:
+            if found := self._miss(namespace, model):
+                return found
+        for text, holds in self.conditions.items():
+            if not holds(model, *inputs):
+                return text
+        return ""
+
+    def _miss(self, namespace: Mapping[str, Any], model: Any) -> str:
         if found := self.model.miss(model):
             return f"self{found}"
         for name, expected in self.constants.items():
             if found := missed(expected, namespace.get(name, ABSENT)):
                 return f"the global {name}{found}"
-        for text, holds in self.conditions.items():
-            if not holds(model, *inputs):
-                return text
+        if found := self.functions.miss(functional):
+            return f"F{found}"
+        if not is_dynamo_compiling() and len(self._quick_checks) < MOST_QUICK_CHECKS:
+            check = QuickCheck()
+            check.add(self.model, model, "model")
+            check.add(self.functions, functional, "functional")
+            for name, expected in self.constants.items():
+                check.add(expected, namespace.get(name, ABSENT), f"namespace.get({name!r}, ABSENT)")
+            self._quick_checks.append(check.compiled())
         return ""
+
+
+class QuickCheck:
+    """One expression that holds where a model is like one that passed its guards, and holds on to no layer or weight.
+
+    The GPU waits until the first launch, and walking the guards would take longer than all else before it.
+    """
+
+    def __init__(self) -> None:
+        self._tests: list[str] = []
+        self._scope = {"ABSENT": ABSENT, "functional": functional, "missed": missed, "method_of": method_of}
+
+    def compiled(self) -> Any:
+        return eval(f"lambda model, namespace: {' and '.join(self._tests)}", self._scope)
+
+    def add(self, expected: Any, value: Any, path: str) -> None:
+        """Adds the tests of one guard. `path` is the expression that gives the value which passed it."""
+        if expected is UNREAD:
+            return
+        at, tests = f"v{len(self._tests)}", self._tests
+        tests.append(f"type({at} := {path}) is {self._named(type(value))}")
+        items = expected.expected if isinstance(expected, ItemsGuard) else expected
+        if isinstance(expected, ObjectGuard) and not expected.hooks:
+            self._add_object(expected, value, at)
+        elif isinstance(expected, TensorGuard):
+            tests += [f"not {at}.is_nested", f"{at}.shape == {self._named(value.shape)}"]
+            tests += (f"{at}.{name} is {self._named(getattr(value, name))}" for name in ("dtype", "layout"))
+        elif isinstance(items, (list, tuple, dict)):
+            keys = list(items if isinstance(items, dict) else range(len(items)))
+            tests.append(f"[*{at}] == {self._named(keys)}" if isinstance(items, dict) else f"len({at}) == {len(keys)}")
+            for key in keys:
+                self.add(items[key], value[key], f"{at}[{self._named(key)}]")
+        elif type(expected) is ValueGuard and callable(value):
+            tests.append(f"{at} is {self._named(value)}")
+        elif isinstance(expected, ValueGuard) or expected != expected:
+            tests.append(f"not missed({self._named(expected)}, {at})")
+        elif expected is not None:
+            tests.append(f"{at} == {self._named(expected)}")
+
+    def _add_object(self, guard: ObjectGuard, value: Any, at: str) -> None:
+        members, tests = getattr(value, "__dict__", None), self._tests
+        tests += (f"not {at}.{name}" for name in HOOKS if guard.hooks is not None)
+        for name, expected in guard.methods.items():
+            tests += [f"{name!r} not in {at}.__dict__"] * (members is not None)
+            method = getattr(type(value), name, ABSENT)
+            tests.append(f"getattr(type({at}), {name!r}, ABSENT) == {self._named(method)}")
+            if getattr(expected, "variables", None):
+                tests.append(f"not missed({self._named(expected)}, method_of(type({at}), {name!r}))")
+        for name, expected in guard.attributes.items():
+            found, path = getattr(value, name, ABSENT), f"getattr({at}, {name!r}, ABSENT)"
+            for registry in REGISTRIES if isinstance(value, torch.nn.Module) else ():
+                if name in getattr(value, registry) and getattr(value, registry)[name] is found:
+                    tests.append(f"{name!r} not in {at}.__dict__")
+                    path = f"{at}.{registry}.get({name!r}, ABSENT)"  # past nn.Module.__getattr__, which is slow
+            self.add(expected, found, path)
+
+    def _named(self, value: Any) -> str:
+        self._scope[name := f"k{len(self._scope)}"] = value
+        return name
 
 
 def missed(expected: Any, value: Any) -> str:
@@ -189,11 +247,6 @@ def missed(expected: Any, value: Any) -> str:
 
 def has_global_hooks() -> bool:
     return any(_GLOBAL_HOOKS)
-
-
-def functional_name(name: str) -> str:
-    """Which function stands under that name in torch's functional module: a library may have patched it."""
-    return name_of(getattr(functional, name))
 
 
 def method_of(kind: type, name: str) -> Any:

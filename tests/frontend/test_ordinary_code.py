@@ -110,7 +110,7 @@ def test_inputs_may_be_lists_and_dicts_of_tensors(device):
 
 
 def test_such_inputs_are_searched_gated_and_exported(tmp_path, device):
-    problem, options = tmp_path / "p.py", autotune.Options(device=device)
+    problem, options = tmp_path / "p.py", autotune.Options(device=device, library=False)
     problem.write_text(problem_text(*NESTED))
     assert autotune.search(problem, trials=1, study=tmp_path / "p.db", options=options)["best"]
     for kind in ("submission", "module"):

@@ -32,7 +32,7 @@ NORMED_EPILOGUE = problem_of(
 TRANSPOSED = problem_of("self.f(x)", "torch.rand(2, 40, 9, 12)", "self.f = nn.ConvTranspose2d(40, 16, 3, stride=2)")
 LINEAR = problem_of("self.f(x).relu()", "torch.rand(1024, 2048)", "self.f = nn.Linear(2048, 4096)")
 VIEWED = problem_of(
-    "self.f(x.permute(0, 3, 1, 2))", "torch.rand(2, 30, 32, 8)", "self.f = nn.Conv2d(8, 32, 3, padding=1)"
+    "self.f(x.permute(0, 3, 1, 2))", "torch.rand(2, 30, 32, 4)", "self.f = nn.Conv2d(4, 32, 3, padding=1)"
 )
 HEADS = problem_of(
     "self.f(x).view(-1, 197, 12, 64).transpose(1, 2).contiguous()",

@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import gc
 import math
 import re
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -464,3 +466,15 @@ def test_a_flag_of_a_backend_that_forward_reads():
         assert_loud("cudnn_benchmark", *models, *inputs)
     finally:
         torch.backends.cudnn.benchmark = False
+
+
+def test_a_model_that_has_passed_is_checked_the_quick_way_and_is_not_kept_alive(both, monkeypatch):
+    submission = both.models()[1]
+    submission(*both.inputs)
+    guard = type(submission).forward.__globals__["GUARDS"][True]
+    monkeypatch.setattr(guard, "_miss", lambda *_: pytest.fail("the guards were walked again"))
+    both.models()[1](*both.inputs)
+    weight = weakref.ref(submission.conv.weight)
+    del submission
+    gc.collect()
+    assert weight() is None
