@@ -109,8 +109,9 @@ def test_inputs_may_be_lists_and_dicts_of_tensors(device):
         assert_loud("pair" if len(other[0]) > 2 else "extra", *both.models(), *other)
 
 
-def test_such_inputs_are_searched_gated_and_exported(tmp_path, device):
-    problem, options = tmp_path / "p.py", autotune.Options(device=device, library=False)
+def test_such_inputs_are_searched_gated_and_exported(tmp_path):
+    """On the host, as on a GPU so small a model may lose to PyTorch."""
+    problem, options = tmp_path / "p.py", autotune.Options(device="cpu")
     problem.write_text(problem_text(*NESTED))
     assert autotune.search(problem, trials=1, study=tmp_path / "p.db", options=options)["best"]
     for kind in ("submission", "module"):
