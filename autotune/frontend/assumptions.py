@@ -187,7 +187,6 @@ class _Describer:
             listed = f"[hook for name in HOOKS for hook in getattr({path}, name).values()]"
             found = [hook for name in HOOKS for hook in members[name].values()]
             hooks = [self.spec(hook, f"{listed}[{at}]") for at, hook in enumerate(found)]
-            self.conditions["no global hook on modules, as its kernels call no layer"] = "not has_global_hooks()"
         name = kind.__name__ if self._state.is_users(kind) else name_of(kind)
         return ObjectSpec(None if is_model else name, attributes, methods, hooks)
 

@@ -117,6 +117,8 @@ class ObjectGuard(ValueGuard):
         if self.kind is not None and not is_named(kind, self.kind):
             return _instead(f"a {self.kind.rpartition(':')[2]}, as it was tuned", value)
         if self.hooks is not None:
+            if any(_GLOBAL_HOOKS):
+                return " to be called without a global hook on modules, as the kernels call no layer"
             hooks = [hook for name in HOOKS for hook in getattr(value, name).values()]
             if ItemsGuard(self.hooks).miss(hooks):
                 return " to have only the hooks that it was tuned with" if self.hooks else " to be without hooks"
@@ -189,9 +191,10 @@ class QuickCheck:
     def __init__(self) -> None:
         self._tests: list[str] = []
         self._scope = {"ABSENT": ABSENT, "functional": functional, "missed": missed, "method_of": method_of}
+        self._scope["global_hooks"] = _GLOBAL_HOOKS
 
     def compiled(self) -> Any:
-        return eval(f"lambda model, namespace: {' and '.join(self._tests)}", self._scope)
+        return eval(f"lambda model, namespace: {' and '.join(dict.fromkeys(self._tests))}", self._scope)
 
     def add(self, expected: Any, value: Any, path: str) -> None:
         """Adds the tests of one guard. `path` is the expression that gives the value which passed it."""
@@ -219,7 +222,8 @@ class QuickCheck:
 
     def _add_object(self, guard: ObjectGuard, value: Any, at: str) -> None:
         members, tests = getattr(value, "__dict__", None), self._tests
-        tests += (f"not {at}.{name}" for name in HOOKS if guard.hooks is not None)
+        if guard.hooks is not None:
+            tests += [*(f"not {at}.{name}" for name in HOOKS), "not any(global_hooks)"]
         for name, expected in guard.methods.items():
             tests += [f"{name!r} not in {at}.__dict__"] * (members is not None)
             method = getattr(type(value), name, ABSENT)
@@ -243,10 +247,6 @@ def missed(expected: Any, value: Any) -> str:
     if isinstance(expected, ValueGuard):
         return expected.miss(value)
     return "" if expected is UNREAD or _is_same_data(expected, value) else _instead(repr(expected), value)
-
-
-def has_global_hooks() -> bool:
-    return any(_GLOBAL_HOOKS)
 
 
 def method_of(kind: type, name: str) -> Any:

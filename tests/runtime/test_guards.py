@@ -204,8 +204,9 @@ def test_what_the_kernels_still_compute_is_taken(both, edit):
 
 
 def test_a_global_hook(both):
+    models = both.models(lambda model: model(*both.inputs))
     with torch.nn.modules.module.register_module_forward_hook(lambda layer, x, y: y * 2):
-        assert_loud("global hook", *both.models(), *both.inputs)
+        assert_loud("global hook", *models, *both.inputs)
 
 
 def test_a_patched_class(both, monkeypatch):
@@ -216,8 +217,9 @@ def test_a_patched_class(both, monkeypatch):
 
 @pytest.mark.parametrize("name", ["gelu", "prelu"])
 def test_a_patched_function(both, monkeypatch, name):
+    models = both.models(lambda model: model(*both.inputs))
     monkeypatch.setattr(nn.functional, name, lambda x, *args, **kwargs: x * 2)
-    assert_loud(name, *both.models(), *both.inputs)
+    assert_loud(name, *models, *both.inputs)
 
 
 @pytest.mark.parametrize("name", ["GAIN", "OFFSET"])
