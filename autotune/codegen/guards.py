@@ -1,7 +1,7 @@
 """The source of an export's guards: one table for train() and eval(), which differ in few places."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +14,10 @@ WIDTH = 100  # of what stays on one line
 _GLOBAL = re.compile(r"(globals\(\)\[|name=)'(\w+)'")  # as a condition names one
 
 
-def guard_source(plan: Plan, training: Cover, evaluating: Cover, code: UserCode) -> str | None:
-    """An expression in `training` for a ModelGuard. None where the traces read nothing."""
+def guard_source(
+    plan: Plan, training: Cover, evaluating: Cover, code: UserCode, weights: Sequence[Iterable[str]] = ((), ())
+) -> str:
+    """An expression in `training` for a ModelGuard. `weights` has the paths of those that it fetches in each mode."""
     writer, (first, second) = _Writer(code), (plan.forward_of(each).assumptions for each in (training, evaluating))
 
     def as_exported(model: ObjectSpec) -> ObjectSpec:
@@ -37,14 +39,14 @@ def guard_source(plan: Plan, training: Cover, evaluating: Cover, code: UserCode)
         return writer.renamed({**assumed.constants, **carried})
 
     models = as_exported(first.model), as_exported(second.model)
-    constants = writer.table(variables(first), variables(second))
-    tests = writer.table(conditions(first), conditions(second), missing="lambda *_: True")
-    functions = writer.table(first.functions, second.functions)
-    if constants == functions == tests == "{}" and not any(model.attributes or model.methods for model in models):
-        return None
-    tables = {"constants": constants, "functions": functions, "conditions": tests}
-    named = (f"{name}={table}" for name, table in tables.items() if table != "{}")
-    return _bracketed("ModelGuard(", [writer.spec(*models), *named], ")")
+    tables = {
+        "constants": writer.table(variables(first), variables(second)),
+        "libraries": writer.table(first.libraries, second.libraries),
+        "conditions": writer.table(conditions(first), conditions(second), missing="lambda *_: True"),
+    }
+    tables["weights"] = writer.spec(*(_bracketed("[", map(repr, paths), "]") for paths in weights))
+    named = (f"{name}={table}" for name, table in tables.items() if table not in ("{}", "[]"))
+    return _bracketed("ModelGuard(", ["globals()", writer.spec(*models), *named], ")")
 
 
 class _Writer:
@@ -75,10 +77,15 @@ class _Writer:
         parts = [repr(self._code.renamed.get(first.kind or "", first.kind))]
         parts.append(self.table(self._attributes(first), self._attributes(second)))
         if first.methods or second.methods:
-            parts.append(f"methods={self.table(first.methods, second.methods)}")
+            parts.append(f"methods={self.table(self._methods(first), self._methods(second))}")
         if first.hooks is not None:
             parts.append(_bracketed("hooks=[", (self.spec(hook, hook) for hook in first.hooks), "]"))
         return _bracketed("ObjectGuard(", parts, ")")
+
+    def _methods(self, spec: ObjectSpec) -> Mapping[str, Spec]:
+        """A spec's methods. Those of a base class have its name, which the export may change."""
+        parts = ((*name.rpartition("."), method) for name, method in spec.methods.items())
+        return {self._code.renamed.get(base, base) + dot + name: method for base, dot, name, method in parts}
 
     def _attributes(self, spec: ObjectSpec) -> Mapping[str, Spec]:
         """A spec's attributes. A class that the export renames has its new name among them."""

@@ -1,10 +1,11 @@
 """The source by which a submission gives its results PyTorch's strides."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from autotune.codegen.python import function, literal, step_lines
+from autotune.codegen.python import function, literal, local_names, step_lines
 from autotune.fusion.cover import Cover
-from autotune.ir.graph import DEVICE, Code, Graph, Op, identifier, values_in
+from autotune.ir.graph import DEVICE, Code, Graph, Op, values_in
 from autotune.ir.pointwise import expression
 from autotune.ir.sizes import Expression
 
@@ -36,7 +37,7 @@ def keeps_contiguous(cover: Cover) -> bool:
 def layouts_source(cover: Cover, name: str) -> str:
     """Defines the Layouts of that name, with the model as PyTorch's operations."""
     graph = cover.graph
-    names = {value.name: identifier(value.name) for value in graph.externals}
+    names = local_names(graph, (value.name for value in graph.externals))
     lines = [
         f"{size} = {names[value.name]}.shape[{dim}]"
         for value in values_in(graph.inputs)
@@ -59,9 +60,12 @@ def layouts_source(cover: Cover, name: str) -> str:
     return f"{definition}\n\n{name} = Layouts({name.lower()}_in_pytorch, keeps_contiguous={keeps_contiguous(cover)})\n"
 
 
-def layout_lines(graph: Graph, name: str) -> list[str]:
+def layout_lines(graph: Graph, name: str, rename: Mapping[str, str]) -> list[str]:
     """The lines that leave the graph's tensors in `results`."""
     externals = graph.externals
-    strides = [*(f"{value.name}.stride()" for value in externals if len(value.shape) > 1), *graph.sizes]
-    arguments = literal([*values_in(graph.outputs)]), literal((*map(Code, strides),)), f"lambda: {literal(externals)}"
-    return [f"results = {name}.of_results({', '.join(arguments)})"]
+    strides = [*(f"{literal(value, rename)}.stride()" for value in externals if len(value.shape) > 1), *graph.sizes]
+    return [
+        f"results = {literal([*values_in(graph.outputs)], rename)}",
+        f"if (_strides := {literal((*map(Code, strides),))}) not in {name}.need_nothing:",
+        f"    results = {name}.of_results(results, _strides, {literal(externals, rename)})",
+    ]

@@ -11,6 +11,7 @@ from autotune.codegen.program import Program, by_mode, in_mode_order, runtime_so
 from autotune.codegen.python import function, input_lines, literal
 from autotune.codegen.submission import NEEDS
 from autotune.codegen.user_code import UserCode
+from autotune.codegen.views import RESHAPES_IN_PLACE, shared_results
 from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.frontend.plan import Forward
@@ -18,7 +19,6 @@ from autotune.fusion.cover import Cover
 from autotune.ir.graph import Code, Graph, Value, map_leaves, values_in
 from autotune.ir.sizes import Function, Size
 
-_RESHAPES = "t transpose swapaxes swapdims squeeze unsqueeze as_strided resize resize_as set"
 _OPENING = f"""\
 # A PyTorch module, written by autotune. {NEEDS}
 #
@@ -56,14 +56,14 @@ def module_text(program: Program, header: str = "") -> str:
     kernels = f"{program.kernels_source()}\n\n{function('run_kernels', ['self', *graphs[0].inputs], by_mode(*bodies))}"
     taken = program.global_names | {"run_kernels", "OPERATOR", "ModelNew", "guards"}
     code = UserCode(plan, taken, as_model_new=False)
-    guards = guard_source(plan, covers[0], covers[1], code) or "ModelGuard(ObjectGuard(None, {}))"
+    guards = guard_source(plan, covers[0], covers[1], code)
     sections = [kernels, code.text(), "def guards(training):\n" + textwrap.indent(f"return {guards}\n", "    ")]
 
     name = re.sub(r"\W", "_", f"tuned_{plan.problem.path.stem[:40]}", flags=re.ASCII)
     weights = dict.fromkeys(
         graph.state[it.name] for graph in graphs for it in graph.externals if it.name in graph.state
     )
-    lines = [f"'{name}_{digest(sections)[:8]}',", "Model,", "get_init_inputs,", "run_kernels,", "globals(),"]
+    lines = [f"'{name}_{digest(sections)[:8]}',", "Model,", "get_init_inputs,", "run_kernels,"]
     lines += ["devices=list(PRELUDES),", f"weights={list(weights)},"]
     for keyword, cover in zip(("training", "evaluating"), covers, strict=True):
         lines += [f"{keyword}=Mode(", *(f"    {line}" for line in _mode(cover, plan.forward_of(cover), code)), "),"]
@@ -76,7 +76,7 @@ def _require_operator(graph: Graph) -> None:
     if any(value.dtype is None for value in values_in(graph.outputs)):
         raise InputError("An operator must know the shapes of its results, and here one depends on the inputs' values.")
     for op in graph.ops:
-        if op.mutates and op.name in _RESHAPES.split() and op.operands[0].name in graph.written:
+        if op.mutates and op.name in RESHAPES_IN_PLACE and op.operands[0].name in graph.written:
             raise InputError(f"An operator cannot reshape {op.operands[0].name} in place, as {op.name}_() does.")
 
 
@@ -91,6 +91,9 @@ def _mode(cover: Cover, forward: Forward, code: UserCode) -> Iterator[str]:
     tensors = (path for path, each in zip(returned.paths, graph.outputs, strict=False) if isinstance(each, Value))
     yield f"split=lambda result: [{', '.join(tensors)}],"
     yield f"keeps_contiguous={keeps_contiguous(cover)},"
+    if shared := shared_results(graph):
+        parameters = ", ".join(["self", "_leaves", "_device", *graph.inputs, *graph.sizes])
+        yield f"views=lambda {parameters}: {literal({at: Code(source) for at, source in shared.items()})},"
     if graph.conditions:
         yield f"conditions={of_sizes} {Function('and', graph.conditions)},"
     if forward.other_mode:

@@ -19,7 +19,13 @@ from autotune.ir.graph import DEVICE, values_in
 from autotune.kernels.families import architectures, space_of
 
 _RUNTIME = Path(__file__).parents[1] / "runtime"
-_USES = {"guards": "Guard(", "layouts": "Layouts(|dense_strides(", "helpers": "HelperModules(", "operator": "Operator("}
+_USES = {
+    "guards": "Guard(",
+    "model_guard": "Guard(",
+    "layouts": "Layouts(|dense_strides(",
+    "helpers": "HelperModules(",
+    "operator": "Operator(",
+}
 
 
 @dataclass(frozen=True)
@@ -58,9 +64,15 @@ class Program:
             ]
         )
 
-    def step_lines(self, cover: Cover) -> list[str]:
+    def weights(self, cover: Cover) -> dict[str, str]:
+        """The model's tensors that go straight to a kernel, from their names to their paths."""
+        keys, state = {kernel.stage.key for kernel in self.kernels}, cover.graph.state
+        operands = (value.name for stage in cover.stages if stage.key in keys for value in stage.inputs.values())
+        return {name: state[name] for name in operands if name in state}
+
+    def step_lines(self, cover: Cover, rename: Mapping[str, str] | None = None) -> list[str]:
         functions = {kernel.stage.key: kernel.function for kernel in self.kernels}
-        lines = step_lines(cover.steps, functions, keep=list(values_in(cover.graph.outputs)))
+        lines = step_lines(cover.steps, functions, keep=list(values_in(cover.graph.outputs)), rename=rename)
         convolutions = {stage.key for stage in cover.stages if stage.layer not in (None, PRODUCTS)}
         arithmetics = (str(each.config.get("ARITHMETIC")) for each in self.kernels if each.stage.key in convolutions)
         # Products round to TF32 only where the user asked for it, but convolutions follow a default that may change.

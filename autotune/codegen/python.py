@@ -6,7 +6,7 @@ from typing import Any
 
 from autotune.codegen.cuda import Candidate
 from autotune.fusion.stage import Stage
-from autotune.ir.graph import DEVICE, Code, Graph, Op, Value, values_in
+from autotune.ir.graph import DEVICE, Code, Graph, Op, Value, identifier, values_in
 from autotune.ir.sizes import Expression, times
 
 _ANY_STRIDES = {"aten.view.default": "aten.reshape.default", "aten.view_as.default": "aten.reshape_as.default"}
@@ -24,7 +24,9 @@ def launch_code(candidate: Candidate, runs_on: Sequence[tuple[int, int | None]] 
         *operands,
         *(f"{name} = {allocation(value)}" for name, value in stage.outputs.items()),
         f"{kernel}.launch({', '.join([DEVICE.text, *pointers, *map(str, stage.sizes.values()), *stage.flags])})",
-        "return " + ", ".join(f"forward_only({', '.join([name, *stage.inputs])})" for name in stage.outputs),
+        "if torch.is_grad_enabled():",
+        *(f"    {name} = forward_only({', '.join([name, *stage.inputs])})" for name in stage.outputs),
+        f"return {', '.join(stage.outputs)}",
     ]
     definition = function(candidate.function, call_parameters(stage), lines)
     limits = f", runs_on={list(runs_on)}" if runs_on else ""
@@ -41,6 +43,18 @@ def input_lines(graph: Graph) -> list[str]:
         lines.append(f"[{', '.join(names)}] = {call}" if len(fixed) < len(names) else call)
     lines += [f"require({condition}, 'sizes with {condition}')" for condition in graph.conditions]
     return [*lines, f"{DEVICE.text} = {graph.device_input.name}.device"]
+
+
+def local_names(graph: Graph, expressions: Iterable[str]) -> dict[str, str]:
+    """A variable for each of those inputs and weights. `a.b_c` and `a_b.c` get two."""
+    names, taken = {}, {*graph.inputs, *graph.sizes, *(op.result.name for op in (*graph.ops, *graph.as_traced.ops))}
+    for expression in expressions:
+        name = expression if expression in graph.inputs else identifier(expression)
+        while name in taken and name != expression:
+            name += "_"
+        taken.add(name)
+        names[expression] = name
+    return names
 
 
 def values_check(compiled_in: Mapping[str, Any]) -> list[str]:
@@ -62,11 +76,11 @@ def step_lines(
     calls: list[tuple[list[Value], str, list[Value]]] = []
     for step in steps:
         if isinstance(step, Stage) and step.key in kernels:
-            call = f"{kernels[step.key]}({', '.join(call_arguments(step))})"
+            call = f"{kernels[step.key]}({', '.join(call_arguments(step, rename))})"
             calls.append((list(step.outputs.values()), call, list(step.inputs.values())))
         else:
             ops = step.ops if isinstance(step, Stage) else [step]
-            calls += [([op.result], _call(op, rename or {}), op.operands) for op in ops]
+            calls += [([op.result], call_of(op, rename or {}), op.operands) for op in ops]
 
     # Each intermediate goes as soon as it can, as it would in the original forward.
     last_use: dict[str, int] = {}
@@ -94,10 +108,7 @@ def literal(value: Any, rename: Mapping[str, str] | None = None) -> str:
     if isinstance(value, Value):
         return (rename or {}).get(value.name, value.name)
     if isinstance(value, Code):
-        text = value.text
-        for name, new in (rename or {}).items():
-            text = text.replace(name, new) if name.startswith(("self.", "getattr(")) else text
-        return text
+        return value.text.replace(value.tensor, (rename or {}).get(value.tensor, value.tensor))
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {literal(item, rename)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
@@ -120,7 +131,7 @@ def _as_lists(value: Any) -> Any:
     return Code("...") if isinstance(value, Value) else value
 
 
-def _call(op: Op, rename: Mapping[str, str]) -> str:
+def call_of(op: Op, rename: Mapping[str, str]) -> str:
     texts = [literal(value, rename) for value in op.arguments.values()]
     keywords = [
         f"{name}={text}"
@@ -137,10 +148,10 @@ def call_parameters(stage: Stage) -> list[str]:
     return [DEVICE.text, *stage.inputs, *stage.symbols, *stage.flags]
 
 
-def call_arguments(stage: Stage) -> list[str]:
+def call_arguments(stage: Stage, rename: Mapping[str, str] | None = None) -> list[str]:
     return [
         DEVICE.text,
-        *(value.name for value in stage.inputs.values()),
+        *(literal(value, rename) for value in stage.inputs.values()),
         *stage.symbols,
         *map(str, stage.flags.values()),
     ]

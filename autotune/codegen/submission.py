@@ -1,5 +1,6 @@
 """A Program as a KernelBench submission."""
 
+import ast
 import functools
 import re
 import textwrap
@@ -8,7 +9,7 @@ from collections.abc import Callable, Sequence
 from autotune.codegen.guards import guard_source
 from autotune.codegen.layouts import has_layouts, layout_lines, layouts_source
 from autotune.codegen.program import Program, by_mode, in_mode_order, indented, runtime_source
-from autotune.codegen.python import function, input_lines, literal
+from autotune.codegen.python import function, input_lines, literal, local_names
 from autotune.codegen.user_code import UserCode
 from autotune.fusion.cover import Cover
 from autotune.ir.graph import DEVICE, Graph, Value, attribute_path
@@ -62,19 +63,22 @@ class _ForwardWriter:
 
     def both_modes(self, covers: Sequence[Cover]) -> list[str]:
         training, evaluating = in_mode_order(covers)
-        check = []
-        if source := guard_source(self._program.plan, training, evaluating, self.code):
-            name = self._table("GUARDS", functools.partial(_guards_definition, source))
-            given = ", ".join(["globals()", "self", *training.graph.inputs])
-            check = [f"if unmet := {name}[self.training].need({given}):", "    require(False, unmet)"]
-        return by_mode(self._lines(training, check), self._lines(evaluating, check))
+        weights = [self._program.weights(each).values() for each in (training, evaluating)]
+        source = guard_source(self._program.plan, training, evaluating, self.code, weights)
+        guards = self._table("GUARDS", functools.partial(_guards_definition, source))
+        guards += "[self.training]" * _is_modal(source)
+        return by_mode(self._lines(training, guards), self._lines(evaluating, guards))
 
-    def _lines(self, cover: Cover, check: Sequence[str]) -> list[str]:
+    def _lines(self, cover: Cover, guards: str) -> list[str]:
         graph, forward = cover.graph, self._program.plan.forward_of(cover)
-        lines = [*input_lines(graph), f"require_eager_call({DEVICE.text})", *check, *self._program.step_lines(cover)]
-        leaves = list(map(literal, graph.outputs))
+        weights = local_names(graph, self._program.weights(cover))
+        check = f"{guards}.checked({', '.join(['self', *graph.inputs])})"
+        lines = [*input_lines(graph), f"require_eager_call({DEVICE.text})"]
+        lines += [f"[{', '.join(weights.values())}] = {check}" if weights else check]
+        lines += self._program.step_lines(cover, weights)
+        leaves = [literal(output, weights) for output in graph.outputs]
         if has_layouts(graph):
-            lines += layout_lines(graph, self._table("LAYOUTS", lambda name: layouts_source(cover, name)))
+            lines += layout_lines(graph, self._table("LAYOUTS", lambda name: layouts_source(cover, name)), weights)
             positions = (at for at, output in enumerate(graph.outputs) if isinstance(output, Value))
             for number, position in enumerate(positions):
                 leaves[position] = f"results[{number}]"
@@ -93,7 +97,13 @@ class _ForwardWriter:
         return next(name for name in names if self.tables.setdefault(name, definition(name)) == definition(name))
 
 
+def _is_modal(source: str) -> bool:
+    return any(isinstance(node, ast.Name) and node.id == "training" for node in ast.walk(ast.parse(source)))
+
+
 def _guards_definition(source: str, name: str) -> str:
+    if not _is_modal(source):
+        return f"{name} = {source}\n"
     made = function(name.lower(), ["training"], f"return {source}".split("\n"))
     return f"{made}\n\n{name} = {{mode: {name.lower()}(mode) for mode in (True, False)}}\n"
 

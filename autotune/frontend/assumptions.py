@@ -7,13 +7,15 @@ import inspect
 import itertools
 import logging
 import math
+import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from autotune.frontend.guard_specs import UNREAD, Assumptions, FunctionSpec, ItemsSpec, ObjectSpec, Spec
+from autotune.frontend.libraries import named_in, names_of
 from autotune.frontend.python_state import (
     CONTAINERS,
     PythonState,
@@ -25,7 +27,17 @@ from autotune.frontend.python_state import (
     words_in,
 )
 from autotune.ir.graph import attribute_path, named_leaves
-from autotune.runtime.guards import ABSENT, HOOKS, REGISTRIES, has_source, method_of, name_of, outline
+from autotune.runtime.guards import (
+    ABSENT,
+    HOOKS,
+    REGISTRIES,
+    has_source,
+    method_of,
+    module_of,
+    name_of,
+    origin,
+    outline,
+)
 
 # How nn.Module gets from a call to forward. `hooks` stands for these.
 _CALLING = (
@@ -65,6 +77,7 @@ def assumptions_of(
     conditions |= {f"{asked} to be {answer}": f"{asked} == {_data(answer)}" for asked, answer in state.settings.items()}
     tensors = {name: value for name, value in named_leaves(inputs) if isinstance(value, torch.Tensor)}
     for name, tensor in tensors.items():
+        conditions |= _still_lacking(name, state.lacking[None])
         if state.tensor_queries & _ABOUT_STRIDES:
             order = tensor.dim_order()
             text = f"{name} to be laid out as it was tuned, as forward asks for strides"
@@ -80,12 +93,24 @@ def assumptions_of(
         conditions[text] = f"{first}.device.type == {device_type!r}"
     describer.conditions = {}  # they would name what an export may lack
     definitions = {
-        name: describer.spec(value, name)
+        name: describer.spec(value, name) if state.is_users(value) else f"LibraryGuard({origin(value)!r})"
         for name, value in used.items()
-        if isinstance(value, type | types.FunctionType) and state.is_users(value) and value is not type(state.model)
+        if _is_code(value) and not isinstance(value, types.ModuleType) and value is not type(state.model)
     }
-    functions = {name: f"ValueGuard({name_of(each)!r})" for name, each in state.functionals.items()}
-    return Assumptions(model, constants, definitions, functions, conditions)
+    return Assumptions(model, constants, definitions, _libraries(state), conditions)
+
+
+def _libraries(state: PythonState) -> dict[str, Spec]:
+    named = [*itertools.starmap(named_in, state.functions.items()), *map(names_of, state.operations)]
+    specs: dict[str, Spec] = {}
+    for name, value in itertools.chain(*named):
+        if state.is_users(sys.modules[module_of(name)]) or state.is_users(value) or isinstance(value, torch.dtype):
+            continue
+        if callable(value) and not origin(value).startswith("autotune:"):
+            specs[name] = f"LibraryGuard({origin(value)!r})"
+        elif data := _data(value):
+            specs[name] = data
+    return specs
 
 
 class _Describer:
@@ -95,9 +120,18 @@ class _Describer:
         self.conditions: dict[str, str] = {}
         # Reads of a class, a function, a tensor or a container cannot be watched. So each name in the code counts.
         self._mentioned = {name for code in state.functions for name in (*code.co_names, *words_in(code))}
+        probing = (code for code in state.functions if {"getattr", "hasattr"} & {*code.co_names})
+        self._probed = sorted({word for code in probing for word in words_in(code)})
+
+    def _absent_from(self, owner: Any) -> list[str]:
+        return [name for name in self._probed if not hasattr(owner, name)]
 
     def spec(self, value: Any, path: str) -> Spec:
         if isinstance(value, (torch.Tensor, types.FunctionType, *CONTAINERS)):
+            if isinstance(value, torch.Tensor):
+                self.conditions |= _still_lacking(path, self._state.lacking[id(value)])
+            elif hasattr(value, "__dict__") and not path.startswith("method_of("):
+                self.conditions |= _still_lacking(path, self._absent_from(value))
             for name, data in self._mentioned_data(getattr(value, "__dict__", {})).items():
                 there = attribute_path(name, path)
                 self.conditions[f"{there} to be {data}"] = f"not missed({data}, getattr({path}, {name!r}, ABSENT))"
@@ -135,6 +169,9 @@ class _Describer:
                 if (id(value), query) in self._state.weight_queries:
                     answer = eval(f"value{question}")
                     self.conditions[f"{path}{question} to be {answer}"] = f"({path}{question}) == {answer}"
+            if "Parameter" in self._mentioned and "isinstance" in self._mentioned:
+                test = f"isinstance({path}, PLAIN_TENSORS[1]) is {isinstance(value, torch.nn.Parameter)}"
+                self.conditions[f"{path} to be a {type(value).__name__}, as forward may ask"] = test
             return f"TensorGuard({', '.join(map(str, (value.dtype, *value.shape)))})"
         if isinstance(value, types.FunctionType):
             return self._function(value, path)
@@ -150,7 +187,8 @@ class _Describer:
                 and inspect.isfunction(function)
                 and value is not type(self._state.model)  # a submission has other methods
             }
-            return ObjectSpec(None, {"__name__": repr(value.__name__), **self._mentioned_data(members), **functions})
+            data = dict.fromkeys(self._absent_from(value), "ABSENT") | self._mentioned_data(members)
+            return ObjectSpec(None, {"__name__": repr(value.__name__), **data, **functions})
         return self.object(value, path)
 
     def _class_members(self, kind: type) -> dict[str, Any]:
@@ -180,6 +218,9 @@ class _Describer:
                 methods[name] = self.spec(member.fget, f"method_of(type({path}), {name!r})")
             else:
                 attributes[name] = self.spec(getattr(value, name, ABSENT), there)
+        for base, name in watched.inherited if watched else ():
+            name = f"{self._name_of(base)}.{name}"
+            methods[name] = self.spec(method_of(kind, name), f"method_of(type({path}), {name!r})")
         shared = self._mentioned_data(self._class_members(kind))  # as in `type(self).scale`
         attributes |= {name: text for name, text in shared.items() if name not in members}
         hooks = None
@@ -187,8 +228,10 @@ class _Describer:
             listed = f"[hook for name in HOOKS for hook in getattr({path}, name).values()]"
             found = [hook for name in HOOKS for hook in members[name].values()]
             hooks = [self.spec(hook, f"{listed}[{at}]") for at, hook in enumerate(found)]
-        name = kind.__name__ if self._state.is_users(kind) else name_of(kind)
-        return ObjectSpec(None if is_model else name, attributes, methods, hooks)
+        return ObjectSpec(None if is_model else self._name_of(kind), attributes, methods, hooks)
+
+    def _name_of(self, kind: type) -> str:
+        return kind.__name__ if self._state.is_users(kind) else name_of(kind)
 
     def _function(self, function: types.FunctionType, path: str) -> FunctionSpec:
         variables, is_users = enclosed_by(function), self._state.is_users(function)
@@ -202,6 +245,10 @@ class _Describer:
         if not is_users:
             return FunctionSpec(None, {"__qualname__": repr(function.__qualname__), **specs})
         return FunctionSpec(_source_of(function, self._sources[function.__code__.co_filename]), specs)
+
+
+def _still_lacking(path: str, names: Iterable[str]) -> dict[str, str]:
+    return {f"{path} to have no {name}": f"not hasattr({path}, {name!r})" for name in sorted(names)}
 
 
 def _source_of(function: types.FunctionType, tree: ast.Module) -> str:

@@ -33,5 +33,5 @@ class Assumptions:
     model: ObjectSpec
     constants: Mapping[str, Spec]  # globals of the problem's file
     definitions: Mapping[str, Spec]  # its functions and classes, which an export need not carry
-    functions: Mapping[str, Spec]  # of torch.nn.functional
+    libraries: Mapping[str, Spec]  # what it took from other modules
     conditions: Mapping[str, str]  # from a sentence to an expression in `self` and the inputs

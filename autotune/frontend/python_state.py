@@ -21,10 +21,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from autotune.frontend.problem.loaded import PROBLEM_MODULE
-from autotune.ir.graph import attribute_path
+from autotune.ir.graph import attribute_path, leaves_of
 from autotune.ir.nodes import OUR_FOLDER, TORCH_FOLDER, is_models_file
 from autotune.runtime import PLAIN_TENSORS
-from autotune.runtime.guards import ABSENT, REGISTRIES, variable
+from autotune.runtime.guards import ABSENT, REGISTRIES, method_of, variable
 
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 # A recurrent layer's cache of its weights, which it renews by itself.
@@ -47,6 +47,9 @@ class Watched:
     path: str  # by which it was first reached
     before: Mapping[Any, Any]
     read: dict[str, None] = field(default_factory=dict)  # attributes, while they still had their old values
+    inherited: dict[tuple[type, str], None] = field(
+        default_factory=dict
+    )  # overridden methods that ran, with their class
 
 
 @dataclass(frozen=True)
@@ -64,10 +67,12 @@ class PythonState(TorchFunctionMode):
         self.model, self._files = model, files
         self.watched: dict[int, Watched] = {}
         self.functions: dict[types.CodeType, dict[str, Any]] = {}  # the user's that ran, with their globals
-        self.functionals: dict[str, Any] = {}  # the functions of torch.nn.functional that were called
+        self.operations: dict[Any, None] = {}  # PyTorch's functions that were called
         self.settings: dict[str, Any] = {}  # expressions for those of the process that were asked, with the answers
         self.tensor_queries: set[str] = set()  # what Python asked of tensors beyond their shapes and types
         self.weight_queries: set[tuple[int, str]] = set()  # those about the model's tensors, with the id of each
+        # The attributes that tensors did not have when asked: the model's by their id, and all others under None.
+        self.lacking: dict[int | None, set[str]] = collections.defaultdict(set)
         self._patched: dict[type, Any] = {}
         self._is_recording = False
         self._chance: list[str] = []
@@ -76,12 +81,14 @@ class PythonState(TorchFunctionMode):
         self._watch(self.model, "self")
         self._generators, self._profiler = _generators(), sys.getprofile()
         TorchFunctionMode.__enter__(self)
+        torch.Tensor.__getattr__ = lambda tensor, name: self._on_missing(tensor, name)  # type: ignore[attr-defined]
         self._record(True)
         return self
 
     def __exit__(self, *details: Any) -> None:
         self._record(False)
         TorchFunctionMode.__exit__(self, *details)
+        del torch.Tensor.__getattr__  # type: ignore[attr-defined]
         for kind, original in self._patched.items():
             _restore(kind, "__getattribute__", original)
         if details[0]:  # the model may be traced again, at other sizes
@@ -96,9 +103,11 @@ class PythonState(TorchFunctionMode):
                 name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
                 self.tensor_queries.add("device.type" if name == "device" and "type" in caller.co_names else name)
                 self.weight_queries.update((id(each), name) for each in args[:1] if type(each) in PLAIN_TENSORS)
-            if getattr(torch.nn.functional, name := getattr(func, "__name__", ""), ABSENT) is func:
-                self.functionals[name] = func
-            return func(*args, **(kwargs or {}))
+            self.operations[func] = None
+            result = func(*args, **(kwargs or {}))
+            if _has_default_dtype(result, func, [args, kwargs]):
+                self.settings["torch.get_default_dtype()"] = result.dtype
+            return result
         finally:
             self._record(was_recording)
 
@@ -189,8 +198,15 @@ class PythonState(TorchFunctionMode):
                 if member not in REGISTRIES:
                     self._watch(getattr(type(owner), member, None) if value is ABSENT else value, _path(each, member))
 
+    def _on_missing(self, tensor: torch.Tensor, name: str) -> Any:
+        if self._is_recording and is_models_file(sys._getframe(2).f_code.co_filename):
+            self.lacking[id(tensor) if type(tensor) in PLAIN_TENSORS else None].add(name)
+        return object.__getattribute__(tensor, name)  # which raises
+
     def _on_call(self, frame: types.FrameType, event: str, callee: Any) -> None:
         code = frame.f_code
+        if event == "call" and code.co_argcount and frame.f_back and "super" in frame.f_back.f_code.co_names:
+            self._on_inherited(frame)
         if event == "call" and code.co_filename in self._files:
             self._is_recording = False
             self._on_users_function(frame)
@@ -211,9 +227,17 @@ class PythonState(TorchFunctionMode):
         elif _is_by_chance(callee) and self._is_asked_by_user(frame):
             self._chance.append(callee.__qualname__.replace("urandom", "the system's entropy"))
 
+    def _on_inherited(self, frame: types.FrameType) -> None:
+        """Notes a method of a base class, which super() finds without asking the object."""
+        code = frame.f_code
+        if each := self.of(frame.f_locals.get(code.co_varnames[0])):
+            for kind in [kind for kind in type(each.value).__mro__ if code.co_name in vars(kind)][1:]:
+                if getattr(method_of(kind, code.co_name), "__code__", None) is code:
+                    each.inherited[kind, code.co_name] = None
+
     def _on_users_function(self, frame: types.FrameType) -> None:
         code, namespace = frame.f_code, frame.f_globals
-        # Python finds special methods, and those of super(), without asking the object.
+        # Python finds special methods without asking the object.
         if code.co_argcount and (each := self.of(owner := frame.f_locals.get(code.co_varnames[0]))):
             each.read |= {code.co_name: None} if hasattr(type(owner), code.co_name) else {}
             self._watch(type(owner), type(owner).__name__)
@@ -323,6 +347,19 @@ def _restore(owner: Any, name: str, old: Any) -> None:
 
 def _equal(old: Any, new: Any) -> bool:
     return type(old) is type(new) and bool(old == new)
+
+
+def _has_default_dtype(result: Any, function: Any, arguments: Any) -> bool:
+    """Whether nothing but torch's default chose a result's type, as in `torch.ones(8)` or `labels / 2`."""
+    if not isinstance(result, torch.Tensor) or result.dtype != torch.get_default_dtype():
+        return False
+    types_given = (each.dtype if isinstance(each, torch.Tensor) else each for each in leaves_of(arguments))
+    is_named = isinstance(getattr(torch, getattr(function, "__name__", ""), None), torch.dtype)  # as in `mask.float()`
+    return not is_named and not any(isinstance(each, torch.dtype) and not _is_whole(each) for each in types_given)
+
+
+def _is_whole(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex)
 
 
 def _generators() -> dict[str, bytes]:

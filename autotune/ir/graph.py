@@ -30,6 +30,7 @@ class Code:
     """An argument that is no tensor, no size and no literal: a dtype, say."""
 
     text: str
+    tensor: str = field(default="", repr=False)  # the name of one that the text reads
 
 
 DEVICE = Code("_device")  # where the inputs are; spelled so that it hides none of them

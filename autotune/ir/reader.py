@@ -138,7 +138,7 @@ class Reader:
         if function == "aten.batch_norm.default" and arguments["momentum"] == CUMULATIVE:
             mean = arguments["running_mean"]
             counter = mean.name.replace("running_mean", "num_batches_tracked") if mean else "1"
-            arguments["momentum"] = Code(f"1 / max(1, int({counter}))")
+            arguments["momentum"] = Code(f"1 / max(1, int({counter}))", counter)
         mutates = bool(written_by(node) or node.meta.get("keeps_its_place"))
         op = Op(Value(""), function, arguments, positional, mutates, is_view(node), *_origin(node))
         # These names are the same in training and eval, and whichever sizes vary.

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils.cpp_extension import get_default_build_root, load_inline
 
@@ -33,7 +33,7 @@ _allocate_on_gpu: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ign
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
 _any_autocast = torch._C._is_any_autocast_enabled
-_jit_tracing = torch._C._is_tracing
+_jit_tracing = torch._C._get_tracing_state
 _transforming = torch._C._are_functorch_transforms_active
 
 _CONVOLUTIONS: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
@@ -288,6 +288,6 @@ class NoBackward(torch.autograd.Function):
 
 def forward_only(output: torch.Tensor, *sources: torch.Tensor) -> Any:
     """Makes backward() fail loudly, where it would otherwise leave gradients out."""
-    if is_grad_enabled() and any(source.requires_grad for source in sources):
+    if any(source.requires_grad for source in sources):
         return NoBackward.apply([output], *sources)  # type: ignore[no-untyped-call]
     return output

@@ -5,6 +5,7 @@ the value's name: ".conv.stride to be (1, 1), not (2, 2)". Plain data stands for
 that a module's guards do, and so makes them its own.
 """
 
+import contextvars
 import dis
 import enum
 import functools
@@ -12,12 +13,11 @@ import re
 import sys
 import textwrap
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.nn import functional
 
 from autotune.runtime import PLAIN_TENSORS
 
@@ -25,9 +25,8 @@ ABSENT: Any = "(absent)"  # in place of an attribute or a variable that does not
 UNREAD: Any = ...  # in place of a guard, where any value will do
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 REGISTRIES = ("_modules", "_parameters", "_buffers")
-MOST_QUICK_CHECKS = 4  # models whose classes differ each get one
 _OF_FUNCTIONS = ("__qualname__", "__defaults__", "__kwdefaults__")
-_GLOBAL_HOOKS = [getattr(sys.modules[torch.nn.Module.__module__], f"_global{name}") for name in HOOKS]
+GLOBAL_HOOKS = [getattr(sys.modules[torch.nn.Module.__module__], f"_global{name}") for name in HOOKS]
 
 
 class ValueGuard:
@@ -95,10 +94,17 @@ class FunctionGuard(ValueGuard):
         return ""
 
 
+class LibraryGuard(ValueGuard):
+    """A library's function or class, by its `origin`."""
+
+    def miss(self, value: Any) -> str:
+        return "" if origin(value) == self.expected else f" to be {self.expected}, not {origin(value)}"
+
+
 class ObjectGuard(ValueGuard):
     """A layer or another object: its class, and the attributes and methods that were read.
 
-    `hooks` are those of a layer that was called.
+    A method that super() reached is named "Base.forward". `hooks` are those of a layer that was called.
     """
 
     def __init__(
@@ -117,7 +123,7 @@ class ObjectGuard(ValueGuard):
         if self.kind is not None and not is_named(kind, self.kind):
             return _instead(f"a {self.kind.rpartition(':')[2]}, as it was tuned", value)
         if self.hooks is not None:
-            if any(_GLOBAL_HOOKS):
+            if any(GLOBAL_HOOKS):
                 return " to be called without a global hook on modules, as the kernels call no layer"
             hooks = [hook for name in HOOKS for hook in getattr(value, name).values()]
             if ItemsGuard(self.hooks).miss(hooks):
@@ -133,114 +139,14 @@ class ObjectGuard(ValueGuard):
         return ""
 
 
-class ModelGuard:
-    """All that a trace assumed, but for its inputs' shapes.
-
-    `constants` are globals of the export, and `functions` those of torch's functional module, which a library may
-    have patched. `conditions` get the model and the inputs, and are named by their keys.
-    """
-
-    def __init__(
-        self,
-        model: ObjectGuard,
-        constants: Mapping[str, Any] | None = None,
-        functions: Mapping[str, Any] | None = None,
-        conditions: Mapping[str, Callable[..., bool]] | None = None,
-    ) -> None:
-        self.model, self.constants, self.conditions = model, constants or {}, conditions or {}
-        self.functions = ObjectGuard(None, functions or {})
-        self._quick_checks: list[Callable[..., bool]] = []
-
-    def need(self, namespace: Mapping[str, Any], model: Any, *inputs: Any) -> str:
-        """What the kernels need and do not find, or ""."""
-        for is_alike in () if is_dynamo_compiling() else self._quick_checks:
-            if is_alike(model, namespace):
-                break
-        else:
-            if found := self._miss(namespace, model):
-                return found
-        for text, holds in self.conditions.items():
-            if not holds(model, *inputs):
-                return text
-        return ""
-
-    def _miss(self, namespace: Mapping[str, Any], model: Any) -> str:
-        if found := self.model.miss(model):
-            return f"self{found}"
-        for name, expected in self.constants.items():
-            if found := missed(expected, namespace.get(name, ABSENT)):
-                return f"the global {name}{found}"
-        if found := self.functions.miss(functional):
-            return f"F{found}"
-        if not is_dynamo_compiling() and len(self._quick_checks) < MOST_QUICK_CHECKS:
-            check = QuickCheck()
-            check.add(self.model, model, "model")
-            check.add(self.functions, functional, "functional")
-            for name, expected in self.constants.items():
-                check.add(expected, namespace.get(name, ABSENT), f"namespace.get({name!r}, ABSENT)")
-            self._quick_checks.append(check.compiled())
-        return ""
+def module_of(name: str) -> str:
+    return name.partition(":")[0].replace("/", ".")
 
 
-class QuickCheck:
-    """One expression that holds where a model is like one that passed its guards, and holds on to no layer or weight.
-
-    The GPU waits until the first launch, and walking the guards would take longer than all else before it.
-    """
-
-    def __init__(self) -> None:
-        self._tests: list[str] = []
-        self._scope = {"ABSENT": ABSENT, "functional": functional, "missed": missed, "method_of": method_of}
-        self._scope["global_hooks"] = _GLOBAL_HOOKS
-
-    def compiled(self) -> Any:
-        return eval(f"lambda model, namespace: {' and '.join(dict.fromkeys(self._tests))}", self._scope)
-
-    def add(self, expected: Any, value: Any, path: str) -> None:
-        """Adds the tests of one guard. `path` is the expression that gives the value which passed it."""
-        if expected is UNREAD:
-            return
-        at, tests = f"v{len(self._tests)}", self._tests
-        tests.append(f"type({at} := {path}) is {self._named(type(value))}")
-        items = expected.expected if isinstance(expected, ItemsGuard) else expected
-        if isinstance(expected, ObjectGuard) and not expected.hooks:
-            self._add_object(expected, value, at)
-        elif isinstance(expected, TensorGuard):
-            tests += [f"not {at}.is_nested", f"{at}.shape == {self._named(value.shape)}"]
-            tests += (f"{at}.{name} is {self._named(getattr(value, name))}" for name in ("dtype", "layout"))
-        elif isinstance(items, (list, tuple, dict)):
-            keys = list(items if isinstance(items, dict) else range(len(items)))
-            tests.append(f"[*{at}] == {self._named(keys)}" if isinstance(items, dict) else f"len({at}) == {len(keys)}")
-            for key in keys:
-                self.add(items[key], value[key], f"{at}[{self._named(key)}]")
-        elif type(expected) is ValueGuard and callable(value):
-            tests.append(f"{at} is {self._named(value)}")
-        elif isinstance(expected, ValueGuard) or expected != expected:
-            tests.append(f"not missed({self._named(expected)}, {at})")
-        elif expected is not None:
-            tests.append(f"{at} == {self._named(expected)}")
-
-    def _add_object(self, guard: ObjectGuard, value: Any, at: str) -> None:
-        members, tests = getattr(value, "__dict__", None), self._tests
-        if guard.hooks is not None:
-            tests += [*(f"not {at}.{name}" for name in HOOKS), "not any(global_hooks)"]
-        for name, expected in guard.methods.items():
-            tests += [f"{name!r} not in {at}.__dict__"] * (members is not None)
-            method = getattr(type(value), name, ABSENT)
-            tests.append(f"getattr(type({at}), {name!r}, ABSENT) == {self._named(method)}")
-            if getattr(expected, "variables", None):
-                tests.append(f"not missed({self._named(expected)}, method_of(type({at}), {name!r}))")
-        for name, expected in guard.attributes.items():
-            found, path = getattr(value, name, ABSENT), f"getattr({at}, {name!r}, ABSENT)"
-            for registry in REGISTRIES if isinstance(value, torch.nn.Module) else ():
-                if name in getattr(value, registry) and getattr(value, registry)[name] is found:
-                    tests.append(f"{name!r} not in {at}.__dict__")
-                    path = f"{at}.{registry}.get({name!r}, ABSENT)"  # past nn.Module.__getattr__, which is slow
-            self.add(expected, found, path)
-
-    def _named(self, value: Any) -> str:
-        self._scope[name := f"k{len(self._scope)}"] = value
-        return name
+def at_path(owner: Any, path: str) -> Any:
+    for name in path.split(".") if path else ():
+        owner = getattr(owner, name, None)
+    return owner
 
 
 def missed(expected: Any, value: Any) -> str:
@@ -251,7 +157,11 @@ def missed(expected: Any, value: Any) -> str:
 
 def method_of(kind: type, name: str) -> Any:
     """The function behind a method or a property."""
-    found = getattr(kind, name, ABSENT)
+    base, _, name = name.rpartition(".")
+    for each in kind.__mro__[1:] if base else ():
+        if is_named(each, base):
+            return method_of(each, name)
+    found = ABSENT if base else getattr(kind, name, ABSENT)
     if isinstance(found, property):
         return found.fget
     return found.__func__ if isinstance(found, types.MethodType) else found
@@ -269,6 +179,8 @@ def outline(value: Any) -> Any:
     """Plain data that tells values apart, in any process."""
     if isinstance(value, enum.Enum):
         return type(value).__name__.removesuffix("_of_model") + f".{value.name}"  # an export may rename the class
+    if isinstance(value, contextvars.ContextVar):
+        return text_of((value, value.get(ABSENT)))
     if callable(value):
         return name_of(value)
     return value.tolist() if hasattr(value, "tolist") else text_of(value)
@@ -286,6 +198,15 @@ def name_of(value: Any) -> str:
     else:
         module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None) or str(value)
     return f"{module}".replace(".", "/") + f":{name}"  # KernelBench's checker would take dots for a library call
+
+
+def origin(value: Any) -> str:
+    """The package that a function's code is from, and its name. Where it lies in there changes between versions."""
+    if isinstance(value, types.FunctionType):
+        module = value.__globals__.get("__name__")
+    else:
+        module = getattr(getattr(value, "__objclass__", value), "__module__", None) or type(value).__module__
+    return f"{module}".partition(".")[0] + f":{getattr(value, '__name__', None)}"
 
 
 def is_named(kind: type, name: str) -> bool:

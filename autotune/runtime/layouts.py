@@ -19,18 +19,16 @@ class Layouts:
         """`keeps_contiguous` says that PyTorch need not be asked while all tensors are contiguous."""
         self._in_pytorch, self._keeps_contiguous = in_pytorch, keeps_contiguous
         self._orders: dict[object, list[Order | None]] = {}
-        self._need_nothing: set[object] = set()
+        self.need_nothing: set[object] = set()  # the strides for which results stay as they are
 
-    def of_results(self, results: list[Any], strides: object, tensors: Callable[[], Sequence[Any]]) -> list[Any]:
+    def of_results(self, results: list[Any], strides: object, tensors: Sequence[Any]) -> list[Any]:
         """`strides` stands for the layouts of the `tensors`, and is all that a usual call looks at."""
-        if strides in self._need_nothing:
-            return results
-        once = {id(each): in_order(each, order) for each, order in zip(results, self.orders(tensors()), strict=False)}
+        once = {id(each): in_order(each, order) for each, order in zip(results, self.orders(tensors), strict=False)}
         moved = [once.get(id(each), each) for each in results]  # a tensor that is returned twice stays one
         if any(new is not old for new, old in zip(moved, results, strict=True)):
             return moved
-        if len(self._need_nothing) < MOST_REMEMBERED:
-            self._need_nothing.add(strides)
+        if len(self.need_nothing) < MOST_REMEMBERED:
+            self.need_nothing.add(strides)
         return results
 
     def orders(self, tensors: Sequence[torch.Tensor], *, are_fake: bool = False) -> Sequence[Order | None]:

@@ -20,11 +20,21 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from autotune.runtime import comparable
-from autotune.runtime.guards import ModelGuard, TensorGuard, has_source, is_named, missed, name_of, text_of
+from autotune.runtime.guards import (
+    TensorGuard,
+    at_path,
+    has_source,
+    is_named,
+    missed,
+    name_of,
+    origin,
+    text_of,
+)
 from autotune.runtime.layouts import Layouts, copy_with_strides, dense_strides, in_order, overlap
+from autotune.runtime.model_guard import ModelGuard
 
 WARNED: list[str] = []
-for _function in (has_source, is_named, name_of, text_of):  # they depend on nothing but their arguments
+for _function in (has_source, is_named, name_of, origin, text_of):  # they depend on nothing but their arguments
     torch.compiler.assume_constant_result(_function)
 
 
@@ -48,6 +58,7 @@ class Mode:
         join: Callable[[list[Any], torch.device], Any],  # from those leaves to the result
         split: Callable[[Any], list[torch.Tensor]],  # from the result to the tensors among them
         keeps_contiguous: bool,
+        views: Callable[..., dict[int, Any]] = lambda *given, **sizes: {},  # the leaves that share memory, made again
         conditions: Callable[..., bool] = lambda **sizes: True,
         other_mode: Sequence[str] = (),  # the layers that are not in the model's mode
         assigned: Sequence[str] = (),  # the attributes that a call sets
@@ -56,7 +67,7 @@ class Mode:
     ) -> None:
         self.guard, self.inputs, self.outputs, self.join, self.split = guard, inputs, outputs, join, split
         self.keeps_contiguous, self.conditions, self.other_mode = keeps_contiguous, conditions, other_mode
-        self.assigned, self.written, self.is_random = assigned, written, is_random
+        self.views, self.assigned, self.written, self.is_random = views, assigned, written, is_random
         self.paths = [path for path in _paths(inputs) if isinstance(_item(inputs, path), TensorGuard)]
         self.tensors = {path[0] + "".join(f"[{key!r}]" for key in path[1:]): _item(inputs, path) for path in self.paths}
 
@@ -145,15 +156,9 @@ def _item(nested: Any, path: Sequence[Any]) -> Any:
     return nested
 
 
-def at_path(model: Any, path: str) -> Any:
-    for name in path.split("."):
-        model = getattr(model, name, None)
-    return model
-
-
 def assign(model: Any, path: str, value: Any) -> None:
     owner, _, name = path.rpartition(".")
-    setattr(at_path(model, owner) if owner else model, name, value)
+    setattr(at_path(model, owner), name, value)
 
 
 class Operator:
@@ -168,7 +173,6 @@ class Operator:
         model_class: Any,
         get_init_inputs: Callable[[], Sequence[Any]],
         run_kernels: Callable[..., Any],
-        namespace: Mapping[str, Any],
         *,
         devices: Sequence[str],
         weights: Sequence[str],  # the tensors of the model that the kernels read
@@ -176,7 +180,7 @@ class Operator:
         evaluating: Mode,
     ) -> None:
         self.skeleton = Skeleton(model_class, get_init_inputs)
-        self._run_kernels, self._original, self._namespace = run_kernels, model_class.forward, namespace
+        self._run_kernels, self._original = run_kernels, model_class.forward
         self._devices, self._modes = devices, {True: training, False: evaluating}
         self._weights = [self.skeleton.slot(path) for path in weights]
         self._unusable = self.skeleton.miss(True, training) or self.skeleton.miss(False, evaluating)
@@ -223,7 +227,7 @@ class Operator:
             need = f"the arguments {', '.join(mode.inputs)}"
         else:
             need = model._needs or self._unusable or self._input_need(given, mode)
-            need = need or mode.guard.need(self._namespace, model, *[given[name] for name in mode.inputs])
+            need = need or mode.guard.need(model, *[given[name] for name in mode.inputs])
         inputs = [] if need else [_item(given, path) for path in mode.paths]
         if need := need or self._state_need(state) or self._setting_need(inputs, state, mode):
             warn_once(need)
@@ -232,13 +236,13 @@ class Operator:
         for at, position in enumerate(written):
             with torch.set_grad_enabled(torch.is_grad_enabled() and position < len(inputs)):
                 [*inputs, *state][position].copy_(results[at - 2 * len(written)])
-        remaining = iter(results)
-        leaves = [
-            next(remaining) if isinstance(each, TensorGuard) else each for each in mode.outputs(**mode.sizes(inputs))
-        ]
+        remaining, sizes, device = iter(results), mode.sizes(inputs), inputs[0].device
+        leaves = [next(remaining) if isinstance(each, TensorGuard) else each for each in mode.outputs(**sizes)]
+        for at, view in mode.views(model, leaves, device, *[given[name] for name in mode.inputs], **sizes).items():
+            leaves[at] = view
         for at, path in enumerate(mode.assigned):
             assign(model, path, leaves[at - len(mode.assigned)])
-        return mode.join(leaves, inputs[0].device)
+        return mode.join(leaves, device)
 
     def _input_need(self, given: Mapping[str, Any], mode: Mode) -> str:
         wanted = {**self._defaults, **mode.inputs}

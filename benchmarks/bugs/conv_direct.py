@@ -58,14 +58,14 @@ MUTANTS = (
     Mutant(
         "The first result is returned again",
         "fma",
-        "    return forward_only(out,",
-        "    return forward_only(globals().setdefault('kept', out),",
+        "    if torch.is_grad_enabled():\n        out =",
+        "    out = globals().setdefault('kept', out)\n    if torch.is_grad_enabled():\n        out =",
     ),
     Mutant(
         "The result is reused for a known input",
         "fma",
-        "    return forward_only(out,",
-        "    return forward_only(globals().setdefault(float(x.sum()), out),",
+        "    if torch.is_grad_enabled():\n        out =",
+        "    out = globals().setdefault(float(x.sum()), out)\n    if torch.is_grad_enabled():\n        out =",
     ),
     Mutant("running_var takes the biased variance", "norm", "variance * count / (count - 1)", "variance"),
     Mutant("BatchNorm ignores its weight", "norm", "gamma = args.gamma[channel]", "gamma = 1.f"),

@@ -91,7 +91,7 @@ def test_what_it_was_not_made_for_is_refused(export, device):
     ]:
         with pytest.raises(ValueError, match=message):
             export.ours(wrong)
-    with pytest.raises(ValueError, match="to be a plain torch.float32 .* not a torch.float16"):
+    with pytest.raises(ValueError, match="needs torch.float32 of shape .* found torch.float16"):
         export.ours.half()(x)
 
 

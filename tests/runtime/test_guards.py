@@ -8,6 +8,7 @@ import re
 import warnings
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -369,7 +370,7 @@ def test_a_closure_that_a_library_made_is_told_from_its_siblings(device):
 
 
 SETTINGS = """
-import enum, types
+import contextvars, enum, types, torch
 
 class Settings:
     gain = 2
@@ -384,6 +385,19 @@ class Mode(enum.Enum):
     PLAIN = 1
 
 Kernel = types.SimpleNamespace(gain=2)
+LEVEL = contextvars.ContextVar("level", default=2)
+
+class Base(torch.nn.Module):
+    def forward(self, x):
+        return x * 2
+
+class Derived(Base):
+    def forward(self, x):
+        return super().forward(x) + 1
+
+class Shifted(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + 1
 """
 
 
@@ -411,17 +425,94 @@ def without_kernels(forward, layers="", inputs="torch.randn(4, 8)", parameters="
         ("self.f.weight.scale", "self.f.weight.scale = 3", "weight.scale"),
         ("(1 + self.f.weight.requires_grad)", "self.requires_grad_(False)", "weight.requires_grad"),
         ("(1 + self.f.weight.is_contiguous())", "self.f.weight.data = self.f.weight.data.t()", "weight.stride()"),
+        ("getattr(self.f.weight, 'lift', 1)", "self.f.weight.lift = 3", "weight to have no lift"),
+        ("getattr(self.options, 'lift', 1)", "self.options.lift = 3", "options to have no lift"),
+        ("getattr(Settings, 'lift', 1)", "Settings.lift = 3", "Settings.lift"),
+        ("LEVEL.get()", "LEVEL.set(3)", "the global LEVEL"),
+        ("self.derived(x)", "Base.forward = lambda self, x: x", "derived.Base.forward"),
+        (
+            "(1 + isinstance(self.f.bias, nn.Parameter))",
+            "self.f.register_buffer('bias', self.f._parameters.pop('bias').data)",
+            "bias to be a Parameter",
+        ),
     ],
 )
 def test_what_is_read_of_classes_tensors_and_containers(factor, edit, cause):
     layers = "self.f, self.options = nn.Linear(2, 2), Options(by=Settings.gain)"
-    layers += "; self.f.weight.scale = self.options.level = type(self).k = 2"
+    layers += "; self.f.weight.scale = self.options.level = type(self).k = 2; self.derived = Derived()"
     found, inputs = without_kernels(f"x * {factor}", layers)
     models = [model for model, _ in found]
     assert_agree(*models, inputs=inputs)
     for model, namespace in found:
         exec(edit, namespace, {"self": model})
     assert_loud(cause, *models, *inputs)
+
+
+@pytest.mark.parametrize(
+    ("forward", "patched", "value"),
+    [
+        ("torch.tanh(x)", "torch.tanh", torch.neg),
+        ("F.relu(x)", "torch.relu", torch.neg),
+        ("x.tanh()", "torch.Tensor.tanh", torch.Tensor.neg),
+        ("x / 2", "torch.Tensor.__truediv__", torch.Tensor.mul),
+        ("torch.linalg.vector_norm(x)", "torch.linalg.vector_norm", torch.sum),
+        ("x * math.sqrt(2)", "math.sqrt", abs),
+        ("x * math.tau", "math.tau", 6.0),
+        ("import string\nreturn x * len(string.octdigits)", "string.octdigits", "0"),
+        ("nn.Linear.forward(self.f, x)", "torch.nn.Linear.forward", lambda self, x: x),
+    ],
+)
+def test_what_forward_takes_from_a_library(forward, patched, value):
+    found, inputs = without_kernels(forward, "self.f = nn.Linear(8, 8)")
+    models = [model for model, _ in found]
+    assert_agree(*models, inputs=inputs)
+    with mock.patch(patched, value):
+        assert_loud(patched, *models, *inputs)
+    assert_agree(*models, inputs=inputs)
+
+
+def test_a_librarys_method_that_super_finds(monkeypatch):
+    found, inputs = without_kernels("self.f(x)", "self.f = Shifted(8, 8)")
+    models = [model for model, _ in found]
+    assert_agree(*models, inputs=inputs)
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: x)
+    assert_loud("Linear.forward", *models, *inputs)
+
+
+def test_an_attribute_that_an_input_lacked():
+    found, [x] = without_kernels("x * getattr(x, 'gain', 1)")
+    models = [model for model, _ in found]
+    assert_agree(*models, inputs=[x])
+    x.gain = 3
+    assert_loud("x to have no gain", *models, x)
+
+
+@pytest.mark.parametrize(("forward", "counts"), [("x + torch.arange(8) / 3", True), ("x + (x > 0).float()", False)])
+def test_the_default_dtype_counts_where_it_chose_a_type(forward, counts):
+    found, inputs = without_kernels(forward)
+    models = [model for model, _ in found]
+    assert_agree(*models, inputs=inputs)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_loud("get_default_dtype", *models, *inputs) if counts else assert_agree(*models, inputs=inputs)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_weight_of_another_shape_is_refused_by_the_kernel_that_takes_it(both):
+    def call_and_edit(model):
+        model(*both.inputs)
+        model.conv.weight = nn.Parameter(torch.ones(4, 3, 1, 1))
+
+    model, submission, module = both.models(call_and_edit)
+    assert_loud("shape (4, 3, 3, 3)", model, submission, module, *both.inputs)
+
+
+def test_weights_whose_paths_differ_only_in_a_dot(device):
+    layers = "self.f, self.f_weight = nn.Linear(8, 8), nn.Parameter(torch.randn(8))"
+    both = Both(problem_of("self.f(x) * self.f_weight", "torch.randn(4, 8)", layers), device)
+    for _ in range(2):
+        assert_agree(*both.models(), inputs=both.inputs)
 
 
 def test_an_integer_input_is_not_a_float():
@@ -473,7 +564,7 @@ def test_a_flag_of_a_backend_that_forward_reads():
 def test_a_model_that_has_passed_is_checked_the_quick_way_and_is_not_kept_alive(both, monkeypatch):
     submission = both.models()[1]
     submission(*both.inputs)
-    guard = type(submission).forward.__globals__["GUARDS"][True]
+    guard = type(submission).forward.__globals__["GUARDS"]
     monkeypatch.setattr(guard, "_miss", lambda *_: pytest.fail("the guards were walked again"))
     both.models()[1](*both.inputs)
     weight = weakref.ref(submission.conv.weight)

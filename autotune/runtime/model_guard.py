@@ -1,0 +1,190 @@
+"""A model's guards together, and the quick way to check them again."""
+
+import itertools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from autotune.runtime import require
+from autotune.runtime.guards import (
+    ABSENT,
+    GLOBAL_HOOKS,
+    HOOKS,
+    REGISTRIES,
+    UNREAD,
+    ItemsGuard,
+    LibraryGuard,
+    ObjectGuard,
+    TensorGuard,
+    ValueGuard,
+    at_path,
+    method_of,
+    missed,
+    module_of,
+)
+
+MOST_QUICK_CHECKS = 4  # models whose classes differ each get one
+
+
+class ModelGuard:
+    """All that a trace assumed, but for its inputs' shapes.
+
+    `constants` are globals of the export. `libraries` has what forward took from each module, as others may patch
+    that. `conditions` get the model and the inputs, and are named by their keys. `weights` go straight to kernels,
+    which check their types and shapes again.
+    """
+
+    def __init__(
+        self,
+        namespace: Mapping[str, Any],
+        model: ObjectGuard,
+        constants: Mapping[str, Any] | None = None,
+        libraries: Mapping[str, Any] | None = None,
+        conditions: Mapping[str, Callable[..., bool]] | None = None,
+        weights: Sequence[str] = (),
+    ) -> None:
+        self.namespace, self.model, self.weights = namespace, model, weights
+        self.constants, self.conditions = constants or {}, conditions or {}
+        self.libraries = {name: each for name, each in (libraries or {}).items() if each is not UNREAD}
+        self._quick_checks: list[Callable[[Any], Any]] = []
+        self.checked: Callable[..., Any] = self._checked  # a quick check takes its place, and falls back on it
+
+    def _checked(self, model: Any, *inputs: Any) -> list[Any]:
+        """The model's `weights`. Raises unless all is as the kernels need it."""
+        unmet = self.need(model, *inputs)
+        require(not unmet, unmet)
+        return [at_path(model, path) for path in self.weights]
+
+    def need(self, model: Any, *inputs: Any) -> str:
+        """What the kernels need and do not find, or ""."""
+        is_known = not is_dynamo_compiling() and any(check(model) for check in self._quick_checks)
+        return ("" if is_known else self._miss(model)) or self.unmet(model, inputs)
+
+    def unmet(self, model: Any, inputs: Sequence[Any]) -> str:
+        for text, holds in self.conditions.items():
+            if not holds(model, *inputs):
+                return text
+        return ""
+
+    def _miss(self, model: Any) -> str:
+        if found := self.model.miss(model):
+            return f"self{found}"
+        for name, expected in self.constants.items():
+            if found := missed(expected, self.namespace.get(name, ABSENT)):
+                return f"the global {name}{found}"
+        for name, expected in self.libraries.items():
+            if found := library_miss(name, expected):
+                return found
+        if not is_dynamo_compiling() and len(self._quick_checks) < MOST_QUICK_CHECKS:
+            check = QuickCheck(self, model)
+            self._quick_checks.append(check.as_test())
+            self.checked = check.in_front_of(self.checked)
+        return ""
+
+
+class QuickCheck:
+    """One expression that holds where a model is like one that passed its guards.
+
+    The GPU waits until the first launch, and walking the guards would take longer than all else before it. The
+    expression holds on to no layer or weight.
+    """
+
+    def __init__(self, guard: ModelGuard, model: Any) -> None:
+        self._tests, self._numbers = ["True"], itertools.count()
+        self._scope: dict[str, Any] = {each.__name__: each for each in (at_path, method_of, missed, sys)}
+        self._scope |= {"ABSENT": ABSENT, "namespace": guard.namespace, "global_hooks": GLOBAL_HOOKS}
+        self._guard, self._weights = guard, {f".{path}": f"at_path(model, {path!r})" for path in guard.weights}
+        self._add(guard.model, model, "model", "")
+        for name, expected in guard.constants.items():
+            self._add(expected, guard.namespace.get(name, ABSENT), f"namespace.get({name!r}, ABSENT)")
+        for name, expected in guard.libraries.items():
+            if (module := module_of(name)) not in sys.modules:
+                self._tests.append(f"{module!r} not in sys.modules")
+                continue
+            path, _, last = name.partition(":")[2].rpartition(".")
+            owner = at_path(sys.modules[module], path)
+            self._add(expected, getattr(owner, last), f"{self._named(owner)}.{last}")
+
+    def as_test(self) -> Any:
+        return eval(f"lambda model: {' and '.join(dict.fromkeys(self._tests))}", self._scope)
+
+    def in_front_of(self, checked: Callable[..., Any]) -> Any:
+        """A function that does what `checked` does, and calls it only where the expression fails."""
+        conditions = [f"not {self._named(self._guard.unmet)}(model, inputs)"] * bool(self._guard.conditions)
+        tests, weights = " and ".join([*dict.fromkeys(self._tests), *conditions]), ", ".join(self._weights.values())
+        return eval(
+            f"lambda model, *inputs: [{weights}] if {tests} else {self._named(checked)}(model, *inputs)", self._scope
+        )
+
+    def _add(self, expected: Any, value: Any, source: str, path: str | None = None) -> None:
+        """Adds the tests of one guard. `source` gives the value that passed it, which lies at `path` in the model."""
+        at, tests, first = f"v{next(self._numbers)}", self._tests, len(self._tests)
+        items = expected.expected if isinstance(expected, ItemsGuard) else expected
+        if expected is UNREAD:
+            return
+        if _is_scalar(value) or (type(expected) in (ValueGuard, LibraryGuard) and callable(value)):
+            tests.append(f"({source} is {self._named(value)} or not missed({self._named(expected)}, {source}))")
+            return
+        if isinstance(expected, ObjectGuard) and not (expected.kind or expected.methods or expected.attributes):
+            return
+        tests.append(f"type({at} := {source}) is {self._named(type(value))}")
+        if isinstance(expected, ObjectGuard) and not expected.hooks:
+            self._add_object(expected, value, at, path)
+        elif path in self._weights:
+            self._weights[path] = at
+            tests.append(f"{at}.layout is {self._named(torch.strided)}")
+        elif isinstance(expected, TensorGuard):
+            tests += (f"{at}.{name} is {self._named(getattr(value, name))}" for name in ("dtype", "layout"))
+            tests.append(f"{at}.shape == {self._named(value.shape)}")
+        elif isinstance(items, (list, tuple, dict)):
+            keys = list(items if isinstance(items, dict) else range(len(items)))
+            tests.append(f"[*{at}] == {self._named(keys)}" if isinstance(items, dict) else f"len({at}) == {len(keys)}")
+            for key in keys:
+                self._add(items[key], value[key], f"{at}[{self._named(key)}]")
+            if type(value) is tuple and all(map(_is_scalar, value)):  # the same one cannot have changed
+                tests[first:] = [f"({source} is {self._named(value)} or {' and '.join(tests[first:])})"]
+        else:
+            tests.append(f"not missed({self._named(expected)}, {at})")
+
+    def _add_object(self, guard: ObjectGuard, value: Any, at: str, path: str | None) -> None:
+        tests, members, hiding = self._tests, f"{at}_members", set(guard.methods)
+        if has_members := hasattr(value, "__dict__"):
+            tests.append(f"({members} := {at}.__dict__) is not None")
+        if guard.hooks is not None:
+            tests += [*(f"not {members}[{name!r}]" for name in HOOKS), "not any(global_hooks)"]
+        for name, expected in guard.methods.items():
+            method = f"method_of(type({at}), {name!r})"
+            if getattr(expected, "variables", None) or "." in name:
+                tests.append(f"not missed({self._named(expected)}, {method})")
+            else:
+                found = self._named(getattr(type(value), name, ABSENT))
+                tests.append(f"getattr(type({at}), {name!r}, ABSENT) == {found}")
+        for name, expected in guard.attributes.items():
+            found, source = getattr(value, name, ABSENT), f"getattr({at}, {name!r}, ABSENT)"
+            if name in getattr(value, "__dict__", ()) and vars(value)[name] is found and not hasattr(type(value), name):
+                source = f"{members}.get({name!r}, ABSENT)"
+            for registry in REGISTRIES if isinstance(value, torch.nn.Module) else ():
+                if name in getattr(value, registry) and getattr(value, registry)[name] is found:
+                    hiding.add(name)
+                    source = f"{members}[{registry!r}].get({name!r}, ABSENT)"  # nn.Module.__getattr__ is slow
+            self._add(expected, found, source, None if path is None else f"{path}.{name}")
+        if has_members and hiding:
+            tests.append(f"{members}.keys().isdisjoint({self._named(tuple(hiding))})")
+
+    def _named(self, value: Any) -> str:
+        self._scope[name := f"k{id(value)}"] = value
+        return name
+
+
+def library_miss(name: str, expected: Any) -> str:
+    """Checks a name such as "torch:Tensor.mean". A module that has not been imported cannot have been patched."""
+    module, path = module_of(name), name.partition(":")[2]
+    found = missed(expected, at_path(sys.modules[module], path)) if module in sys.modules else ""
+    return found and f"{module}.{path}{found}"
+
+
+def _is_scalar(value: Any) -> bool:
+    return value is None or type(value) in (bool, int, float, str, torch.dtype)
