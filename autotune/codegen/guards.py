@@ -46,7 +46,7 @@ def guard_source(
     }
     tables["weights"] = writer.spec(*(_bracketed("[", map(repr, paths), "]") for paths in weights))
     named = (f"{name}={table}" for name, table in tables.items() if table not in ("{}", "[]"))
-    return _bracketed("ModelGuard(", ["globals()", writer.spec(*models), *named], ")")
+    return _bracketed("ModelGuard(", [writer.spec(*models), *named], ")")
 
 
 class _Writer:
@@ -94,8 +94,9 @@ class _Writer:
 
     def _leaf(self, spec: Spec) -> str:
         if isinstance(spec, FunctionSpec):
-            source, variables = spec.source and self._code.as_carried(spec.source), self.renamed(spec.variables)
-            parts = [repr(source), self.table(variables, variables)] if variables else [repr(source)]
+            parts = [repr(self._code.as_carried(spec.source)) if spec.source else f"name={spec.name!r}"]
+            if variables := self.renamed(spec.variables):
+                parts.append(f"variables={self.table(variables, variables)}")
             return _bracketed("FunctionGuard(", parts, ")")
         if isinstance(spec, ItemsSpec) and spec.is_dict:
             return f"ItemsGuard({self.table(spec.items, spec.items)})"

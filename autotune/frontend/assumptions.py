@@ -3,6 +3,7 @@
 import ast
 import copy
 import enum
+import functools
 import inspect
 import itertools
 import logging
@@ -93,7 +94,9 @@ def assumptions_of(
         conditions[text] = f"{first}.device.type == {device_type!r}"
     describer.conditions = {}  # they would name what an export may lack
     definitions = {
-        name: describer.spec(value, name) if state.is_users(value) else f"LibraryGuard({origin(value)!r})"
+        name: describer.spec(value, name)
+        if state.is_users(inspect.unwrap(value))
+        else f"LibraryGuard({origin(value)!r})"
         for name, value in used.items()
         if _is_code(value) and not isinstance(value, types.ModuleType) and value is not type(state.model)
     }
@@ -127,7 +130,8 @@ class _Describer:
         return [name for name in self._probed if not hasattr(owner, name)]
 
     def spec(self, value: Any, path: str) -> Spec:
-        if isinstance(value, (torch.Tensor, types.FunctionType, *CONTAINERS)):
+        is_users_function = isinstance(value, types.FunctionType) and self._state.is_users(value)
+        if is_users_function or isinstance(value, (torch.Tensor, *CONTAINERS)):
             if isinstance(value, torch.Tensor):
                 self.conditions |= _still_lacking(path, self._state.lacking[id(value)])
             elif hasattr(value, "__dict__") and not path.startswith("method_of("):
@@ -143,14 +147,23 @@ class _Describer:
             return ItemsSpec({at: self.spec(item, f"{path}[{at}]") for at, item in enumerate(value)}, is_dict=False)
         if isinstance(value, dict) and _data(list(value)) is not None:
             return ItemsSpec({key: self.spec(item, f"{path}[{key!r}]") for key, item in value.items()}, is_dict=True)
+        if isinstance(value, functools._lru_cache_wrapper) and self._state.is_users(value.__wrapped__):
+            return ObjectSpec(
+                name_of(type(value)), {"__wrapped__": self.spec(value.__wrapped__, f"{path}.__wrapped__")}
+            )
         is_method = isinstance(value, types.MethodType)
         is_object = is_recordable(value) or hasattr(value, "__dict__") or is_method
         if _is_code(value) and not is_method and not self._state.is_users(value) and not _is_closure(value):
             return f"ValueGuard({name_of(value)!r})"
         if isinstance(value, enum.Enum) or not is_object:
-            return f"ValueGuard({_data(outline(value))})"
+            return (
+                f"ArrayGuard({_data(value.tolist())})"
+                if hasattr(value, "tolist")
+                else f"ValueGuard({outline(value)!r})"
+            )
         if first := self._paths.get(id(value)):
-            if not _is_code(value):
+            has_own_class = f"method_of(type({first[1]})," in path  # as parametrize makes one, which refers back to it
+            if not _is_code(value) and not has_own_class:
                 self.conditions[f"{path} to be {first[1]}, as it was tuned"] = f"{path} is {first[1]}"
             if not _is_code(value) or first[1] == "":
                 return UNREAD
@@ -164,7 +177,7 @@ class _Describer:
     def _described(self, value: Any, path: str) -> Spec:
         if isinstance(value, torch.Tensor):
             if not value.is_meta:  # the trace holds its values
-                return f"ValueGuard({_data(value.tolist())})"
+                return f"ArrayGuard({_data(value.tolist())})"
             for query, question in _ABOUT_WEIGHTS.items():
                 if (id(value), query) in self._state.weight_queries:
                     answer = eval(f"value{question}")
@@ -188,7 +201,8 @@ class _Describer:
                 and value is not type(self._state.model)  # a submission has other methods
             }
             data = dict.fromkeys(self._absent_from(value), "ABSENT") | self._mentioned_data(members)
-            return ObjectSpec(None, {"__name__": repr(value.__name__), **data, **functions})
+            kind = name_of(type(value)) if issubclass(value, torch.autograd.Function) else None
+            return ObjectSpec(kind, {"__name__": repr(value.__name__), **data, **functions})
         return self.object(value, path)
 
     def _class_members(self, kind: type) -> dict[str, Any]:
@@ -243,7 +257,7 @@ class _Describer:
                 variables[name] = value
         specs = {name: self.spec(value, f"variable({path}, name={name!r})") for name, value in variables.items()}
         if not is_users:
-            return FunctionSpec(None, {"__qualname__": repr(function.__qualname__), **specs})
+            return FunctionSpec("", specs, name_of(function))
         return FunctionSpec(_source_of(function, self._sources[function.__code__.co_filename]), specs)
 
 

@@ -16,8 +16,9 @@ class ItemsSpec:
 
 @dataclass(frozen=True)
 class FunctionSpec:
-    source: str | None  # None for a library's
+    source: str  # of the user's own
     variables: Mapping[str, Spec]
+    name: str = ""  # of a library's
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Buffer
 
 from autotune.runtime import PLAIN_TENSORS
 
@@ -25,26 +26,35 @@ ABSENT: Any = "(absent)"  # in place of an attribute or a variable that does not
 UNREAD: Any = ...  # in place of a guard, where any value will do
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 REGISTRIES = ("_modules", "_parameters", "_buffers")
-_OF_FUNCTIONS = ("__qualname__", "__defaults__", "__kwdefaults__")
+_VARIABLES: list[Mapping[str, Any]] = []
+# torch.compile cannot look into these, nor into PyTorch's own closures. They are checked once, as it compiles.
+_OPAQUE = ("torch/autograd/function:FunctionMeta", "functools:_lru_cache_wrapper")
+_OF_FUNCTIONS = ("__defaults__", "__kwdefaults__")
 GLOBAL_HOOKS = [getattr(sys.modules[torch.nn.Module.__module__], f"_global{name}") for name in HOOKS]
 
 
 class ValueGuard:
-    """A value that is no plain data, by its `outline`: a library's function, an enum, an array."""
+    """A value that is no plain data, by its `outline`: a library's function, an enum, a slice."""
 
     def __init__(self, expected: Any) -> None:
         self.expected = expected
 
     def miss(self, value: Any) -> str:
-        if is_dynamo_compiling() and not isinstance(value, enum.Enum) and hasattr(value, "shape"):
-            # An array is then an input of the graph, with any values.
-            found = torch.as_tensor(value)
-            same = found == torch.tensor(self.expected, dtype=found.dtype, device=found.device)
-            torch._assert_async(
-                same.all(), "ModelNew needs the model's arrays to hold what they held when it was tuned"
-            )
-            return ""
         return "" if outline(value) == self.expected else _instead(self.expected, value)
+
+
+class ArrayGuard(ValueGuard):
+    """An array or a tensor whose values are compiled in."""
+
+    def miss(self, value: Any) -> str:
+        if not is_dynamo_compiling():
+            return (
+                "" if hasattr(value, "tolist") and value.tolist() == self.expected else _instead(self.expected, value)
+            )
+        found = torch.as_tensor(value)  # it is an input of the graph, with any values
+        same = found == torch.tensor(self.expected, dtype=found.dtype, device=found.device)
+        torch._assert_async(same.all(), "ModelNew needs the model's arrays to hold what they held when it was tuned")
+        return ""
 
 
 class TensorGuard(ValueGuard):
@@ -79,19 +89,37 @@ class ItemsGuard(ValueGuard):
         return ""
 
 
-class FunctionGuard(ValueGuard):
-    """One of the problem's own functions: its source, and the variables from outside it that it uses."""
+class VariablesGuard(ValueGuard):
+    """The variables that a function takes from outside it. Its `miss` starts with the name of one."""
 
-    def __init__(self, source: str | None, variables: Mapping[str, Any] | None = None) -> None:
-        self.source, self.variables = source, variables or {}
+    def __init__(self, variables: Mapping[str, Any], are_opaque: bool = False) -> None:
+        self.variables, self._number = variables, len(_VARIABLES)
+        self._opaque = [name for name, it in variables.items() if are_opaque or getattr(it, "kind", "") in _OPAQUE]
+        _VARIABLES.append(variables)
 
     def miss(self, value: Any) -> str:
-        if not isinstance(value, types.FunctionType) or not (self.source is None or has_source(value, self.source)):
-            return _instead("the function that was tuned", value)
         for name, expected in self.variables.items():
-            if found := missed(expected, variable(value, name)):
-                return f"'s variable {name}{found}"
+            if is_dynamo_compiling() and name in self._opaque:
+                if not is_as_tuned(self._number, value, name):
+                    return f"{name} to be as it was tuned"
+            elif found := missed(expected, variable(value, name)):
+                return f"{name}{found}"
         return ""
+
+
+class FunctionGuard(VariablesGuard):
+    """A function: one of the problem's by its source, and a closure that a library made by its name."""
+
+    def __init__(self, source: str = "", variables: Mapping[str, Any] | None = None, name: str = "") -> None:
+        super().__init__(variables or {}, are_opaque=not source)
+        self.source, self.name = source, name
+
+    def miss(self, value: Any) -> str:
+        is_function = isinstance(value, types.FunctionType)
+        if not is_function or not (has_source(value, self.source) if self.source else name_of(value) == self.name):
+            return _instead("the function that was tuned", value)
+        found = super().miss(value)
+        return found and f"'s variable {found}"
 
 
 class LibraryGuard(ValueGuard):
@@ -155,6 +183,11 @@ def missed(expected: Any, value: Any) -> str:
     return "" if expected is UNREAD or _is_same_data(expected, value) else _instead(repr(expected), value)
 
 
+def is_as_tuned(number: int, function: Any, name: str) -> bool:
+    """Checks a variable outside torch.compile, which can pass only a number in place of the guard."""
+    return not missed(_VARIABLES[number][name], variable(function, name))
+
+
 def method_of(kind: type, name: str) -> Any:
     """The function behind a method or a property."""
     base, _, name = name.rpartition(".")
@@ -175,15 +208,13 @@ def variable(function: Any, name: str) -> Any:
     return getattr(function, name) if name in _OF_FUNCTIONS else function.__globals__.get(name, ABSENT)
 
 
-def outline(value: Any) -> Any:
-    """Plain data that tells values apart, in any process."""
+def outline(value: Any) -> str:
+    """Text that tells values apart, in any process."""
     if isinstance(value, enum.Enum):
         return type(value).__name__.removesuffix("_of_model") + f".{value.name}"  # an export may rename the class
     if isinstance(value, contextvars.ContextVar):
         return text_of((value, value.get(ABSENT)))
-    if callable(value):
-        return name_of(value)
-    return value.tolist() if hasattr(value, "tolist") else text_of(value)
+    return name_of(value) if callable(value) else text_of(value)
 
 
 def text_of(value: Any) -> str:
@@ -246,8 +277,8 @@ def _instructions(code: types.CodeType) -> list[object]:
 
 
 def _is_traced(kind: type) -> bool:
-    """Whether it is one of the tensors with which torch.export and AOTAutograd trace."""
-    return kind.__module__.startswith("torch._subclasses")
+    """Whether it is one of the tensors with which torch.export and AOTAutograd trace, or what Dynamo calls a buffer."""
+    return kind is Buffer or kind.__module__.startswith("torch._subclasses")
 
 
 def _is_same_data(expected: Any, value: Any) -> bool:

@@ -23,6 +23,8 @@ class Layouts:
 
     def of_results(self, results: list[Any], strides: object, tensors: Sequence[Any]) -> list[Any]:
         """`strides` stands for the layouts of the `tensors`, and is all that a usual call looks at."""
+        if torch.compiler.is_dynamo_compiling():  # the layouts are those of eager PyTorch
+            return torch.compiler.disable(self.of_results)(results, strides, tensors)  # type: ignore[no-any-return]
         once = {id(each): in_order(each, order) for each, order in zip(results, self.orders(tensors), strict=False)}
         moved = [once.get(id(each), each) for each in results]  # a tensor that is returned twice stays one
         if any(new is not old for new, old in zip(moved, results, strict=True)):
@@ -58,7 +60,7 @@ def in_order(result: Any, order: Order | None) -> Any:
 
 def dense_strides(sizes: Sequence[Any], order: Order | None = None) -> tuple[Any, ...]:
     order = order or tuple(range(len(sizes)))
-    return tuple(math.prod(sizes[inner] for inner in order[order.index(dim) + 1 :]) for dim in range(len(sizes)))
+    return tuple(math.prod([sizes[inner] for inner in order[order.index(dim) + 1 :]]) for dim in range(len(sizes)))
 
 
 def _order(tensor: Any) -> Order | None:

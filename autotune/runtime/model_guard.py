@@ -20,6 +20,7 @@ from autotune.runtime.guards import (
     ObjectGuard,
     TensorGuard,
     ValueGuard,
+    VariablesGuard,
     at_path,
     method_of,
     missed,
@@ -39,28 +40,29 @@ class ModelGuard:
 
     def __init__(
         self,
-        namespace: Mapping[str, Any],
         model: ObjectGuard,
         constants: Mapping[str, Any] | None = None,
         libraries: Mapping[str, Any] | None = None,
         conditions: Mapping[str, Callable[..., bool]] | None = None,
         weights: Sequence[str] = (),
     ) -> None:
-        self.namespace, self.model, self.weights = namespace, model, weights
-        self.constants, self.conditions = constants or {}, conditions or {}
+        self.model, self.weights = model, weights
+        self.constants, self.conditions = VariablesGuard(constants or {}), conditions or {}
         self.libraries = {name: each for name, each in (libraries or {}).items() if each is not UNREAD}
         self._quick_checks: list[Callable[[Any], Any]] = []
         self.checked: Callable[..., Any] = self._checked  # a quick check takes its place, and falls back on it
 
     def _checked(self, model: Any, *inputs: Any) -> list[Any]:
         """The model's `weights`. Raises unless all is as the kernels need it."""
+        if is_dynamo_compiling():  # it gains nothing from a submission, and cannot trace the making of a quick check
+            return torch.compiler.disable(self._checked)(model, *inputs)  # type: ignore[no-any-return]
         unmet = self.need(model, *inputs)
         require(not unmet, unmet)
         return [at_path(model, path) for path in self.weights]
 
     def need(self, model: Any, *inputs: Any) -> str:
         """What the kernels need and do not find, or ""."""
-        is_known = not is_dynamo_compiling() and any(check(model) for check in self._quick_checks)
+        is_known = not _is_being_traced() and any(check(model) for check in self._quick_checks)
         return ("" if is_known else self._miss(model)) or self.unmet(model, inputs)
 
     def unmet(self, model: Any, inputs: Sequence[Any]) -> str:
@@ -72,13 +74,12 @@ class ModelGuard:
     def _miss(self, model: Any) -> str:
         if found := self.model.miss(model):
             return f"self{found}"
-        for name, expected in self.constants.items():
-            if found := missed(expected, self.namespace.get(name, ABSENT)):
-                return f"the global {name}{found}"
+        if found := self.constants.miss(missed):  # an export is one file, so any of its functions has its globals
+            return f"the global {found}"
         for name, expected in self.libraries.items():
             if found := library_miss(name, expected):
                 return found
-        if not is_dynamo_compiling() and len(self._quick_checks) < MOST_QUICK_CHECKS:
+        if not _is_being_traced() and len(self._quick_checks) < MOST_QUICK_CHECKS:
             check = QuickCheck(self, model)
             self._quick_checks.append(check.as_test())
             self.checked = check.in_front_of(self.checked)
@@ -95,11 +96,11 @@ class QuickCheck:
     def __init__(self, guard: ModelGuard, model: Any) -> None:
         self._tests, self._numbers = ["True"], itertools.count()
         self._scope: dict[str, Any] = {each.__name__: each for each in (at_path, method_of, missed, sys)}
-        self._scope |= {"ABSENT": ABSENT, "namespace": guard.namespace, "global_hooks": GLOBAL_HOOKS}
+        self._scope |= {"ABSENT": ABSENT, "namespace": globals(), "global_hooks": GLOBAL_HOOKS}
         self._guard, self._weights = guard, {f".{path}": f"at_path(model, {path!r})" for path in guard.weights}
         self._add(guard.model, model, "model", "")
-        for name, expected in guard.constants.items():
-            self._add(expected, guard.namespace.get(name, ABSENT), f"namespace.get({name!r}, ABSENT)")
+        for name, expected in guard.constants.variables.items():
+            self._add(expected, globals().get(name, ABSENT), f"namespace.get({name!r}, ABSENT)")
         for name, expected in guard.libraries.items():
             if (module := module_of(name)) not in sys.modules:
                 self._tests.append(f"{module!r} not in sys.modules")
@@ -184,6 +185,10 @@ def library_miss(name: str, expected: Any) -> str:
     module, path = module_of(name), name.partition(":")[2]
     found = missed(expected, at_path(sys.modules[module], path)) if module in sys.modules else ""
     return found and f"{module}.{path}{found}"
+
+
+def _is_being_traced() -> bool:
+    return is_dynamo_compiling() or torch._C._is_tracing()
 
 
 def _is_scalar(value: Any) -> bool:

@@ -19,7 +19,7 @@ from autotune.errors import InputError
 from autotune.frontend.problem.source import Problem
 from autotune.measure.gate.module import ModuleGate
 from autotune.measure.results import ModelResult, Setup, TrialResult
-from tests.helpers.harness import Export, problem_of
+from tests.helpers.harness import Export, problem_of, problem_text
 
 pytestmark = pytest.mark.filterwarnings("error:ModelNew falls back")
 
@@ -46,6 +46,22 @@ def get_inputs():
 
 def get_init_inputs():
     return [channels]
+"""
+OPAQUE = """
+import functools
+
+class Straight(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.round()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+@functools.cache
+def gain():
+    return 2
 """
 LOOKUP = problem_of(
     "y = self.look_up(ids) * x.mul_(2)\n"
@@ -118,6 +134,38 @@ def test_it_keeps_the_constructor_the_state_and_the_gated_kernels(norm):
     assert "import autotune" not in norm.text and "from autotune" not in norm.text
     for clone in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         assert_same_step(clone, copy.deepcopy(theirs), norm.x())
+
+
+@pytest.mark.parametrize(
+    ("forward", "layers"),
+    [
+        ("x.tanh() * self.gain", "self.gain = nn.Buffer(torch.rand(8))"),
+        ("self.pool(x, 2).tanh()", "self.pool = F.max_pool1d"),
+        ("self.linear(x)", "self.linear = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))"),
+        ("Straight.apply(x).tanh()", ""),
+        ("self.act(x)", "self.act = lambda x: Straight.apply(x).tanh() * gain()"),
+        ("x[:, self.part].tanh()", "self.part = slice(1, 3)"),
+        ("x.tanh() * (1 + x.is_contiguous())", ""),
+    ],
+    ids=["nn.Buffer", "a library's closure", "a library's property", "a Function", "a cache", "a slice", "strides"],
+)
+def test_its_guards_compile_whole(forward, layers, device, tmp_path):
+    problem = Problem(Path("opaque.py"), problem_text(forward, "torch.randn(4, 8)", layers) + OPAQUE)
+    module = Module(problem, device, tmp_path)
+    ours, theirs = module.pair()
+    assert_same_step(ours, theirs, module.x(4, 8), call=torch.compile(ours, fullgraph=True, backend="aot_eager"))
+
+
+def test_torch_compile_notices_another_of_a_librarys_closures(device, tmp_path):
+    module = Module(
+        problem_of("self.pool(x, 2).tanh()", "torch.randn(4, 8)", "self.pool = F.max_pool1d"), device, tmp_path
+    )
+    ours, theirs = module.pair()
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    compiled(module.x(4, 8))
+    ours.pool = theirs.pool = nn.functional.adaptive_max_pool1d
+    with pytest.warns(UserWarning, match="self.pool"):
+        assert_same_step(ours, theirs, module.x(4, 8), call=compiled)
 
 
 def test_importing_it_draws_no_random_number(norm):

@@ -241,9 +241,22 @@ def test_torch_compile_takes_a_modules_guards_for_its_own(both):
             assert_agree(model, compiled, inputs=both.inputs)
 
 
-def test_a_submission_under_torch_compile(both):
-    model, submission, _ = both.models()
-    assert_agree(model, torch.compile(submission, backend="eager"), inputs=both.inputs)
+@pytest.mark.parametrize("calls_before", [0, 1])
+def test_a_submission_under_torch_compile(device, calls_before):
+    fresh = Both(Problem(Path("guarded.py"), MODEL), device)
+    model, submission, _ = fresh.models()
+    compiled = torch.compile(submission, backend="eager")
+    assert_agree(model, *[submission] * calls_before, compiled, compiled, inputs=fresh.inputs)
+    EDITS["config.power"](submission)
+    with pytest.raises(ValueError, match="config.power"):
+        compiled(*fresh.inputs)
+
+
+def test_a_compiled_submission_learns_its_layouts(device):
+    export = Export(problem_of("x.t().tanh()", "torch.randn(4, 8)"), device)
+    [x] = export.inputs
+    found, wanted = torch.compile(export.ours, backend="eager")(x), export.model(x)
+    torch.testing.assert_close(found, wanted, check_stride=True)
 
 
 def under(context):
@@ -280,7 +293,8 @@ def test_a_submission_refuses_what_would_leave_its_kernels_out(both, cause, call
 
 @pytest.mark.parametrize("tracer", [torch.jit.trace, lambda model, x: make_fx(model)(x)], ids=["jit", "make_fx"])
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-def test_a_traced_module_is_right(both, tracer):
+def test_a_traced_module_is_right(device, tracer):
+    both = Both(Problem(Path("guarded.py"), MODEL), device)  # which no call has passed yet
     model, _, module = both.models()
     [x] = both.inputs
     with warnings.catch_warnings(action="ignore"):
