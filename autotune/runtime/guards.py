@@ -184,7 +184,7 @@ def missed(expected: Any, value: Any) -> str:
 
 
 def is_as_tuned(number: int, function: Any, name: str) -> bool:
-    """Checks a variable outside torch.compile, which can pass only a number in place of the guard."""
+    """Checks a variable outside torch.compile, which can hand over only a number in place of the guard."""
     return not missed(_VARIABLES[number][name], variable(function, name))
 
 
