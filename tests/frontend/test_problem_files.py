@@ -1,4 +1,6 @@
 import ast
+import os
+import py_compile
 from pathlib import Path
 
 import pytest
@@ -94,6 +96,20 @@ def get_init_inputs():
     export.agrees()
     ours = export.text.rpartition("forward_only(out")[2]
     assert not any(word in ours for word in ("script", "pass", "get_inputs", "rows = 5", "def helper", "__future__"))
+
+
+@pytest.mark.parametrize("module", ["stale_gain", "stale_package.gain"])
+def test_a_helper_runs_from_its_text_and_not_from_stale_bytecode(tmp_path, module):
+    """Python takes bytecode for current after an edit that keeps the file's size and its time in seconds."""
+    helper = tmp_path / f"{module.replace('.', '/')}.py"
+    helper.parent.mkdir(exist_ok=True)
+    helper.write_text("GAIN = 2\n")
+    py_compile.compile(helper, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    written = helper.stat().st_mtime
+    helper.write_text("GAIN = 3\n")
+    os.utime(helper, (written, written))
+    problem = Problem(tmp_path / "p.py", f"from {module} import GAIN\n" + problem_text("x * GAIN", "torch.ones(4)"))
+    assert LoadedProblem(problem, torch.device("cpu")).namespace["GAIN"] == 3
 
 
 def test_a_name_cannot_break_out_of_the_exports_header():

@@ -1,8 +1,11 @@
 """The modules and packages beside a problem that it imports, directly or not."""
 
 import ast
+import functools
 import sys
+import types
 from collections.abc import Mapping
+from importlib import machinery
 from pathlib import Path
 
 from autotune.digest import digest
@@ -16,6 +19,22 @@ def helpers_of(problem: Problem) -> dict[str, str]:
     helpers: dict[str, str] = {}
     _add_helpers(problem.tree(), problem.path.resolve().parent, helpers)
     return helpers
+
+
+@functools.cache
+def import_from_beside(path: Path, text: str) -> None:
+    """Lets a problem import its helpers. Bytecode is not used: it outlives an edit within one second."""
+    folder = path.parent
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    loaders = (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES), (_TextLoader, machinery.SOURCE_SUFFIXES)
+    for each in {str((folder / name).parent) for name in helpers_of(Problem(path, text))}:
+        sys.path_importer_cache[each] = machinery.FileFinder(each, *loaders)
+
+
+class _TextLoader(machinery.SourceFileLoader):
+    def get_code(self, fullname: str) -> types.CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
 
 
 def sources_of(problem: Problem, helpers: Mapping[str, str]) -> dict[str, ast.Module]:

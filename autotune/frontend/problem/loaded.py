@@ -17,6 +17,7 @@ from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.frontend.lost_arguments import keeping_arguments
 from autotune.frontend.precision import allow_tf32_products, keep_host_exact
+from autotune.frontend.problem.helpers import import_from_beside
 from autotune.frontend.problem.source import Problem, blaming
 from autotune.ir.graph import leaves_of
 from autotune.runtime import comparable
@@ -36,8 +37,7 @@ class LoadedProblem:
             del sys.modules[name]
         module = types.ModuleType(PROBLEM_MODULE + digest(problem))
         sys.modules[module.__name__] = module
-        if (folder := str(problem.path.resolve().parent)) not in sys.path:
-            sys.path.append(folder)
+        import_from_beside(problem.path.resolve(), problem.text)
         allow_tf32_products(problem.tf32)
         self._execute(problem, vars(module))
 
