@@ -216,6 +216,16 @@ def test_a_patched_class(both, monkeypatch):
     assert_loud("layers.0.forward", model, submission, module, *both.inputs)
 
 
+@pytest.mark.parametrize(
+    ("kind", "name", "value"), [(nn.Conv2d, "stride", (2, 2)), (nn.Conv2d.__base__, "bias", torch.ones(4))]
+)
+def test_a_property_that_hides_an_attribute(both, monkeypatch, kind, name, value):
+    models = both.models(lambda model: model(*both.inputs))
+    value = value.to(both.inputs[0].device) if torch.is_tensor(value) else value
+    monkeypatch.setattr(kind, name, property(lambda self: value), raising=False)
+    assert_loud(f"conv.{name}", *models, *both.inputs)
+
+
 @pytest.mark.parametrize("name", ["gelu", "prelu"])
 def test_a_patched_function(both, monkeypatch, name):
     models = both.models(lambda model: model(*both.inputs))
