@@ -27,8 +27,11 @@ UNREAD: Any = ...  # in place of a guard, where any value will do
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 REGISTRIES = ("_modules", "_parameters", "_buffers")
 _VARIABLES: list[Mapping[str, Any]] = []
-# torch.compile cannot look into these, nor into PyTorch's own closures. They are checked once, as it compiles.
+# torch.compile cannot look into these, nor into PyTorch's own closures.
 _OPAQUE = ("torch/autograd/function:FunctionMeta", "functools:_lru_cache_wrapper")
+# It does read a Python module's attribute again before each call, so each attribute of this one runs a check.
+_LIVE, _LIVE_CHECKS = types.ModuleType("live"), types.SimpleNamespace()
+vars(_LIVE)["__getattr__"] = lambda name: getattr(_LIVE_CHECKS, name)()
 _OF_FUNCTIONS = ("__defaults__", "__kwdefaults__")
 GLOBAL_HOOKS = [getattr(sys.modules[torch.nn.Module.__module__], f"_global{name}") for name in HOOKS]
 
@@ -48,9 +51,8 @@ class ArrayGuard(ValueGuard):
 
     def miss(self, value: Any) -> str:
         if not is_dynamo_compiling():
-            return (
-                "" if hasattr(value, "tolist") and value.tolist() == self.expected else _instead(self.expected, value)
-            )
+            is_same = hasattr(value, "tolist") and value.tolist() == self.expected
+            return "" if is_same else _instead(self.expected, value)
         found = torch.as_tensor(value)  # it is an input of the graph, with any values
         same = found == torch.tensor(self.expected, dtype=found.dtype, device=found.device)
         torch._assert_async(same.all(), "ModelNew needs the model's arrays to hold what they held when it was tuned")
@@ -100,9 +102,10 @@ class VariablesGuard(ValueGuard):
     def miss(self, value: Any) -> str:
         for name, expected in self.variables.items():
             if is_dynamo_compiling() and name in self._opaque:
-                if not is_as_tuned(self._number, value, name):
-                    return f"{name} to be as it was tuned"
-            elif found := missed(expected, variable(value, name)):
+                found = getattr(_LIVE, live_check(self._number, value, name))
+            else:
+                found = missed(expected, variable(value, name))
+            if found:
                 return f"{name}{found}"
         return ""
 
@@ -183,9 +186,11 @@ def missed(expected: Any, value: Any) -> str:
     return "" if expected is UNREAD or _is_same_data(expected, value) else _instead(repr(expected), value)
 
 
-def is_as_tuned(number: int, function: Any, name: str) -> bool:
-    """Checks a variable outside torch.compile, which can hand over only a number in place of the guard."""
-    return not missed(_VARIABLES[number][name], variable(function, name))
+def live_check(number: int, function: Any, name: str) -> str:
+    """Names the attribute of _LIVE that checks a variable. torch.compile can hand over a guard only as its number."""
+    attribute = f"{name}_{number}_{id(function)}"
+    setattr(_LIVE_CHECKS, attribute, lambda: missed(_VARIABLES[number][name], variable(function, name)))
+    return attribute
 
 
 def method_of(kind: type, name: str) -> Any:

@@ -24,8 +24,8 @@ from autotune.runtime.guards import (
     TensorGuard,
     at_path,
     has_source,
-    is_as_tuned,
     is_named,
+    live_check,
     missed,
     name_of,
     origin,
@@ -35,7 +35,7 @@ from autotune.runtime.layouts import Layouts, copy_with_strides, dense_strides, 
 from autotune.runtime.model_guard import ModelGuard
 
 WARNED: list[str] = []
-for _function in (has_source, is_as_tuned, is_named, name_of, origin, text_of):  # torch.compile cannot trace these
+for _function in (has_source, is_named, live_check, name_of, origin, text_of):  # torch.compile cannot trace these
     torch.compiler.assume_constant_result(_function)
 
 

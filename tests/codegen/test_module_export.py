@@ -168,6 +168,28 @@ def test_torch_compile_notices_another_of_a_librarys_closures(device, tmp_path):
         assert_same_step(ours, theirs, module.x(4, 8), call=compiled)
 
 
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        ("Straight.forward = staticmethod(lambda context, x: x + 5)", "Straight.forward"),
+        ("Straight = type('Floor', (Straight,), {'forward': staticmethod(lambda context, x: x.floor())})", "Straight"),
+        ("gain = functools.cache(lambda: 7)", "gain.__wrapped__"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call")
+@torch.no_grad()
+def test_torch_compile_notices_edits_to_what_it_cannot_look_into(edit, cause, device, tmp_path):
+    text = problem_text("Straight.apply(x).tanh() * gain()", "torch.randn(4, 8)") + OPAQUE
+    module = Module(Problem(Path("opaque.py"), text), device, tmp_path)
+    (ours, theirs), x = module.pair(), module.x(4, 8)
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), theirs(x))
+    for model in (ours, theirs):
+        exec(edit, model.forward.__globals__)
+    with pytest.warns(UserWarning, match=f"the global {cause}"):
+        torch.testing.assert_close(compiled(x), theirs(x))
+
+
 def test_importing_it_draws_no_random_number(norm):
     before = torch.get_rng_state()
     norm.import_again()
