@@ -17,7 +17,7 @@ from autotune.errors import InputError
 from autotune.frontend.plan import Forward
 from autotune.fusion.cover import Cover
 from autotune.ir.graph import Code, Graph, Value, map_leaves, values_in
-from autotune.ir.sizes import Function, Size
+from autotune.ir.sizes import Size
 
 _OPENING = f"""\
 # A PyTorch module, written by autotune. {NEEDS}
@@ -91,11 +91,12 @@ def _mode(cover: Cover, forward: Forward, code: UserCode) -> Iterator[str]:
     tensors = (path for path, each in zip(returned.paths, graph.outputs, strict=False) if isinstance(each, Value))
     yield f"split=lambda result: [{', '.join(tensors)}],"
     yield f"keeps_contiguous={keeps_contiguous(cover)},"
-    if shared := shared_results(graph):
+    shared, apart = shared_results(graph)
+    if shared:
         parameters = ", ".join(["self", "_leaves", "_device", *graph.inputs, *graph.sizes])
         yield f"views=lambda {parameters}: {literal({at: Code(source) for at, source in shared.items()})},"
-    if graph.conditions:
-        yield f"conditions={of_sizes} {Function('and', graph.conditions)},"
+    if conditions := [*map(str, graph.conditions), *apart]:
+        yield f"conditions={of_sizes} ({') and ('.join(conditions)}),"
     if forward.other_mode:
         yield f"other_mode={list(forward.other_mode)},"
     if forward.assigned:

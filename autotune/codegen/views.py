@@ -6,17 +6,24 @@ An operator's results may not, so the module takes these views again after the o
 import itertools
 from collections.abc import Mapping, Sequence
 
-from autotune.codegen.python import call_of
+from torch.utils._pytree import tree_leaves, tree_map
+
+from autotune.codegen.python import call_of, literal
 from autotune.errors import InputError
 from autotune.ir.graph import DEVICE, Graph, Op, Value
+from autotune.ir.sizes import Size, symbols_in, value_at
+from autotune.runtime.layouts import Piece, are_apart
 
 RESHAPES_IN_PLACE = {"t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided"}
 RESHAPES_IN_PLACE |= {"resize", "resize_as", "set"}
 _Origin = tuple[str, tuple[Op, ...]]  # the tensor that owns a value's memory, and the views from there to the value
 
 
-def shared_results(graph: Graph) -> dict[int, str]:
-    """An expression for each such output, by its position. `_leaves` are the operator's own."""
+def shared_results(graph: Graph) -> tuple[dict[int, str], list[str]]:
+    """An expression for each such output, by its position, and the conditions on sizes that keep the others apart.
+
+    `_leaves` are the operator's own results.
+    """
     makers = {op.result.name: op for op in graph.ops}
     at_hand: dict[_Origin, str] = {(value.name, ()): value.name for value in graph.externals}
     origins = {at: _origin(each, makers) for at, each in enumerate(graph.outputs) if isinstance(each, Value)}
@@ -27,13 +34,19 @@ def shared_results(graph: Graph) -> dict[int, str]:
         elif owner in makers:  # a literal is a new tensor wherever it stands
             at_hand[owner, views] = f"_leaves[{at}]"
             own.append((owner, views))
+    conditions = []
     for (owner, first), (other, second) in itertools.combinations(own, 2):
-        if owner == other and not _are_apart(first, second, graph):
+        if owner != other:
+            continue
+        pieces = _parting(first, second)
+        if not pieces or not are_apart(*tree_map(lambda each: value_at(each, graph.sizes), pieces)):
             raise InputError(
                 f"The model returns views of {owner} that may overlap, which an operator's results cannot. "
                 "Return that tensor too, or a clone() of one of them."
             )
-    return dict(sorted(shared.items()))
+        if symbols_in(tree_leaves(pieces)):
+            conditions.append(f"are_apart{literal(pieces)}")
+    return dict(sorted(shared.items())), conditions
 
 
 def _origin(value: Value, makers: Mapping[str, Op]) -> _Origin:
@@ -59,28 +72,24 @@ def _replayed(source: str, views: Sequence[Op]) -> str:
     return source
 
 
-def _are_apart(first: Sequence[Op], second: Sequence[Op], graph: Graph) -> bool:
-    """Whether two chains of views part at different pieces of one tensor."""
+def _parting(first: Sequence[Op], second: Sequence[Op]) -> tuple[Size, Piece, Piece] | None:
+    """Where two chains of views part at pieces of one dimension: its size, and those pieces."""
     cuts = (
         [op for op in views if op.name != "slice" or op.result.shape != op.operands[0].shape]
         for views in (first, second)
     )
     for one, other in zip(*cuts, strict=False):
-        if call_of(one, {one.operands[0].name: ""}) != call_of(other, {other.operands[0].name: ""}):
-            (dim, these), (its_dim, those) = _piece(one, graph), _piece(other, graph)
-            interleave = these.step == those.step and (these.start - those.start) % these.step != 0
-            return dim == its_dim is not None and (interleave or these.stop <= those.start or those.stop <= these.start)
-    return False
+        if call_of(one, {one.operands[0].name: ""}) == call_of(other, {other.operands[0].name: ""}):
+            continue
+        if one.name == other.name == "getitem":  # of a list of pieces
+            indices = one.arguments["1"], other.arguments["1"]
+            return max(indices) + 1, *indices
+        shape = one.operands[0].shape
+        dims = {op.arguments["dim"] % len(shape) if op.name in ("select", "slice") else None for op in (one, other)}
+        return (shape[dim], _piece(one), _piece(other)) if (dim := dims.pop()) is not None and not dims else None
+    return None
 
 
-def _piece(view: Op, graph: Graph) -> tuple[int | None, range]:
-    """The dimension that a view cuts, and the indices that it takes. A list of pieces counts as dimension -1."""
-    given, shape = view.arguments, view.operands[0].shape
-    if view.name == "getitem":
-        return -1, range(given["1"], given["1"] + 1)
-    if view.name not in ("select", "slice"):
-        return None, range(0)
-    dim, indices = given["dim"] % len(shape), range(graph.largest(shape[given["dim"]]))
-    if view.name == "select":
-        return dim, indices[graph.largest(given["index"]) :][:1]
-    return dim, indices[slice(*(given[name] and graph.largest(given[name]) for name in ("start", "end", "step")))]
+def _piece(view: Op) -> Piece:
+    given = view.arguments
+    return given["index"] if view.name == "select" else (given["start"], given["end"], given["step"])

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 Order = tuple[int, ...]  # of a tensor's dimensions in memory, the outermost first
+Piece = Any  # of one dimension: an index, or the start, end and step of a slice
 MOST_REMEMBERED = 1024
 
 
@@ -22,7 +23,7 @@ class Layouts:
         self.need_nothing: set[object] = set()  # the strides for which results stay as they are
 
     def of_results(self, results: list[Any], strides: object, tensors: Sequence[Any]) -> list[Any]:
-        """`strides` stands for the layouts of the `tensors`, and is all that a usual call looks at."""
+        """`strides` stands for the layouts of the `tensors`. The caller has not found it in `need_nothing`."""
         if torch.compiler.is_dynamo_compiling():  # the layouts are those of eager PyTorch
             return torch.compiler.disable(self.of_results)(results, strides, tensors)  # type: ignore[no-any-return]
         once = {id(each): in_order(each, order) for each, order in zip(results, self.orders(tensors), strict=False)}
@@ -91,6 +92,22 @@ def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether the stretches of memory in which two tensors lie meet."""
     ends = [each.data_ptr() + _extent(each.shape, each.stride()) * each.itemsize for each in (first, second)]
     return max(first.data_ptr(), second.data_ptr()) < min(ends)
+
+
+def are_apart(size: int, first: Piece, second: Piece) -> bool:
+    """Whether two pieces of a dimension of that size share no index."""
+    (start, end, step), (its_start, its_end, its_step) = _bounds(size, first), _bounds(size, second)
+    return min(end, its_end) <= max(start, its_start) or (step == its_step and (start - its_start) % step != 0)
+
+
+def _bounds(size: int, piece: Piece) -> tuple[int, int, int]:
+    """As slice.indices, which would make torch.compile fix the size."""
+    if not isinstance(piece, tuple):
+        index = piece + size if piece < 0 else piece
+        return index, index + 1, 1
+    ends = (piece[0] or 0, size if piece[1] is None else piece[1])
+    start, end = [max(at + size, 0) if at < 0 else min(at, size) for at in ends]
+    return start, end, piece[2]
 
 
 def _extent(sizes: Sequence[int], strides: Sequence[int]) -> int:

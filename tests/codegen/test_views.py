@@ -1,5 +1,7 @@
 """Results share memory as the model's do, so that a later write reaches the same tensors."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -51,6 +53,26 @@ def test_a_write_to_a_result_reaches_what_it_does_in_the_model(forward, device):
         wanted = after_writes(model, model, x)
         torch.testing.assert_close(after_writes(submission, submission, x), wanted, atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(after_writes(module, call, x), wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("pieces", ["y[:2], y[-2:]", "y[2], y[-1]", "y[::2], y[-1::2]", "y[:2], y[y.shape[0] // 2 :]"])
+@pytest.mark.parametrize("is_compiled", [False, True])
+@torch.no_grad()
+def test_pieces_that_overlap_only_at_some_sizes(pieces, is_compiled, device):
+    torch.compiler.reset()
+    model, _, module = models_of(f"return {pieces}", device)
+    call = torch.compile(module, fullgraph=True, backend="aot_eager") if is_compiled else module
+
+    def compare(batch):
+        x = torch.randn(batch, 8, device=device)
+        torch.testing.assert_close(after_writes(module, call, x), after_writes(model, model, x), atol=1e-4, rtol=1e-4)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "ModelNew falls back")
+        compare(4)
+        compare(6)
+    with pytest.warns(UserWarning, match="sizes that meet the conditions"):
+        compare(3)
 
 
 def test_gradients_go_through_shared_results(device):
