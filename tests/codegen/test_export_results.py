@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 from autotune.errors import InputError
 from autotune.frontend.problem.source import Problem
 from autotune.measure.gate.model import Gate
+from tests.helpers.exports import Both
 from tests.helpers.harness import Export, plan_of, problem_of, problem_text
-from tests.runtime.test_guards import Both
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:ModelNew falls back")]
 

@@ -5,17 +5,15 @@ import warnings
 import pytest
 import torch
 
-from autotune.codegen.module import module_text
 from autotune.errors import InputError
-from tests.helpers.harness import Export, problem_of
+from tests.helpers.exports import Both
+from tests.helpers.harness import problem_of
 
 LAYERS = "self.f = nn.Linear(8, 8); self.register_buffer('total', torch.zeros(8))"
 
 
 def models_of(forward, device):
-    export = Export(problem_of(f"y = x.tanh() * self.f.bias\n{forward}", "torch.randn(4, 8)", LAYERS), device)
-    exec(module_text(export.program), namespace := {})
-    return export.model, export.ours, export.problem.construct(namespace["ModelNew"], 0)
+    return Both(problem_of(f"y = x.tanh() * self.f.bias\n{forward}", "torch.randn(4, 8)", LAYERS), device).models()
 
 
 def after_writes(model, call, x):

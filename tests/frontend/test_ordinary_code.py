@@ -13,8 +13,8 @@ from autotune.errors import InputError
 from autotune.frontend.planner import Planner
 from autotune.frontend.problem.loaded import LoadedProblem
 from autotune.frontend.problem.source import Problem
+from tests.helpers.exports import Both, assert_agree, assert_loud
 from tests.helpers.harness import Export, outline, plan_of, problem_of, problem_text
-from tests.runtime.test_guards import Both, assert_agree, assert_loud
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:ModelNew falls back")]
 ROWS, LINEAR = "torch.randn(4, 8)", "self.f = nn.Linear(8, 8)"
