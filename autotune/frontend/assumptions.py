@@ -183,7 +183,7 @@ class _Describer:
                     answer = eval(f"value{question}")
                     self.conditions[f"{path}{question} to be {answer}"] = f"({path}{question}) == {answer}"
             if "Parameter" in self._mentioned and "isinstance" in self._mentioned:
-                test = f"isinstance({path}, PLAIN_TENSORS[1]) is {isinstance(value, torch.nn.Parameter)}"
+                test = f"isinstance({path}, torch.nn.Parameter) is {isinstance(value, torch.nn.Parameter)}"
                 self.conditions[f"{path} to be a {type(value).__name__}, as forward may ask"] = test
             return f"TensorGuard({', '.join(map(str, (value.dtype, *value.shape)))})"
         if isinstance(value, types.FunctionType):
@@ -250,10 +250,8 @@ class _Describer:
     def _function(self, function: types.FunctionType, path: str) -> FunctionSpec:
         variables, is_users = enclosed_by(function), self._state.is_users(function)
         for name in globals_of(function.__code__) if is_users else ():
-            if (
-                not isinstance(value := function.__globals__.get(name, ABSENT), types.ModuleType)
-                and value is not ABSENT
-            ):
+            value = function.__globals__.get(name, ABSENT)
+            if value is not ABSENT and not isinstance(value, types.ModuleType):
                 variables[name] = value
         specs = {name: self.spec(value, f"variable({path}, name={name!r})") for name, value in variables.items()}
         if not is_users:

@@ -58,11 +58,8 @@ def _prefix(value: Any) -> str:
     """How the names of a module's or a class's members start. "" where another process could not find them."""
     if isinstance(value, type):
         module = sys.modules.get(value.__module__)
-        return (
-            f"{_prefix(module)}{value.__name__}."
-            if _prefix(module) and _member(module, value.__name__) is value
-            else ""
-        )
+        is_found = _prefix(module) and _member(module, value.__name__) is value
+        return f"{_prefix(module)}{value.__name__}." if is_found else ""
     is_module = isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value
     return f"{value.__name__.replace('.', '/')}:" if is_module and value.__name__ not in _LOGS else ""
 

@@ -47,9 +47,7 @@ class Watched:
     path: str  # by which it was first reached
     before: Mapping[Any, Any]
     read: dict[str, None] = field(default_factory=dict)  # attributes, while they still had their old values
-    inherited: dict[tuple[type, str], None] = field(
-        default_factory=dict
-    )  # overridden methods that ran, with their class
+    inherited: dict[tuple[type, str], None] = field(default_factory=dict)  # methods that super() found
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,6 @@ class QuickCheck:
         self._scope: dict[str, Any] = {each.__name__: each for each in (at_path, method_of, missed, sys)}
         self._scope |= {"ABSENT": ABSENT, "namespace": globals(), "global_hooks": GLOBAL_HOOKS}
         self._guard, self._weights = guard, {f".{path}": f"at_path(model, {path!r})" for path in guard.weights}
-        self._class_keys: dict[type, Any] = {}
         self._add(guard.model, model, "model", "")
         for name, expected in guard.constants.variables.items():
             self._add(expected, globals().get(name, ABSENT), f"namespace.get({name!r}, ABSENT)")
@@ -174,7 +173,7 @@ class QuickCheck:
                     source = f"{members}[{registry!r}].get({name!r}, ABSENT)"  # nn.Module.__getattr__ is slow
             self._add(expected, found, source, None if path is None else f"{path}.{name}")
         for kind in type(value).__mro__[:-1] if guard.attributes else ():  # a new property would hide an attribute
-            defined = self._named(self._class_keys.setdefault(kind, vars(kind).keys()))
+            defined = self._named(vars(kind).keys())
             names = self._named([name for name in guard.attributes if name not in vars(kind)])
             tests.append(f"(len({defined}) == {len(vars(kind))} or {defined}.isdisjoint({names}))")
         if has_members and hiding:
