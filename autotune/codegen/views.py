@@ -5,14 +5,12 @@ An operator's results may not, so the module takes these views again after the o
 
 import itertools
 from collections.abc import Mapping, Sequence
-
-from torch.utils._pytree import tree_leaves, tree_map
+from typing import Any
 
 from autotune.codegen.python import call_of, literal
 from autotune.errors import InputError
-from autotune.ir.graph import DEVICE, Graph, Op, Value
+from autotune.ir.graph import DEVICE, Graph, Op, Value, leaves_of, map_leaves
 from autotune.ir.sizes import Size, symbols_in, value_at
-from autotune.runtime.layouts import Piece, are_apart
 
 RESHAPES_IN_PLACE = {"t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided"}
 RESHAPES_IN_PLACE |= {"resize", "resize_as", "set"}
@@ -38,13 +36,15 @@ def shared_results(graph: Graph) -> tuple[dict[int, str], list[str]]:
     for (owner, first), (other, second) in itertools.combinations(own, 2):
         if owner != other:
             continue
+        from autotune.runtime.layouts import are_apart  # torch is slow to import
+
         pieces = _parting(first, second)
-        if not pieces or not are_apart(*tree_map(lambda each: value_at(each, graph.sizes), pieces)):
+        if not pieces or not are_apart(*map_leaves(object, lambda each: value_at(each, graph.sizes), pieces)):
             raise InputError(
                 f"The model returns views of {owner} that may overlap, which an operator's results cannot. "
                 "Return that tensor too, or a clone() of one of them."
             )
-        if symbols_in(tree_leaves(pieces)):
+        if symbols_in(leaves_of(pieces)):
             conditions.append(f"are_apart{literal(pieces)}")
     return dict(sorted(shared.items())), conditions
 
@@ -72,7 +72,7 @@ def _replayed(source: str, views: Sequence[Op]) -> str:
     return source
 
 
-def _parting(first: Sequence[Op], second: Sequence[Op]) -> tuple[Size, Piece, Piece] | None:
+def _parting(first: Sequence[Op], second: Sequence[Op]) -> tuple[Size, Any, Any] | None:
     """Where two chains of views part at pieces of one dimension: its size, and those pieces."""
     cuts = (
         [op for op in views if op.name != "slice" or op.result.shape != op.operands[0].shape]
@@ -90,6 +90,7 @@ def _parting(first: Sequence[Op], second: Sequence[Op]) -> tuple[Size, Piece, Pi
     return None
 
 
-def _piece(view: Op) -> Piece:
+def _piece(view: Op) -> Any:
+    """An index, or the start, end and step of a slice."""
     given = view.arguments
     return given["index"] if view.name == "select" else (given["start"], given["end"], given["step"])
