@@ -11,6 +11,7 @@ from autotune.frontend.problem.source import DTYPES, MODES, Problem, require_ran
 from autotune.workers.devices import device_specs
 
 SAMPLERS = ("gp", "tpe", "random", "grid")  # the first is the default
+GATES = ("evaluator", "accuracy")  # the first is the default for problem files, and the second for live models
 SUITE_TRIALS = 16
 
 
@@ -22,6 +23,7 @@ class Options:
     tf32: bool = False  # whether matrix products may use TF32, in the reference and in kernels
     dtype: str | None = None  # what floating-point weights and inputs are cast to; by default nothing is
     vary: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # constants that are run-time sizes, low to high
+    gate: str = GATES[0]
     library: bool = True  # whether PyTorch may keep a stage at which it is faster
     split: bool = True  # whether split bfloat16 products are candidates
     template: Path | None = None  # tune this file and not the built-in templates
@@ -45,6 +47,8 @@ class Options:
             raise InputError(f"--dtype takes {', '.join(DTYPES)}, not {self.dtype!r}.")
         for name, (low, high) in self.vary.items():
             require_range(name, low, high)
+        if self.gate not in GATES:
+            raise InputError(f"The gate is {' or '.join(GATES)}, not {self.gate!r}.")
         if self.sampler not in SAMPLERS:
             raise InputError(f"There is no sampler {self.sampler!r}. Choose from {', '.join(SAMPLERS)}.")
         if self.template and self.submission:

@@ -24,6 +24,7 @@ def launch_code(candidate: Candidate, runs_on: Sequence[tuple[int, int | None]] 
         *operands,
         *(f"{name} = {allocation(value)}" for name, value in stage.outputs.items()),
         f"{kernel}.launch({', '.join([DEVICE.text, *pointers, *map(str, stage.sizes.values()), *stage.flags])})",
+        *(f"{name} = {allocation(stage.outputs[name], as_traced=True)}.copy_({name})" for name in stage.restrided),
         "if torch.is_grad_enabled():",
         *(f"    {name} = forward_only({', '.join([name, *stage.inputs])})" for name in stage.outputs),
         f"return {', '.join(stage.outputs)}",
@@ -35,11 +36,11 @@ def launch_code(candidate: Candidate, runs_on: Sequence[tuple[int, int | None]] 
 
 def input_lines(graph: Graph) -> list[str]:
     """Checks the inputs, and names the device and the run-time sizes."""
-    lines = values_check({name: given for name, given in graph.inputs.items() if not isinstance(given, Value)})
+    lines = values_check({name: it for name, it in graph.inputs.items() if not isinstance(it, Value | Expression)})
     for value in values_in(graph.inputs):
         fixed = tuple((dim, size) for dim, size in enumerate(value.shape) if isinstance(size, int))
         call = f"shape_of({value.name}, {value.name!r}, torch.{value.dtype}, {len(value.shape)}, {fixed})"
-        names = [str(size) if isinstance(size, Expression) else "_" for size in value.shape]
+        names = [getattr(size, "name", None) or "_" for size in value.shape]
         lines.append(f"[{', '.join(names)}] = {call}" if len(fixed) < len(names) else call)
     lines += [f"require({condition}, 'sizes with {condition}')" for condition in graph.conditions]
     return [*lines, f"{DEVICE.text} = {graph.device_input.name}.device"]
@@ -157,8 +158,8 @@ def call_arguments(stage: Stage, rename: Mapping[str, str] | None = None) -> lis
     ]
 
 
-def allocation(value: Value) -> str:
-    strides = tuple(times(*value.shape[dim + 1 :]) for dim in range(len(value.shape)))
+def allocation(value: Value, *, as_traced: bool = False) -> str:
+    strides = value.strides if as_traced else tuple(times(*value.shape[dim + 1 :]) for dim in range(len(value.shape)))
     return f"uninitialised({value.shape}, {strides}, torch.{value.dtype}, {DEVICE.text})"
 
 

@@ -30,6 +30,7 @@ class Stage:
     parameters: Mapping[str, Any]  # for the template and its knobs
     launches: int  # of its first variant
     layer: tuple[int, ...] | None = None  # the weight shape by which the reference's arithmetic is looked up
+    restrided: tuple[str, ...] = ()  # outputs that are copied into their traced strides after the launch
 
     @property
     def output(self) -> Value:
@@ -52,7 +53,8 @@ class Stage:
         # Sizes that only PyTorch's version needs are parameters of the kernel's function too.
         used = symbols_in([*(size for _, shape, _ in tensors for size in shape), *self.sizes.values()])
         unused = [name for name in self.symbols if name not in used]
-        return digest(self.template, tensors, dict(self.sizes), dict(self.parameters), *unused)
+        strides = [self.outputs[name].strides for name in self.restrided]
+        return digest(self.template, tensors, dict(self.sizes), dict(self.parameters), *unused, *strides)
 
 
 class StageBuilder:
@@ -110,6 +112,7 @@ class StageBuilder:
             parameters=parameters,
             launches=launches,
             layer=layer,
+            restrided=tuple(name for name, it in fields.items() if self.graph.keeps_strides and not it.is_contiguous),
         )
 
     def _operand_field(self, value: Value) -> str:

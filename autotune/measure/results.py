@@ -80,6 +80,7 @@ class ModelResult:
     compile_ms: float | None = None
     peak_bytes: int | None = None  # of device memory that one call takes, its outputs included
     eager_peak_bytes: int | None = None
+    replayed: bool = False  # whether a live model's time is that of replaying it from a CUDA graph
 
     @property
     def shortfall(self) -> str | None:

@@ -20,6 +20,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("AUTOTUNE_CACHE") or default).absolute()
 
 
+def shared_study() -> Path:
+    """Where live models keep their trials, unless they are given a study."""
+    return cache_folder() / "models.db"
+
+
 @contextlib.contextmanager
 def writing_to_cache() -> Iterator[None]:
     try:

@@ -8,6 +8,7 @@ from typing import Any
 from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.frontend.problem.source import MODES
+from autotune.fusion.parts import Part
 from autotune.fusion.space import Config
 from autotune.measure.results import ModelResult, TrialResult
 
@@ -84,6 +85,12 @@ class Run:
     last_used: float = 0.0
     trials: list[Trial] = field(default_factory=list)
     winner: Winner | None = None
+    parts: Sequence[Part] = ()  # none in a run that is older than profiles, or that tunes a submission's constants
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it is a graph from torch.compile, and not a problem file."""
+        return "live" in self.conditions
 
     @property
     def mode(self) -> str:

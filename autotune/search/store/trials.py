@@ -14,6 +14,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from autotune.digest import digest
+from autotune.fusion.parts import Part
 from autotune.fusion.space import Config, Space
 from autotune.measure.results import TrialResult
 from autotune.search.samplers.base import SpaceSampler, config_of
@@ -71,8 +72,9 @@ class TrialStore:
         self._failed = {key for key, past in history.items() if past and not any(trial.values for trial in past)}
         numbers = _inherit(name, stored["run"]["numbers"] if stored else {}, history, self._failed)
         record = {"format": FORMAT_VERSION, "problem": problem, "conditions": conditions, "last_used": time.time()}
-        record |= {"stages": keys, "numbers": numbers}
+        record |= {"stages": keys, "numbers": numbers, "parts": stored["run"].get("parts", []) if stored else []}
         storage.write({**{key: {} for key in keys.values()}, name: {"run": record}})
+        self._record = record
         self.run = _run(name, {**(stored or {}), "run": record}, history)
         self.inherited = sum(map(len, numbers.values()))
         self.is_new = not (stored and self.run.trials)
@@ -131,6 +133,10 @@ class TrialStore:
         self.run.trials.append(trial := Trial(pending.number, pending.stage, pending.config, verdict))
         return trial
 
+    def set_parts(self, parts: Sequence[Part]) -> None:
+        self._storage.write({self.run.key: {"run": self._record | {"parts": list(map(asdict, parts))}}})
+        self.run.parts = parts
+
     def set_winner(self, winner: Winner) -> None:
         winner = replace(winner, checksum=digest(winner.submission))
         self._storage.write({self.run.key: {"winner": asdict(winner)}})
@@ -177,4 +183,5 @@ def _run(name: str, stored: Mapping[str, Any], history: _History) -> Run:
                 trials.append(Trial(number, stage, config_of(trial.params), verdict))
     trials.sort(key=lambda trial: trial.number)
     winner = Winner.from_json(stored["winner"]) if "winner" in stored else None
-    return Run(name, record["problem"], record["conditions"], record["last_used"], trials, winner)
+    parts = [Part(**each) for each in record.get("parts", [])]
+    return Run(name, record["problem"], record["conditions"], record["last_used"], trials, winner, parts)
