@@ -40,6 +40,7 @@ def command(
         @functools.wraps(function)
         def run(as_json: bool, **given: Any) -> None:
             from autotune.cli import display
+            from autotune.report.terminal import console
 
             with exit_status(as_json, interrupted):
                 if given.get("storage") is not None:
@@ -47,7 +48,7 @@ def command(
                 shared = shared_arguments({flag: given.pop(flag) for flag in flags})
                 if (report := function(**given, **shared)) is None:
                     return
-                getattr(display, function.__name__)(display.console(stderr=as_json), report)
+                getattr(display, function.__name__)(console(stderr=as_json), report)
                 if as_json:
                     print(json.dumps(report))
                 raise typer.Exit(status(report))
@@ -76,9 +77,9 @@ def exit_status(as_json: bool, interrupted: str = "") -> Iterator[None]:
         status, message = 1, str(error)
     except KeyboardInterrupt:
         status, message = 130, f"Interrupted. {interrupted}".strip()
-    from autotune.cli import display
+    from autotune.report.terminal import printable
 
-    print(f"autotune: {display.printable(message)}", file=sys.stderr)
+    print(f"autotune: {printable(message)}", file=sys.stderr)
     if as_json:
         print(json.dumps({"error": message}))
     raise typer.Exit(status)

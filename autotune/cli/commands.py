@@ -47,9 +47,9 @@ def search(
     **shared: Any,
 ) -> Report:
     """Tune a problem. The same command resumes."""
-    from autotune.cli import display
+    from autotune.report.progress import live_progress
 
-    with display.live_progress(trials) as progress:
+    with live_progress(trials) as progress:
         report = autotune.search(problem, trials=trials, timeout=timeout, record=record, on_progress=progress, **shared)
     export_command, storage = _export_command(problem, **shared), shared["options"].storage
     if report["submission"]:

@@ -1,22 +1,18 @@
 """Reports as text for people. Each command's is printed by the function of its name."""
 
-import contextlib
-import sys
 import textwrap
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich import box, progress
+from rich import box
 from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
-from autotune.codegen.submission import escaped
 from autotune.report.summaries import HOST_NOTICE, Report, assignments, size_and_type_flags
+from autotune.report.terminal import console, printable, say
 from autotune.suite import board
 
-LOG_EVERY_SECONDS = 10
 SHORTEST_NAME = 20  # columns, to which a narrow terminal may cut a problem's name
 _STOPS = {
     "space_spent": "Stopped early: every allowed configuration has been tried.",
@@ -25,56 +21,12 @@ _STOPS = {
 }
 
 
-def console(*, stderr: bool) -> Console:
-    """A console that never reads users' text as markup, and gives a pipe lines that are not wrapped."""
-    terminal = Console(stderr=stderr).is_terminal
-    return Console(
-        stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True, width=None if terminal else 240
-    )
-
-
-def printable(text: object) -> str:
-    encoding = sys.stdout.encoding or "ascii"
-    return escaped(str(text)).encode(encoding, "backslashreplace").decode(encoding)
-
-
-@contextlib.contextmanager
-def live_progress(trials: int) -> Iterator[Callable[[Report], None]]:
-    """Shows a search's progress: a bar on a terminal; in a log, a line for each new best and every few seconds."""
-    out = console(stderr=True)
-    columns = (
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-        progress.TextColumn("{task.description}"),
-    )
-    bar = progress.Progress(*columns, console=out, transient=True, disable=not out.is_terminal, redirect_stdout=False)
-    task = bar.add_task("tracing", total=trials)
-    logged_at, logged_best, warned = None, None, 0
-
-    def update(state: Report) -> None:
-        nonlocal logged_at, logged_best, warned
-        _say(out, *state["warnings"][warned:])
-        warned = len(state["warnings"])
-        where = "" if state["on_gpu"] else " on the host"
-        best = f"best {_ms(state['best_ms'])}{where}" if state["best_ms"] else "no time yet"
-        status = f"{best}, {state['failed']} failed"
-        bar.update(task, completed=state["trials"], description=status)
-        if logged_at is None or state["best_ms"] != logged_best or time.monotonic() - logged_at > LOG_EVERY_SECONDS:
-            logged_at, logged_best = time.monotonic(), state["best_ms"]
-            if not out.is_terminal:
-                _say(out, f"{state['trials']}/{trials} trials, {status}")
-
-    with bar if out.is_terminal else contextlib.nullcontext():
-        yield update
-
-
 def search(out: Console, report: Report) -> None:
     _run(out, report, top=5)
-    _say(out, _STOPS.get(report["stopped"]))
+    say(out, _STOPS.get(report["stopped"]))
     for key, label in (("export", "To export it"), ("reproduce", "To reproduce it")):
-        _say(out, key in report and f"{label}: {report[key]}")
-    _say(out, report.get("hint"))
+        say(out, key in report and f"{label}: {report[key]}")
+    say(out, report.get("hint"))
     _recorded(out, report)
 
 
@@ -82,35 +34,35 @@ def suite_progress(state: Report) -> None:
     row = state["row"]
     speed = f", {row['speedup']:.2f}x eager" if row["speedup"] and row["ms"] else ""
     count = f"{state['finished']}/{state['problems']}"
-    _say(console(stderr=True), f"{count} {row['problem']}: {board.result_of(row)}{speed} ({row['seconds']:.1f} s)")
+    say(console(stderr=True), f"{count} {row['problem']}: {board.result_of(row)}{speed} ({row['seconds']:.1f} s)")
 
 
 def suite(out: Console, report: Report) -> None:
     devices = report["summary"]["devices"]
     problems = board.problem_table(report)
     if len(devices) == 1 and sum(_widths(problems)) > out.width:
-        _say(out, f"On {devices[0]}:")
+        say(out, f"On {devices[0]}:")
         problems = board.problem_table(report, with_device=False)
     _unbroken_table(out, problems)
-    _say(out, *board.remarks(report))
+    say(out, *board.remarks(report))
     _unbroken_table(out, board.summary_table(report))
-    _say(out, *board.legend(report), *report["warnings"], report["stopped"] == "timeout" and "Stopped at --timeout.")
-    _say(out, f"{report['new_rows']} new rows. The scoreboard is in {report['csv']} and {report['markdown']}.")
+    say(out, *board.legend(report), *report["warnings"], report["stopped"] == "timeout" and "Stopped at --timeout.")
+    say(out, f"{report['new_rows']} new rows. The scoreboard is in {report['csv']} and {report['markdown']}.")
     _recorded(out, report)
 
 
 def _recorded(out: Console, report: Report) -> None:
     if recorded := report.get("recorded"):
-        _say(out, f"{recorded['changed']} entries of {recorded['table']} are new or better.")
+        say(out, f"{recorded['changed']} entries of {recorded['table']} are new or better.")
 
 
 def _run(out: Console, report: Report, top: int | None = None) -> None:
     new = f", {report['new_trials']} new" if "stopped" in report else ""
     where = f"{report['study']} in {report['storage']}" if "storage" in report else report["study"]
-    _say(out, f"{report['problem']} on {report['device']}: {report['trials']} trials{new}, in {where}")
-    _say(out, _settings(report["conditions"]["settings"]), report["mode"] == "eval" and "In eval() mode")
-    _say(out, (flags := size_and_type_flags(report["conditions"])) and f"With {flags}")
-    _say(out, report["conditions"].get("tf32") and "With TF32 for matrix products, in the reference too")
+    say(out, f"{report['problem']} on {report['device']}: {report['trials']} trials{new}, in {where}")
+    say(out, _settings(report["conditions"]["settings"]), report["mode"] == "eval" and "In eval() mode")
+    say(out, (flags := size_and_type_flags(report["conditions"])) and f"With {flags}")
+    say(out, report["conditions"].get("tf32") and "With TF32 for matrix products, in the reference too")
     headings = ["trial", "stage", "ms", "error", "regs", "spills", "shared", "occupancy", "configuration"]
     _table(out, headings, list(map(_trial_row, report["top"][:top])))
     rows = [
@@ -118,16 +70,16 @@ def _run(out: Console, report: Report, top: int | None = None) -> None:
         for cause, trial in report["first_failures"].items()
     ]
     _table(out, ["failure", "count", "first", "message"], rows)
-    _say(out, *(f"Trial {number} failed the whole gate: {reason}" for number, reason in report["rejected"].items()))
+    say(out, *(f"Trial {number} failed the whole gate: {reason}" for number, reason in report["rejected"].items()))
     _winner(out, report)
-    _say(out, report.get("limit"))
+    say(out, report.get("limit"))
     for stage, shares in report.get("importance", {}).items():
         listed = ", ".join(f"{knob} {share:.0%}" for knob, share in shares.items() if share >= 0.01)
-        _say(out, listed and f"What decides the time of {stage}: {listed}.")
+        say(out, listed and f"What decides the time of {stage}: {listed}.")
 
 
 def new(out: Console, report: Report) -> None:
-    _say(out, *report.get("warnings", []), f"Wrote {report['output']}.")
+    say(out, *report.get("warnings", []), f"Wrote {report['output']}.")
 
 
 report = new
@@ -136,34 +88,34 @@ report = new
 def replay(out: Console, report: Report) -> None:
     rows = [[trials, f"{score:.3f}"] for trials, score in report["score"].items()]
     _table(out, ["trials", "optimum / best found"], rows)
-    _say(out, f"{report['sampler']} on {report['configs']:,} configurations: {report['sampler_ms']:.1f} ms a trial.")
-    _say(out, f"{report['repeated']} trials were repeated, and {report['invalid']} invalid.")
+    say(out, f"{report['sampler']} on {report['configs']:,} configurations: {report['sampler_ms']:.1f} ms a trial.")
+    say(out, f"{report['repeated']} trials were repeated, and {report['invalid']} invalid.")
 
 
 def export(out: Console, report: Report) -> None:
     if "files" in report:
         _table(out, ["without a file", "why"], list(report["missing"].items()))
-        _say(out, *report["warnings"], f"Wrote {len(report['files'])} files to {report['output']}.")
-        _say(out, report["verified"] and "Each builds and runs without autotune, and passed the whole gate again.")
+        say(out, *report["warnings"], f"Wrote {len(report['files'])} files to {report['output']}.")
+        say(out, report["verified"] and "Each builds and runs without autotune, and passed the whole gate again.")
         return
     _winner(out, report)
     mark = "" if report["on_gpu"] else ", marked as not tuned on a GPU"
-    _say(out, *report["warnings"], f"Wrote {report['output']}{mark}.")
+    say(out, *report["warnings"], f"Wrote {report['output']}{mark}.")
     if verified := report.get("verification"):
-        _say(out, "It builds and runs without autotune, and passed the whole gate again.")
+        say(out, "It builds and runs without autotune, and passed the whole gate again.")
         if report["format"] == "module":
-            _say(out, f"Checked with: {'; '.join(verified['checks'])}.", *verified["notes"])
-        _say(out, verified.get("sanitized") and f"compute-sanitizer finds nothing: {', '.join(verified['sanitized'])}.")
-        _say(out, verified.get("not_sanitized") and f"Not sanitized: {verified['not_sanitized']}.")
+            say(out, f"Checked with: {'; '.join(verified['checks'])}.", *verified["notes"])
+        say(out, verified.get("sanitized") and f"compute-sanitizer finds nothing: {', '.join(verified['sanitized'])}.")
+        say(out, verified.get("not_sanitized") and f"Not sanitized: {verified['not_sanitized']}.")
 
 
 def evaluate(out: Console, report: Report) -> None:
-    _say(out, *report["warnings"], _settings(report["settings"]))
+    say(out, *report["warnings"], _settings(report["settings"]))
     if not report["correct"]:
-        _say(out, f"Rejected ({report['cause']}): {report['detail']}")
+        say(out, f"Rejected ({report['cause']}): {report['detail']}")
         return
-    _say(out, f"Accepted on {report['device']}, with an error of {report['error']:.2g} of the tolerance.")
-    _say(out, f"Checked with: {'; '.join(report['checks'])}.", _speed(report["ms"], report), *report["notes"])
+    say(out, f"Accepted on {report['device']}, with an error of {report['error']:.2g} of the tolerance.")
+    say(out, f"Checked with: {'; '.join(report['checks'])}.", _speed(report["ms"], report), *report["notes"])
 
 
 def plan(out: Console, report: Report) -> None:
@@ -177,11 +129,11 @@ def plan(out: Console, report: Report) -> None:
         ]
         for stage in report["stages"]
     ]
-    _say(out, _settings(report["shrunk"]))
+    say(out, _settings(report["shrunk"]))
     _table(out, ["stage", "fused operations", "output", "launches", "configurations"], rows)
-    _say(out, not rows and "No template covers any operation.")
-    _say(out, f"Left to PyTorch: {', '.join(report['library_ops']) or 'nothing'}")
-    _say(out, f"Run-time sizes: {', '.join(report['run_time_sizes']) or 'none'}")
+    say(out, not rows and "No template covers any operation.")
+    say(out, f"Left to PyTorch: {', '.join(report['library_ops']) or 'nothing'}")
+    say(out, f"Run-time sizes: {', '.join(report['run_time_sizes']) or 'none'}")
 
 
 def show(out: Console, report: Report) -> None:
@@ -190,30 +142,30 @@ def show(out: Console, report: Report) -> None:
         return
     rows = list(map(_study_row, report["studies"]))
     _table(out, ["study", "problem", "settings", "mode", "device", "trials", "best", "over eager"], rows)
-    _say(out, not rows and "There is no study yet.", *report["warnings"])
+    say(out, not rows and "There is no study yet.", *report["warnings"])
 
 
 def doctor(out: Console, report: Report) -> None:
     rows = [[check["name"], check["found"] or f"MISSING. {check['remedy']}"] for check in report["checks"]]
     _table(out, ["", "found"], rows)
     for extra, use in (("ray", "--ray"), ("postgres", "--storage with PostgreSQL")):
-        _say(out, not report["extras"][extra] and f"The extra `{extra}` is not installed. Only {use} needs it.")
+        say(out, not report["extras"][extra] and f"The extra `{extra}` is not installed. Only {use} needs it.")
     on_host = "works" if report["ready"]["cpu"] else "does not work either"
     not_ready = f"Not ready for a GPU; `--device cpu` {on_host}."
-    _say(out, "Ready to tune on a GPU." if report["ready"]["cuda"] else not_ready)
+    say(out, "Ready to tune on a GPU." if report["ready"]["cuda"] else not_ready)
 
 
 def _winner(out: Console, report: Report) -> None:
     if report["submission"]:
         best = report["best"]
-        _say(out, f"Best: trial {', '.join(map(str, best['trials']))}: {assignments(best['config'])}")
+        say(out, f"Best: trial {', '.join(map(str, best['trials']))}: {assignments(best['config'])}")
         computing, error = " and ".join(best["arithmetic"]), f"an error of {best['error']:.2g} of the tolerance"
-        _say(out, _speed(best["ms"], report), f"It passed the whole gate, computing in {computing}, with {error}.")
+        say(out, _speed(best["ms"], report), f"It passed the whole gate, computing in {computing}, with {error}.")
         left = [*report["library_ops"], *(stage["name"] for stage in report["stages"] if stage["trial"] is None)]
         share = report.get("replaced_share")
         replaced = "" if share is None else f" Our kernels replace {share:.0%} of eager's time."
-        _say(out, f"Left to PyTorch: {', '.join(left) or 'nothing'}.{replaced}", *report["notes"])
-    _say(out, report.get("why"))
+        say(out, f"Left to PyTorch: {', '.join(left) or 'nothing'}.{replaced}", *report["notes"])
+    say(out, report.get("why"))
 
 
 def _speed(ms: float, report: Report) -> str:
@@ -245,11 +197,6 @@ def _study_row(run: Report) -> list[object]:
 
 def _settings(settings: Mapping[str, Any]) -> str | None:
     return f"With {assignments(settings)}" if settings else None
-
-
-def _say(out: Console, *lines: object) -> None:
-    for line in filter(None, lines):
-        out.print(printable(line))
 
 
 def _widths(table: board.Table) -> list[int]:

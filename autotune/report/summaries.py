@@ -10,6 +10,8 @@ from autotune.frontend.plan import Plan
 from autotune.frontend.problem.source import vary_flags
 from autotune.fusion.space import Space
 from autotune.measure.results import ModelResult
+from autotune.options import GATES
+from autotune.report import parts
 from autotune.search.store.location import InDatabase, Location, name_of
 from autotune.search.store.records import Run, Trial, Winner
 
@@ -61,6 +63,8 @@ def of_run(run: Run, study: Location) -> Report:
         "device": run.conditions["device"],
         "on_gpu": run.on_gpu,
         "mode": run.mode,
+        "gate": gate_of(run),
+        "live": run.is_live,
         "conditions": dict(run.conditions),
         "trials": len(run.trials),
         "new_trials": 0,
@@ -70,9 +74,12 @@ def of_run(run: Run, study: Location) -> Report:
         "rejected": {str(number): reason for number, reason in rejected.items()},
         "best": None,
         "submission": bool(winner and winner.submission),
+        "replayed": bool(winner and winner.submission and winner.result and winner.result.replayed),
+        "parts": parts.table(run),
     }
     if winner is None:
-        report["why"] = "No trial has been through the whole gate yet: `autotune search` or `export` does that."
+        remedy = "compiling the model again" if run.is_live else "`autotune search` or `export`"
+        report["why"] = f"No trial has been through the whole gate yet: {remedy} does that."
         return report
     if winner.submission is None:
         report["why"] = why_no_submission(run, winner)
@@ -82,13 +89,45 @@ def of_run(run: Run, study: Location) -> Report:
     return report
 
 
+def gate_of(run: Run) -> str:
+    return str(run.conditions.get("gate", GATES[0]))
+
+
 def progress(run: Run, warnings: Sequence[str]) -> Report:
-    counts = {"trials": len(run.trials), "failed": sum(run.failures().values())}
-    return counts | {"best_ms": sum(run.best_ms().values()) or None, "on_gpu": run.on_gpu, "warnings": warnings}
+    """The state of a search. `best_ms` only falls: it is the whole model's time, or that of its only stage."""
+    best, eager_ms = run.best_ms(), None
+    stages = {part.name: part for part in run.parts if part.template}
+    repeats = {name: part.repeats for name, part in stages.items()} or dict.fromkeys(best, 1)
+    if sum(repeats.values()) > 1 and (eager_ms := parts.eager_total(run.parts)):
+        gains = (max(0, (stages[name].eager_ms or 0) - ms) * repeats[name] for name, ms in best.items())
+        best_ms = eager_ms - sum(gains)
+    else:  # a sum over some of the stages would rise with each further one
+        is_whole = best.keys() == stages.keys() if stages else len(best) == 1
+        best_ms = sum(ms * repeats[name] for name, ms in best.items()) if is_whole else 0
+    counts = {"trials": len(run.trials), "failed": sum(run.failures().values()), "on_gpu": run.on_gpu}
+    return counts | {"best_ms": best_ms or None, "eager_ms": eager_ms or None, "warnings": warnings}
+
+
+def outcome(report: Report) -> list[str]:
+    """Sentences on a run's time before and after, and on its gate."""
+    best, lines = report["best"], [] if report["on_gpu"] else [HOST_NOTICE]
+    if not (report["submission"] and best):
+        return [report["why"], *lines]
+    time = f"{best['ms']:.4g} ms" + ", replayed from a CUDA graph" * report["replayed"]
+    if "speedup" in report:
+        time += f": {report['speedup']:.2f}x eager's {report['eager_ms']:.4g} ms"
+    floor = f" The floor is {report['floor_ms']:.4g} ms." if "floor_ms" in report else ""
+    computing = f", computing in {' and '.join(best['arithmetic'])}" if best["arithmetic"] else ""
+    error = "" if best["error"] is None else f", with an error of {best['error']:.2g} of the tolerance"
+    return [f"{time}.{floor}", *lines, f"It passed the whole {report['gate']} gate{computing}{error}."]
 
 
 def why_no_submission(run: Run, winner: Winner) -> str:
-    if winner.result and (shortfall := winner.result.shortfall):
+    shortfall = winner.result and winner.result.shortfall
+    if run.is_live:
+        time = f", in {winner.result.eager_ms:.4g} ms" if winner.result and winner.result.eager_ms else ""
+        return f"PyTorch runs it as it is{time}: nothing faster passed the {gate_of(run)} gate."
+    if shortfall:
         return f"{shortfall} So there is no submission; --no-library exports it anyway."
     if all(stage.fastest is not None for stage in winner.stages):
         kernels, eager = (sum(getattr(stage, name) or 0 for stage in winner.stages) for name in ("ms", "eager_ms"))
@@ -146,7 +185,7 @@ def of_winner(run: Run, winner: Winner) -> Report:
     configs = {name: dict(winner.kernels.get(name, trial.config)) for name, trial in trials.items()}
     stages = [asdict(stage) | {"config": configs.get(stage.name)} for stage in winner.stages]
     report: Report = {"stages": stages, "library_ops": list(winner.library_ops)}
-    if not trials or not (is_whole or len(trials) == len(stages)):
+    if not (winner.result or (trials and (is_whole or len(trials) == len(stages)))):
         return report
 
     def key(stage: str, knob: str) -> str:
@@ -158,9 +197,10 @@ def of_winner(run: Run, winner: Winner) -> Report:
         "trials": [trial.number for trial in trials.values()],
         "arithmetic": sorted({str(config.get("ARITHMETIC", usual)) for config in configs.values()}),
     }
-    replaced_ms = sum(stage.eager_ms or 0 for stage in shown)
+    repeats = {part.name: part.repeats for part in run.parts}
+    replaced_ms = sum((stage.eager_ms or 0) * repeats.get(stage.name, 1) for stage in shown)
     if (result := winner.result) is None:  # PyTorch won every stage, so only their own times are known
-        ms = sum(stage.ms or 0 for stage in shown)
+        ms = sum((stage.ms or 0) * repeats.get(stage.name, 1) for stage in shown)
         return report | {
             "best": best | {"ms": ms},
             "eager_ms": replaced_ms,
@@ -171,7 +211,10 @@ def of_winner(run: Run, winner: Winner) -> Report:
     report |= {"best": best, "notes": _notes(result)} | _baselines(result)
     if result.eager_ms:
         everything = len(shown) == len(stages) and not winner.library_ops
-        report["replaced_share"] = 1.0 if everything else min(1.0, replaced_ms / result.eager_ms)
+        share = replaced_ms / result.eager_ms
+        if profiled_ms := parts.eager_total(run.parts):
+            share = parts.eager_total(part for part in run.parts if part.name in trials) / profiled_ms
+        report["replaced_share"] = 1.0 if everything and shown else min(1.0, share)
     return report
 
 
