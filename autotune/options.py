@@ -67,6 +67,11 @@ class Options:
         return ("cpu" if "cpu" in self.device else "cuda") if self.device else None
 
     @property
+    def gate_conditions(self) -> dict[str, str]:
+        """The gate, as one of a run's conditions. The default is none, so that older runs keep their names."""
+        return {} if self.gate == GATES[0] else {"gate": self.gate}
+
+    @property
     def rules(self) -> dict[str, Any]:
         """The options that decide which trial wins."""
         return {"library": self.library, "split": self.split, "knobs": {k: list(v) for k, v in self.knobs.items()}}

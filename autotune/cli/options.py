@@ -42,6 +42,9 @@ FLAGS: dict[str, Any] = {
     "vary": Annotated[
         list[str] | None, Option(metavar="NAME=LOW:HIGH", help="Makes a constant a run-time size. Repeatable.")
     ],
+    "gate": Annotated[
+        str, Option(help="evaluator: within KernelBench's tolerance of eager. accuracy: about as exact as eager is.")
+    ],
     "device": Annotated[
         str | None,
         Option(
@@ -55,7 +58,7 @@ FLAGS: dict[str, Any] = {
 CUSTOM_CODE = ("template", "submission", "knobs")
 RULES = ("no_library", "no_split")
 SEARCHING = ("sampler", "cold", "known", "jobs", "ray", "build_timeout", "trial_timeout")
-CONDITIONS = ("settings", "mode", "tf32", "dtype", "vary", "device", "seed")
+CONDITIONS = ("settings", "mode", "tf32", "dtype", "vary", "gate", "device", "seed")
 
 
 def default_of(flag: str) -> object:

@@ -47,7 +47,7 @@ def steps_by_part(cover: Cover) -> dict[str, Sequence[Stage | Op]]:
 def parts_of(cover: Cover) -> list[Part]:
     parts = []
     for name, steps in steps_by_part(cover).items():
-        first, leading = steps[0], list(map(_leading_op, steps))
+        first, leading = steps[0], list(map(leading_op, steps))
         template, ops, result = (
             (first.template, first.op_names, first.output)
             if isinstance(first, Stage)
@@ -58,7 +58,7 @@ def parts_of(cover: Cover) -> list[Part]:
     return parts
 
 
-def _leading_op(step: Stage | Op) -> Op:
+def leading_op(step: Stage | Op) -> Op:
     """The operation by which a reader knows the step: the first that is neither a view nor pointwise, if any is."""
     ops = step.ops if isinstance(step, Stage) else [step]
     return min(ops, key=lambda op: (op.is_view, bool(expression(op)) or counts_a_batch(op)))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from autotune.frontend.precision import products_use_tf32, without_tf32
+from autotune.frontend.precision import convolutions_use_tf32, products_use_tf32, without_tf32
 from autotune.fusion.stage import PRODUCTS
 from autotune.measure.gate.compare import measure_errors
 from autotune.measure.gate.like_gpu import unaltered
@@ -118,8 +118,9 @@ class Probe(_Layers):
     Of layers whose weights have one shape the first decides, unless a later one is exact.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, only_counts: bool = False) -> None:
         super().__init__()
+        self._only_counts = only_counts
         self.arithmetic: dict[tuple[int, ...], str] = {}
         self.bfloat16_operations = 0
         self._probed: dict[tuple[object, ...], str] = {}
@@ -135,7 +136,9 @@ class Probe(_Layers):
 
     def _convolve(self, call: _Convolution) -> torch.Tensor:
         result, layer, found = call.as_pytorch_does(), tuple(call.weight.shape), None
-        if result.numel() and result.dtype == torch.float32:
+        if self._only_counts:
+            found = TF32[0] if convolutions_use_tf32() else None
+        elif result.numel() and result.dtype == torch.float32:
             key = (call.is_transposed, layer, call.x.shape, result.shape)
             found = self._probed[key] = self._probed.get(key) or call.nearest_arithmetic(result)
             if layer not in self.arithmetic or found not in TF32:

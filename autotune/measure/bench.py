@@ -11,13 +11,10 @@ from typing import Any
 import torch
 
 from autotune import runtime
-from autotune.frontend.problem.loaded import tensors_in
 from autotune.measure.failures import blaming_candidate
-from autotune.measure.gate.compare import Reference, checksum
-from autotune.measure.gate.guard_bands import run_guarded
-from autotune.measure.gate.like_gpu import like_gpu
-from autotune.measure.gate.structure import cast_copies
+from autotune.measure.gate.compare import checksum
 from autotune.measure.results import BuiltKernel, RejectedError, TrialResult
+from autotune.measure.stage_check import StageCheck, scratch
 from autotune.measure.stage_reference import StageReference
 from autotune.measure.timing import Timer, Work, each_over_range, over_range
 
@@ -29,25 +26,26 @@ def define(code: str) -> dict[str, Any]:
     return namespace
 
 
+def load(kernel: BuiltKernel, device: torch.device) -> tuple[Callable[..., Any], Any]:
+    """The function that runs a kernel, and its library."""
+    namespace = define(kernel.code)
+    return namespace[f"run_{kernel.name}"], namespace[kernel.name.upper()].load(device, kernel.library)
+
+
 class Bench:
     """A stage with one set of operands, which it never writes to."""
 
-    def __init__(self, stage: StageReference, operands: Sequence[Any], device: torch.device) -> None:
+    def __init__(self, stage: StageReference, operands: Sequence[Any], device: torch.device, gate: str) -> None:
         self._operands, self._updated, self._device = operands, stage.updated, device
         self._eager: Callable[..., list[torch.Tensor]] = define(stage.code)["reference"]
-        # No method of its own: in a cycle, its tensors would stay until the garbage collector came by.
-        in_float64 = functools.partial(_in_float64, self._eager, operands)
-        with like_gpu(device, sources := tensors_in(operands)):
-            self._reference = Reference(self._eager(*self._scratch_operands()), in_float64, sources)
-        self._checksum = checksum((operands, self._reference.outputs))
+        self._check = StageCheck(self._eager, operands, stage.updated, device, gate)
+        self._checksum = checksum((operands, self._check.outputs))
 
     def measure(self, kernel: BuiltKernel, timer: Timer, best_ms: float | None) -> TrialResult:
         """Checks a kernel and times it. Raises RejectedError; nothing is timed that has not passed."""
         with blaming_candidate():
-            run, library = self._load(kernel)
-            outputs, copies = run_guarded(run, self._operands, self._device, may_write=list(map(str, self._updated)))
-            errors = self._reference.check(tensors_in(outputs), like_evaluator=True)
-            del outputs
+            run, library = load(kernel, self._device)
+            errors, copies = self._check.run(run)
             ms = timer.trial(lambda: run(*copies.arguments), best_ms)
         shared_bytes, occupancy = ctypes.c_int64(0), ctypes.c_int64(0)
         library.usage(ctypes.byref(shared_bytes), ctypes.byref(occupancy))
@@ -57,24 +55,13 @@ class Bench:
 
     def calls(self, kernels: Sequence[BuiltKernel]) -> list[Work]:
         """A call of each kernel, and last of PyTorch, to be timed side by side."""
-        operands = self._scratch_operands()
-        functions = [*(self._load(kernel)[0] for kernel in kernels), self._eager]
+        operands = scratch(self._operands, self._updated)
+        functions = [*(load(kernel, self._device)[0] for kernel in kernels), self._eager]
         return [functools.partial(function, *operands) for function in functions]
 
     def is_intact(self) -> bool:
         """Whether its tensors are as they were: a wild write can land beyond the guard bands."""
-        return checksum((self._operands, self._reference.outputs)) == self._checksum
-
-    def _load(self, kernel: BuiltKernel) -> tuple[Callable[..., torch.Tensor], Any]:
-        namespace = define(kernel.code)
-        return namespace[f"run_{kernel.name}"], namespace[kernel.name.upper()].load(self._device, kernel.library)
-
-    def _scratch_operands(self) -> list[Any]:
-        return [value.clone() if at in self._updated else value for at, value in enumerate(self._operands)]
-
-
-def _in_float64(eager: Callable[..., list[torch.Tensor]], operands: Sequence[Any]) -> list[torch.Tensor]:
-    return eager(*cast_copies(operands, torch.float64))
+        return checksum((self._operands, self._check.outputs)) == self._checksum
 
 
 class RangeBench:

@@ -10,15 +10,18 @@ from autotune.codegen.cuda import Candidate
 from autotune.codegen.python import launch_code
 from autotune.errors import InputError
 from autotune.frontend.plan import Plan
+from autotune.fusion.parts import Part, parts_of
 from autotune.measure.build.result import Build
 from autotune.measure.results import Baseline, BuiltKernel, Cause, GateOptions, ModelResult, Setup, TrialResult
 from autotune.measure.stage_reference import reference_pass
+from autotune.measure.tour import profile_tour
 from autotune.workers.calls import call_users_code
 from autotune.workers.remote import LostError, Remote
 
 STANDALONE = "autotune.measure.standalone:Standalone"
 KILLED = "the process was killed from outside, or for lack of memory"
 CHECK_TRIALS = 3  # the time-outs of a trial that one check may take
+RETIMING_MS = 400.0  # for one stage's fastest trials
 CALLS_PER_WORKER = 450  # libraries cannot be unloaded safely, so memory stays flat by starting anew
 
 
@@ -43,14 +46,27 @@ class WorkerClient:
         result = result or TrialResult(Cause.STRAY_WRITE.value, "it writes to memory that is not its own")
         return replace(result, registers=build.registers, spill_bytes=build.spill_bytes, binary=build.binary)
 
-    def retime(self, plan: Plan, candidates: Sequence[tuple[Candidate, Build]]) -> list[float] | None:
+    def retime(
+        self,
+        plan: Plan,
+        candidates: Sequence[tuple[Candidate, Build]],
+        budget_ms: float = RETIMING_MS,
+        *,
+        crowded: bool = False,
+    ) -> list[float] | None:
         """Fresh, interleaved times of candidates for one stage, and last of PyTorch. None if one of them failed."""
         kernels = [self._kernel(*each) for each in candidates]
-        times = self._call("retime", self._setup, self._prepare(plan, candidates[0][0]), kernels)
+        times = self._call("retime", self._setup, self._prepare(plan, candidates[0][0]), kernels, budget_ms, crowded)
         if isinstance(times, list):
             return times
         self._worker.close()
         return None
+
+    def profile(self, plan: Plan) -> list[Part]:
+        """The model's parts, with eager's time and the floor of each."""
+        times = self._call_problem("profile", self._setup, profile_tour(plan.tuned), self._input_seed(plan))
+        parts = parts_of(plan.tuned)
+        return [replace(part, eager_ms=times[part.name][0], floor_ms=times[part.name][1]) for part in parts]
 
     @contextlib.contextmanager
     def surveying(self) -> Iterator[None]:
@@ -100,10 +116,12 @@ class WorkerClient:
     def _prepare(self, plan: Plan, candidate: Candidate) -> str:
         """Has the worker set up the stage's bench, and returns its key. One pass of the model serves all."""
         if not self._call_problem("prepare", self._setup, key := candidate.stage.key):
-            # Where shapes vary, the seed must not choose the one on which all trials are timed.
-            input_seed = 0 if plan.shapes_vary else self._setup.seed
-            self._call_problem("prepare", self._setup, key, reference_pass(plan.tuned), input_seed)
+            self._call_problem("prepare", self._setup, key, reference_pass(plan.tuned), self._input_seed(plan))
         return key
+
+    def _input_seed(self, plan: Plan) -> int:
+        """Where shapes vary, the seed must not choose the one on which all trials are timed."""
+        return 0 if plan.shapes_vary else self._setup.seed
 
     def _call_problem(self, method: str, *arguments: object, **timeout: float) -> Any:
         """A call that runs no candidate, so that a death is the problem's fault."""

@@ -11,6 +11,7 @@ from autotune.frontend.problem.loaded import tensors_in
 from autotune.measure.arithmetic import Arithmetic, as_declared
 from autotune.measure.bench import Bench, RangeBench, define
 from autotune.measure.gate.compare import checksum
+from autotune.measure.results import EVALUATOR
 from autotune.measure.stage_reference import ReferencePass
 
 HOST = torch.device("cpu")
@@ -24,7 +25,8 @@ def room_on(device: torch.device) -> float:
 class OperandStore:
     """Holds operands on the device as far as `room` goes, and the rest on the host until their bench needs them."""
 
-    def __init__(self, source: ReferencePass, device: torch.device, room: float) -> None:
+    def __init__(self, source: ReferencePass, device: torch.device, room: float, gate: str = EVALUATOR) -> None:
+        self._gate = gate
         self._source, self._device, self._room, self._held_bytes = source, device, room, 0
         self._operands: dict[str, dict[str, _Operands]] = {key: {} for key in source.stages}  # and then by sizes
         self._arithmetic: dict[str, Arithmetic] = {}  # by sizes
@@ -53,7 +55,7 @@ class OperandStore:
                 if (operands := kept.on_device()) is None:
                     return None
                 with as_declared(self._arithmetic[sizes]):
-                    benches[sizes] = Bench(self._source.stages[key], operands, self._device)
+                    benches[sizes] = Bench(self._source.stages[key], operands, self._device, self._gate)
             self._benches[key] = RangeBench(benches)
         return self._benches.get(key)
 

@@ -3,11 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from autotune.frontend.problem.source import Problem
 from autotune.measure.build.result import Build
 
+if TYPE_CHECKING:
+    from autotune.measure.tour import Tour
+
+EVALUATOR, ACCURACY = "evaluator", "accuracy"  # the gates
+FACTOR = 2.0  # how many times as far from a wider-precision result as eager the accuracy gate lets any result be
 TIE = 1.03  # PyTorch counts as faster only by more than this
 HOPELESS = 2.0  # times the best so far
 STRAGGLER_MS = 0.05
@@ -33,6 +38,7 @@ class Setup:
     weights_on_device: bool = False  # drawn there, which is far quicker, and gives other values than the evaluator's
     helpers: Mapping[str, str] = field(default_factory=dict)  # the modules beside the problem, for another machine
     crowded: bool = False  # whether other problems' builds keep the CPU busy throughout
+    gate: str = EVALUATOR
 
 
 class BuiltKernel(NamedTuple):
@@ -48,7 +54,7 @@ class TrialResult:
     cause: str | None = None
     detail: str = ""
     ms: float | None = None
-    error: float | None = None  # in units of the evaluator's tolerance, so up to 1 passes
+    error: float | None = None  # in units of the evaluator's tolerance, or the accuracy bound, so up to 1 passes
     max_error: float | None = None
     mean_error: float | None = None
     registers: int | None = None
@@ -81,6 +87,9 @@ class ModelResult:
     peak_bytes: int | None = None  # of device memory that one call takes, its outputs included
     eager_peak_bytes: int | None = None
     replayed: bool = False  # whether a live model's time is that of replaying it from a CUDA graph
+    # What an audit has found, by stage.
+    failed_stages: Mapping[str, str] = field(default_factory=dict)
+    stage_errors: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def shortfall(self) -> str | None:
@@ -109,6 +118,7 @@ class GateOptions:
     libraries: Mapping[str, str] = field(default_factory=dict)  # our kernels that are built already, by name
     extensions: str | None = None  # a folder in which it has built itself; by default it builds anew
     arithmetic: Mapping[tuple[int, ...], str] | None = None  # how it rounds each layer; by default as the reference
+    audit: "Tour | None" = None  # of our own program's stages
     whole_gate: bool = True
     against_compile: bool = False  # a failure of torch.compile then raises InputError
 

@@ -32,6 +32,10 @@ class Timer:
             return first
         return self._median([self._sample(work, CROWDED_FLUSHES) for _ in range(_rounds(15 / (first + 0.2), 5, 60))])
 
+    def glance(self, work: Work) -> float:
+        """A rough time of work that has run before, with its launch hidden."""
+        return self._median([self._sample(work, CROWDED_FLUSHES) for _ in range(3 if self._on_gpu else 1)])
+
     def interleaved(self, works: Sequence[Work], budget_ms: float = 400, *, crowded: bool = False) -> list[float]:
         """The time of each work. All run in every round, so that drift of clocks and heat meets them alike.
 

@@ -26,6 +26,7 @@ from autotune.measure.gate.model import Gate, has_constant_output
 from autotune.measure.gate.structure import Structure
 from autotune.measure.machine import Machine
 from autotune.measure.operands import OperandStore, room_on
+from autotune.measure.profile import profile
 from autotune.measure.results import (
     Baseline,
     BuiltKernel,
@@ -38,6 +39,7 @@ from autotune.measure.results import (
 )
 from autotune.measure.stage_reference import ReferencePass
 from autotune.measure.timing import Timer, each_over_range, over_range, synchronize
+from autotune.measure.tour import Tour
 from autotune.workers.fork_server import announce
 
 BASELINE_BUDGET_MS = 100  # where there is a submission, eager is timed again beside it
@@ -79,6 +81,16 @@ class Worker(Machine):
             model, inputs = self._problem.model(setup.seed), self._problem.inputs(setup.seed)
             return self._time(setup, [model, self._compiled(setup, inputs)], inputs)
 
+    def profile(self, setup: Setup, tour: Tour, input_seed: int) -> dict[str, tuple[float, float | None]]:
+        self._use(setup)
+        by_size = []
+        with self._problems_fault():
+            for at, sizes in enumerate(timed_sizes(self._problem)):
+                problem = self._problem.at(sizes if at else {})
+                by_size.append(profile(tour, problem.model(setup.seed), problem.inputs(input_seed), self._timer))
+        times = {name: each_over_range(found[name] for found in by_size) for name in by_size[0]}
+        return {name: (ms, floor_ms if self._on_gpu else None) for name, (ms, floor_ms) in times.items()}
+
     def release(self) -> None:
         """Gives back all memory of the present problem, and keeps the context for the next."""
         if "torch._dynamo" in sys.modules:
@@ -109,10 +121,13 @@ class Worker(Machine):
             self._operands = None
             return miss.result() if miss.cause == Cause.MEMORY else None
 
-    def retime(self, setup: Setup, key: str, kernels: Sequence[BuiltKernel]) -> list[float] | None:
+    def retime(
+        self, setup: Setup, key: str, kernels: Sequence[BuiltKernel], budget_ms: float, crowded: bool
+    ) -> list[float] | None:
         announce("timing")
+        time = functools.partial(self._timer.interleaved, budget_ms=budget_ms, crowded=crowded or setup.crowded)
         try:
-            return self._bench(key).retime(kernels, functools.partial(self._timer.interleaved, crowded=setup.crowded))
+            return self._bench(key).retime(kernels, time)
         except RejectedError:
             return None
 
@@ -157,7 +172,7 @@ class Worker(Machine):
 
     def _gathered(self, setup: Setup, source: ReferencePass, input_seed: int) -> OperandStore:
         """The operands at each size that is timed."""
-        store = OperandStore(source, self._problem.device, room_on(self._problem.device))
+        store = OperandStore(source, self._problem.device, room_on(self._problem.device), setup.gate)
         # cuDNN's arithmetic changes with the shape and a kernel's does not, so the highest size decides for all.
         arithmetic = self.survey(setup) if setup.problem.vary and self._on_gpu else {}
         for at, sizes in enumerate(timed_sizes(self._problem)):

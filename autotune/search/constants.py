@@ -8,6 +8,7 @@ from typing import Any
 from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.frontend.problem.source import read_python
+from autotune.fusion.parts import Part
 from autotune.fusion.space import Config, Knob, Space, Variant
 from autotune.measure.build.pool import Job
 from autotune.measure.build.result import Build
@@ -65,13 +66,16 @@ class Constants:
         self._text = read_python(self._path)
         self.spaces = {STAGE: Space((Variant(constant_knobs(self._text, self._path, options.knobs)),))}
         templates = {STAGE: digest(self._text, sorted(options.knobs))}
-        self.conditions = {**conditions, "own_code": "--submission", "templates": templates}
+        self.conditions = {**conditions, **options.gate_conditions, "own_code": "--submission", "templates": templates}
         self.keys = {STAGE: f"{STAGE}-{digest(sorted(self.conditions.items()))}"}  # its one stage is the whole model
         self.workloads: dict[str, Workload] = {}
 
     def job(self, stage: str, config: Config) -> Job:
         folder = self._folder / digest(sorted(config.items()))
         return "import_submission", with_constants(self._text, config), str(folder)
+
+    def profile(self, client: WorkerClient) -> list[Part]:
+        return []  # its one stage is the whole model
 
     def measure(
         self, client: WorkerClient, stage: str, config: Config, build: Build, best_ms: float | None

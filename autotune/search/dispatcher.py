@@ -32,10 +32,12 @@ class Dispatcher(Generic[Task, Result]):
 
     def __exit__(self, *_: object) -> None:
         self._stopping = True
-        for each, thread in self._threads.items():
-            if thread.is_alive():
-                each.process.dismiss()
+        busy = [each.process for each, thread in self._threads.items() if thread.is_alive()]
+        for process in busy:
+            process.dismiss()
         self._join()
+        for process in busy:
+            process.renew()
 
     def next_done(self, timeout: float | None) -> Result | None:
         if self._threads:

@@ -72,7 +72,15 @@ def sized_for(device: Device, problem: Problem, planner: Remote) -> tuple[Proble
 
 def setup_of(as_run: Problem, device: Device, options: Options, *, in_suite: bool = False) -> Setup:
     helpers = helpers_of(as_run) if options.ray else {}
-    return Setup(as_run, device.spec, options.seed, weights_on_device=in_suite, helpers=helpers, crowded=in_suite)
+    return Setup(
+        as_run,
+        device.spec,
+        options.seed,
+        weights_on_device=in_suite,
+        helpers=helpers,
+        crowded=in_suite,
+        gate=options.gate,
+    )
 
 
 def imports_of(problem: Problem) -> str | None:

@@ -61,18 +61,9 @@ class Selection:
     def _best(self, client: WorkerClient) -> Winner:
         self._client, self._gated = client, {}
         rankings = {name: self._rank(name) for name in self._subject.spaces}
-        choice = {name: ranking.contenders[0] for name, ranking in rankings.items() if ranking.contenders}
+        waiting = {name: list(ranking.contenders) for name, ranking in rankings.items()}
         rejected: dict[int, str] = {}
-        if choice and not self._gate(choice).result.verdict.passed:
-            # One stage at a time, so that a failure has one owner; the next best takes its place.
-            choice = {}
-            for name, ranking in rankings.items():
-                for trial in ranking.contenders:
-                    verdict = self._gate({**choice, name: trial}).result.verdict
-                    if verdict.passed:
-                        choice[name] = trial
-                        break
-                    rejected[trial.number] = verdict.detail
+        choice = self._joined({}, waiting, rejected)
 
         stages = []
         for name, ranking in rankings.items():
@@ -80,6 +71,27 @@ class Selection:
             number, ms = (fastest.number, ranking.ms[fastest.number]) if fastest else (None, None)
             stages.append(StageResult(name, number if name in choice else None, number, ms, ranking.eager_ms))
         return self._winner(choice if self._is_complete(choice) else {}, stages, rejected)
+
+    def _joined(self, passed: Choice, waiting: Mapping[str, list[Trial]], rejected: dict[int, str]) -> Choice:
+        """A choice that has passed, with the first trial of each waiting stage that passes the whole gate beside it.
+
+        The audit says which stages fail. Where it finds none, halves are tried, the more exact one first.
+        """
+        while names := [name for name, trials in waiting.items() if trials]:
+            choice = {**passed, **{name: waiting[name][0] for name in names}}
+            if (result := self._gate(choice).result).verdict.passed:
+                return choice
+            failed = {name: result.failed_stages[name] for name in names if name in result.failed_stages}
+            if len(names) == 1:
+                failed = {names[0]: result.verdict.detail}
+            for name, reason in failed.items():
+                rejected[waiting[name].pop(0).number] = reason
+            if not failed:
+                names.sort(key=lambda name: result.stage_errors.get(name, 0.0))
+                for half in (names[: len(names) // 2], names[len(names) // 2 :]):
+                    passed = self._joined(passed, {name: waiting[name] for name in half}, rejected)
+                break
+        return passed
 
     def _is_complete(self, choice: Choice) -> bool:
         return len(choice) == len(self._subject.spaces) or (bool(choice) and self._subject.options.library)

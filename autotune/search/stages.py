@@ -14,13 +14,14 @@ from autotune.errors import InputError, NoKernelError
 from autotune.frontend.custom.stage import with_template
 from autotune.frontend.custom.template import Template
 from autotune.frontend.plan import Plan
+from autotune.fusion.parts import Part
 from autotune.fusion.space import Config, Target
 from autotune.fusion.stage import Stage
 from autotune.ir.graph import values_in
 from autotune.kernels.families import space_of
 from autotune.measure.build.pool import Job
 from autotune.measure.build.result import Build
-from autotune.measure.client import WorkerClient
+from autotune.measure.client import RETIMING_MS, WorkerClient
 from autotune.measure.results import ModelResult, TrialResult
 from autotune.measure.stage_reference import stage_reference
 from autotune.options import Options
@@ -33,6 +34,7 @@ from autotune.workers.devices import Device
 
 # Those of a run's conditions that change a stage's times or verdicts, whichever model it is part of.
 _OF_ANY_STAGE = ("device_type", "device", "flags", "compiler", "torch", "tf32")
+ALL_RETIMING_MS = 4000.0  # which the stages of a large model share
 
 
 class Gated(NamedTuple):
@@ -45,6 +47,8 @@ class Gated(NamedTuple):
 
 class Stages:
     """A plan as a search's subject. It holds no process. Raises NoKernelError where the plan has nothing to tune."""
+
+    hides_launches = False  # whether its fastest trials are timed again with the host's time left out
 
     def __init__(
         self,
@@ -68,7 +72,8 @@ class Stages:
         families = sorted({stage.template for stage in plan.stages.values()})
         self.conditions = {
             **conditions,
-            "plan": plan_digest(plan),
+            **options.gate_conditions,
+            "plan": self.plan_digest(),
             "templates": {family: template_digest(family) for family in families},
             "own_code": "--template" if template else None,
             **({"arithmetic": sorted(set(arithmetic.values()))} if arithmetic else {}),
@@ -79,6 +84,12 @@ class Stages:
         # For the table of best known configurations. A user's template is in none: its knobs mean what the user likes.
         built_in = {} if template else plan.stages
         self.workloads = {name: Workload.of(stage, plan.tuned.graph) for name, stage in built_in.items()}
+
+    def plan_digest(self) -> str:
+        return plan_digest(self.plan)
+
+    def profile(self, client: WorkerClient) -> list[Part]:
+        return client.profile(self.plan)
 
     def job(self, stage: str, config: Config) -> Job:
         return self._job(self._candidate(stage, config))
@@ -95,7 +106,9 @@ class Stages:
     def retime(self, client: WorkerClient, builds: Builds, stage: str, configs: Sequence[Config]) -> list[float] | None:
         """Fresh times of a stage's configurations, and last of PyTorch. None if one of them fails."""
         candidates = [self._candidate(stage, config) for config in configs]
-        return client.retime(self.plan, list(zip(candidates, builds.all(map(self._job, candidates)), strict=True)))
+        built = list(zip(candidates, builds.all(map(self._job, candidates)), strict=True))
+        budget_ms = min(RETIMING_MS, ALL_RETIMING_MS / len(self.spaces))
+        return client.retime(self.plan, built, budget_ms, crowded=self.hides_launches)
 
     def gate(self, client: WorkerClient, builds: Builds, choice: Mapping[str, Trial], **how: bool) -> Gated:
         """Puts the very text that would ship through the gate. A stage with no trial is left to PyTorch."""
@@ -136,6 +149,7 @@ class Stages:
             conditions["templates"][stage.template],
             self._target_of(stage).reference_arithmetic,
             [conditions.get(name) for name in _OF_ANY_STAGE],
+            *self.options.gate_conditions.values(),
         ]
         if self.template:  # its CUDA does not follow from the operations that it is checked against
             parts += [stage_reference(stage).code, conditions.get("arithmetic")]

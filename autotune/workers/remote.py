@@ -173,6 +173,11 @@ class Remote:
             with contextlib.suppress(OSError):
                 child[1].shutdown(socket.SHUT_WR)
 
+    def renew(self) -> None:
+        """Ends the child, and undoes `dismiss`: the next call gets a new one."""
+        self.close()
+        self._is_dismissed = False
+
     def close(self) -> int:
         """Ends the child and whatever it started, and returns its exit code."""
         if self._child is None:

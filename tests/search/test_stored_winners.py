@@ -35,7 +35,7 @@ ON_A_GPU = CONDITIONS | {"device_type": "cuda", "settings": {}}
 
 def selection_of(stages, run, result):
     """On a GPU that is not there: everything builds, and the gate always gives that result."""
-    client = SimpleNamespace(gate=lambda *arguments, **how: result, retime=lambda plan, candidates: None)
+    client = SimpleNamespace(gate=lambda *arguments, **how: result, retime=lambda *arguments, **how: None)
     clients = SimpleNamespace(first=client, on_one_device=lambda work: work(client))
     return Selection(stages, run, clients, SimpleNamespace(all=lambda jobs: [Build("built") for _ in jobs]))
 
