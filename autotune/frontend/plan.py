@@ -38,8 +38,35 @@ class Forward:
     other_mode: tuple[str, ...]  # the layers that are not in the model's mode
 
 
+class Covered:
+    """What a search needs of a plan, be it a problem's or a live graph's."""
+
+    tuned: Cover
+    shapes_vary: bool
+
+    @cached_property
+    def stages(self) -> dict[str, Stage]:
+        """The stages to tune, by name. Layers that are alike share one."""
+        distinct: dict[str, Stage] = {}
+        for stage in self.tuned.stages:
+            distinct.setdefault(stage.key, stage)
+        return {f"{stage.template}_{number}": stage for number, stage in enumerate(distinct.values())}
+
+    @property
+    def library_ops(self) -> list[str]:
+        """The operations that stay in PyTorch and move data."""
+        taken = {value.name for stage in self.tuned.stages for value in stage.inputs.values()}
+        names = []
+        for op in reversed([step for step in self.tuned.steps if isinstance(step, Op)]):
+            if op.is_view and op.result.name in taken and _stays_dense(op):
+                taken.add(op.operands[0].name)
+            elif op.result.name in taken if op.is_view else not op.is_python:
+                names.append(op.name)
+        return names[::-1]
+
+
 @dataclass(frozen=True)
-class Plan:
+class Plan(Covered):
     problem: Problem  # as it is run: with the settings of `shrunk`
     shrunk: Mapping[str, Any]
     tuned: Cover  # in the mode that the constructor leaves, which is how the evaluator runs it
@@ -59,32 +86,12 @@ class Plan:
     def forward_of(self, cover: Cover) -> Forward:
         return next(forward for each, forward in zip(self.covers, self.forwards, strict=True) if each is cover)
 
-    @cached_property
-    def stages(self) -> dict[str, Stage]:
-        """The stages to tune, by name. Layers that are alike share one."""
-        distinct: dict[str, Stage] = {}
-        for stage in self.tuned.stages:
-            distinct.setdefault(stage.key, stage)
-        return {f"{stage.template}_{number}": stage for number, stage in enumerate(distinct.values())}
-
     def on(self, target: Target) -> "Plan":
         """The plan for that GPU. Where it has no kernel for a stage, other families get the operations, or PyTorch."""
         if target == HOPPER or all(families()[each.template].can_run(each, target) for each in self.stages.values()):
             return self
         tuned, other, *cast = covers_of([each.graph for each in self.covers], target)
         return replace(self, tuned=tuned, other=other, cast=tuple(cast))
-
-    @property
-    def library_ops(self) -> list[str]:
-        """The operations that stay in PyTorch and move data."""
-        taken = {value.name for stage in self.tuned.stages for value in stage.inputs.values()}
-        names = []
-        for op in reversed([step for step in self.tuned.steps if isinstance(step, Op)]):
-            if op.is_view and op.result.name in taken and _stays_dense(op):
-                taken.add(op.operands[0].name)
-            elif op.result.name in taken if op.is_view else not op.is_python:
-                names.append(op.name)
-        return names[::-1]
 
 
 def covers_of(graphs: Sequence[Graph], target: Target = HOPPER) -> list[Cover]:

@@ -188,7 +188,9 @@ def _permutations_after(op: Op, made: Mapping[str, Permutations], around: Neighb
     """The result's permutations, or None unless each of its elements comes from one of the producer's."""
     operands = [value for value in op.operands if value.name in made]
     before, *others = {made[value.name] for value in operands}
-    if _is_pointwise(op) or (op.name in ("triu", "tril") and around.can_join(op, op)):
+    # In a problem, the product before a BatchNorm has to serve both modes.
+    is_fixed_norm = around.graph.is_live and op.name == "batch_norm" and not op.arguments["training"]
+    if _is_pointwise(op) or ((op.name in ("triu", "tril") or is_fixed_norm) and around.can_join(op, op)):
         return before if not others and all(value.shape == op.result.shape for value in operands) else None
     sizes = tuple(size for size in op.result.shape if size != 1)
     order = _order_in_memory(op, operands[0], sizes, around) if len(operands) == 1 else None

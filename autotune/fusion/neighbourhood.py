@@ -167,8 +167,17 @@ class Neighbourhood:
             return self._only_counts(op)
         if op.name in VIEW_OR_COPY and op.result.name in self.graph.strided:  # only the call will show which it is
             return False
+        if self._shows_memory_order(op):
+            return False
         source = self.producer(op.operands[0]) if op.name == "getitem" else None
         return not isinstance(self.lowered(source), Lazy | None) if source else self.lowered(op) is not None
+
+    def _shows_memory_order(self, op: Op) -> bool:
+        """Whether it is the contiguous view of a tensor that is not. Kernels take that view, or they would get a copy."""
+        if not (self.graph.is_live and op.name == "permute" and op.result.is_contiguous):
+            return False
+        maker = self.producer(source := op.operands[0])
+        return not source.is_contiguous and not (maker and maker.is_view)
 
     def is_free_beside(self, op: Op, other: Op) -> bool:
         return op not in self.claimed and self._epoch[op] == self._epoch[other]

@@ -102,6 +102,8 @@ class _Grower:
         for output in region.outputs:
             # A permutation that the caller gets may be cheaper to write than what it permutes.
             for views in self.around.view_chains(output):
+                if self.around.graph.is_live and not views[-1].result.is_contiguous:  # it would be copied back
+                    continue
                 adopted = self.attempt([*region.members, *views])
                 region = adopted if adopted and len(adopted.scattered) < len(region.scattered) else region
         return region

@@ -112,7 +112,7 @@ class StageBuilder:
             parameters=parameters,
             launches=launches,
             layer=layer,
-            restrided=tuple(name for name, it in fields.items() if self.graph.keeps_strides and not it.is_contiguous),
+            restrided=tuple(name for name, it in fields.items() if self.graph.is_live and not it.is_contiguous),
         )
 
     def _operand_field(self, value: Value) -> str:

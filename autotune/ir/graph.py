@@ -83,7 +83,8 @@ class Graph:
     as_traced: AsTraced
     written: tuple[str, ...] = ()  # the inputs and the tensors of the model that a call changes
     is_random: bool = False  # whether a call draws random numbers
-    keeps_strides: bool = False  # whether each stage gives its results the traced strides, by a copy if need be
+    # From torch.compile: it has one mode, and each stage gives its results the traced strides, by a copy if need be.
+    is_live: bool = False
 
     @cached_property
     def externals(self) -> list[Value]:

@@ -8,11 +8,12 @@ from torch import fx
 from autotune.ir.by_row import split_losses
 from autotune.ir.fakes import aten
 from autotune.ir.graph import AsTraced, Graph, attribute_path
-from autotune.ir.nodes import are_alike, can_draw, is_view, name_of, owners_in, shape_of, written_in
+from autotune.ir.memory_order import into_memory_order
+from autotune.ir.nodes import are_alike, arguments_of, can_draw, is_view, name_of, owners_in, shape_of, written_in
 from autotune.ir.reader import Reader
 from autotune.ir.recognise import recognise_operators
 from autotune.ir.small_sizes import with_small_sizes_refused
-from autotune.ir.strides import mark_strided, showing_strides
+from autotune.ir.strides import depends_on_strides, is_contiguous, mark_strided, showing_strides
 from autotune.ir.writes import functionalise, mark_hidden_writes, write_in_place
 
 _CONSTANTS = ("lift_fresh_copy", "zeros", "zeros_like", "new_zeros")
@@ -26,18 +27,21 @@ def graph_of(
     *,
     training: bool,
     comparisons: Iterable[tuple[Any, str, Any]] = (),
+    is_live: bool = False,
 ) -> Graph:
     """`traced` comes from torch.export, AOTAutograd or a Recorder, with a fake result on each node. It is changed.
 
     `inputs` holds forward's arguments by name, with a placeholder for each tensor, whose fake is the example. A
-    placeholder's `meta["largest"]` may map dimensions to the largest size that they will have. `state` holds the
+    placeholder's `meta["largest"]` may map dimensions to the largest size that they will have. One for a number
+    makes that a run-time size of the argument's name. `state` holds the
     placeholders of the parameters and buffers, by their paths, with None for those that the graph leaves out.
     `comparisons` of sizes, such as `(size, ">", 1)`, become conditions, beside those that PyTorch noted.
     """
     reader = Reader(inputs, state)
     as_traced = AsTraced(*reader.read(traced))
     for normalising_pass in PASSES:
-        normalising_pass(traced)
+        if is_live or normalising_pass not in LIVE_ONLY:
+            normalising_pass(traced)
     ops, outputs = reader.read(traced)
     graph = Graph(
         training=training,
@@ -53,6 +57,7 @@ def graph_of(
             reader.values[node].name for node in traced.find_nodes(op="placeholder") if node in reader.written
         ),
         is_random=any(map(can_draw, traced.nodes)),
+        is_live=is_live,
     )
     return with_small_sizes_refused(graph)
 
@@ -70,6 +75,27 @@ def drop_idle_contiguous(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.contiguous.default):
         if is_view(node) and owners[node].op != "placeholder" and owners[node] not in written and node not in shown:
             node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
+def drop_idle_copies(graph: fx.Graph) -> None:
+    """AOTAutograd makes a copy of a dropout that is off, and restrides a pooled tensor along its sizes of 1."""
+    owners = owners_in(graph)
+    written = written_in(owners)
+    seen = written | {owners[node] for node in graph.output_node().all_input_nodes}
+    for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        source = node.args[0]
+        keeps_offset = arguments_of(node)["storage_offset"] is None
+        if keeps_offset and are_alike(node, source) and all(is_contiguous(it.meta["val"]) for it in (node, source)):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+    if depends_on_strides(graph):
+        return
+    for node in graph.find_nodes(op="call_function", target=aten.clone.default):
+        source = node.args[0]
+        has_its_strides = str(node.meta["val"].stride()) == str(source.meta["val"].stride())
+        if has_its_strides and node not in seen and owners[source] not in written:
+            node.replace_all_uses_with(source)
             graph.erase_node(node)
 
 
@@ -129,9 +155,13 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     functionalise,
     drop_copies_into_scatters,
     drop_idle_contiguous,
+    drop_idle_copies,
     drop_empty_pieces,
     stack_filled_rows,
+    into_memory_order,
     drop_unused,
     mark_hidden_writes,
     mark_strided,
 )
+# They rely on the traced strides, which only torch.compile guards.
+LIVE_ONLY = (drop_idle_copies, into_memory_order)

@@ -47,12 +47,18 @@ class Reader:
         self._reserved = {*_NAMES_OF_FORWARD, *keyword.kwlist, *dir(builtins), *inputs}
         self._taken, self._counts = self._reserved, collections.Counter[str]()
         names = {node: name for name, node in named_leaves(inputs) if isinstance(node, fx.Node)}
+        numbers = {node: names.pop(node) for node in list(names) if not torch.is_tensor(node.meta.get("val"))}
+        for node, name in numbers.items():
+            self._name_size(name, node.meta.get("val"))
+        self._given = set(self._symbols)
         shapes = {node: self._input_shape(name, node) for node, name in names.items()}
         for path, node in state.items():
             if node is not None:
                 names.setdefault(node, attribute_path(path))
         self._externals = {node: self._value(name, node.meta["val"]) for node, name in names.items()}
-        self.inputs = map_leaves(fx.Node, lambda node: replace(self._externals[node], shape=shapes[node]), dict(inputs))
+        self._externals |= {node: self._argument(node.meta.get("val")) for node in numbers}
+        given = self._externals | {node: replace(self._externals[node], shape=shape) for node, shape in shapes.items()}
+        self.inputs = map_leaves(fx.Node, given.__getitem__, dict(inputs))
         self.values: dict[fx.Node, Any] = {}
         self.written: set[fx.Node] = set()  # the owners of memory that the graph changes
 
@@ -103,11 +109,19 @@ class Reader:
                 found.append(Function(relation, (left, right)))
         return tuple(dict.fromkeys(found))
 
+    def _name_size(self, name: str, number: Any) -> None:
+        if isinstance(number, torch.SymInt) and number.node.expr.is_Symbol and number.node.expr not in self._symbols:
+            self._symbols[number.node.expr], self.sizes[name] = name, number.node.hint
+            self._shape_env = number.node.shape_env
+
     def _input_shape(self, input_name: str, node: fx.Node) -> tuple[Size, ...]:
         shape: list[Size] = []
         for dim, size in enumerate(node.meta["val"].shape):
             if isinstance(size, int) or (expression := size.node.expr).is_number:
                 shape.append(int(size))
+                continue
+            if expression.free_symbols <= self._given:
+                shape.append(self._size(size))  # type: ignore[arg-type]
                 continue
             name = self._fresh(f"{identifier(input_name)}_dim{dim}" if dim or self.sizes else "batch")
             shape.append(Expression.of(name))

@@ -49,6 +49,21 @@ def is_contiguous(fake: Any) -> bool:
     return True
 
 
+def memory_order(fake: Any) -> list[int] | None:
+    """The dimensions of a tensor that is dense but not contiguous, the outermost first. Else None."""
+    if is_contiguous(fake):
+        return None
+    sizes, strides = (
+        [each if isinstance(each, int) else each.node.hint for each in it] for it in (fake.shape, fake.stride())
+    )
+    if None in (*sizes, *strides):
+        return None
+    order = sorted(range(len(sizes)), key=lambda dim: (-strides[dim], sizes[dim] == 1))
+    if sizes[0] == 1:  # so that a batch of one, whatever its stride, has the order of any other
+        order.sort(key=bool)
+    return order if is_contiguous(fake.permute(order)) else None
+
+
 def _may_copy(node: fx.Node) -> bool:
     """Whether its operand's strides decide if it is a view or a copy."""
     memory_format = arguments_of(node).get("memory_format") if name_of(node) == "to" else None

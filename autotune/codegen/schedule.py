@@ -1,0 +1,82 @@
+"""Grouping a live program's steps, so that stages that follow each other are launched by one native call."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from autotune.fusion.cover import Cover
+from autotune.fusion.stage import Stage
+from autotune.ir.graph import Op, Value, values_in
+from autotune.ir.sizes import times
+
+
+@dataclass(eq=False)
+class Group:
+    stages: list[Stage] = field(default_factory=list)
+    made: dict[str, Value] = field(default_factory=dict)  # by its own name, and by those of its reshaped views
+
+    def memory_of(self, value: Value) -> Value:
+        return self.made.get(value.name, value)
+
+    @property
+    def operands(self) -> list[Value]:
+        given = (value for stage in self.stages for value in stage.inputs.values() if value.name not in self.made)
+        return list({value.name: value for value in given}.values())
+
+
+def scheduled(cover: Cover, keys: Collection[str]) -> list[Group | Op]:
+    """The steps, with those stages in groups and the others as PyTorch's operations.
+
+    A view is taken only when it is needed, so that it parts no group.
+    """
+    steps: list[Group | Op] = []
+    views: dict[str, Op] = {}  # that have not been taken yet
+    taken: set[str] = set()
+
+    def behind(values: Iterable[Value]) -> Iterator[Op]:
+        for value in values:
+            if view := views.pop(value.name, None):
+                taken.add(value.name)
+                yield from (*behind(view.operands), view)
+
+    def reaches(value: Value, group: Group) -> bool:
+        view = views.get(value.name)
+        return value.name in group.made or bool(view and any(reaches(each, group) for each in view.operands))
+
+    def reshaped(value: Value, group: Group) -> Value | None:
+        """The group's tensor that this is, but for its shape."""
+        if value.name in group.made:
+            return group.made[value.name] if value.is_contiguous else None
+        while (view := views.get(value.name)) and view.result.dtype == view.operands[0].dtype:
+            if view.name.startswith("as_strided") or times(*view.result.shape) != times(*view.operands[0].shape):
+                return None
+            if (source := group.made.get((value := view.operands[0]).name)) and source.is_contiguous:
+                return source
+        return None
+
+    def add(stage: Stage) -> None:
+        inputs, group = list(stage.inputs.values()), steps[-1] if steps else None
+        if isinstance(group, Group) and not group.stages[-1].restrided:
+            inner = {it.name: it.is_contiguous and reshaped(it, group) for it in inputs if reaches(it, group)}
+            # An operand that has to be copied is so before the first launch, and must not miss a later write.
+            if all(inner.values()) and not any(each.updated for each in group.stages):
+                group.made |= inner  # type: ignore[arg-type]
+                steps[-1:] = [*behind(it for it in inputs if it.name not in inner), group]
+            else:
+                group = None
+        else:
+            group = None
+        if group is None:
+            steps.extend([*behind(inputs), group := Group()])
+        group.stages.append(stage)
+        group.made |= {value.name: value for value in stage.outputs.values()}
+
+    for step in cover.steps:
+        if isinstance(step, Stage) and step.key in keys:
+            add(step)
+            continue
+        for op in step.ops if isinstance(step, Stage) else [step]:
+            if op.is_view and not op.mutates:
+                views |= {} if op.result.name in taken else {op.result.name: op}
+            else:
+                steps.extend([*behind(op.operands), op])
+    return [*steps, *behind(values_in(cover.graph.outputs))]

@@ -1,0 +1,1 @@
+"""Graphs from torch.compile, by way of AOTAutograd."""

@@ -1,0 +1,43 @@
+"""What Dynamo knows of a graph's inputs, and AOTAutograd's graph would not say."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+MANY_EQUAL = 4  # sizes, from which it is no coincidence
+
+
+def unite_equal_sizes(examples: Sequence[Any]) -> None:
+    """Each tensor of a growing cache comes with a size of its own, which would give each layer stages of its own.
+
+    The equality becomes one of Dynamo's guards.
+    """
+    by_value = defaultdict(list)
+    for size in examples:
+        if isinstance(size, torch.SymInt) and size.node.hint is not None:
+            by_value[size.node.hint].append(size)
+    for first, *others in by_value.values():
+        for other in others if len(others) + 1 >= MANY_EQUAL else ():
+            bool(first == other)
+
+
+def mark_inputs(module: fx.GraphModule, from_dynamo: Sequence[str]) -> None:
+    """Notes on each placeholder its `label`, if it `is_weight`, and if it `is_static`: at one address from call to call."""
+    static = set(torch._guards.TracingContext.get().fw_metadata.static_input_indices)
+    for at, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        position = getattr(node.meta.get("desc"), "idx", None)
+        name = "" if position is None else from_dynamo[position]
+        node.meta["is_static"] = at in static
+        node.meta["is_weight"] = at in static and bool(re.search("_(parameters|buffers)_", name))
+        node.meta["label"] = re.sub(r"^[lg]_(kwargs_)?|_$", "", name)
+
+
+def model_name() -> str:
+    """The name of the function that Dynamo is compiling or, if that is a decorator's, of the forward inside."""
+    outermost, *inlined = torch._guards.TracingContext.get().traced_code
+    forwards = (code for code in inlined if code.co_name == "forward" and outermost.co_name in ("wrapper", "inner"))
+    return str(next(forwards, outermost).co_qualname.rpartition("<locals>.")[2])

@@ -1,0 +1,80 @@
+"""A live graph's plan."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import fx
+
+from autotune.frontend.live.segments import extracted
+from autotune.frontend.plan import Covered
+from autotune.frontend.precision import convolutions_use_tf32
+from autotune.fusion.cover import Cover, cover
+from autotune.fusion.space import Target
+from autotune.ir.fakes import storage_of
+from autotune.ir.graph import Graph
+from autotune.ir.normalise import graph_of
+from autotune.ir.strides import is_contiguous, memory_order
+from autotune.kernels.families import families
+
+TF32_CONVOLUTIONS = "torch.backends.cudnn.conv.fp32_precision == 'tf32'"
+
+
+@dataclass(frozen=True)
+class LiveGraph:
+    """A segment as plain data. Its inputs are the model's, its weights, and its run-time sizes."""
+
+    name: str
+    graph: Graph
+    static: frozenset[str]  # the inputs that stay at one address, or cannot be copied to one
+    on_host: frozenset[str]  # 0-d CPU tensors among a GPU's inputs
+    can_replay: bool  # from a CUDA graph
+    flags: tuple[str, ...]  # conditions on PyTorch's settings, as Python
+
+    @classmethod
+    def of(cls, model: str, module: fx.GraphModule, device: torch.device) -> "LiveGraph":
+        placeholders, output = module.graph.find_nodes(op="placeholder"), module.graph.output_node()
+        inner = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
+        copy = extracted(module, placeholders, inner, output.args[0]).graph
+        inputs = {_name(node, at): node for at, node in enumerate(copy.find_nodes(op="placeholder"))}
+        tensors = {name: node.meta["val"] for name, node in inputs.items() if torch.is_tensor(node.meta.get("val"))}
+        results = [node.meta["val"] for node in output.all_input_nodes if torch.is_tensor(node.meta.get("val"))]
+        graph = graph_of(copy, inputs, {}, training=False, is_live=True)
+
+        has_gaps = {name for name, fake in tensors.items() if not (is_contiguous(fake) or memory_order(fake))}
+        static = {name for name in tensors if inputs[name].meta.get("is_static")} | has_gaps | set(graph.written)
+        # A replay copies its results, which would part those that share memory, and reads no CPU tensor again.
+        memory = list(map(storage_of, results))
+        are_apart = len(set(memory) - set(map(storage_of, tensors.values()))) == len(memory)
+        on_host = frozenset(name for name, fake in tensors.items() if fake.device != device)
+        shows_sizes = graph.sizes.keys() <= inputs.keys()
+        can_replay = device.type == "cuda" and are_apart and shows_sizes and not (on_host or graph.is_random)
+        may_use_tf32 = any(op.name.startswith("conv") and op.result.dtype == "float32" for op in graph.as_traced.ops)
+        flags = (f"({TF32_CONVOLUTIONS}) is {convolutions_use_tf32()}",) * (may_use_tf32 and device.type == "cuda")
+        shown = (
+            f"{inputs[name].meta.get('label') or name} {' x '.join(map(str, fake.shape))}"
+            for name, fake in tensors.items()
+            if fake.dim() and not inputs[name].meta.get("is_static")
+        )
+        name = f"{model} ({first})" if (first := next(shown, None)) else model
+        return cls(name, graph, frozenset(static), on_host, can_replay, flags)
+
+
+@dataclass(frozen=True)
+class LivePlan(Covered):
+    live: LiveGraph
+    tuned: Cover
+    shapes_vary = False  # from one draw of its inputs to the next
+
+    @classmethod
+    def of(cls, live: LiveGraph, target: Target) -> "LivePlan":
+        return cls(live, cover(live.graph, families(), target))
+
+
+def _name(placeholder: fx.Node, position: int) -> str:
+    """A size has the name of its symbol, by which the stages of other graphs know it too."""
+    number = placeholder.meta.get("val")
+    if isinstance(number, torch.SymInt):
+        earlier = placeholder.graph.find_nodes(op="placeholder")[:position]
+        if number.node.expr.is_Symbol and all(str(each.meta.get("val")) != str(number) for each in earlier):
+            return str(number)
+    return f"input_{position}"

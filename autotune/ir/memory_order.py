@@ -1,0 +1,124 @@
+"""Kernels take and give contiguous tensors. A channels_last one is contiguous too, with its dimensions in memory order.
+
+This pass makes operations work on that contiguous tensor, and permutes their results back. Those permutations cancel
+in the loop IR, so PyTorch and our kernels can take turns without a copy.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from autotune.ir.fakes import aten
+from autotune.ir.nodes import arguments_of, can_draw, is_view, name_of, origin_of, owners_in, written_by, written_in
+from autotune.ir.strides import is_contiguous, memory_order
+
+Order = Sequence[int]  # of a tensor's dimensions in memory, the outermost first
+_COPIES = ("to", "to_copy", "clone", "contiguous")
+_READS_NO_VIEW = re.compile(r"conv|pool|attention|^output$")  # they would only meet two more views
+
+
+def into_memory_order(graph: fx.Graph) -> None:
+    owners = owners_in(graph)
+    written = written_in(owners)
+    for node in list(graph.nodes):
+        order = memory_order(node.meta.get("val"))
+        if order is None or is_view(node) or written_by(node) or owners[node] in written or can_draw(node):
+            continue
+        with graph.inserting_before(node.next):
+            build = _Builder(node)
+            rewrite = _rewrite_of(node)
+            if base := rewrite and rewrite(build, node, order):
+                node.replace_all_uses_with(build.permuted_back(base, order))
+                graph.erase_node(node)
+            elif readers := [each for each in node.users if not _reads_no_view(each)]:
+                view = build.permuted_back(build.permuted(node, order), order)
+                for reader in readers:
+                    reader.replace_input_with(node, view)
+
+
+class _Builder:
+    """Adds nodes that have the origin of the one that they replace."""
+
+    def __init__(self, node: fx.Node) -> None:
+        self._graph, self._origin = node.graph, origin_of(node)
+
+    def call(self, target: Any, args: Sequence[Any], fake: Any, kwargs: Any = None) -> fx.Node:
+        node = self._graph.call_function(target, tuple(args), kwargs)
+        node.meta |= {**self._origin, "val": fake, "is_as_written": True}
+        return node
+
+    def view(self, target: Any, source: fx.Node, *args: Any) -> fx.Node:
+        sizes = fx.node.map_aggregate(args, self._size)
+        return self.call(target, (source, *sizes), target(source.meta["val"], *args))
+
+    def permuted(self, source: Any, order: Order) -> fx.Node:
+        """The operand in that order, with the leading dimensions that broadcasting would give it."""
+        if source.meta.get("permuted_back_from") == list(order):
+            return source.args[0]  # type: ignore[no-any-return]
+        while source.meta["val"].dim() < len(order):
+            source = self.view(aten.unsqueeze.default, source, 0)
+        return self.view(aten.permute.default, source, list(order))
+
+    def permuted_back(self, base: fx.Node, order: Order) -> fx.Node:
+        view = self.view(aten.permute.default, base, [order.index(dim) for dim in range(len(order))])
+        view.meta["permuted_back_from"] = list(order)
+        return view
+
+    def _size(self, size: Any) -> Any:
+        return self.call(int, (), size) if isinstance(size, torch.SymInt) else size
+
+
+def _rewrite_of(node: Any) -> Callable[[_Builder, Any, Order], fx.Node | None] | None:
+    """What makes the node's result in memory order, or None where it finds that it cannot."""
+    if torch.Tag.pointwise in getattr(node.target, "tags", ()) or name_of(node) in _COPIES:
+        return _pointwise
+    return {aten.cat.default: _cat, aten.batch_norm.default: _batch_norm, aten.conv2d.default: _convolution}.get(
+        node.target
+    )
+
+
+def _pointwise(build: _Builder, node: Any, order: Order) -> fx.Node:
+    def operand(each: Any) -> Any:
+        fake = each.meta.get("val")
+        return build.permuted(each, order) if isinstance(fake, torch.Tensor) and fake.dim() else each
+
+    args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
+    if kwargs.get("memory_format") not in (None, torch.preserve_format):
+        kwargs = {**kwargs, "memory_format": torch.contiguous_format}
+    return build.call(node.target, args, node.meta["val"].permute(order), kwargs)
+
+
+def _cat(build: _Builder, node: Any, order: Order) -> fx.Node | None:
+    pieces, dim = arguments_of(node).values()
+    if any(each.meta["val"].dim() != len(order) for each in pieces):
+        return None
+    arguments = [build.permuted(each, order) for each in pieces], order.index(dim % len(order))
+    return build.call(node.target, arguments, node.meta["val"].permute(order))
+
+
+def _batch_norm(build: _Builder, node: Any, order: Order) -> fx.Node | None:
+    """With the channels innermost, it is the norm of a matrix of pixels."""
+    x, *others = node.args
+    if order[-1] != 1 or not is_contiguous(x.meta["val"].permute(order)):
+        return None
+    result = node.meta["val"].permute(order)
+    pixels = build.view(aten.flatten.using_ints, build.permuted(x, order), 0, -2)
+    normed = build.call(node.target, (pixels, *others), result.flatten(0, -2))
+    return build.view(aten.view.default, normed, list(result.shape))
+
+
+def _convolution(build: _Builder, node: Any, order: Order) -> fx.Node | None:
+    """With the channels innermost, one of 1 x 1 is a linear layer. In float32 the two would round differently."""
+    x, weight, bias, stride, padding, _, groups = arguments_of(node).values()
+    is_product = list(weight.meta["val"].shape[2:]) == [1, 1] and groups == 1 and not any(padding)
+    if not is_product or set(stride) != {1} or list(order) != [0, 2, 3, 1] or node.meta["val"].element_size() > 2:
+        return None
+    operands = build.permuted(x, order), build.view(aten.flatten.using_ints, weight, 1), bias
+    return build.call(aten.linear.default, operands, node.meta["val"].permute(order))
+
+
+def _reads_no_view(node: fx.Node) -> bool:
+    return bool(_READS_NO_VIEW.search("output" if node.op == "output" else name_of(node)))

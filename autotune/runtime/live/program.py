@@ -1,0 +1,41 @@
+"""A live program from its text and its built libraries."""
+
+import ctypes
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from autotune.runtime import uninitialised
+from autotune.runtime.live.native import Launches
+from autotune.runtime.live.replay import Replayed
+
+
+class LiveProgram(NamedTuple):
+    unmet: Callable[..., str | None]  # given the arguments, the first of its conditions that does not hold
+    forward: Callable[..., Sequence[Any]]  # its device must be the current one
+
+    @classmethod
+    def load(cls, text: str, libraries: Mapping[str, str], device: torch.device, *, replayed: bool) -> "LiveProgram":
+        loaded = {name: ctypes.PyDLL(path) for name, path in libraries.items()}
+        namespace: dict[str, Any] = {"torch": torch, "math": math, "operator": operator, "_device": device}
+        namespace |= {"Launches": functools.partial(Launches, loaded, device), "uninitialised": uninitialised}
+        namespace["with_strides"] = with_strides
+        with torch.inference_mode(False):
+            exec(compile(text, "<autotune program>", "exec"), namespace)
+        forward = Replayed(namespace["forward"], device, **namespace["REPLAY"]) if replayed else namespace["forward"]
+        return cls(namespace["unmet"], forward)
+
+
+def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """A result as it was traced: torch.compile counts on that in the graphs that follow."""
+    if tensor.stride() == strides:
+        return tensor
+    dims = zip(strides, tensor.shape, tensor.stride(), strict=True)
+    if all(wanted == found or size == 1 for wanted, size, found in dims):
+        return tensor.as_strided(tensor.shape, strides)
+    once = tensor[tuple(slice(None if stride else 1) for stride in strides)]  # an expanded dimension is written once
+    return once.new_empty_strided(once.shape, strides).copy_(once).as_strided(tensor.shape, strides)
