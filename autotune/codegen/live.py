@@ -22,7 +22,7 @@ def live_text(plan: LivePlan, stages: Sequence[str]) -> str:
 
     last_use = {value.name: at for at, step in enumerate(steps) for value in step.operands}
     last_use |= {value.name: len(steps) for value in values_in(graph.outputs)}
-    lines, dying = _size_lines(graph), defaultdict(list)
+    lines, dying = size_lines(graph), defaultdict(list)
     lines += [f"{name} = {name}.to({DEVICE.text})" for name in sorted(plan.live.on_host & _operands_of(steps))]
     for at, step in enumerate(steps):
         if isinstance(step, Op):
@@ -93,7 +93,7 @@ def _operands_of(steps: Sequence[Group | Op]) -> set[str]:
     return {value.name for step in steps if isinstance(step, Group) for value in step.operands}
 
 
-def _size_lines(graph: Graph) -> list[str]:
+def size_lines(graph: Graph) -> list[str]:
     """Names the run-time sizes that are no arguments."""
     return [
         f"{size} = {value.name}.shape[{dim}]"
@@ -116,7 +116,7 @@ def _unmet(plan: LivePlan) -> str:
     lines = [line for each in conditions for line in (f"if not ({each}):", f"    return {each!r}")]
     is_of_sizes = bool(graph.sizes)
     return function(
-        "unmet", list(graph.inputs) if is_of_sizes else ["*_"], [*_size_lines(graph), *lines, "return None"]
+        "unmet", list(graph.inputs) if is_of_sizes else ["*_"], [*size_lines(graph), *lines, "return None"]
     )
 
 

@@ -47,7 +47,7 @@ def scheduled(cover: Cover, keys: Collection[str]) -> list[Group | Op]:
         if value.name in group.made:
             return group.made[value.name] if value.is_contiguous else None
         while (view := views.get(value.name)) and view.result.dtype == view.operands[0].dtype:
-            if view.name.startswith("as_strided") or times(*view.result.shape) != times(*view.operands[0].shape):
+            if view.name in ("as_strided", "neg_view") or times(*view.result.shape) != times(*view.operands[0].shape):
                 return None
             if (source := group.made.get((value := view.operands[0]).name)) and source.is_contiguous:
                 return source

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.symbolic_convert import InstructionTranslator
 
 MANY_EQUAL = 4  # sizes, from which it is no coincidence
 
@@ -37,7 +38,7 @@ def mark_inputs(module: fx.GraphModule, from_dynamo: Sequence[str]) -> None:
 
 
 def model_name() -> str:
-    """The name of the function that Dynamo is compiling or, if that is a decorator's, of the forward inside."""
-    outermost, *inlined = torch._guards.TracingContext.get().traced_code
-    forwards = (code for code in inlined if code.co_name == "forward" and outermost.co_name in ("wrapper", "inner"))
-    return str(next(forwards, outermost).co_qualname.rpartition("<locals>.")[2])
+    """The class of the module whose method Dynamo is compiling, or else the function's name."""
+    frame = InstructionTranslator.current_tx()
+    owner = frame.f_locals.get("self")
+    return type(owner).__name__ if isinstance(owner, torch.nn.Module) else str(frame.f_code.co_name)

@@ -25,6 +25,7 @@ class LiveGraph:
 
     name: str
     graph: Graph
+    device: torch.device
     static: frozenset[str]  # the inputs that stay at one address, or cannot be copied to one
     on_host: frozenset[str]  # 0-d CPU tensors among a GPU's inputs
     can_replay: bool  # from a CUDA graph
@@ -56,7 +57,7 @@ class LiveGraph:
             if fake.dim() and not inputs[name].meta.get("is_static")
         )
         name = f"{model} ({first})" if (first := next(shown, None)) else model
-        return cls(name, graph, frozenset(static), on_host, can_replay, flags)
+        return cls(name, graph, device, frozenset(static), on_host, can_replay, flags)
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,10 @@ class LivePlan(Covered):
     @classmethod
     def of(cls, live: LiveGraph, target: Target) -> "LivePlan":
         return cls(live, cover(live.graph, families(), target))
+
+    def on(self, target: Target) -> "LivePlan":
+        """It was made for its device."""
+        return self
 
 
 def _name(placeholder: fx.Node, position: int) -> str:

@@ -18,6 +18,7 @@ from autotune.ir.nodes import can_draw, updated_by, written_by
 from autotune.ir.recorder import SYMBOLIC
 
 Compiler = Callable[[fx.GraphModule, torch.device], Callable[..., Any]]
+_LIFT = torch.ops.aten.lift_fresh_copy.default
 
 
 def with_segments(module: fx.GraphModule, compile_segment: Compiler) -> Callable[..., Any]:
@@ -67,11 +68,18 @@ def _suits(node: fx.Node, device: torch.device) -> bool:
         return False
     # PyTorch lets a 0-d CPU tensor meet any other.
     is_here = all(each.device == device or (each.is_cpu and not each.dim()) for each in operands)
-    if node.op != "call_function":  # the value of a 0-d constant is compiled in
-        return not results[0].dim() or (node.op == "placeholder" and results[0].device == device)
     is_aten = node.target is operator.getitem or str(node.target).startswith("aten.")
-    is_literal = node.target is torch.ops.aten.lift_fresh_copy.default and not results[0].dim()
-    return is_aten and is_here and (is_literal or all(each.device == device for each in results))
+    is_here &= all(each.device == device for each in results)
+    if node.op == "placeholder":
+        return is_here or (results[0].is_cpu and not results[0].dim())
+    return (is_aten and is_here) or _is_literal(node, device)
+
+
+def _is_literal(node: fx.Node, device: torch.device) -> bool:
+    """Whether it is a 0-d constant that only operators on the device read. Its value is then compiled in."""
+    is_constant = node.op == "get_attr" or (node.target is _LIFT and node.all_input_nodes[0].op == "get_attr")
+    readers = (_is_literal(user, device) if user.target is _LIFT else _suits(user, device) for user in node.users)
+    return is_constant and not node.meta["val"].dim() and all(readers)
 
 
 def _cut(nodes: Sequence[fx.Node], foreign: set[fx.Node]) -> list[fx.Node | list[fx.Node]]:

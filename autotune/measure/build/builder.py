@@ -16,7 +16,7 @@ import torch
 from autotune import runtime
 from autotune.digest import digest
 from autotune.errors import InputError
-from autotune.measure.build.cache import cache_folder, private_folder, writing_to_cache
+from autotune.measure.build.cache import cache_folder, checksum_of, is_whole, private_folder, writing_to_cache
 from autotune.measure.build.result import Build, first_error, resources
 from autotune.measure.build.toolchain import remedy_for
 
@@ -59,7 +59,7 @@ def _cached(entry: Path) -> Build | None:
     with contextlib.suppress(OSError, ValueError, KeyError):
         record = json.loads(entry.with_suffix(".json").read_text())
         library = entry.with_name(f"{entry.name}-{record['checksum']}.so")
-        if _checksum(library) == record["checksum"]:
+        if is_whole(library):
             return Build(str(library), **record["fields"])
     return None
 
@@ -88,7 +88,7 @@ def _publish(source: str, arch: str, entry: Path) -> Build:
             return _failed(build.error)
         library = Path(build.library)
         fields = {name: getattr(build, name) for name in ("registers", "spill_bytes", "binary")}
-        record = {"checksum": _checksum(library), "fields": fields}
+        record = {"checksum": checksum_of(library), "fields": fields}
         (folder / "record").write_text(json.dumps(record))
         published = library.replace(entry.with_name(f"{entry.name}-{record['checksum']}.so"))
         (folder / "record").replace(entry.with_suffix(".json"))
@@ -100,10 +100,6 @@ def _failed(error: str) -> Build:
     if remedy := remedy_for(error):
         raise InputError(f"No kernel can be built here: {error.rstrip('.')}. {remedy}")
     return Build(None, error)
-
-
-def _checksum(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
 
 
 def _fingerprint(library: Path) -> str:

@@ -59,3 +59,12 @@ def keep_files(files: Mapping[str, bytes]) -> Path:
                     (draft / "file").write_bytes(content)
                     (draft / "file").replace(folder / name)
     return folder
+
+
+def checksum_of(library: Path) -> str:
+    return hashlib.sha256(library.read_bytes()).hexdigest()[:16]
+
+
+def is_whole(library: str | Path) -> bool:
+    """Whether a library in the cache has the checksum in its name: loading one that was cut short kills a process."""
+    return Path(library).stem.endswith(f"-{checksum_of(Path(library))}")

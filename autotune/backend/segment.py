@@ -1,0 +1,70 @@
+"""What torch.compile calls in place of a graph: a tuned program, from the first call on."""
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from autotune.backend import ready
+from autotune.backend.settings import Budget
+from autotune.errors import NoKernelError
+from autotune.frontend.live.plan import LiveGraph
+from autotune.runtime.live.program import LiveProgram
+
+_TUNING = threading.Lock()  # two searches would disturb each other's timings
+
+
+class Segment:
+    """It is tuned at its first call, because only that has the real values of its operands."""
+
+    def __init__(self, model: str, budget: Budget, module: fx.GraphModule, device: torch.device) -> None:
+        self._model, self._budget, self._module, self._device = model, budget, module, device
+        self._key = ready.key_of(module, device, budget.settings)
+        self._call: Callable[..., Any] = self._first_call
+        if found := ready.find(self._key, budget.settings.study):
+            self._use(found)
+            return
+        try:  # while Dynamo is compiling, so that it guards whatever the passes assume of the sizes
+            self._live = LiveGraph.of(model, module, device)
+        except RuntimeError as error:
+            self._leave_to_pytorch(str(error))
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._call(*arguments)
+
+    def _first_call(self, *arguments: Any) -> Any:
+        from autotune.backend.tuning import tune  # slow to import
+
+        can_tune = all(size > 0 for size in arguments if isinstance(size, int))
+        if not can_tune or (self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            return self._module.forward(*arguments)
+        with _TUNING:
+            if self._call == self._first_call:
+                try:
+                    self._use(tune(self._live, arguments, self._device, self._budget, self._key))
+                except NoKernelError as error:
+                    self._leave_to_pytorch(str(error))
+        return self._call(*arguments)
+
+    def _use(self, found: ready.Ready) -> None:
+        if found.text is None:
+            self._call = self._module.forward
+            return
+        self._program = LiveProgram.load(found.text, found.libraries, self._device, replayed=found.replayed)
+        self._call = self._run
+
+    def _run(self, *arguments: Any) -> Sequence[Any]:
+        if unmet := self._program.unmet(*arguments):
+            warnings.warn(f"autotune: this call of {self._model} runs in PyTorch, as it lacks {unmet}.", stacklevel=1)
+            return self._module.forward(*arguments)  # type: ignore[no-any-return]
+        if (index := self._device.index) is not None and index != torch._C._cuda_getDevice():
+            with torch.cuda.device(index):
+                return self._program.forward(*arguments)
+        return self._program.forward(*arguments)
+
+    def _leave_to_pytorch(self, reason: str) -> None:
+        warnings.warn(f"autotune: a graph of {self._model} stays in PyTorch. {reason}", stacklevel=1)
+        self._call = self._module.forward

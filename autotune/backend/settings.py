@@ -1,0 +1,67 @@
+"""The backend's options."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import InputError
+from autotune.measure.build.cache import shared_study
+from autotune.options import GATES
+from autotune.search.store.location import require_no_url
+
+TRIALS = 4  # for each stage, where neither `trials` nor `timeout` is given
+TRIALS_WITHIN_A_TIMEOUT = 1000
+
+
+@dataclass(frozen=True)
+class Settings:
+    trials: int = TRIALS
+    timeout: float = math.inf
+    study: Path = field(default_factory=shared_study)
+    gate: str = GATES[1]
+    library: bool = True
+    frozen: bool = False
+
+
+@dataclass
+class Budget:
+    """One `torch.compile`'s settings, and what its graphs have left of the timeout."""
+
+    settings: Settings
+    seconds: float
+
+
+_BUDGETS: dict[int, tuple[object, Budget]] = {}  # by the id of the options, which it keeps alive
+
+
+def budget_of(options: Mapping[str, Any] | None) -> Budget:
+    """Dynamo hands the same options to each graph of a model."""
+    settings = settings_of(options or {})
+    if id(options) not in _BUDGETS or _BUDGETS[id(options)][1].settings != settings:
+        _BUDGETS[id(options)] = options, Budget(settings, settings.timeout)
+    return _BUDGETS[id(options)][1]
+
+
+def settings_of(options: Mapping[str, Any]) -> Settings:
+    names = [each.name for each in fields(Settings)]
+    if unknown := [name for name in options if name not in names]:
+        raise InputError(f'The backend "autotune" has no option {unknown[0]!r}. It has: {", ".join(names)}.')
+    given = {name: value for name, value in options.items() if value is not None}
+    for name, value in given.items():
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        is_valid, wanted = {
+            "trials": (is_number and isinstance(value, int) and value >= 1, "a whole number of at least 1"),
+            "timeout": (is_number and value >= 0, "a number of seconds"),
+            "study": (isinstance(value, str | os.PathLike), "a file's path"),
+            "gate": (value in GATES, " or ".join(map(repr, GATES))),
+        }.get(name, (isinstance(value, bool), "True or False"))
+        if not is_valid:
+            raise InputError(f"The option {name!r} takes {wanted}, not {value!r}.")
+    if "study" in given:
+        given["study"] = require_no_url(Path(given["study"])).expanduser().absolute()
+    if given.get("timeout", math.inf) < math.inf:
+        given.setdefault("trials", TRIALS_WITHIN_A_TIMEOUT)
+    return Settings(**given)
