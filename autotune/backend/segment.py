@@ -44,7 +44,7 @@ class Segment:
         with _TUNING:
             if self._call == self._first_call:
                 try:
-                    self._use(tune(self._live, arguments, self._device, self._budget, self._key))
+                    self._use(tune(self._live, arguments, self._budget, self._key))
                 except NoKernelError as error:
                     self._leave_to_pytorch(str(error))
         return self._call(*arguments)

@@ -115,9 +115,7 @@ def _unmet(plan: LivePlan) -> str:
     conditions = [*(f"{name} > 0" for name in graph.sizes), *map(str, graph.conditions), *plan.live.flags]
     lines = [line for each in conditions for line in (f"if not ({each}):", f"    return {each!r}")]
     is_of_sizes = bool(graph.sizes)
-    return function(
-        "unmet", list(graph.inputs) if is_of_sizes else ["*_"], [*size_lines(graph), *lines, "return None"]
-    )
+    return function("unmet", list(graph.inputs) if is_of_sizes else ["*_"], [*size_lines(graph), *lines, "return None"])
 
 
 def _replay_arguments(plan: LivePlan) -> dict[str, list[int]]:

@@ -1,4 +1,4 @@
-"""A live graph as a problem, which is how a worker gets it: the operations as traced, and a copy of one call's inputs."""
+"""A live graph as a problem, for a worker: the operations as traced, and a copy of one call's inputs."""
 
 import textwrap
 from pathlib import Path

@@ -173,7 +173,7 @@ class Neighbourhood:
         return not isinstance(self.lowered(source), Lazy | None) if source else self.lowered(op) is not None
 
     def _shows_memory_order(self, op: Op) -> bool:
-        """Whether it is the contiguous view of a tensor that is not. Kernels take that view, or they would get a copy."""
+        """Whether it is the contiguous view of a tensor that is not. Kernels take that view, to spare a copy."""
         if not (self.graph.is_live and op.name == "permute" and op.result.is_contiguous):
             return False
         maker = self.producer(source := op.operands[0])

@@ -39,7 +39,7 @@ class WorkerClient:
             self._worker.close()
         # A spoiled bench or a killed worker may be another's doing. A second time, it is this candidate's.
         for _attempt in range(2):
-            kernel = self._kernel(candidate, build)
+            kernel = self.kernel(candidate, build)
             result = self._call("measure", self._prepare(plan, candidate), kernel, best_ms)
             if result and result.detail != KILLED:
                 break
@@ -55,7 +55,7 @@ class WorkerClient:
         crowded: bool = False,
     ) -> list[float] | None:
         """Fresh, interleaved times of candidates for one stage, and last of PyTorch. None if one of them failed."""
-        kernels = [self._kernel(*each) for each in candidates]
+        kernels = [self.kernel(*each) for each in candidates]
         times = self._call("retime", self._setup, self._prepare(plan, candidates[0][0]), kernels, budget_ms, crowded)
         if isinstance(times, list):
             return times
@@ -106,7 +106,7 @@ class WorkerClient:
             self._worker.close()
         return result
 
-    def _kernel(self, candidate: Candidate, build: Build) -> BuiltKernel:
+    def kernel(self, candidate: Candidate, build: Build) -> BuiltKernel:
         return BuiltKernel(candidate.name, launch_code(candidate), self._library(build))
 
     def _library(self, build: Build) -> str:

@@ -1,6 +1,6 @@
 """What the worker is told and what it reports, as plain data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -119,6 +119,8 @@ class GateOptions:
     extensions: str | None = None  # a folder in which it has built itself; by default it builds anew
     arithmetic: Mapping[tuple[int, ...], str] | None = None  # how it rounds each layer; by default as the reference
     audit: "Tour | None" = None  # of our own program's stages
+    kernels: Sequence[BuiltKernel] = ()  # for the audit of a live program, whose text has no function for each
+    may_replay: bool = False  # whether a live program is also tried from a CUDA graph
     whole_gate: bool = True
     against_compile: bool = False  # a failure of torch.compile then raises InputError
 

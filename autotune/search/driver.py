@@ -19,7 +19,7 @@ from autotune.search.constants import Constants
 from autotune.search.dispatcher import Dispatcher
 from autotune.search.known import Entry, starts
 from autotune.search.selection import Selection
-from autotune.search.stages import Stages, renders_as_gated
+from autotune.search.stages import Stages
 from autotune.search.store.records import Run
 from autotune.workers.device_pool import DeviceWorker
 
@@ -126,8 +126,8 @@ class Driver:
         subject, winner = self._subject, self.run.winner
         if not winner or (winner.trials, winner.options) != (len(self.run.trials), subject.options.rules):
             return False
-        if winner.submission and subject.plan:  # the runtime that it carries is in no condition
-            return not winner.is_damaged and renders_as_gated(subject.plan, winner, subject.conditions["device_type"])
+        if winner.submission and isinstance(subject, Stages):  # the runtime that it carries is in no condition
+            return not winner.is_damaged and subject.renders(winner)
         return not winner.is_damaged
 
     def select(self, builds: Builds) -> None:

@@ -1,17 +1,15 @@
 """A live graph as a search's subject."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from autotune.codegen.live import live_text
 from autotune.digest import digest
-from autotune.frontend.live.plan import LivePlan
 from autotune.fusion.space import Config
 from autotune.measure.build.pool import Job
 from autotune.measure.build.result import Build
 from autotune.measure.client import WorkerClient
-from autotune.measure.results import Cause, ModelResult, TrialResult
+from autotune.measure.results import ModelResult, TrialResult
 from autotune.measure.tour import audit_tour
 from autotune.runtime.live.native import LAUNCHER, LAUNCHER_NAME
 from autotune.search.builds import Builds
@@ -19,11 +17,14 @@ from autotune.search.stages import Gated, Stages
 from autotune.search.store.records import Trial, Winner
 
 
-class LiveStages(Stages[LivePlan]):
+class LiveStages(Stages):
     hides_launches = True  # one native call makes many, or a CUDA graph all
 
     def plan_digest(self) -> str:
         return digest([stage.key for stage in self.plan.tuned.stages], live_text(self.plan, []))
+
+    def _require_something_to_tune(self) -> None:
+        """The backend has."""
 
     def renders(self, winner: Winner) -> bool:
         return live_text(self.plan, list(winner.kernels)) == winner.submission

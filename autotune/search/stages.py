@@ -88,6 +88,9 @@ class Stages:
     def plan_digest(self) -> str:
         return plan_digest(self.plan)
 
+    def renders(self, winner: Winner) -> bool:
+        return renders_as_gated(self.plan, winner, self._device.type)
+
     def profile(self, client: WorkerClient) -> list[Part]:
         return client.profile(self.plan)
 

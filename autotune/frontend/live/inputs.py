@@ -27,7 +27,7 @@ def unite_equal_sizes(examples: Sequence[Any]) -> None:
 
 
 def mark_inputs(module: fx.GraphModule, from_dynamo: Sequence[str]) -> None:
-    """Notes on each placeholder its `label`, if it `is_weight`, and if it `is_static`: at one address from call to call."""
+    """Notes on each placeholder its `label`, if it `is_weight`, and if it `is_static`: always at one address."""
     static = set(torch._guards.TracingContext.get().fw_metadata.static_input_indices)
     for at, node in enumerate(module.graph.find_nodes(op="placeholder")):
         position = getattr(node.meta.get("desc"), "idx", None)

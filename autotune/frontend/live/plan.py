@@ -1,6 +1,6 @@
 """A live graph's plan."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import fx
@@ -23,7 +23,8 @@ TF32_CONVOLUTIONS = "torch.backends.cudnn.conv.fp32_precision == 'tf32'"
 class LiveGraph:
     """A segment as plain data. Its inputs are the model's, its weights, and its run-time sizes."""
 
-    name: str
+    model: str
+    name: str  # with the shape of its first input
     graph: Graph
     device: torch.device
     static: frozenset[str]  # the inputs that stay at one address, or cannot be copied to one
@@ -57,7 +58,7 @@ class LiveGraph:
             if fake.dim() and not inputs[name].meta.get("is_static")
         )
         name = f"{model} ({first})" if (first := next(shown, None)) else model
-        return cls(name, graph, device, frozenset(static), on_host, can_replay, flags)
+        return cls(model, name, graph, device, frozenset(static), on_host, can_replay, flags)
 
 
 @dataclass(frozen=True)

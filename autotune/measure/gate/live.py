@@ -11,9 +11,10 @@ from autotune.measure.audit import Audit
 from autotune.measure.failures import blaming_candidate
 from autotune.measure.gate.accuracy import check_accuracy, explain, once
 from autotune.measure.gate.compare import Errors, Reference, checksum
-from autotune.measure.gate.draws import is_data, redrawn
 from autotune.measure.gate.indices import CheckedIndices
 from autotune.measure.gate.like_gpu import like_gpu
+from autotune.measure.gate.model import _is_data as is_data
+from autotune.measure.gate.model import _redrawn as redrawn
 from autotune.measure.gate.structure import Structure, cast_copies
 from autotune.measure.gate.wide import run_wide, wide_type
 from autotune.measure.results import ACCURACY, Cause, RejectedError

@@ -27,7 +27,8 @@ static Word each_launch(const Word* words, Word block, Visit visit) {
   const Word count = *table++, buffers = *table++, launches = *table++;
   Word values[count];
   for (Word i = 0; i < count; ++i) values[i] = words[i];
-  for (Word i = count - buffers; i < count; ++i) values[i] = block, block += (words[i] + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+  for (Word i = count - buffers; i < count; ++i)
+    values[i] = block, block += (words[i] + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
   for (Word launch = 0; launch < launches; ++launch) {
     const Entry run = (Entry)*table++, workspace_bytes = (Entry)*table++;
     const Word fields = *table++;
@@ -51,7 +52,8 @@ extern "C" __attribute__((visibility("default"))) Word workspace_bytes(const Wor
 
 extern "C" __attribute__((visibility("default"))) Word run(const Word* words, Word stream) {
   const Word block = words[*(const Word*)words[0]];
-  return each_launch(words, block, [&](Entry run, Entry, const Word* arguments, Word) { return run(arguments, stream); });
+  const auto launch = [&](Entry entry, Entry, const Word* arguments, Word) { return entry(arguments, stream); };
+  return each_launch(words, block, launch);
 }
 """
 LAUNCHER_NAME = "launcher"

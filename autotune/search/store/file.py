@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from autotune.errors import InputError
-from autotune.search.store.lock import only_writer
+from autotune.search.store.lock import Waiting, only_writer
 from autotune.search.store.read_only import copy_if_read_only, is_read_only
 from autotune.search.store.records import FORMAT_VERSION, require_known_format
 from autotune.search.store.rows import ERRORS, Storage, root_cause
@@ -16,11 +16,11 @@ APPLICATION_ID = 0x41545545
 
 
 @contextlib.contextmanager
-def open_study(path: Path, *, writing: bool) -> Iterator[Storage]:
+def open_study(path: Path, *, writing: bool, waiting: Waiting = None) -> Iterator[Storage]:
     """Opens a study file, and makes it for a writer. Readers take no lock, and work during a search."""
     with contextlib.ExitStack() as stack:
         if writing:
-            stack.enter_context(_only_writer(path))
+            stack.enter_context(_only_writer(path, waiting))
         file = path if writing else stack.enter_context(copy_if_read_only(path))
         try:
             if writing and not _holds_anything(path):
@@ -39,7 +39,7 @@ def _holds_anything(path: Path) -> bool:
     return path.exists() and (path.is_dir() or path.stat().st_size > 0)
 
 
-def _only_writer(path: Path) -> contextlib.AbstractContextManager[None]:
+def _only_writer(path: Path, waiting: Waiting) -> contextlib.AbstractContextManager[None]:
     if path.is_dir():
         raise InputError(f"{path} is a folder. --study names a file, such as {path / 'study.db'}.")
     if is_read_only(path):
@@ -47,7 +47,7 @@ def _only_writer(path: Path) -> contextlib.AbstractContextManager[None]:
             f"Cannot write to the study {path}: it or its folder is read-only. "
             "Give another --study, which may be a copy of this one and of its -wal file."
         )
-    return only_writer(path, Path(f"{path.resolve()}.lock"))
+    return only_writer(path, Path(f"{path.resolve()}.lock"), waiting)
 
 
 def _create(path: Path) -> None:

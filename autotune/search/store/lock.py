@@ -2,17 +2,26 @@
 
 import contextlib
 import fcntl
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from autotune.errors import InputError
 
+POLL_SECONDS = 0.2
+
+Waiting = Callable[[], None] | None  # announces a wait for another writer. Without it, meeting one is an error.
+
 
 @contextlib.contextmanager
-def only_writer(study: Path, lock: Path) -> Iterator[None]:
+def only_writer(study: Path, lock: Path, waiting: Waiting = None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if not holds_file(lock, stack):
-            raise InputError(f"Another autotune is writing to {study}. Wait for it, or give another --study.")
+            if not waiting:
+                raise InputError(f"Another autotune is writing to {study}. Wait for it, or give another --study.")
+            waiting()
+            while not holds_file(lock, stack):
+                time.sleep(POLL_SECONDS)
         yield
 
 

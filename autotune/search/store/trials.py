@@ -6,7 +6,7 @@ A run is an Optuna study with no trials: its record names its stages, and the nu
 
 import itertools
 import time
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -38,9 +38,9 @@ class Pending:
     handle: optuna.Trial
 
 
-def read_runs(storage: Storage) -> list[Run]:
-    """A study's runs, the most recently used first."""
-    stored = stored_runs(storage)
+def read_runs(storage: Storage, is_wanted: Callable[[Mapping[str, Any]], bool] = bool) -> list[Run]:
+    """A study's runs, the most recently used first. `is_wanted` chooses them by their conditions."""
+    stored = {name: found for name, found in stored_runs(storage).items() if is_wanted(found["run"]["conditions"])}
     history = _history(storage, {key for found in stored.values() for key in found["run"]["stages"].values()})
     return sorted((_run(name, found, history) for name, found in stored.items()), key=lambda run: -run.last_used)
 

@@ -1,0 +1,149 @@
+"""Tunes real models through torch.compile from empty caches, and times them beside eager PyTorch and Inductor.
+
+    python benchmarks/models.py --trials 1 [WORKLOAD...]
+
+Prints one JSON line a workload. The workloads tune one at a time. Then, side by side, each starts in a second process
+and compiles its baselines, and a third starts under `aot_eager`. Last, they are timed one at a time.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import workloads
+
+import autotune
+
+PRODUCTS_AND_NORMS = ("linear", "mm", "matmul", "conv", "norm")
+
+
+def first_call_seconds(fast, inputs):
+    began = time.monotonic()
+    fast(**inputs)
+    torch.cuda.synchronize()
+    return round(time.monotonic() - began, 1)
+
+
+def milliseconds(call):
+    """The median of calls that each start on an idle GPU, so that the host's time counts."""
+    samples = []
+    for _ in range(24):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda.synchronize()
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        samples.append(start.elapsed_time(end))
+    return round(statistics.median(samples[4:]), 3)
+
+
+def captured(call):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+def peak_megabytes(model, inputs):
+    torch.cuda.reset_peak_memory_stats()
+    model(**inputs)
+    return round(torch.cuda.max_memory_allocated() / 1e6)
+
+
+def tune(model, inputs, options, turns):
+    turns.wait_for_all()
+    with turns.alone:
+        seconds = first_call_seconds(torch.compile(model, backend="autotune", options=options), inputs)
+    [run] = autotune.show(study=options["study"])["graphs"]
+    uncovered = [op for part in run["parts"] if not part["template"] for op in part["ops"]]
+    return {
+        "device": run["device"],
+        "ready_s": seconds,
+        "passed": run["submission"],
+        "replayed": run["replayed"],
+        "failures": run["failures"] | run["rejected"],
+        "uncovered": [op for op in uncovered if any(word in op for word in PRODUCTS_AND_NORMS)],
+    }
+
+
+def start_under_aot_eager(model, inputs, options, turns):
+    turns.wait_for_all()
+    turns.tuned.wait()
+    return {"aot_eager_start_s": first_call_seconds(torch.compile(model, backend="aot_eager"), inputs)}
+
+
+def start_again_and_time(model, inputs, options, turns):
+    turns.wait_for_all()
+    turns.tuned.wait()
+    models = {"eager": model, "ours": torch.compile(model, backend="autotune", options=options)}
+    built = sorted(Path(os.environ["AUTOTUNE_CACHE"]).glob("*.so"))
+    row = {"second_start_s": first_call_seconds(models["ours"], inputs)}
+    row["new_builds"] = len(list(Path(os.environ["AUTOTUNE_CACHE"]).glob("*.so"))) - len(built)
+    row["peak_mb"] = peak_megabytes(models["ours"], inputs)
+    models |= {"compile": torch.compile(model), "reduce-overhead": torch.compile(model, mode="reduce-overhead")}
+    for each in [*models.values()] * 3:
+        each(**inputs)
+    turns.compiled.wait()
+    with turns.alone:
+        calls = {name: lambda each=each: each(**inputs) for name, each in models.items()}
+        row["ms"] = {name: milliseconds(call) for name, call in calls.items()}
+        row["graph_ms"] = {name: milliseconds(captured(calls[name])) for name in ("eager", "ours", "compile")}
+    return row
+
+
+class Turns:
+    def __init__(self, context, count):
+        self.alone, self.tuned = context.Lock(), context.Event()
+        self._loaded, self.compiled = context.Barrier(3 * count), context.Barrier(count)
+
+    def wait_for_all(self):
+        self._loaded.wait()
+
+
+def work(role, name, options, cache, turns, rows):
+    os.environ |= {"AUTOTUNE_CACHE": str(cache), "TORCHINDUCTOR_COMPILE_THREADS": "2"}
+    torch.set_grad_enabled(False)
+    try:
+        model, inputs = workloads.build(name)
+        row = {"eager_peak_mb": peak_megabytes(model, inputs)} if role is start_under_aot_eager else {}
+        torch.cuda.empty_cache()
+        rows.put((name, row | role(model, inputs, options, turns)))
+    except BaseException as error:
+        turns.compiled.abort() if role is start_again_and_time else None
+        rows.put((name, {f"{role.__name__}_failed": repr(error)[:300]}))
+        raise
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(workloads.WORKLOADS))
+    parser.add_argument("--trials", type=int)
+    parser.add_argument("--timeout", type=float)
+    parser.add_argument("--keep", type=Path, help="an empty folder for the studies and builds")
+    given = parser.parse_args()
+    names, context = given.names or list(workloads.WORKLOADS), multiprocessing.get_context("spawn")
+    turns, rows, found = Turns(context, len(names)), context.Queue(), {name: {} for name in names}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in names:
+            cache = (given.keep or Path(scratch)) / name
+            options = {"trials": given.trials, "timeout": given.timeout, "study": cache / "study.db"}
+            for role in (tune, start_under_aot_eager, start_again_and_time):
+                context.Process(target=work, args=(role, name, options, cache, turns, rows)).start()
+        for count in range(3 * len(names)):
+            if count == len(names):
+                turns.tuned.set()
+            name, row = rows.get()
+            found[name] |= row
+    for name, row in found.items():
+        print(json.dumps({"workload": name} | row))
+
+
+if __name__ == "__main__":
+    main()
