@@ -6,10 +6,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from autotune.errors import InputError
+from autotune.frontend.plan import Plan
 from autotune.frontend.problem.source import Problem, read_python
 from autotune.measure.build.toolchain import HOST_KERNEL
 from autotune.measure.client import STANDALONE
-from autotune.measure.results import Cause, ModelResult, StandaloneResult, TrialResult
+from autotune.measure.results import ACCURACY, Cause, ModelResult, StandaloneResult, TrialResult
+from autotune.measure.tour import audit_tour
 from autotune.options import Options
 from autotune.report import summaries
 from autotune.report.files import DEFAULTS, PathLike, Settings
@@ -41,8 +43,12 @@ def evaluate_text(
     sanitize: bool = False,
     as_module: bool = False,
     against_compile: bool = False,
+    plan: Plan | None = None,
 ) -> Report:
-    """Gates and times a submission's text. With `alone` it first has to run where autotune cannot be imported."""
+    """Gates and times a submission's text. With `alone` it first has to run where autotune cannot be imported.
+
+    `plan` is that of our own export, whose stages the accuracy gate then audits.
+    """
     options = replace(options, ray=None)  # a submission builds itself, and is gated, on this machine
     with ForkServer() as fork_server, contextlib.ExitStack() as stack:
         device_pool = open_device_pool(stack, fork_server, options)
@@ -56,13 +62,15 @@ def evaluate_text(
         if standalone.failure:
             result = ModelResult(TrialResult(Cause.WRONG.value, standalone.failure))
         else:
-            result = client.gate(text, path, against_compile=against_compile)
+            audit = audit_tour(plan.tuned) if plan and options.gate == ACCURACY else None
+            result = client.gate(text, path, against_compile=against_compile, audit=audit)
         if as_module and result.verdict.passed:
             client.restart()  # which frees the device's memory
             result = call_once(fork_server, MODULE_GATE, path, "run", setup, text, result)
     if result.verdict.cause == Cause.MEMORY:
         raise InputError(f"{path} ran out of memory on {device.name}, so it has no verdict: {result.verdict.detail}")
     about: Report = {"device": device.name, "settings": dict(setup.problem.settings), "warnings": list(device.warnings)}
+    about["gate"] = options.gate
     if sanitize:
         about |= {"sanitized": list(standalone.sanitized), "not_sanitized": standalone.skipped}
     return summaries.of_result(result) | about

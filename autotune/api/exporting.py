@@ -104,7 +104,7 @@ def export(
     files.write(output, text)
     report = summaries.of_run(run, location) | {"output": str(output), "format": format, "warnings": warnings}
     if verify or sanitize:
-        report["verification"] = _verified(source, text, output, options, sanitize=sanitize, as_module=as_module)
+        report["verification"] = _verified(source, text, output, options, plan, sanitize=sanitize, as_module=as_module)
     return report
 
 
@@ -123,8 +123,10 @@ def _write_run_folder(
     return written
 
 
-def _verified(source: Problem, text: str, output: Path, options: Options, **how: bool) -> Report:
-    report = evaluate_text(source, text, output, options, alone=True, **how)
+def _verified(
+    source: Problem, text: str, output: Path, options: Options, plan: Plan | None = None, **how: bool
+) -> Report:
+    report = evaluate_text(source, text, output, options, alone=True, plan=plan, **how)
     if not report["correct"]:
         raise NoKernelError(f"{output} was written, but fails verification: {report['detail']}")
     return report

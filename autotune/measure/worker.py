@@ -19,6 +19,7 @@ from autotune.frontend.problem.loaded import LoadedProblem, seed_everything, ten
 from autotune.frontend.problem.ranges import Sizes, described, require_run_time_sizes, timed_sizes
 from autotune.frontend.problem.source import blaming, describe_error
 from autotune.measure.arithmetic import Arithmetic, Probe
+from autotune.measure.audit import Audit
 from autotune.measure.bench import RangeBench
 from autotune.measure.build.cache import keep_files, private_folder
 from autotune.measure.failures import blaming_candidate, is_out_of_memory
@@ -28,6 +29,7 @@ from autotune.measure.machine import Machine
 from autotune.measure.operands import OperandStore, room_on
 from autotune.measure.profile import profile
 from autotune.measure.results import (
+    EVALUATOR,
     Baseline,
     BuiltKernel,
     Cause,
@@ -43,6 +45,7 @@ from autotune.measure.tour import Tour
 from autotune.workers.fork_server import announce
 
 BASELINE_BUDGET_MS = 100  # where there is a submission, eager is timed again beside it
+_HARMLESS = (Cause.WRONG, Cause.STRAY_WRITE)  # failures after which the worker can go on
 _timer_of = functools.cache(Timer)  # a device's rates are measured once, for all problems
 
 
@@ -137,14 +140,18 @@ class Worker(Machine):
         self._operands = None
         beside_eager = self._on_gpu and options.whole_gate
         probed = self.survey(setup) if beside_eager else {}
+        audit = None
         try:
             with private_folder() as fresh:
                 # Neither an old build nor its lock can then decide the result.
                 os.environ["TORCH_EXTENSIONS_DIR"] = options.extensions or str(fresh)
-                submission = self._construct(text, path, options.libraries, setup.seed)
+                submission, namespace = self._construct(text, path, options.libraries, setup.seed)
+                if tour := options.audit:
+                    kernels = {each.name: run for each in tour.visits if (run := namespace.get(f"run_{each.name}"))}
+                    audit = Audit(tour, kernels, self._problem.device, setup.gate)
                 arithmetic = probed if options.arithmetic is None else options.arithmetic
                 with self._problems_fault():
-                    gate = Gate(self._problem, submission, arithmetic, setup.seed)
+                    gate = Gate(self._problem, submission, arithmetic, setup.seed, setup.gate, audit)
                     errors = gate.run() if options.whole_gate else gate.run_first_check()
             models: list[Any] = [submission, gate.model] if beside_eager or options.against_compile else [submission]
             inputs = self._problem.inputs(setup.seed)
@@ -154,7 +161,10 @@ class Worker(Machine):
                 ms, *others = self._time(setup, models, inputs)
                 peaks = [_peak_bytes(model, inputs) for model in models[:2] if self._on_gpu]
         except RejectedError as miss:
-            return ModelResult(miss.result())
+            if audit and setup.gate == EVALUATOR and len(audit.kernels) > 1 and miss.cause in _HARMLESS:
+                with contextlib.suppress(RejectedError, InputError), self._problems_fault():  # to find its stage
+                    audit.run(self._problem.model(setup.seed), self._problem.inputs(setup.seed))
+            return ModelResult(miss.result(), **(audit.findings if audit else {}))
         figures: dict[str, Any] = dict(zip(("eager_ms", "compile_ms"), others, strict=False))
         figures |= zip(("peak_bytes", "eager_peak_bytes"), peaks, strict=False)
         if others and self._on_gpu:
@@ -183,8 +193,10 @@ class Worker(Machine):
             del model, inputs
         return store
 
-    def _construct(self, text: str, path: Path, libraries: Mapping[str, str], seed: int) -> torch.nn.Module:
-        """The submission's ModelNew. Its text runs in the problem's own globals, as under the evaluator."""
+    def _construct(
+        self, text: str, path: Path, libraries: Mapping[str, str], seed: int
+    ) -> tuple[torch.nn.Module, dict[str, Any]]:
+        """The submission's ModelNew and its globals. Its text runs in the problem's own, as under the evaluator."""
         namespace = dict(self._problem.namespace)
         if not self._on_gpu:
             _refuse_cuda_builds(path)
@@ -197,7 +209,7 @@ class Worker(Machine):
                 raise InputError(f"{path} defines no ModelNew.")
             for name, library in libraries.items():
                 namespace[name.upper()].load(self._problem.device, library)
-            return self._problem.construct(namespace["ModelNew"], seed)  # type: ignore[no-any-return]
+            return self._problem.construct(namespace["ModelNew"], seed), namespace
 
     def _compiled(self, setup: Setup, inputs: Sequence[Any]) -> Any:
         """Another instance of the model, under torch.compile and past its first call."""

@@ -13,7 +13,7 @@ from autotune.fusion.space import Config, Knob, Space, Variant
 from autotune.measure.build.pool import Job
 from autotune.measure.build.result import Build
 from autotune.measure.client import WorkerClient
-from autotune.measure.results import ModelResult, TrialResult
+from autotune.measure.results import ACCURACY, ModelResult, TrialResult
 from autotune.options import Options
 from autotune.search.builds import Builds
 from autotune.search.known import Workload
@@ -94,6 +94,8 @@ class Constants:
         text = with_constants(self._text, config)
         if self.conditions["device_type"] == "cpu":
             text = f"{text.rstrip()}\n\n# NOT TUNED ON A GPU: autotune chose its constants on the host.\n"
+        if self.options.gate == ACCURACY:
+            text = f"{text.rstrip()}\n\n# Gate: accuracy. With these constants it may miss KernelBench's tolerance.\n"
         return Gated(result, text, {})
 
     def _gate_config(self, client: WorkerClient, config: Config, build: Build, **how: Any) -> ModelResult:

@@ -6,8 +6,13 @@ from typing import Any
 
 from autotune.frontend.plan import Plan
 from autotune.frontend.problem.source import vary_flags
-from autotune.measure.results import ModelResult
+from autotune.measure.results import ACCURACY, FACTOR, ModelResult
 from autotune.search.store.records import Trial
+
+_ACCURACY_GATE = (
+    f"Gate: accuracy. It is at most {FACTOR:g} times as far from a wider-precision result as eager is, "
+    "and may miss KernelBench's tolerance."
+)
 
 
 def header(
@@ -19,6 +24,8 @@ def header(
 
     dtype, vary, verdict = conditions.get("dtype"), conditions.get("vary"), result.verdict
     ms, eager_ms = verdict.ms, result.eager_ms
+    by_accuracy = conditions.get("gate") == ACCURACY
+    bound = "the accuracy gate's bound" if by_accuracy else "the evaluator's tolerance"
     about = [
         f"Problem: {Path(problem).name}",
         settings("With", shrunk=False),
@@ -32,7 +39,8 @@ def header(
         else "NOT TUNED ON A GPU: its kernels were only checked on the host.",
         settings("Checked with", shrunk=True),
         ms and eager_ms and f"Time: {ms:.4g} ms, against {eager_ms:.4g} ms in eager PyTorch",
-        verdict.error is not None and f"Error: {verdict.error:.2g} of the evaluator's tolerance",
+        _ACCURACY_GATE if by_accuracy else "Gate: evaluator",
+        verdict.error is not None and f"Error: {verdict.error:.2g} of {bound}",
         result.shortfall,
     ]
     lines = [*map(str, filter(None, about)), *verdict.notes, ""]

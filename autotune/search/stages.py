@@ -1,6 +1,7 @@
 """A plan's stages on one model of device: their keys and spaces, and how they are built, measured and gated."""
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,8 +23,9 @@ from autotune.kernels.families import space_of
 from autotune.measure.build.pool import Job
 from autotune.measure.build.result import Build
 from autotune.measure.client import RETIMING_MS, WorkerClient
-from autotune.measure.results import ModelResult, TrialResult
+from autotune.measure.results import ACCURACY, ModelResult, TrialResult
 from autotune.measure.stage_reference import stage_reference
+from autotune.measure.tour import Tour, audit_tour
 from autotune.options import Options
 from autotune.search.builds import Builds
 from autotune.search.header import header
@@ -122,9 +124,15 @@ class Stages:
             return Gated(ModelResult(TrialResult.of_failed(failed[0])), text, program.configs)
         declared = {each.stage.layer: str(each.config["ARITHMETIC"]) for each in kernels if each.stage.layer}
         # A user's template declares nothing, so it is held to the reference's arithmetic at the tuned shape.
-        result = client.gate(text, Path("<submission>"), built, arithmetic=None if self.template else declared, **how)
+        arithmetic = None if self.template else declared
+        result = client.gate(text, Path("<submission>"), built, arithmetic=arithmetic, audit=self._audit, **how)
         lines = header(self.name, self.plan, self.conditions, choice, result)
         return Gated(result, with_header(lines, text), program.configs)
+
+    @functools.cached_property
+    def _audit(self) -> Tour | None:
+        """Under the evaluator gate it only finds the stage that makes the whole fail, which takes several."""
+        return audit_tour(self.plan.tuned) if self.options.gate == ACCURACY or len(self.spaces) > 1 else None
 
     def _candidate(self, stage: str, config: Config) -> Candidate:
         return Candidate(stage, self.plan.stages[stage], config)

@@ -116,6 +116,7 @@ def legend(board: Report) -> list[str]:
         counting if board["on_gpu"] else HOST_NOTICE,
         board["mode"] == "eval" and "Every model ran in eval() mode.",
         board.get("dtype") and f"Weights and inputs were cast to {board['dtype']}, in the baselines too.",
+        "The gate was accuracy: a submission may miss KernelBench's tolerance." * (board.get("gate") == "accuracy"),
         board["tf32"] and "Matrix products could use TF32, in the baselines too.",
         board.get("vary") and f"With {' '.join(vary_flags(board['vary']))}: times are geometric means over the range.",
         board["settings"] and f"With {assignments(board['settings'])}.",

@@ -30,11 +30,12 @@ RUNTIME = Path(__file__).parents[1] / "runtime"
 class ResultStore:
     """The half of the folder for GPUs, or that for the host: a row, a study and an export for each problem.
 
-    The options that decide which trial wins share the study, and each have a row and an export of their own.
+    The gates and the options that decide which trial wins share the study. Each has its own row and export.
     """
 
     def __init__(self, folder: Path, options: Options, *, on_gpu: bool) -> None:
         self._rules = "-no-library" * (not options.library) + "-no-split" * (not options.split)
+        self._rules += "".join(f"-{gate}" for gate in options.gate_conditions.values())
         self.path = folder / ("gpu" if on_gpu else "host")
         self.url = None if options.storage is None else Url.parse(options.storage)
         self.warnings: list[str] = []

@@ -142,6 +142,9 @@ class _DeviceLoop:
             with runner.writing:
                 storage = held.enter_context(open_study(runner.results.study(task.problem.key), writing=True))
                 driver = Driver(stages, held.clients, storage)
+            if len(stages.spaces) > task.demand.trials:  # or no build could start before its turn on the device
+                driver.profile()
+            with runner.writing:
                 driver.start(held.builds, task.demand.trials, runner.table)
             for job in stages.untuned_jobs():
                 held.builds.start(job)

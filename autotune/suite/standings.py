@@ -27,6 +27,7 @@ class Standings:
             "study": str(folder),
             **({"storage": self.results.url.public} if self.results.url else {}),
             "mode": options.mode,
+            "gate": options.gate,
             "tf32": options.tf32,
             "dtype": options.dtype,
             "vary": {name: list(ends) for name, ends in options.vary.items()},
@@ -37,7 +38,9 @@ class Standings:
         self._rows = {key: row for key in self._distinct if (row := self.results.read(key))}
         self._damaged = {key: why for key, row in self._rows.items() if (why := self._damage(key, row))}
         self.warnings += [f"{why} Its problem counts as not yet run." for why in self._damaged.values()]
-        self._stem = folder / "-".join(filter(None, ["scoreboard", options.dtype, "host" * (not on_gpu)]))
+        self._stem = folder / "-".join(
+            filter(None, ["scoreboard", options.dtype, *options.gate_conditions.values(), "host" * (not on_gpu)])
+        )
         gpus = ResultStore(folder, options, on_gpu=True)
         if not on_gpu and (count := sum(gpus.row_file(key).exists() for key in self._distinct)):
             self.warnings.append(f"{count} rows from a GPU are kept apart: `--device cuda --timeout 0` shows them.")

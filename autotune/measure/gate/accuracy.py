@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -20,6 +20,7 @@ UNSTEADY = (
     "so `--gate accuracy` would accept it"
 )
 
+Result = TypeVar("Result")
 Wide = Callable[[], Sequence[torch.Tensor] | None]
 
 
@@ -31,11 +32,11 @@ class _Distance(NamedTuple):
     bias: float  # the mean of the errors away from zero
 
 
-def once(compute: Callable[[], Sequence[torch.Tensor]]) -> Wide:
+def once(compute: Callable[[], Result]) -> Callable[[], Result | None]:
     """A wide result that is computed when it is first needed. None where it does not fit, or the model refuses."""
 
     @functools.cache
-    def wide() -> Sequence[torch.Tensor] | None:
+    def wide() -> Result | None:
         try:
             return compute()
         except Exception:
@@ -71,7 +72,7 @@ def check_accuracy(
                 raise
         is_settled = errors is not None and not (is_stage and half and errors.largest)
         if not is_settled and (exact := _wide_at(wide, position, eager)) is not None:
-            ratio, how = _ratio(ours, theirs, exact, is_stage=is_stage)
+            ratio, how = accuracy_ratio(ours, theirs, exact, is_stage=is_stage)
             errors = replace(errors or measure_errors(ours, theirs, 1.0, half=half), evaluator=ratio)
             if ratio > 1:
                 raise RejectedError(Cause.WRONG, f"{called} {how}", **(errors.figures() if ratio < math.inf else {}))
@@ -83,7 +84,7 @@ def explain(miss: RejectedError, accurately: Callable[[], object]) -> None:
     """Adds to a miss of the evaluator gate that the other gate would have passed, if `accurately` does."""
     try:
         accurately()
-    except (RejectedError, torch.OutOfMemoryError):
+    except Exception:  # the miss stands as it is
         return
     miss.detail += UNSTEADY
 
@@ -94,7 +95,9 @@ def _wide_at(wide: Wide, position: int, eager: Sequence[torch.Tensor]) -> torch.
     return found[position] if found and is_alike else None
 
 
-def _ratio(ours: torch.Tensor, eager: torch.Tensor, wide: torch.Tensor, *, is_stage: bool) -> tuple[float, str]:
+def accuracy_ratio(
+    ours: torch.Tensor, eager: torch.Tensor, wide: torch.Tensor, *, is_stage: bool = False
+) -> tuple[float, str]:
     """The error in units of its bound, and the words for it."""
     if eager.is_complex():
         ours, eager, wide = (torch.view_as_real(each.resolve_conj()) for each in (ours, eager, wide))

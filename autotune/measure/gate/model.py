@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ from autotune.frontend.problem.loaded import LoadedProblem, seed_everything, sha
 from autotune.frontend.problem.ranges import Sizes, described, gated_sizes, timed_sizes
 from autotune.frontend.problem.source import blaming
 from autotune.measure.arithmetic import Arithmetic, as_declared
+from autotune.measure.audit import Audit
 from autotune.measure.failures import RaisedError, blaming_candidate, is_out_of_memory
+from autotune.measure.gate.accuracy import explain
 from autotune.measure.gate.compare import (
     FLOAT_TOLERANCE,
     RELATIVE,
@@ -30,13 +33,15 @@ from autotune.measure.gate.like_gpu import like_gpu
 from autotune.measure.gate.state import SharedState, Snapshot, cast_for_now, cast_wholly
 from autotune.measure.gate.structure import Copies, Structure, cast_copies
 from autotune.measure.gate.ties import settle_ties
-from autotune.measure.results import Cause, RejectedError
+from autotune.measure.gate.wide_call import LEFT_IN_INPUT, WideCall
+from autotune.measure.results import ACCURACY, EVALUATOR, Cause, RejectedError
 from autotune.workers.fork_server import announce
 
 SEEDS, SEEDS_WHERE_SHAPES_VARY = 5, 24
 COMFORTABLE = 0.8  # of the evaluator's tolerance
 OTHER_BATCHES = (1, 3)
 OWN_INPUTS = "the problem's own inputs"
+AUDIT = "every occurrence of each stage"
 
 
 class _Call(NamedTuple):
@@ -52,9 +57,18 @@ class _Call(NamedTuple):
 
 
 class Gate:
-    """All checks of one submission. `arithmetic` says how it rounds each layer."""
+    """All checks of one submission. `arithmetic` says how it rounds each layer, and `audit` has its kernels."""
 
-    def __init__(self, problem: LoadedProblem, submission: torch.nn.Module, arithmetic: Arithmetic, seed: int) -> None:
+    def __init__(
+        self,
+        problem: LoadedProblem,
+        submission: torch.nn.Module,
+        arithmetic: Arithmetic,
+        seed: int,
+        gate: str = EVALUATOR,
+        audit: Audit | None = None,
+    ) -> None:
+        self._by_accuracy, self._audit = gate == ACCURACY, audit if gate == ACCURACY else None
         self.problem, self.submission, self.arithmetic, self.seed = problem, submission, arithmetic, seed
         self.model = problem.model(seed)
         self.checks: list[str] = []
@@ -66,12 +80,15 @@ class Gate:
     def run(self) -> Errors:
         """Runs all checks, and returns the errors on the problem's own inputs. The first miss raises RejectedError."""
         initial = self._state.snapshot(with_parameters=True)
+        if self._audit:
+            self._run_audit(self.problem.inputs(self.seed), is_derived=False)
+            self.checks.append(AUDIT)
         errors = self._own_inputs()
         self._across_ranges(gated_sizes(self.problem), both_modes=True)
         inputs = self.problem.inputs(self.seed)
         for scale in (3.0, 0.01):
             with self._check(f"signed inputs times {scale:g}"):
-                self._compare(_signed(inputs, scale))
+                self._compare_and_audit(_signed(inputs, scale))
         self._other_mode("", inputs)
         self._redrawn_state(inputs)
         self._state.restore(initial)
@@ -112,9 +129,8 @@ class Gate:
             with self._check(OWN_INPUTS, f" of shape {', '.join(map(str, shapes_of(inputs)))}"):
                 worst = max(worst, self._compare(inputs, like_evaluator=True), key=lambda errors: errors.evaluator)
         if worst.evaluator > COMFORTABLE:
-            self.notes.append(
-                f"The error is {worst.evaluator:.2f} of the evaluator's tolerance: another seed may fail."
-            )
+            bound = "the accuracy gate's bound" if self._by_accuracy else "the evaluator's tolerance"
+            self.notes.append(f"The error is {worst.evaluator:.2f} of {bound}: another seed may fail.")
         return worst
 
     def _across_ranges(self, points: Sequence[Sizes], *, both_modes: bool) -> None:
@@ -159,7 +175,7 @@ class Gate:
                 if theirs.is_floating_point() and not is_mask:
                     ours.copy_(theirs.copy_(_redrawn(theirs, may_flip and "var" not in name.rpartition(".")[2])))
             with self._check("redrawn parameters"):
-                self._compare(inputs)
+                self._compare_and_audit(inputs)
             self._other_mode(" with redrawn parameters", inputs)
 
     def _other_batches(self, inputs: Sequence[Any]) -> None:
@@ -203,6 +219,26 @@ class Gate:
                 "more than the tolerance, and the evaluator does not seed again between the model and the submission."
             )
 
+    def _compare_and_audit(self, inputs: Sequence[Any]) -> None:
+        """The audit comes second, once the model has taken these inputs, but has the first word: it names a stage."""
+        try:
+            self._compare(inputs)
+        except RejectedError as miss:
+            if miss.cause == Cause.WRONG:
+                self._run_audit(inputs, is_derived=True)
+            raise
+        self._run_audit(inputs, is_derived=True)
+
+    def _run_audit(self, inputs: Sequence[Any], *, is_derived: bool) -> None:
+        if not self._audit:
+            return
+        before = Snapshot(self.model)
+        seed_everything(self.seed)
+        with blaming(self.problem.path), contextlib.suppress(RejectedError):
+            self._audit.run(self.model, Copies(inputs).arguments, first_only=is_derived, like_evaluator=not is_derived)
+        self._audit.require_passed()
+        before.restore()
+
     def _compare(
         self,
         inputs: Sequence[Any],
@@ -216,34 +252,51 @@ class Gate:
             theirs = self._run_model(inputs)
         self._state.note_changes(before)
         ours, sources = self._run_submission(inputs, theirs.written.keys(), before), self._sources(inputs)
+        wide = WideCall(functools.partial(self._spare, before), inputs, theirs.written.keys(), sources, self.seed)
+        rerun, half = functools.partial(self._run_spare, inputs, before), any_is_half(sources)
 
-        def check(wanted: Structure) -> Errors:
+        def by_tolerance(wanted: Structure) -> Errors:
             ours.returned.require_like(wanted)
             reference = Reference(wanted.tensors, lambda: self._run_spare(inputs, before, torch.float64), sources)
             outputs = ours.returned.tensors
             if not like_evaluator:
-                pairs = zip(outputs, wanted.tensors, strict=True)
-                outputs = [settle_ties(*pair, lambda: self._run_spare(inputs, before)) for pair in pairs]
+                outputs = [settle_ties(*pair, rerun) for pair in zip(outputs, wanted.tensors, strict=True)]
             errors = reference.check(outputs, like_evaluator=like_evaluator)
-            self._state.check(buffer_bound, half=any_is_half(sources))
+            self._state.check(buffer_bound, half=half)
+            return errors
+
+        def by_accuracy(wanted: Structure) -> Errors:
+            ours.returned.require_like(wanted)
+            pairs = zip(ours.returned.tensors, wanted.tensors, strict=True)
+            outputs = [settle_ties(*pair, rerun, wide.rerun) for pair in pairs]
+            errors = wide.check_outputs(outputs, wanted.tensors, like_evaluator=like_evaluator)
+            self._state.check(buffer_bound, half=half, otherwise=wide.accepts_state)
             return errors
 
         ours.containers.require_like(theirs.containers, "afterwards ")
-        for got, wanted in zip(ours.left_in_inputs, theirs.left_in_inputs, strict=True):
-            Reference([wanted], list, sources, "what it leaves in an input").check([got], like_evaluator=False)
+        for at, (got, wanted) in enumerate(zip(ours.left_in_inputs, theirs.left_in_inputs, strict=True)):
+            if self._by_accuracy:
+                wide.check_input(at, got, wanted)
+            else:
+                Reference([wanted], list, sources, LEFT_IN_INPUT).check([got], like_evaluator=False)
+        check, errors = by_accuracy if self._by_accuracy else by_tolerance, None
         try:
-            return check(theirs.returned)
+            errors = check(theirs.returned)
         except RejectedError as miss:
             # cuDNN's arithmetic changes with the shape and the host has no TF32, while the submission's stays.
-            if not self.arithmetic or (like_evaluator and at_tuned_shape and self.problem.device.type == "cuda"):
+            if self.arithmetic and not (like_evaluator and at_tuned_shape and self.problem.device.type == "cuda"):
+                before.restore()
+                with contextlib.suppress(RejectedError):
+                    with as_declared(self.arithmetic):
+                        declared = self._run_model(inputs)
+                    errors = check(declared.returned)
+            if errors is None:
+                if not self._by_accuracy:
+                    explain(miss, lambda: by_accuracy(theirs.returned))
                 raise
-            before.restore()
-            try:
-                with as_declared(self.arithmetic):
-                    theirs = self._run_model(inputs)
-                return check(theirs.returned)
-            except RejectedError:
-                raise miss from None
+        if self._by_accuracy:
+            self._state.align()
+        return errors
 
     def _overflow(self, inputs: Sequence[Any]) -> None:
         before = Snapshot(self.model)
@@ -277,13 +330,16 @@ class Gate:
         self, inputs: Sequence[Any], before: Snapshot, dtype: torch.dtype | None = None
     ) -> list[torch.Tensor]:
         """The outputs of a copy of the model as it was before the call, in `dtype` if that is given."""
-        spare = copy.deepcopy(self.model)
-        before.rewind_copy(spare)
+        spare = self._spare(before)
         if dtype:
             cast_wholly(spare, dtype)
         seed_everything(self.seed)
         with like_gpu(self.problem.device, self._sources(inputs)):
             return Structure(spare(*cast_copies(inputs, dtype))).tensors
+
+    def _spare(self, before: Snapshot) -> torch.nn.Module:
+        before.rewind_copy(spare := copy.deepcopy(self.model))
+        return spare
 
     def _sources(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         return tensors_in((inputs, self.model.state_dict()))

@@ -12,6 +12,9 @@ from autotune.measure.gate.compare import RELATIVE, identical, measure_errors, r
 from autotune.measure.gate.structure import Structure
 from autotune.measure.results import Cause, RejectedError
 
+# Whether a tensor that misses the bound will do: from its name, its position, and the two values.
+Otherwise = Callable[[str, int, torch.Tensor, torch.Tensor], bool]
+
 _SCALARS = frozenset((bool, int, float, str, type(None)))
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
@@ -132,24 +135,35 @@ class SharedState:
         """Remembers which other attributes a call of the model has changed."""
         self._changed |= before.changed(ignoring=self._stored)
 
-    def check(self, bound: float, *, half: bool) -> None:
+    def check(self, bound: float, *, half: bool, otherwise: Otherwise | None = None) -> None:
         """Compares the state. `bound` is for the state_dict, except in half precision, where a rounding exceeds it."""
+        for name, at, our, their in self._differing():
+            our, most = our.to(their.device), 1.0 if half or name in self._changed else bound / RELATIVE
+            errors = measure_errors(our, their, root_mean_square(their), half=half)
+            # The reference's own mean is only as exact as the spread of its data allows.
+            is_off = errors.relative > most and (errors.largest > (1e-5 if half else 1e-7) or "mean" not in name)
+            if is_off and not (otherwise and otherwise(name, at, our, their)):
+                raise RejectedError(Cause.WRONG, f"afterwards {name} is off by up to {errors.largest:.4g}")
+
+    def align(self) -> None:
+        """Gives the submission the model's values, so that each call is judged by its own errors alone."""
+        for *_, our, their in self._differing():
+            with contextlib.suppress(RuntimeError):  # an expanded tensor takes no copy
+                our.detach().copy_(their)
+
+    def _differing(self) -> Iterator[tuple[str, int, torch.Tensor, torch.Tensor]]:
+        """Each attribute's name, a position among its tensors, and the two there, unless their values are equal."""
         theirs, ours = attributes_of(self._model), attributes_of(self._submission)
         others = {name: name for name in sorted(self._changed & ours.keys()) if tensors_in(theirs.get(name))}
         for name, our_name in (self._names | others).items():
             got, wanted = Structure(ours.get(our_name), name), Structure(theirs.get(name), name)
             got.require_like(wanted, "afterwards ")
-            most = 1.0 if half or name in others else bound / RELATIVE
-            for our, their in zip(got.tensors, wanted.tensors, strict=True):
+            for at, (our, their) in enumerate(zip(got.tensors, wanted.tensors, strict=True)):
                 if our.shape != their.shape or our.is_floating_point() != their.is_floating_point():
                     layouts = (f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in (our, their))
                     raise RejectedError(Cause.WRONG, f"afterwards {name} is {', not '.join(layouts)}")
-                if _are_same(our := our.to(their.device), their):  # as most are, and that is quicker to see
-                    continue
-                errors = measure_errors(our, their, root_mean_square(their), half=half)
-                # The reference's own mean is only as exact as the spread of its data allows.
-                if errors.relative > most and (errors.largest > (1e-5 if half else 1e-7) or "mean" not in name):
-                    raise RejectedError(Cause.WRONG, f"afterwards {name} is off by up to {errors.largest:.4g}")
+                if not _are_same(our.to(their.device), their):
+                    yield name, at, our, their
 
 
 def cast_wholly(model: torch.nn.Module, dtype: torch.dtype) -> None:

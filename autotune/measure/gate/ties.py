@@ -7,22 +7,31 @@ import torch
 
 from autotune.measure.gate.compare import FLOAT_TOLERANCE, HALVES
 from autotune.measure.interception import Interception
+from autotune.measure.results import FACTOR
 
 _aten = torch.ops.aten
 _CHOOSERS = (_aten.argmax.default, _aten.argmin.default, _aten.max.dim, _aten.min.dim)
 
 
-def settle_ties(ours: torch.Tensor, theirs: torch.Tensor, rerun: Callable[[], object]) -> torch.Tensor:
-    """Our output, with each index that ties with the reference's replaced by it. `rerun` runs the reference."""
+def settle_ties(
+    ours: torch.Tensor, theirs: torch.Tensor, rerun: Callable[[], object], in_wide: Callable[[], object] | None = None
+) -> torch.Tensor:
+    """Our output, with each index that ties with the reference's replaced by it. `rerun` runs the reference.
+
+    `in_wide` runs it in a wider type. Values then also tie where the accuracy gate would let them change places.
+    """
     if not (ours.dtype == theirs.dtype == torch.int64 and ours.shape == theirs.shape) or torch.equal(ours, theirs):
         return ours
-    settled = ours
-    for values, dim, chosen in _choices(rerun):
+    settled, wide = ours, [values for values, *_ in _choices(in_wide)] if in_wide else []
+    for at, (values, dim, chosen) in enumerate(_choices(rerun)):
         if torch.equal(chosen.flatten(), theirs.flatten()) and 0 <= ours.min() <= ours.max() < values.shape[dim]:
             largest = values.abs().amax(dim, keepdim=True)
             at_ours, at_theirs = (values.gather(dim, index.reshape(largest.shape)) for index in (ours, theirs))
             tolerance = torch.finfo(values.dtype).eps if values.dtype in HALVES else FLOAT_TOLERANCE
-            ties = (at_ours - at_theirs).abs() <= tolerance * (at_theirs.abs() + largest)
+            reach = tolerance * (at_theirs.abs() + largest)
+            if at < len(wide) and wide[at].shape == values.shape:
+                reach = reach + FACTOR * (values - wide[at]).abs().nan_to_num(0, 0, 0).amax(dim, keepdim=True)
+            ties = (at_ours - at_theirs).abs() <= reach
             settled = torch.where(ties.reshape(ours.shape), theirs, ours)
     return settled
 
