@@ -2,7 +2,8 @@
 
     python benchmarks/mutants.py [--device cuda]
 
-Prints a Markdown table: the gate's verdict on each, beside that of KernelBench's plain check. Then the totals.
+Prints a Markdown table: the gate's verdict on each, beside that of KernelBench's plain check. Then the totals,
+and the same for the accuracy gate and the mutants of deep_mutants.py.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from functools import cache
 from pathlib import Path
 
 import bugs
+import deep_mutants
 from bugs import Mutant
 
 from autotune.codegen.cuda import Candidate
@@ -134,7 +136,10 @@ def main() -> None:
                 caught = "**NO**" if result.passed else check if check.startswith("with") else f"as a {result.cause}"
                 cells = mutant.bug, mutant.subject, "**passes**" if plain else "fails", caught
                 print(f"| {' | '.join(cells)} |", flush=True)
-    print(f"\nOf {len(mutants)} mutants the gate rejects {rejected}, and the plain check lets {let_through} through.")
+        print(
+            f"\nOf {len(mutants)} mutants the gate rejects {rejected}, and the plain check lets {let_through} through.\n"
+        )
+        deep_mutants.report(device)
 
 
 if __name__ == "__main__":

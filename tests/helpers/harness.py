@@ -13,10 +13,12 @@ from autotune.codegen.program import Program, all_stages
 from autotune.codegen.submission import submission_text
 from autotune.frontend.custom.stage import with_template
 from autotune.frontend.planner import Planner
-from autotune.frontend.problem.loaded import LoadedProblem
+from autotune.frontend.problem.loaded import LoadedProblem, tensors_in
 from autotune.frontend.problem.source import Problem
 from autotune.fusion.space import Target
 from autotune.kernels.families import space_of
+from autotune.measure.audit import Audit
+from autotune.measure.tour import audit_tour
 from tests.helpers.sandbox import autotune as autotune
 
 ROOT = Path(__file__).parents[2]
@@ -121,7 +123,7 @@ class Export:
         self.program = Program.of(self.plan, configs | cast_defaults(self.plan), device)
         self.text = submission_text(self.program)
         self.problem = LoadedProblem(problem, torch.device(device))
-        namespace = {}
+        self.namespace = namespace = {}
         exec(self.text, namespace)
         self.model_class, self.kernel_class = namespace["ModelNew"], namespace["Kernel"]
         self.reset()
@@ -160,6 +162,16 @@ class Export:
             torch.cuda._sleep(200_000_000)  # a kernel on any other stream would read the input before it changes
             self.inputs[0].neg_()
             self.agrees()
+
+
+@torch.no_grad()
+def passes_the_audit(export):
+    """The accuracy gate's sharp check, which no right kernel may fail."""
+    kernels = {each.name: export.namespace[each.function] for each in export.candidates}
+    audit = Audit(audit_tour(export.plan.tuned), kernels, tensors_in(export.inputs)[0].device, "accuracy")
+    audit.run(export.problem.model(), export.problem.inputs())
+    audit.require_passed()
+    _require("the audited stages", audit.errors.keys(), kernels.keys())
 
 
 def layouts_of(x):

@@ -11,7 +11,7 @@ from autotune.fusion.space import Target
 from autotune.kernels.families import space_of
 from autotune.measure.gate.model import Gate
 from autotune.search.known import Entry, Workload, read_table, starts, to_csv
-from tests.helpers.harness import PROBLEMS, Export, plan_of, problem_of, stage_of
+from tests.helpers.harness import PROBLEMS, Export, passes_the_audit, plan_of, problem_of, stage_of
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +44,7 @@ def passes_the_gate(export):
     assert len(export.plan.tuned.stages) == 1
     with export.launching():
         assert Gate(export.problem, export.ours, {}, 0).run().evaluator <= 1
+    passes_the_audit(export)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -147,7 +147,7 @@ def test_split_products_pass_and_with_no_wide_run_the_tolerance_decides():
 # Eager rounds a sum of about 64, and then takes the 64 away.
 UNSTEADY = "y = (x + 64) - 64\nself.seen.copy_(y)\ncache.copy_(y)\nreturn y, y.argmax(1)"
 SEEN = "self.register_buffer('seen', torch.zeros(32, 64, dtype=torch.bfloat16))"
-INPUTS = "torch.randn(32, 64).bfloat16(), torch.zeros(32, 64).bfloat16()"
+INPUTS = "torch.randn(32, 64).bfloat16(), torch.randn(32, 64).bfloat16()"
 
 
 class Exact(nn.Module):

@@ -19,12 +19,11 @@ FORWARD = "for norm in self.norms:\n    x = norm(x).sort(0).values\nreturn x"
 @torch.no_grad()
 def test_an_audit_names_the_occurrence_that_fails(dtype, device):
     export = Export(problem_of(FORWARD, f"torch.randn(24, 32).to({dtype})", LAYERS.format(dtype)), device)
-    exec(export.text, namespace := {})
     [kernel], calls = export.candidates, []
 
     def wrong_in_the_third(*operands):
         calls.append(None)
-        return namespace[kernel.function](*operands) * (1.02 if len(calls) == 3 else 1)
+        return export.namespace[kernel.function](*operands) * (1.02 if len(calls) == 3 else 1)
 
     def audited(**how):
         calls.clear()

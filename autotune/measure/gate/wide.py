@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autotune.frontend.precision import without_tf32
 from autotune.frontend.problem.loaded import tensors_in
 from autotune.measure.failures import is_out_of_memory
 from autotune.measure.gate.compare import HALVES, any_is_half
+from autotune.measure.gate.like_gpu import unaltered
 from autotune.measure.interception import Interception, name_of
 
 _FLOATS = (*HALVES, torch.float32, torch.float64)
@@ -46,7 +48,7 @@ def widen_in_place(tensors: Iterable[torch.Tensor], dtype: torch.dtype) -> None:
 @contextlib.contextmanager
 def widened(dtype: torch.dtype) -> Iterator[None]:
     """Makes all operations compute in `dtype`, with no TF32, whatever a cast, a factory or autocast asks for."""
-    with without_tf32(), Interception(functools.partial(_run_wide, dtype)):
+    with without_tf32(), unaltered(), _Upcasts(), Interception(functools.partial(_run_wide, dtype)):
         yield
 
 
@@ -55,6 +57,17 @@ def run_wide(function: Callable[..., Any], arguments: Sequence[Any], dtype: torc
     arguments = widen(list(arguments), dtype)
     with widened(dtype):
         return function(*arguments)
+
+
+class _Upcasts(TorchFunctionMode):
+    """Makes `x.float()` of what would be a half a new tensor, as it is in the model. PyTorch sees nothing to do."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), name_of(func)
+        is_upcast = name == "float" or (name == "to" and torch.float32 in _types_in((args, kwargs)))
+        if is_upcast and args and result is args[0] and _own_type(result) in HALVES:
+            _own_types[(result := result.clone()).untyped_storage()] = torch.float32
+        return result
 
 
 def _run_wide(dtype: torch.dtype, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,9 +115,12 @@ def _draws(operation: Any, given: dict[str, Any]) -> bool:
 
 def _own_result_type(given: dict[str, Any]) -> torch.dtype | None:
     floats = [tensor for tensor in tensors_in(given) if _is_plain_float(tensor)]
-    asked = [leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.dtype)]
-    types = asked or [_own_type(each) for each in floats if each.dim()] or list(map(_own_type, floats))
+    types = _types_in(given) or [_own_type(each) for each in floats if each.dim()] or list(map(_own_type, floats))
     return functools.reduce(torch.promote_types, types) if types else None
+
+
+def _types_in(values: Any) -> list[torch.dtype]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.dtype)]
 
 
 def _own_type(tensor: torch.Tensor) -> torch.dtype:
