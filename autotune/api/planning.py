@@ -13,17 +13,32 @@ from autotune.fusion.space import Target
 from autotune.fusion.stage import PRODUCTS
 from autotune.kernels.families import space_of
 from autotune.options import Options
-from autotune.report import summaries
+from autotune.report import files, summaries
 from autotune.report.files import DEFAULTS, PathLike, Settings, write
 from autotune.report.summaries import Report
 from autotune.search.knobs import with_knobs
 from autotune.search.problem import PLANNER, plan_in_child
+from autotune.search.store.location import name_of
 from autotune.workers.calls import call_users_code
 from autotune.workers.remote import ForkServer, Remote
 
 
-def make_plan(problem: PathLike, *, settings: Settings = None, options: Options = DEFAULTS) -> Report:
-    """Plans a problem at its full size, unless the device is "cpu". Needs no GPU and allocates no input."""
+def make_plan(
+    problem: PathLike | None = None,
+    *,
+    study: PathLike | None = None,
+    model: str | None = None,
+    settings: Settings = None,
+    options: Options = DEFAULTS,
+) -> Report:
+    """Plans a problem at its full size, unless the device is "cpu". Needs no GPU and allocates no input.
+
+    With no problem, it gives the stored plans of the study's live models.
+    """
+    files.require_one_subject(problem, model)
+    if problem is None:
+        runs, location = files.live_runs(study, model, options)
+        return {"models": [summaries.of_run(run, location) for run in runs]}
     source = options.problem(problem, settings)
     template = Template.read(Path(options.template)) if options.template else None
     plan = plan_in_child(source, for_host=options.device_type == "cpu")
@@ -33,7 +48,14 @@ def make_plan(problem: PathLike, *, settings: Settings = None, options: Options 
     spaces = {
         name: space_of(stage, products if stage.layer == PRODUCTS else exact) for name, stage in plan.stages.items()
     }
-    return summaries.of_plan(plan, with_knobs(spaces, options.knobs))
+    location, runs, warnings = files.study_location(source, study, options), [], []
+    try:
+        if not isinstance(location, Path) or location.exists():
+            runs = files.runs_of(source, files.runs_in(location), options)
+    except InputError as error:  # a plan needs no study
+        warnings.append(str(error))
+    report = summaries.of_plan(plan, with_knobs(spaces, options.knobs), runs)
+    return report | {"study": name_of(location), "warnings": warnings}
 
 
 def new(problem: PathLike, output: PathLike | None = None, *, settings: Settings = None) -> Report:

@@ -19,6 +19,8 @@ from autotune.url import LOOKS_LIKE_URL, MISPLACED, Url
 ProblemFile = Annotated[
     Path, Argument(metavar="PROBLEM", help="A file with Model, get_inputs() and get_init_inputs().")
 ]
+ProblemOrModels = Annotated[Path | None, Argument(metavar="[PROBLEM]", help="A problem file. Without it, live models.")]
+ModelName = Annotated[str | None, Option(metavar="TEXT", help="Only the live models with this in their name.")]
 Timeout = Annotated[float | None, Option(min=0, max=1e9, help="Seconds after which no more trials start.")]
 Record = Annotated[Path | None, Option(help="Add a GPU's winners to this table of best known configurations.")]
 FromPath = Annotated[int | None, Option(min=0, help="For kernelbench-run.", show_default="from the path")]
@@ -125,35 +127,37 @@ def evaluate(
 
 
 @command(("study", "template", "knobs", "no_split", *CONDITIONS))
-def plan(problem: ProblemFile, **shared: Any) -> Report:
-    """Show stages, fused operations and what stays in PyTorch. Needs no GPU."""
-    return autotune.make_plan(problem, settings=shared["settings"], options=shared["options"])
+def plan(problem: ProblemOrModels = None, model: ModelName = None, **shared: Any) -> Report:
+    """Show stages, their share of the time, and what stays in PyTorch. Needs no GPU."""
+    return autotune.make_plan(problem, model=model, **shared)
 
 
 @command(("study", *CONDITIONS, "storage"))
 def show(
     problem: Annotated[Path | None, Argument(metavar="[PROBLEM]", help="Without it, all studies are listed.")] = None,
+    model: ModelName = None,
     as_csv: Annotated[bool, Option("--csv", help="Print every trial, in the form that `replay` reads.")] = False,
     **shared: Any,
 ) -> Report | None:
-    """List studies, or show one study's best trials and failures."""
+    """List studies, or show what became of each part of a problem, or of the live models of --study."""
     if not as_csv:
-        return autotune.show(problem, **shared)
-    if not problem or "--json" in sys.argv:
-        raise InputError("--csv needs a PROBLEM, and does not go with --json.")
+        return autotune.show(problem, model=model, **shared)
+    if not problem or model is not None or "--json" in sys.argv:
+        raise InputError("--csv needs a PROBLEM, and does not go with --json or --model.")
     print(autotune.trials_csv(problem, **shared), end="")
     return None
 
 
 @command(("study", *CONDITIONS, "storage"))
 def report(
-    problem: ProblemFile,
     output: Annotated[Path, Option("--output", "-o", help="The file to write.")],
+    problem: ProblemOrModels = None,
+    model: ModelName = None,
     no_compile: Annotated[bool, Option("--no-compile", help="Measure nothing: leave torch.compile out.")] = False,
     **shared: Any,
 ) -> Report:
     """Write one self-contained page with plots."""
-    return autotune.report(problem, output, measure=not no_compile, **shared)
+    return autotune.report(problem, output, measure=not no_compile, model=model, **shared)
 
 
 @command(("study", "settings", "device", "seed"))
@@ -194,6 +198,7 @@ def _export_command(problem: Path, study: Path | None, settings: Mapping[str, An
     given += [("--storage", options.storage and Url.parse(options.storage).public)]
     given += [("--template", options.template), ("--submission", options.submission)]
     given += [("--mode", options.mode != Options.mode and options.mode), ("--dtype", options.dtype)]
+    given += [("--gate", options.gate != Options.gate and options.gate)]
     given += [("--vary", f"{name}={low}:{high}") for name, (low, high) in options.vary.items()]
     given += [("--set", f"{name}={value!r}") for name, value in settings.items()]
     given += [("--knob", f"{name}={','.join(map(str, values))}") for name, values in options.knobs.items()]

@@ -1,19 +1,18 @@
 """Reports as text for people. Each command's is printed by the function of its name."""
 
-import textwrap
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Mapping
 from typing import Any
 
-from rich import box
-from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
 
-from autotune.report.summaries import HOST_NOTICE, Report, assignments, size_and_type_flags
-from autotune.report.terminal import console, printable, say
+from autotune.cli.tables import column_widths, parts_table, plain_table, unbroken_table
+from autotune.report.parts import left_to_pytorch
+from autotune.report.summaries import HOST_NOTICE, Report, assignments, outcome, size_and_type_flags
+from autotune.report.terminal import console, say
 from autotune.suite import board
 
-SHORTEST_NAME = 20  # columns, to which a narrow terminal may cut a problem's name
+PARTS_AFTER_SEARCH = 10
 _STOPS = {
     "space_spent": "Stopped early: every allowed configuration has been tried.",
     "timeout": "Stopped at --timeout; the same command goes on.",
@@ -22,7 +21,8 @@ _STOPS = {
 
 
 def search(out: Console, report: Report) -> None:
-    _run(out, report, top=5)
+    # The fastest trials of several stages are only those of the smallest.
+    _run(out, report, top=5 if len(report.get("stages", ())) <= 1 else 0, most_parts=PARTS_AFTER_SEARCH)
     say(out, _STOPS.get(report["stopped"]))
     for key, label in (("export", "To export it"), ("reproduce", "To reproduce it")):
         say(out, key in report and f"{label}: {report[key]}")
@@ -40,12 +40,12 @@ def suite_progress(state: Report) -> None:
 def suite(out: Console, report: Report) -> None:
     devices = report["summary"]["devices"]
     problems = board.problem_table(report)
-    if len(devices) == 1 and sum(_widths(problems)) > out.width:
+    if len(devices) == 1 and sum(column_widths(problems)) > out.width:
         say(out, f"On {devices[0]}:")
         problems = board.problem_table(report, with_device=False)
-    _unbroken_table(out, problems)
+    unbroken_table(out, problems)
     say(out, *board.remarks(report))
-    _unbroken_table(out, board.summary_table(report))
+    unbroken_table(out, board.summary_table(report))
     say(out, *board.legend(report), *report["warnings"], report["stopped"] == "timeout" and "Stopped at --timeout.")
     say(out, f"{report['new_rows']} new rows. The scoreboard is in {report['csv']} and {report['markdown']}.")
     _recorded(out, report)
@@ -56,21 +56,25 @@ def _recorded(out: Console, report: Report) -> None:
         say(out, f"{recorded['changed']} entries of {recorded['table']} are new or better.")
 
 
-def _run(out: Console, report: Report, top: int | None = None) -> None:
+def _run(out: Console, report: Report, top: int | None = None, most_parts: int | None = None) -> None:
     new = f", {report['new_trials']} new" if "stopped" in report else ""
     where = f"{report['study']} in {report['storage']}" if "storage" in report else report["study"]
-    say(out, f"{report['problem']} on {report['device']}: {report['trials']} trials{new}, in {where}")
+    say(
+        out,
+        f"{report['problem']} on {report['device']}: {report['trials']} trials{new}, {report['gate']} gate, in {where}",
+    )
     say(out, _settings(report["conditions"]["settings"]), report["mode"] == "eval" and "In eval() mode")
     say(out, (flags := size_and_type_flags(report["conditions"])) and f"With {flags}")
     say(out, report["conditions"].get("tf32") and "With TF32 for matrix products, in the reference too")
     headings = ["trial", "stage", "ms", "error", "regs", "spills", "shared", "occupancy", "configuration"]
-    _table(out, headings, list(map(_trial_row, report["top"][:top])))
+    plain_table(out, headings, list(map(_trial_row, report["top"][:top])))
     rows = [
         [cause, report["failures"][cause], trial["number"], trial["detail"]]
         for cause, trial in report["first_failures"].items()
     ]
-    _table(out, ["failure", "count", "first", "message"], rows)
+    plain_table(out, ["failure", "count", "first", "message"], rows)
     say(out, *(f"Trial {number} failed the whole gate: {reason}" for number, reason in report["rejected"].items()))
+    parts_table(out, report["parts"], most=most_parts)
     _winner(out, report)
     say(out, report.get("limit"))
     for stage, shares in report.get("importance", {}).items():
@@ -87,14 +91,14 @@ report = new
 
 def replay(out: Console, report: Report) -> None:
     rows = [[trials, f"{score:.3f}"] for trials, score in report["score"].items()]
-    _table(out, ["trials", "optimum / best found"], rows)
+    plain_table(out, ["trials", "optimum / best found"], rows)
     say(out, f"{report['sampler']} on {report['configs']:,} configurations: {report['sampler_ms']:.1f} ms a trial.")
     say(out, f"{report['repeated']} trials were repeated, and {report['invalid']} invalid.")
 
 
 def export(out: Console, report: Report) -> None:
     if "files" in report:
-        _table(out, ["without a file", "why"], list(report["missing"].items()))
+        plain_table(out, ["without a file", "why"], list(report["missing"].items()))
         say(out, *report["warnings"], f"Wrote {len(report['files'])} files to {report['output']}.")
         say(out, report["verified"] and "Each builds and runs without autotune, and passed the whole gate again.")
         return
@@ -119,35 +123,47 @@ def evaluate(out: Console, report: Report) -> None:
 
 
 def plan(out: Console, report: Report) -> None:
-    rows = [
-        [
-            stage["name"],
-            ", ".join(stage["ops"]),
-            " x ".join(map(str, stage["output"])),
-            stage["launches"],
-            f"{stage['configs']:,}",
-        ]
-        for stage in report["stages"]
-    ]
-    say(out, _settings(report["shrunk"]))
-    _table(out, ["stage", "fused operations", "output", "launches", "configurations"], rows)
-    say(out, not rows and "No template covers any operation.")
-    say(out, f"Left to PyTorch: {', '.join(report['library_ops']) or 'nothing'}")
-    say(out, f"Run-time sizes: {', '.join(report['run_time_sizes']) or 'none'}")
+    if "models" in report:
+        _models(out, report)
+        return
+    say(out, *report["warnings"], _settings(report["shrunk"]))
+    parts_table(out, report["parts"], estimated=report["estimated"])
+    if report["estimated"]:
+        say(out, report["parts"] and "Shares are estimated from bytes and flops; a search measures them.")
+    else:
+        say(out, f"Times are from {report['study']}, on {report['device']}, under the {report['gate']} gate.")
+    say(out, not report["stages"] and "No template covers any operation.")
+    say(out, left_to_pytorch(report["parts"]), f"Run-time sizes: {', '.join(report['run_time_sizes']) or 'none'}")
 
 
 def show(out: Console, report: Report) -> None:
     if "studies" not in report:
         _run(out, report)
         return
-    rows = list(map(_study_row, report["studies"]))
-    _table(out, ["study", "problem", "settings", "mode", "device", "trials", "best", "over eager"], rows)
-    say(out, not rows and "There is no study yet.", *report["warnings"])
+    runs = report["studies"]
+    rows = [_study_row(run) for run in runs if not run["live"]]
+    plain_table(out, ["study", "problem", "settings", "mode", "gate", "device", "trials", "best", "over eager"], rows)
+    for study in dict.fromkeys(run["study"] for run in runs if run["live"]):
+        rows = [[run["problem"], *_result_cells(run)] for run in runs if run["live"] and run["study"] == study]
+        plain_table(out, ["live model", "gate", "device", "trials", "best", "over eager"], rows)
+        say(out, f"Their parts: autotune show --study {shlex.quote(study)}")
+    _models(out, report)
+    say(out, not (runs or report["models"]) and "There is no study yet.", *report["warnings"])
+
+
+def _models(out: Console, report: Report) -> None:
+    """Prints each graph of live models."""
+    for at, run in enumerate(report["models"]):
+        out.line(2 * bool(at))
+        say(out, f"{run['problem']} on {run['device']}: {run['trials']} trials, {run['gate']} gate")
+        parts_table(out, run["parts"])
+        _winner(out, run)
+        say(out, run.get("limit"))
 
 
 def doctor(out: Console, report: Report) -> None:
     rows = [[check["name"], check["found"] or f"MISSING. {check['remedy']}"] for check in report["checks"]]
-    _table(out, ["", "found"], rows)
+    plain_table(out, ["", "found"], rows)
     for extra, use in (("ray", "--ray"), ("postgres", "--storage with PostgreSQL")):
         say(out, not report["extras"][extra] and f"The extra `{extra}` is not installed. Only {use} needs it.")
     on_host = "works" if report["ready"]["cpu"] else "does not work either"
@@ -156,16 +172,11 @@ def doctor(out: Console, report: Report) -> None:
 
 
 def _winner(out: Console, report: Report) -> None:
-    if report["submission"]:
-        best = report["best"]
-        say(out, f"Best: trial {', '.join(map(str, best['trials']))}: {assignments(best['config'])}")
-        computing, error = " and ".join(best["arithmetic"]), f"an error of {best['error']:.2g} of the tolerance"
-        say(out, _speed(best["ms"], report), f"It passed the whole gate, computing in {computing}, with {error}.")
-        left = [*report["library_ops"], *(stage["name"] for stage in report["stages"] if stage["trial"] is None)]
-        share = report.get("replaced_share")
-        replaced = "" if share is None else f" Our kernels replace {share:.0%} of eager's time."
-        say(out, f"Left to PyTorch: {', '.join(left) or 'nothing'}.{replaced}", *report["notes"])
-    say(out, report.get("why"))
+    if report["submission"] and len(report["stages"]) == 1 and (best := report["best"])["trials"]:
+        say(out, f"Best: trial {best['trials'][0]}: {assignments(best['config'])}")
+    say(out, *outcome(report))
+    if report["submission"] or report["live"]:
+        say(out, left_to_pytorch(report["parts"]), *report.get("notes", ()))
 
 
 def _speed(ms: float, report: Report) -> str:
@@ -190,40 +201,13 @@ def _trial_row(trial: Report) -> list[object]:
 
 def _study_row(run: Report) -> list[object]:
     asked = f"{assignments(run['conditions']['settings'])} {size_and_type_flags(run['conditions'])}".strip()
-    best = run["best"] and _ms(run["best"]["ms"])
+    return [run["study"], run["problem"], asked, run["mode"], *_result_cells(run)]
+
+
+def _result_cells(run: Report) -> list[object]:
     speedup = f"{run['speedup']:.2f}x" if "speedup" in run else None
-    return [run["study"], run["problem"], asked, run["mode"], run["device"], run["trials"], best, speedup]
+    return [run["gate"], run["device"], run["trials"], run["best"] and _ms(run["best"]["ms"]), speedup]
 
 
 def _settings(settings: Mapping[str, Any]) -> str | None:
     return f"With {assignments(settings)}" if settings else None
-
-
-def _widths(table: board.Table) -> list[int]:
-    """Each column's width, with the space after it. A heading may take several lines."""
-    columns = zip(table.headings, *table.rows, strict=True)
-    return [2 + max(cell_len(printable(text)) for text in (*heading.split(), *cells)) for heading, *cells in columns]
-
-
-def _unbroken_table(out: Console, table: board.Table) -> None:
-    """Prints a table with one line a row. Only the first column is cut to fit, and never a number."""
-    first, *others = _widths(table)
-    widths = [min(first, max(SHORTEST_NAME, out.width - sum(others))), *others]
-    shown = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), width=sum(widths) - 1)
-    for heading, is_number, width in zip(table.headings, table.numbers, widths, strict=True):
-        lines = "\n".join(textwrap.wrap(heading, width - 2))
-        shown.add_column(lines, justify="right" if is_number else "left", no_wrap=True, width=width - 2)
-    for row in table.rows:
-        shown.add_row(*map(printable, row))
-    out.print("", shown, "", soft_wrap=False, crop=False)
-
-
-def _table(out: Console, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    if not rows:
-        return
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    for row in rows:
-        table.add_row(*("" if cell is None else printable(cell) for cell in row))
-    out.print(table, soft_wrap=False)

@@ -8,6 +8,7 @@ from typing import Any
 
 from autotune.errors import InputError
 from autotune.frontend.problem.source import Problem
+from autotune.measure.build.cache import shared_study
 from autotune.options import Options
 from autotune.report import summaries
 from autotune.search import known
@@ -35,25 +36,70 @@ def runs_in(path: Location) -> list[Run]:
         return read_runs(storage)
 
 
-def latest_run(problem: Problem, study: PathLike | None, options: Options) -> tuple[Run, Location]:
-    """The problem's latest run, and where its study is. A run on a GPU comes before one on the host."""
-    path = study_location(problem, study, options)
-    runs, device_type = runs_in(path), options.device_type
+def runs_of(problem: Problem, runs: Iterable[Run], options: Options) -> list[Run]:
+    """The problem's runs, the likeliest meant first: with trials, under the options' gate, on a GPU, and latest."""
     custom = "--template" if options.template else "--submission" if options.submission else None
     matching = [
         run
         for run in runs
         if run.conditions["problem"] == problem.digest
         and run.mode == problem.mode
-        and device_type in (None, run.conditions["device_type"])
-        and custom in (None, run.conditions["own_code"])
+        and options.device_type in (None, run.conditions["device_type"])
+        and custom in (None, run.conditions.get("own_code"))
+        and options.gate in (DEFAULTS.gate, summaries.gate_of(run))  # the default may just be a flag left out
     ]
-    if not matching:
+
+    def rank(run: Run) -> tuple[bool, bool, bool, float]:
+        return bool(run.trials), summaries.gate_of(run) == options.gate, run.on_gpu, run.last_used
+
+    return sorted(matching, key=rank, reverse=True)
+
+
+def latest_run(
+    problem: Problem, study: PathLike | None, options: Options, *, any_gate: bool = False
+) -> tuple[Run, Location]:
+    """The problem's latest run, and where its study is. With `any_gate`, one under another gate may stand in."""
+    path = study_location(problem, study, options)
+    runs = runs_in(path)
+    if not (matching := runs_of(problem, runs, options)):
         raise InputError(
             f"{path} has no trials of this version of {problem.path}, with these --set values, this --mode, --tf32, "
-            f"--dtype and --vary, and this device. It holds: {'; '.join(map(summaries.one_line, runs)) or 'nothing'}."
+            f"--dtype, --vary and --gate, and this device. It holds: {_listed(runs)}."
         )
-    return max(matching, key=lambda run: (bool(run.trials), run.on_gpu, run.last_used)), path
+    if (gate := summaries.gate_of(matching[0])) != options.gate and not any_gate:
+        raise InputError(f"{path} has trials of {problem.path} only under the {gate} gate. Add --gate {gate}.")
+    return matching[0], path
+
+
+def live_location(study: PathLike | None, options: Options) -> Location:
+    """The given study, or else the one that live models share."""
+    if options.storage is None:
+        return require_no_url(Path(study)) if study else shared_study()
+    if not study:
+        raise InputError("With --storage, name a PROBLEM or a --study.")
+    return InDatabase(Url.parse(options.storage), str(require_no_url(Path(study))))
+
+
+def live_runs(study: PathLike | None, model: str | None, options: Options) -> tuple[list[Run], Location]:
+    """The graphs of live models whose names contain `model`, the latest first, and where their study is."""
+    path = live_location(study, options)
+    if not study and not shared_study().exists():
+        raise InputError(f"Name a PROBLEM or a --study: no live model has been tuned into {path} yet.")
+    runs = runs_in(path)
+    if not (live := [run for run in runs if run.is_live]):
+        raise InputError(f"{path} has no live model, so name a PROBLEM. It holds: {_listed(runs)}.")
+    if not (named := [run for run in live if (model or "").casefold() in run.problem.casefold()]):
+        raise InputError(f"{path} has no live model with {model!r} in its name. It holds: {_listed(live)}.")
+    return named, path
+
+
+def require_one_subject(problem: PathLike | None, model: str | None) -> None:
+    if problem is not None and model is not None:
+        raise InputError("--model picks among live models, so it does not go with a PROBLEM.")
+
+
+def _listed(runs: Iterable[Run]) -> str:
+    return "; ".join(map(summaries.one_line, runs)) or "nothing"
 
 
 def require_writable(output: Path, precious: Iterable[Location | None]) -> None:

@@ -1,14 +1,13 @@
-"""A run as one page that needs no network and no script."""
+"""Runs as one page that needs no network and no script."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
 import jinja2
 
-from autotune.report import charts, insights
+from autotune.report import charts, insights, parts
 from autotune.report.summaries import Report, assignments
 from autotune.search.store.records import Run, StageResult, Trial
 
@@ -35,6 +34,11 @@ class _Stage:
 
 def page(run: Run, report: Report) -> str:
     """A run's page. `report` is from `summaries.of_run`, with `compile_ms` and `floor_by` where they are known."""
+    return page_of_runs([(run, report)])
+
+
+def page_of_runs(runs: Sequence[tuple[Run, Report]]) -> str:
+    """One page for several runs of a study, such as the graphs of live models."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("autotune.report", "layout"),
         autoescape=True,
@@ -42,22 +46,34 @@ def page(run: Run, report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(ms=_ms, figure=_figure, percent=_percent, plain=_plain)
+    environment.filters.update(
+        ms=_ms,
+        figure=_figure,
+        percent=parts.percent,
+        plain=_plain,
+        left_to_pytorch=parts.left_to_pytorch,
+        short_line=parts.short_line,
+    )
     environment.globals.update(frame=charts)
-    names = dict.fromkeys([trial.stage for trial in run.trials] + [each["name"] for each in report.get("stages", ())])
     text = environment.get_template("page.html.j2").render(
-        run=run,
-        report=report,
-        best=report["best"],
-        winners={stage.trial for stage in run.winner.stages} if run.winner and report["submission"] else (),
-        limit=insights.limit(run, report),
-        floor_name=insights.floor_name(report),
-        stages=sorted((_stage(run, report, name) for name in names), key=lambda stage: -(stage.best_ms or math.inf)),
+        graphs=[_graph(run, report) for run, report in runs],
         open_stages=OPEN_STAGES,
         fewest_trials=insights.FEWEST_TRIALS,
         arithmetics=ARITHMETICS,
     )
     return text.encode(errors="backslashreplace").decode()  # a file's name need not be valid UTF-8
+
+
+def _graph(run: Run, report: Report) -> dict[str, Any]:
+    """What the templates say about one run."""
+    return {
+        "run": run,
+        "report": report,
+        "winners": {stage.trial for stage in run.winner.stages} if run.winner and report["submission"] else (),
+        "limit": insights.limit(run, report),
+        "floor_name": insights.floor_name(report),
+        "stages": [_stage(run, report, row["name"]) for row in report["parts"] if row["template"]],
+    }
 
 
 def _stage(run: Run, report: Report, name: str) -> _Stage:
@@ -92,10 +108,6 @@ def _ms(ms: float | None) -> str:
 
 def _figure(value: float | None, spec: str = ",") -> str:
     return "–" if value is None else format(value, spec)
-
-
-def _percent(share: float) -> str:
-    return "<1%" if 0 < share < 0.01 else f"{share:.0%}"
 
 
 def _plain(value: Any) -> str:

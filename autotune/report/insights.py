@@ -89,7 +89,8 @@ def _columns(values: Sequence[Any]) -> list[list[float]]:
 def _slowest_kernel(run: Run) -> str | None:
     """A clause on the spills and occupancy of the kernel that takes most of the winner's time."""
     used = [stage for stage in (run.winner.stages if run.winner else ()) if stage.trial is not None]
-    stage = max(used, key=lambda stage: stage.ms or 0, default=None)
+    repeats = {part.name: part.repeats for part in run.parts}
+    stage = max(used, key=lambda stage: (stage.ms or 0) * repeats.get(stage.name, 1), default=None)
     if stage is None or stage.trial is None or (trial := run.trial(stage.trial)) is None:
         return None
     verdict, clauses = trial.verdict, []

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from autotune.fusion.parts import Part
@@ -33,17 +33,25 @@ def table(run: Run) -> list[Row]:
         eager_ms = part.eager_ms or (result.eager_ms if result else None)
         times = {"eager_ms": eager_ms, "floor_ms": part.floor_ms, "best_ms": outcome.pop("best_ms", None)}
         times["ms"] = eager_ms if "reason" in outcome else times["best_ms"]
-        row = described(part) | {name: ms and ms * part.repeats for name, ms in times.items()}
+        row = _described(part) | {name: ms and ms * part.repeats for name, ms in times.items()}
         row["share"] = part.eager_ms * part.repeats / total_ms if part.eager_ms else None
-        row |= dict.fromkeys(("trial", "config", "reason", "detail")) | outcome
-        rows.append(row if run.parts or not part.template else row | {"repeats": None})
+        rows.append(row | outcome | ({} if run.parts or not part.template else {"repeats": None}))
     return sorted(rows, key=lambda row: (-(row["share"] or 0), -(row["ms"] or 0)))
 
 
-def described(part: Part) -> Row:
-    """What a reader knows a part by."""
-    row = {"name": part.name, "template": part.template, "ops": list(part.ops), "shape": part.shape}
-    return row | {"modules": folded(part.modules), "line": part.line, "repeats": part.repeats}
+def estimated_table(parts: Sequence[Part], shares: Mapping[str, float]) -> list[Row]:
+    """The same rows for a plan, of which nothing is measured."""
+    rows = [
+        _described(part) | {"share": shares[part.name], "reason": None if part.template else NO_TEMPLATE}
+        for part in parts
+    ]
+    return sorted(rows, key=lambda row: -row["share"])
+
+
+def is_profile_of(stored: Sequence[Part], planned: Sequence[Part]) -> bool:
+    """Whether the stored parts have times, and are the planned ones at the same sizes."""
+    old, new = ({part.name: (list(part.ops), part.shape, part.repeats) for part in each} for each in (stored, planned))
+    return old == new and eager_total(stored) > 0
 
 
 def eager_total(parts: Iterable[Part]) -> float:
@@ -58,13 +66,18 @@ def left_to_pytorch(rows: Sequence[Row]) -> str:
             names = list(dict.fromkeys(row["name"] if row["template"] else row["ops"][0] for row in left))
             more = f" and {len(names) - NAMED} more" if len(names) > NAMED else ""
             share = sum(row["share"] or 0 for row in left)
-            size = f", {percent(share)} of eager's time" if share else ""
+            size = f", {percent(share)}" + " of eager's time" * (not clauses) if share else ""
             clauses.append(f"{', '.join(names[:NAMED])}{more} ({reason}{size})")
     return f"Left to PyTorch: {'; '.join(clauses) or 'nothing'}."
 
 
 def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.01 else f"{share:.0%}"
+
+
+def short_line(line: str) -> str:
+    """A source line without the folders of an absolute path."""
+    return line.rpartition("/")[2] if line.startswith("/") else line
 
 
 def folded(paths: Iterable[str]) -> list[str]:
@@ -81,6 +94,13 @@ def folded(paths: Iterable[str]) -> list[str]:
                 alike[pattern,] = []
         patterns = [(*key[0], _braces(words), *key[1]) if words else key[0] for key, words in alike.items()]
     return [".".join(pattern) for pattern in patterns]
+
+
+def _described(part: Part) -> Row:
+    """A row with what a reader knows a part by, and nothing yet on its time or its outcome."""
+    row = {"name": part.name, "template": part.template, "ops": list(part.ops), "shape": part.shape}
+    unknown = ("share", "eager_ms", "ms", "best_ms", "floor_ms", "trial", "config", "reason", "detail")
+    return row | {"modules": folded(part.modules), "line": part.line, "repeats": part.repeats} | dict.fromkeys(unknown)
 
 
 def _braces(words: Sequence[str]) -> str:

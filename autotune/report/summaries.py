@@ -8,10 +8,11 @@ from typing import Any
 
 from autotune.frontend.plan import Plan
 from autotune.frontend.problem.source import vary_flags
+from autotune.fusion.parts import parts_of
 from autotune.fusion.space import Space
 from autotune.measure.results import ModelResult
 from autotune.options import GATES
-from autotune.report import parts
+from autotune.report import estimate, parts
 from autotune.search.store.location import InDatabase, Location, name_of
 from autotune.search.store.records import Run, Trial, Winner
 
@@ -20,7 +21,8 @@ TOP_TRIALS = 10
 HOST_NOTICE = "The kernels ran on the host, so these times say nothing about a GPU."
 
 
-def of_plan(plan: Plan, spaces: Mapping[str, Space]) -> Report:
+def of_plan(plan: Plan, spaces: Mapping[str, Space], runs: Sequence[Run] = ()) -> Report:
+    """A plan, with the times of the first of `runs` that has profiled these very parts, or else with estimates."""
     names = {stage.key: name for name, stage in plan.stages.items()}
     # Listing one space can take seconds, and a whole network has a hundred.
     most_listed = 150_000 if len(spaces) <= 2 else max(500, 20_000 // len(spaces))
@@ -42,8 +44,16 @@ def of_plan(plan: Plan, spaces: Mapping[str, Space]) -> Report:
         }
         for stage in plan.tuned.stages
     ]
-    sizes = list(plan.tuned.graph.sizes)
-    return {"stages": stages, "library_ops": plan.library_ops, "run_time_sizes": sizes, "shrunk": dict(plan.shrunk)}
+    report: Report = {"stages": stages, "library_ops": plan.library_ops, "shrunk": dict(plan.shrunk)}
+    planned = parts_of(plan.tuned)
+    if run := next((run for run in runs if parts.is_profile_of(run.parts, planned)), None):
+        rows = parts.table(run)
+        report |= {"device": run.conditions["device"], "gate": gate_of(run)}
+    else:
+        rows = parts.estimated_table(planned, estimate.shares(plan.tuned))
+    spaces_of = {name: {"configs": counts[name], "launches": stage.launches} for name, stage in plan.stages.items()}
+    rows = [row | spaces_of.get(row["name"], {}) for row in rows]
+    return report | {"parts": rows, "estimated": run is None, "run_time_sizes": list(plan.tuned.graph.sizes)}
 
 
 def of_result(result: ModelResult) -> Report:
@@ -62,7 +72,7 @@ def of_run(run: Run, study: Location) -> Report:
         **({"storage": study.url.public} if isinstance(study, InDatabase) else {}),
         "device": run.conditions["device"],
         "on_gpu": run.on_gpu,
-        "mode": run.mode,
+        "mode": None if run.is_live else run.mode,
         "gate": gate_of(run),
         "live": run.is_live,
         "conditions": dict(run.conditions),
@@ -169,6 +179,7 @@ def one_line(run: Run) -> str:
     mode = " with --mode eval" if run.mode == "eval" else ""
     tf32 = " with --tf32" * ("tf32" in run.conditions)
     flags = f" with {given}" if (given := size_and_type_flags(run.conditions)) else ""
+    flags += f" with --gate {gate_of(run)}" * (gate_of(run) != GATES[0] and not run.is_live)
     return f"{len(run.trials)} trials of {run.problem}{settings}{mode}{tf32}{flags} on {run.conditions['device']}"
 
 

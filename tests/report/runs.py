@@ -2,9 +2,13 @@
 
 from dataclasses import replace
 
+from autotune.digest import digest
 from autotune.fusion.parts import Part
+from autotune.fusion.space import Knob, Space, Variant
 from autotune.measure.results import ModelResult, TrialResult
+from autotune.search.store.location import open_study
 from autotune.search.store.records import Run, StageResult, Trial, Winner
+from autotune.search.store.trials import TrialStore
 
 CONDITIONS = {"live": True, "gate": "accuracy", "problem": "abc", "settings": {}, "device": "H100"}
 CONFIG = {"VARIANT": "wgmma", "ARITHMETIC": "bfloat16", "TILE_M": 128, "TILE_N": 256, "TILE_K": 64, "STAGES": 4}
@@ -55,3 +59,16 @@ def lost(run):
     """The run, had its kernels lost as a whole."""
     result = replace(run.winner.result, verdict=TrialResult(ms=20.0, error=0.3))
     return replace(run, winner=replace(run.winner, result=result, submission=None))
+
+
+def store(run, path):
+    """Adds the run to a study, as a search does."""
+    names = [part.name for part in run.parts if part.template]
+    keys = {name: f"{name}-{digest(run.problem, run.conditions)}" for name in names}
+    spaces = dict.fromkeys(names, Space([Variant((Knob("TILE", tuple(range(8)), 0),))]))
+    with open_study(path, writing=True) as storage:
+        study = TrialStore(storage, problem=run.problem, conditions=run.conditions, keys=keys, spaces=spaces, seed=0)
+        study.set_parts(run.parts)
+        for trial in run.trials:
+            study.tell(study.ask(trial.stage), trial.verdict)
+        study.set_winner(run.winner)

@@ -11,9 +11,10 @@ import pytest
 
 from autotune.measure.results import ModelResult, TrialResult
 from autotune.report import summaries as reports
-from autotune.report.html import page
+from autotune.report.html import page, page_of_runs
 from autotune.report.insights import knob_importance, limit
 from autotune.search.store.records import Run, StageResult, Trial, Winner
+from tests.report.runs import live_run, lost
 
 HOSTILE = "</title></code></pre><script>document.title='run'</script><img src=x>\"'&amp;{{7*7}}" + "W" * 200
 FAILED = TrialResult("compile", "error: no such thing")
@@ -180,3 +181,24 @@ def test_in_a_browser(tmp_path):
         assert HOSTILE in tab.text_content(".failed title")
         browser.close()
     assert (requests, errors, len(backgrounds)) == ([path.as_uri()], [], 2)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
+def test_the_layers_of_live_models_in_a_browser(tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    run = live_run(HOSTILE)
+    run.parts = [replace(part, modules=[HOSTILE], line=HOSTILE, ops=[HOSTILE]) for part in run.parts]
+    path = tmp_path / "report.html"
+    path.write_text(page_of_runs([(each, report_of(each)) for each in (run, lost(live_run()))]), encoding="utf-8")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
+        tab = browser.new_page(offline=True)
+        tab.goto(path.as_uri())
+        for width in (1200, 360):
+            tab.set_viewport_size({"width": width, "height": 800})
+            before, after = (bar.bounding_box()["width"] for bar in tab.locator("#parts .part .bar").all()[:2])
+            assert before > 100 and after == pytest.approx(before / 2, abs=1)
+            assert tab.evaluate("document.documentElement.scrollWidth") <= width
+        assert tab.locator("script, img").count() == 0 and tab.text_content(".part code") == HOSTILE
+        assert tab.locator("#parts-2 .reason").all_text_contents()[:2] == ["slower", "no template"]
+        browser.close()
