@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from autotune.codegen.python import function, literal, local_names, step_lines
+from autotune.codegen.python import INPUT_LAYOUT, function, literal, local_names, step_lines
 from autotune.fusion.cover import Cover
 from autotune.ir.graph import DEVICE, Code, Graph, Op, values_in
 from autotune.ir.pointwise import expression
@@ -62,10 +62,12 @@ def layouts_source(cover: Cover, name: str) -> str:
 
 def layout_lines(graph: Graph, name: str, rename: Mapping[str, str]) -> list[str]:
     """The lines that leave the graph's tensors in `results`."""
-    externals = graph.externals
-    strides = [*(f"{literal(value, rename)}.stride()" for value in externals if len(value.shape) > 1), *graph.sizes]
+    externals, inputs = graph.externals, {value.name for value in values_in(graph.inputs)}
+    weights = (value for value in externals if value.name not in inputs and len(value.shape) > 1)
+    others = [f"{literal(value, rename)}.stride()" for value in weights]
     return [
         f"results = {literal([*values_in(graph.outputs)], rename)}",
-        f"if (_strides := {literal((*map(Code, strides),))}) not in {name}.need_nothing:",
-        f"    results = {name}.of_results(results, _strides, {literal(externals, rename)})",
+        *([f"{INPUT_LAYOUT} = {', '.join([INPUT_LAYOUT, *others])}"] if others else []),
+        f"if {INPUT_LAYOUT} not in {name}.need_nothing:",
+        f"    results = {name}.of_results(results, {INPUT_LAYOUT}, {literal(externals, rename)})",
     ]

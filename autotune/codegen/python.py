@@ -9,19 +9,16 @@ from autotune.fusion.stage import Stage
 from autotune.ir.graph import DEVICE, Code, Graph, Op, Value, identifier, values_in
 from autotune.ir.sizes import Expression, times
 
+INPUT_LAYOUT = "_layout"  # the strides and run-time sizes of the inputs
 _ANY_STRIDES = {"aten.view.default": "aten.reshape.default", "aten.view_as.default": "aten.reshape_as.default"}
 
 
 def launch_code(candidate: Candidate, runs_on: Sequence[tuple[int, int | None]] = ()) -> str:
     """Defines the kernel, and the function that runs it. `runs_on` holds ranges of compute capabilities."""
     stage, kernel = candidate.stage, candidate.name.upper()
-    operands = []
-    for name, value in stage.inputs.items():
-        updated = ", updated=True" if name in stage.updated else ""
-        operands.append(f"{name} = dense({name}, {value.shape}, torch.{value.dtype}, {DEVICE.text}{updated})")
     pointers = [f"{name}.data_ptr()" for name in (*stage.inputs, *stage.outputs)]
     lines = [
-        *operands,
+        *_operand_lines(stage, f"{kernel}.operands"),
         *(f"{name} = {allocation(value)}" for name, value in stage.outputs.items()),
         f"{kernel}.launch({', '.join([DEVICE.text, *pointers, *map(str, stage.sizes.values()), *stage.flags])})",
         *(f"{name} = {allocation(stage.outputs[name], as_traced=True)}.copy_({name})" for name in stage.restrided),
@@ -34,16 +31,76 @@ def launch_code(candidate: Candidate, runs_on: Sequence[tuple[int, int | None]] 
     return f"{kernel} = Kernel(PRELUDES, {text_block(candidate.body)}{limits})\n\n\n{definition}"
 
 
+def _operand_lines(stage: Stage, checked: str) -> list[str]:
+    """Makes the operands dense, unless they are aligned and like some that were."""
+    if not stage.inputs:
+        return []
+    tensors, found = ", ".join(stage.inputs), literal((DEVICE, *map(Code, stage.symbols)))
+    tests = [" or ".join(f"{name}.is_nested" for name in stage.inputs), f"_found != {found}", f"not _alike({tensors})"]
+    if pointers := [f"{name}.data_ptr()" for name in stage.inputs if name not in stage.updated]:
+        tests.append(f"({' | '.join(pointers)}) & 15" if pointers[1:] else f"{pointers[0]} & 15")
+    lines = [f"_alike, _found = {checked}.last", *_if_any(tests)]
+    for name, value in stage.inputs.items():
+        updated = ", updated=True" if name in stage.updated else ""
+        lines.append(f"    {name} = dense({name}, {value.shape}, torch.{value.dtype}, {DEVICE.text}{updated})")
+    return [*lines, f"    {checked}.remember({found}, {tensors})"]
+
+
 def input_lines(graph: Graph) -> list[str]:
     """Checks the inputs, and names the device and the run-time sizes."""
-    lines = values_check({name: it for name, it in graph.inputs.items() if not isinstance(it, Value | Expression)})
+    return [*_constant_lines(graph), *_shape_lines(graph), *_condition_lines(graph), _device_line(graph)]
+
+
+def eager_input_lines(graph: Graph, checked: str) -> list[str]:
+    """As `input_lines`, for a call that must be eager. It also names the INPUT_LAYOUT.
+
+    `checked` names a Checked, which only graphs with the same inputs may share.
+    """
+    inputs = list(values_in(graph.inputs))
+    tensors = ", ".join(value.name for value in inputs)
+    sizes = dict.fromkeys(name for value in inputs for size in value.shape if (name := getattr(size, "name", None)))
+    names = ", ".join([DEVICE.text, *sizes])
+    strides = [f"{value.name}.stride()" for value in inputs if len(value.shape) > 1]
+    layout = literal(tuple(map(Code, [*strides, *sizes])))
+    tests = [f"type({value.name}) not in PLAIN_TENSORS or {value.name}.is_nested" for value in inputs]
+    tests.append("_dispatch_modes() or forward_ad._current_level >= 0")  # which the dispatcher's state may not show
+    tests.append(f"not _alike({tensors})")
+    checks = [*_shape_lines(graph), _device_line(graph), f"require_eager_call({DEVICE.text})"]
+    return [
+        *_constant_lines(graph),
+        f"_alike, _found = {checked}.last",
+        *_if_any(tests),
+        *(f"    {line}" for line in checks),
+        f"    _found = {checked}.remember(({names}, {layout}), {tensors})",
+        f"{names}, {INPUT_LAYOUT} = _found",
+        *_condition_lines(graph),
+    ]
+
+
+def _if_any(tests: Sequence[str]) -> list[str]:
+    return ["if (", f"    {tests[0]}", *(f"    or {test}" for test in tests[1:]), "):"]
+
+
+def _constant_lines(graph: Graph) -> list[str]:
+    return values_check({name: it for name, it in graph.inputs.items() if not isinstance(it, Value | Expression)})
+
+
+def _shape_lines(graph: Graph) -> list[str]:
+    lines = []
     for value in values_in(graph.inputs):
         fixed = tuple((dim, size) for dim, size in enumerate(value.shape) if isinstance(size, int))
         call = f"shape_of({value.name}, {value.name!r}, torch.{value.dtype}, {len(value.shape)}, {fixed})"
         names = [getattr(size, "name", None) or "_" for size in value.shape]
         lines.append(f"[{', '.join(names)}] = {call}" if len(fixed) < len(names) else call)
-    lines += [f"require({condition}, 'sizes with {condition}')" for condition in graph.conditions]
-    return [*lines, f"{DEVICE.text} = {graph.device_input.name}.device"]
+    return lines
+
+
+def _condition_lines(graph: Graph) -> list[str]:
+    return [f"require({condition}, 'sizes with {condition}')" for condition in graph.conditions]
+
+
+def _device_line(graph: Graph) -> str:
+    return f"{DEVICE.text} = {graph.device_input.name}.device"
 
 
 def local_names(graph: Graph, expressions: Iterable[str]) -> dict[str, str]:

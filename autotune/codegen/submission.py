@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from autotune.codegen.guards import guard_source
 from autotune.codegen.layouts import has_layouts, layout_lines, layouts_source
 from autotune.codegen.program import Program, by_mode, in_mode_order, indented, runtime_source
-from autotune.codegen.python import function, input_lines, literal, local_names
+from autotune.codegen.python import eager_input_lines, function, literal, local_names
 from autotune.codegen.user_code import UserCode
 from autotune.fusion.cover import Cover
-from autotune.ir.graph import DEVICE, Graph, Value, attribute_path
+from autotune.ir.graph import DEVICE, Graph, Value, attribute_path, values_in
 
 NEEDS = "It needs only torch, ninja and nvcc."
 _WITHOUT_TEMPLATE = "ModelNew runs built-in kernels, as its template was written for other types than these."
@@ -26,7 +26,7 @@ def submission_text(program: Program) -> str:
 def forward_source(program: Program) -> str:
     """ModelNew, and all that it needs but the runtime and the kernels."""
     plan = program.plan
-    taken = program.global_names | {"GUARDS", "LAYOUTS", "guards", "ops"}
+    taken = program.global_names | {"GUARDS", "INPUTS", "LAYOUTS", "guards", "ops"}
     writer = _ForwardWriter(program, UserCode(plan, taken, as_model_new=True))
     lines = writer.both_modes([plan.tuned, plan.other])
     if is_cast := plan.cast and _is_cast(plan.tuned.graph, plan.cast[0].graph):
@@ -35,7 +35,7 @@ def forward_source(program: Program) -> str:
             cast.insert(0, f"warnings.warn({_WITHOUT_TEMPLATE!r})")
         lines = [f"if {is_cast}:  # as KernelBench's evaluator casts", *indented(cast), *lines]
     forward = textwrap.indent(function("forward", ["self", *plan.tuned.graph.inputs], lines), "    ")
-    return "\n\n".join([*writer.tables.values(), f"{writer.code.text()}\n{forward}"])
+    return "\n\n".join([*writer.tables.values(), f"{writer.code.text()}\n{forward}", "shorten_calls(ModelNew)\n"])
 
 
 def with_header(lines: Sequence[str], text: str) -> str:
@@ -73,7 +73,7 @@ class _ForwardWriter:
         graph, forward = cover.graph, self._program.plan.forward_of(cover)
         weights = local_names(graph, self._program.weights(cover))
         check = f"{guards}.checked({', '.join(['self', *graph.inputs])})"
-        lines = [*input_lines(graph), f"require_eager_call({DEVICE.text})"]
+        lines = eager_input_lines(graph, self._table("INPUTS", functools.partial(_inputs_definition, graph)))
         lines += [f"[{', '.join(weights.values())}] = {check}" if weights else check]
         lines += self._program.step_lines(cover, weights)
         leaves = [literal(output, weights) for output in graph.outputs]
@@ -106,6 +106,12 @@ def _guards_definition(source: str, name: str) -> str:
         return f"{name} = {source}\n"
     made = function(name.lower(), ["training"], f"return {source}".split("\n"))
     return f"{made}\n\n{name} = {{mode: {name.lower()}(mode) for mode in (True, False)}}\n"
+
+
+def _inputs_definition(graph: Graph, name: str) -> str:
+    """The comment keeps graphs with other inputs from sharing it."""
+    inputs = ", ".join(f"{value.name} as {value.dtype} {value.shape}" for value in values_in(graph.inputs))
+    return f"{name} = Checked()  # {inputs}\n"
 
 
 def _has_template(cover: Cover) -> bool:

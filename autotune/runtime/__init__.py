@@ -7,17 +7,19 @@ satisfy KernelBench's static checker.
 
 import ctypes
 import hashlib
+import itertools
 import os
 import shutil
 import sysconfig
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils.cpp_extension import get_default_build_root, load_inline
 
 CUDA_FLAGS = ["-O3", "-Xptxas=-v", "-Xcompiler=-fvisibility=hidden"]
@@ -30,6 +32,7 @@ HOST_FLAGS += ["-D_GLIBCXX_BITS_SPECFUN_H"]
 _current_gpu: Any = getattr(torch._C, "_cuda_getDevice", lambda: None)
 _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 _allocate_on_gpu: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
 _any_autocast = torch._C._is_any_autocast_enabled
@@ -125,6 +128,27 @@ def library_for(source: str, device: torch.device) -> str:
         return str(library.replace(path_for(library)))
 
 
+class Checked:
+    """What checks last found of some tensors, and a test for tensors like them, which need not be checked again.
+
+    Asking a tensor for one property after another takes longer than a small kernel runs. The test is torch.compile's:
+    it compares classes, types, devices, shapes and strides in one call, and the dispatcher's state, which shows
+    autocast, torch.func and tracing. It holds on to no tensor. It must get no nested one, which aborts the process.
+    """
+
+    def __init__(self) -> None:
+        self.last: tuple[Callable[..., bool], Any] = (lambda *tensors: False, None)  # one value, for threads' sake
+        self._times = itertools.count()
+
+    def remember(self, found: tuple[Any, ...], *tensors: torch.Tensor) -> tuple[Any, ...]:
+        """Returns `found`. Only every fourth time makes a test, which is wasted where no two calls are alike."""
+        if is_dynamo_compiling() or _dispatch_modes() or _function_modes() or next(self._times) % 4:
+            return found
+        if all(type(tensor) in PLAIN_TENSORS for tensor in tensors):
+            self.last = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check, found
+        return found
+
+
 class Kernel:
     """The CUDA of one stage, built at its first call on a device."""
 
@@ -134,6 +158,8 @@ class Kernel:
         """`runs_on` holds ranges of compute capabilities, with both their ends."""
         self.preludes, self.body, self.runs_on = preludes, body, runs_on
         self.entries: dict[torch.device, tuple[Any, Any]] = {}
+        self.operands = Checked()
+        self._last: tuple[Any, ...] = (None,) * 4  # a device, its index and its entries, which are slow to look up
 
     def load(self, device: torch.device, path: str | None = None) -> ctypes.CDLL:
         if path is None:
@@ -146,6 +172,7 @@ class Kernel:
         workspace_bytes = getattr(library, "workspace_bytes", None)
         entry = library.python_entry
         self.entries[device] = entry(library.run), workspace_bytes and entry(workspace_bytes)
+        self._last = (None,) * 4
         return library
 
     def require_architecture(self, found: int) -> None:
@@ -158,11 +185,12 @@ class Kernel:
 
     def launch(self, device: torch.device, *words: int) -> None:
         """Fills the kernel's `Arguments` with pointers and sizes, adds the workspace, and runs it."""
-        if not (entries := self.entries.get(device)):
-            self.load(device)
-            entries = self.entries[device]
-        run, workspace_bytes = entries
-        stream, index = 0, device.index
+        last, index, run, workspace_bytes = self._last
+        if device is not last:
+            if device not in self.entries:
+                self.load(device)
+            _, index, run, workspace_bytes = self._last = device, device.index, *self.entries[device]
+        stream = 0
         if index is not None:
             if index != _current_gpu():
                 with torch.cuda.device(index):

@@ -49,7 +49,8 @@ class ModelGuard:
         self.model, self.weights = model, weights
         self.constants, self.conditions = VariablesGuard(constants or {}), conditions or {}
         self.libraries = {name: each for name, each in (libraries or {}).items() if each is not UNREAD}
-        self._quick_checks: list[Callable[[Any], Any]] = []
+        self._quick_checks = 0
+        self._known: Callable[..., Any] = lambda model: None  # the weights of a model that is like one that passed
         self.checked: Callable[..., Any] = self._checked  # a quick check takes its place, and falls back on it
 
     def _checked(self, model: Any, *inputs: Any) -> list[Any]:
@@ -62,7 +63,7 @@ class ModelGuard:
 
     def need(self, model: Any, *inputs: Any) -> str:
         """What the kernels need and do not find, or ""."""
-        is_known = not _is_being_traced() and any(check(model) for check in self._quick_checks)
+        is_known = not _is_being_traced() and self._known(model) is not None
         return ("" if is_known else self._miss(model)) or self.unmet(model, inputs)
 
     def unmet(self, model: Any, inputs: Sequence[Any]) -> str:
@@ -79,10 +80,11 @@ class ModelGuard:
         for name, expected in self.libraries.items():
             if found := library_miss(name, expected):
                 return found
-        if not _is_being_traced() and len(self._quick_checks) < MOST_QUICK_CHECKS:
+        if not _is_being_traced() and self._quick_checks < MOST_QUICK_CHECKS:
             check = QuickCheck(self, model)
-            self._quick_checks.append(check.as_test())
-            self.checked = check.in_front_of(self.checked)
+            self._quick_checks += 1
+            self._known = check.in_front_of(self._known, unmet=lambda *_: "")
+            self.checked = check.in_front_of(self.checked, self.unmet)
         return ""
 
 
@@ -97,28 +99,26 @@ class QuickCheck:
         self._tests, self._numbers = ["True"], itertools.count()
         self._scope: dict[str, Any] = {each.__name__: each for each in (at_path, method_of, missed, sys)}
         self._scope |= {"ABSENT": ABSENT, "namespace": globals(), "global_hooks": GLOBAL_HOOKS}
-        self._guard, self._weights = guard, {f".{path}": f"at_path(model, {path!r})" for path in guard.weights}
+        self._weights = {f".{path}": f"at_path(model, {path!r})" for path in guard.weights}
         self._add(guard.model, model, "model", "")
         for name, expected in guard.constants.variables.items():
             self._add(expected, globals().get(name, ABSENT), f"namespace.get({name!r}, ABSENT)")
         for name, expected in guard.libraries.items():
-            if (module := module_of(name)) not in sys.modules:
+            module, path = module_and_path(name)
+            if module not in sys.modules:
                 self._tests.append(f"{module!r} not in sys.modules")
                 continue
-            path, _, last = name.partition(":")[2].rpartition(".")
+            path, _, last = path.rpartition(".")
             owner = at_path(sys.modules[module], path)
             self._add(expected, getattr(owner, last), f"{self._named(owner)}.{last}")
+        self._tests += ["not unmet(model, inputs)"] * bool(guard.conditions)
+        tests, weights = " and ".join(dict.fromkeys(self._tests)), ", ".join(self._weights.values())
+        source = f"lambda model, *inputs: [{weights}] if {tests} else otherwise(model, *inputs)"
+        self._code = compile(source, "<quick check>", "eval")
 
-    def as_test(self) -> Any:
-        return eval(f"lambda model: {' and '.join(dict.fromkeys(self._tests))}", self._scope)
-
-    def in_front_of(self, checked: Callable[..., Any]) -> Any:
-        """A function that does what `checked` does, and calls it only where the expression fails."""
-        conditions = [f"not {self._named(self._guard.unmet)}(model, inputs)"] * bool(self._guard.conditions)
-        tests, weights = " and ".join([*dict.fromkeys(self._tests), *conditions]), ", ".join(self._weights.values())
-        return eval(
-            f"lambda model, *inputs: [{weights}] if {tests} else {self._named(checked)}(model, *inputs)", self._scope
-        )
+    def in_front_of(self, otherwise: Callable[..., Any], unmet: Callable[..., str]) -> Any:
+        """A function of a model and its inputs. It gives the weights, and calls `otherwise` where a test fails."""
+        return eval(self._code, self._scope | {"otherwise": otherwise, "unmet": unmet})
 
     def _add(self, expected: Any, value: Any, source: str, path: str | None = None) -> None:
         """Adds the tests of one guard. `source` gives the value that passed it, which lies at `path` in the model."""
@@ -184,9 +184,39 @@ class QuickCheck:
         return name
 
 
+def shorten_calls(kind: Any) -> None:
+    """Lets a call go straight to forward where nn.Module would do nothing else, and take a microsecond to find that."""
+    call, implementation = torch.nn.Module._wrapped_call_impl, torch.nn.Module._call_impl
+    if kind.__call__ is not call:
+        return
+    base, (before, after, before_backward, after_backward) = torch.nn.Module, GLOBAL_HOOKS
+
+    def shortened(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        members = self.__dict__
+        if (
+            type(self) is not kind
+            or members["_forward_pre_hooks"]
+            or members["_forward_hooks"]
+            or members["_backward_pre_hooks"]
+            or members["_backward_hooks"]
+            or (before or after or before_backward or after_backward)
+            or ("_compiled_call_impl" in members or "_call_impl" in members)
+            or base.__call__ is not call  # as torch.fx patches it
+            or kind._call_impl is not implementation
+        ):
+            return super(kind, self).__call__(*args, **kwargs)
+        return self.forward(*args, **kwargs)
+
+    kind.__call__ = shortened
+
+
+def module_and_path(name: str) -> tuple[str, str]:
+    return module_of(name), name.partition(":")[2]
+
+
 def library_miss(name: str, expected: Any) -> str:
     """Checks a name such as "torch:Tensor.mean". A module that has not been imported cannot have been patched."""
-    module, path = module_of(name), name.partition(":")[2]
+    module, path = module_and_path(name)
     found = missed(expected, at_path(sys.modules[module], path)) if module in sys.modules else ""
     return found and f"{module}.{path}{found}"
 

@@ -52,8 +52,8 @@ MUTANTS = (
     Mutant(
         "Weights are kept from the first call",
         "fma",
-        "    weight = dense(weight,",
-        "    weight = dense(globals().setdefault('kept', weight.clone()),",
+        "    out = uninitialised(",
+        "    weight = globals().setdefault('kept', weight.clone())\n    out = uninitialised(",
     ),
     Mutant(
         "The first result is returned again",

@@ -240,8 +240,11 @@ def with_tangent(model, x):
 )
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_a_submission_refuses_what_would_leave_its_kernels_out(both, cause, call):
+    submission = both.models()[1]
+    for _ in range(4):  # so that it remembers these inputs
+        submission(*both.inputs)
     with pytest.raises(ValueError, match=cause):
-        call(both.models()[1], *both.inputs)
+        call(submission, *both.inputs)
 
 
 @pytest.mark.parametrize("tracer", [torch.jit.trace, lambda model, x: make_fx(model)(x)], ids=["jit", "make_fx"])
