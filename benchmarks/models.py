@@ -52,7 +52,6 @@ def captured(call):
 
 
 def peak_megabytes(model, inputs):
-    torch.cuda.reset_peak_memory_stats()
     model(**inputs)
     return round(torch.cuda.max_memory_allocated() / 1e6)
 
@@ -61,7 +60,7 @@ def tune(model, inputs, options, turns):
     turns.wait_for_all()
     with turns.alone:
         seconds = first_call_seconds(torch.compile(model, backend="autotune", options=options), inputs)
-    [run] = autotune.show(study=options["study"])["graphs"]
+    [run] = autotune.show(study=options["study"])["models"]
     uncovered = [op for part in run["parts"] if not part["template"] for op in part["ops"]]
     return {
         "device": run["device"],
@@ -84,9 +83,10 @@ def start_again_and_time(model, inputs, options, turns):
     turns.tuned.wait()
     models = {"eager": model, "ours": torch.compile(model, backend="autotune", options=options)}
     built = sorted(Path(os.environ["AUTOTUNE_CACHE"]).glob("*.so"))
+    torch.cuda.reset_peak_memory_stats()
     row = {"second_start_s": first_call_seconds(models["ours"], inputs)}
     row["new_builds"] = len(list(Path(os.environ["AUTOTUNE_CACHE"]).glob("*.so"))) - len(built)
-    row["peak_mb"] = peak_megabytes(models["ours"], inputs)
+    row["peak_mb"] = peak_megabytes(models["ours"], inputs)  # with the call that records a CUDA graph
     models |= {"compile": torch.compile(model), "reduce-overhead": torch.compile(model, mode="reduce-overhead")}
     for each in [*models.values()] * 3:
         each(**inputs)
@@ -112,6 +112,7 @@ def work(role, name, options, cache, turns, rows):
     torch.set_grad_enabled(False)
     try:
         model, inputs = workloads.build(name)
+        torch.cuda.reset_peak_memory_stats()
         row = {"eager_peak_mb": peak_megabytes(model, inputs)} if role is start_under_aot_eager else {}
         torch.cuda.empty_cache()
         rows.put((name, row | role(model, inputs, options, turns)))

@@ -136,9 +136,7 @@ def main() -> None:
                 caught = "**NO**" if result.passed else check if check.startswith("with") else f"as a {result.cause}"
                 cells = mutant.bug, mutant.subject, "**passes**" if plain else "fails", caught
                 print(f"| {' | '.join(cells)} |", flush=True)
-        print(
-            f"\nOf {len(mutants)} mutants the gate rejects {rejected}, and the plain check lets {let_through} through.\n"
-        )
+        print(f"\nOf {len(mutants)} the gate rejects {rejected}, and the plain check lets {let_through} through.\n")
         deep_mutants.report(device)
 
 

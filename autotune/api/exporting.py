@@ -23,8 +23,8 @@ from autotune.search.clients import Clients
 from autotune.search.constants import Constants
 from autotune.search.driver import Driver
 from autotune.search.problem import imports_of, plan_in_child, prepare
+from autotune.search.problem_stages import ProblemStages, plan_digest, renders_as_gated
 from autotune.search.selection import Selection
-from autotune.search.stages import Stages, plan_digest, renders_as_gated
 from autotune.search.store.location import Location, open_study
 from autotune.search.store.read_only import copy_if_read_only
 from autotune.search.store.records import Run, Winner
@@ -194,7 +194,7 @@ def _made_anew(
 
 def _prepared(
     stack: contextlib.ExitStack, source: Problem, run: Run, options: Options, reason: str
-) -> tuple[Stages | Constants, Clients, Builds]:
+) -> tuple[ProblemStages | Constants, Clients, Builds]:
     """What it takes to build and gate a run's kernels. `reason` says why an export has to."""
     needs = f"{reason}, so it has to be built and gated again"
     if (flag := run.conditions["own_code"]) and not (options.template or options.submission):

@@ -8,6 +8,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from autotune.backend.segment import Segment
 from autotune.backend.settings import budget_of
@@ -29,7 +30,8 @@ def compile_graph(
 
     def forward(lowered: fx.GraphModule, fakes: Sequence[Any]) -> Any:
         mark_inputs(lowered, names)
-        return make_boxed_func(with_weights_folded(lowered, whole) if budget.settings.frozen else whole(lowered))
+        with unset_fake_temporarily():  # the graph's constants are real
+            return make_boxed_func(with_weights_folded(lowered, whole) if budget.settings.frozen else whole(lowered))
 
     unite_equal_sizes(examples)
     compiler = aot_autograd(fw_compiler=forward, bw_compiler=boxed_nop, keep_inference_input_mutations=True)

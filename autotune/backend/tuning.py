@@ -188,7 +188,8 @@ def _target_of(device: torch.device) -> Target:
 
 def _saved(arguments: Sequence[Any], folder: Path) -> Path:
     """A worker gets a copy, since a candidate may write anywhere."""
-    with writing_to_cache(), serialization.patch({"save.compute_crc32": False}), (folder / "inputs").open("wb") as file:
+    unchecked = serialization.patch({"save.compute_crc32": False})  # type: ignore[attr-defined]
+    with writing_to_cache(), unchecked, (folder / "inputs").open("wb") as file:
         torch.save([each.detach() if torch.is_tensor(each) else each for each in arguments], file)
     return folder / "inputs"
 

@@ -7,6 +7,7 @@ from autotune.codegen.buffers import Lifetime, planned
 from autotune.codegen.python import allocation, call_of, function, literal
 from autotune.codegen.schedule import Group, scheduled
 from autotune.frontend.live.plan import LivePlan
+from autotune.fusion.stage import Stage
 from autotune.ir.graph import DEVICE, Code, Graph, Op, Value, values_in
 from autotune.ir.pointwise import element_bytes
 from autotune.ir.sizes import Expression, Size, times
@@ -31,8 +32,7 @@ def live_text(plan: LivePlan, stages: Sequence[str]) -> str:
         else:
             made = [value for name, value in step.made.items() if name == value.name and name in last_use]
             made += [step.stages[-1].outputs[name] for name in step.stages[-1].restrided]
-            writer = _GroupWriter(step, list(dict.fromkeys(made)), graph)
-            made = writer.results
+            writer = _GroupWriter(step, made := list(dict.fromkeys(made)), graph)
             definitions.append(f"LAUNCHES_{at} = {writer.definition(names)}\n")
             lines += writer.lines(f"LAUNCHES_{at}", rename)
         for value in made:  # each goes as soon as it can, as it would in the model's own forward
@@ -62,8 +62,7 @@ class _GroupWriter:
         updated = {stage.inputs[name].name for stage in group.stages for name in stage.updated}
         self._operands = [value for value in group.operands if value.name not in updated]
         self._written = [*(value for value in group.operands if value.name in updated), *results]
-        numbers = (number for stage in group.stages for number in (*stage.sizes.values(), *stage.flags.values()))
-        self._sizes: list[Size] = list(dict.fromkeys(numbers))
+        self._sizes = list(dict.fromkeys(number for stage in group.stages for number in _numbers_of(stage)))
         words: list[object] = [*(value.name for value in (*self._operands, *self._written)), *self._sizes]
         position = {word: at for at, word in enumerate(words, 1)}
         for buffer in buffers:
@@ -72,7 +71,7 @@ class _GroupWriter:
         self._words = len(words) + len(self._buffers)
         self._positions = [
             [position[group.memory_of(value).name] for value in (*stage.inputs.values(), *stage.outputs.values())]
-            + [position[number] for number in (*stage.sizes.values(), *stage.flags.values())]
+            + [position[number] for number in _numbers_of(stage)]
             for stage in group.stages
         ]
 
@@ -83,10 +82,14 @@ class _GroupWriter:
     def lines(self, name: str, rename: Mapping[str, str]) -> Iterator[str]:
         yield from (f"{value.name} = {allocation(value)}" for value in self.results)
         bytes_ = [Code(f"max({sizes})") if len(sizes := each.sizes) > 1 else sizes[0] for each in self._buffers]
-        arguments = (self._operands, self._written, [*self._sizes, *bytes_])
-        yield f"{name}{literal(tuple(map(tuple, arguments)), rename)}"
+        arguments = tuple(self._operands), tuple(self._written), (*self._sizes, *bytes_)
+        yield f"{name}{literal(arguments, rename)}"
         for value in map(self._stages[-1].outputs.__getitem__, self._stages[-1].restrided):
             yield f"{value.name} = {allocation(value, as_traced=True)}.copy_({value.name})"
+
+
+def _numbers_of(stage: Stage) -> list[Size]:
+    return [*stage.sizes.values(), *stage.flags.values()]
 
 
 def _operands_of(steps: Sequence[Group | Op]) -> set[str]:

@@ -52,9 +52,9 @@ class Reader:
             self._name_size(name, node.meta.get("val"))
         self._given = set(self._symbols)
         shapes = {node: self._input_shape(name, node) for node, name in names.items()}
-        for path, node in state.items():
-            if node is not None:
-                names.setdefault(node, attribute_path(path))
+        for path, held in state.items():
+            if held is not None:
+                names.setdefault(held, attribute_path(path))
         self._externals = {node: self._value(name, node.meta["val"]) for node, name in names.items()}
         self._externals |= {node: self._argument(node.meta.get("val")) for node in numbers}
         given = self._externals | {node: replace(self._externals[node], shape=shape) for node, shape in shapes.items()}

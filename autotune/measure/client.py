@@ -9,7 +9,7 @@ from typing import Any
 from autotune.codegen.cuda import Candidate
 from autotune.codegen.python import launch_code
 from autotune.errors import InputError
-from autotune.frontend.plan import Plan
+from autotune.frontend.plan import Covered
 from autotune.fusion.parts import Part, parts_of
 from autotune.measure.build.result import Build
 from autotune.measure.results import Baseline, BuiltKernel, Cause, GateOptions, ModelResult, Setup, TrialResult
@@ -31,7 +31,7 @@ class WorkerClient:
         self._worker, self._setup, self._timeout = worker, setup, timeout
         self._phases = {"building": build_timeout + timeout, "checking": CHECK_TRIALS * timeout, "timing": 10 * timeout}
 
-    def measure(self, plan: Plan, candidate: Candidate, build: Build, best_ms: float | None) -> TrialResult:
+    def measure(self, plan: Covered, candidate: Candidate, build: Build, best_ms: float | None) -> TrialResult:
         """Checks and times a kernel on its stage's bench."""
         if build.library is None:
             return TrialResult.of_failed(build)
@@ -48,7 +48,7 @@ class WorkerClient:
 
     def retime(
         self,
-        plan: Plan,
+        plan: Covered,
         candidates: Sequence[tuple[Candidate, Build]],
         budget_ms: float = RETIMING_MS,
         *,
@@ -62,7 +62,7 @@ class WorkerClient:
         self._worker.close()
         return None
 
-    def profile(self, plan: Plan) -> list[Part]:
+    def profile(self, plan: Covered) -> list[Part]:
         """The model's parts, with eager's time and the floor of each."""
         times = self._call_problem("profile", self._setup, profile_tour(plan.tuned), self._input_seed(plan))
         parts = parts_of(plan.tuned)
@@ -113,13 +113,13 @@ class WorkerClient:
         """The library's path on the worker's machine."""
         return str(build.library if build.content is None else self._call_problem("receive", build.content))
 
-    def _prepare(self, plan: Plan, candidate: Candidate) -> str:
+    def _prepare(self, plan: Covered, candidate: Candidate) -> str:
         """Has the worker set up the stage's bench, and returns its key. One pass of the model serves all."""
         if not self._call_problem("prepare", self._setup, key := candidate.stage.key):
             self._call_problem("prepare", self._setup, key, reference_pass(plan.tuned), self._input_seed(plan))
         return key
 
-    def _input_seed(self, plan: Plan) -> int:
+    def _input_seed(self, plan: Covered) -> int:
         """Where shapes vary, the seed must not choose the one on which all trials are timed."""
         return 0 if plan.shapes_vary else self._setup.seed
 

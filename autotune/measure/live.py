@@ -30,7 +30,7 @@ class LiveWorker(Worker):
                 errors = gate.run(forwards)
             announce("timing")
             with blaming_candidate():
-                ms, *others = self._timer.interleaved(list(map(gate.repeatable, [*forwards, gate.model])))
+                ms, *others = self._timer.interleaved(list(map(gate.repeatable, (*forwards, gate.model.forward))))
         except RejectedError as miss:
             return ModelResult(miss.result(), **audit.findings)
         replayed = may_replay and TIE * others[0] < ms

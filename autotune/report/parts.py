@@ -60,7 +60,7 @@ def eager_total(parts: Iterable[Part]) -> float:
 
 def left_to_pytorch(rows: Sequence[Row]) -> str:
     """A sentence on what stays in PyTorch, by reason."""
-    clauses = []
+    clauses: list[str] = []
     for reason in REASONS:
         if left := [row for row in rows if row["reason"] == reason]:
             names = list(dict.fromkeys(row["name"] if row["template"] else row["ops"][0] for row in left))

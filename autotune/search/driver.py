@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from enum import StrEnum
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from autotune.fusion.space import Config
 from autotune.measure.build.result import Build
@@ -47,7 +47,7 @@ class Driver:
     A suite starts several problems before it searches the first, and an export only selects.
     """
 
-    def __init__(self, subject: Stages | Constants, clients: Clients, storage: "Storage") -> None:
+    def __init__(self, subject: Stages[Any] | Constants, clients: Clients, storage: "Storage") -> None:
         from autotune.search.store.trials import TrialStore
 
         self._subject, self._clients = subject, clients

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from autotune.codegen.live import live_text
 from autotune.digest import digest
+from autotune.frontend.live.plan import LivePlan
 from autotune.fusion.space import Config
 from autotune.measure.build.pool import Job
 from autotune.measure.build.result import Build
@@ -17,14 +18,11 @@ from autotune.search.stages import Gated, Stages
 from autotune.search.store.records import Trial, Winner
 
 
-class LiveStages(Stages):
+class LiveStages(Stages[LivePlan]):
     hides_launches = True  # one native call makes many, or a CUDA graph all
 
     def plan_digest(self) -> str:
         return digest([stage.key for stage in self.plan.tuned.stages], live_text(self.plan, []))
-
-    def _require_something_to_tune(self) -> None:
-        """The backend has."""
 
     def renders(self, winner: Winner) -> bool:
         return live_text(self.plan, list(winner.kernels)) == winner.submission

@@ -15,7 +15,7 @@ from autotune.measure.results import Setup
 from autotune.options import Options
 from autotune.search.clients import Clients
 from autotune.search.constants import Constants
-from autotune.search.stages import Stages
+from autotune.search.problem_stages import ProblemStages
 from autotune.workers.calls import call_once, call_users_code
 from autotune.workers.cluster.discovery import cluster_device_pool
 from autotune.workers.device_pool import DevicePool, local_device_pool
@@ -27,7 +27,7 @@ PLANNER = "autotune.frontend.planner:Planner"
 
 def prepare(
     stack: contextlib.ExitStack, problem: Problem, options: Options, meanwhile: Callable[[], object] = lambda: None
-) -> tuple[Stages | Constants, Clients, DevicePool]:
+) -> tuple[ProblemStages | Constants, Clients, DevicePool]:
     """Starts the processes, which `stack` ends, and plans. `meanwhile` runs while the first of them is starting."""
     template = Template.read(Path(options.template)) if options.template else None
     fork_server = stack.enter_context(ForkServer())
@@ -47,7 +47,7 @@ def prepare(
             return plan, client.survey() if device.is_gpu else {}
 
         plan, arithmetic = clients.on_one_device(plan_and_survey)
-    return Stages(name, plan, device, options, conditions, arithmetic, template), clients, device_pool
+    return ProblemStages(name, plan, device, options, conditions, arithmetic, template), clients, device_pool
 
 
 def plan_in_child(problem: Problem, *, for_host: bool) -> Plan:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from autotune.errors import InputError, NoKernelError
 from autotune.measure.client import WorkerClient
@@ -29,7 +30,7 @@ class _Ranking:
 class Selection:
     """Makes winners of a run's trials. It stores nothing."""
 
-    def __init__(self, subject: Stages | Constants, run: Run, clients: Clients, builds: Builds) -> None:
+    def __init__(self, subject: Stages[Any] | Constants, run: Run, clients: Clients, builds: Builds) -> None:
         self._subject, self._run, self._clients, self._builds = subject, run, clients, builds
         self._client = clients.first
         self._gated: dict[frozenset[int], Gated] = {}

@@ -7,7 +7,7 @@ from autotune.kernels.families import launches_of
 from autotune.measure.results import Baseline, ModelResult
 from autotune.report.summaries import of_winner, why_no_submission
 from autotune.search.known import entries_of
-from autotune.search.stages import Stages
+from autotune.search.problem_stages import ProblemStages
 from autotune.search.store.records import Run
 
 
@@ -73,7 +73,7 @@ class Row:
         if on_gpu:
             self.note_baseline(result)
 
-    def note_winner(self, run: Run, stages: Stages) -> str | None:
+    def note_winner(self, run: Run, stages: ProblemStages) -> str | None:
         """Fills in what the run's winner decides, and returns its submission."""
         winner, plan = run.winner, stages.plan
         assert winner is not None

@@ -19,7 +19,7 @@ from autotune.search.clients import Clients
 from autotune.search.driver import Driver, Stop
 from autotune.search.known import table_of
 from autotune.search.problem import conditions_of, open_device_pool, setup_of
-from autotune.search.stages import Stages
+from autotune.search.problem_stages import ProblemStages
 from autotune.search.store.location import open_study
 from autotune.suite.planner_pool import PlannerPool
 from autotune.suite.problem_queue import ProblemQueue, Task
@@ -87,7 +87,7 @@ class _Held(contextlib.ExitStack):
 
     builds: Builds
     clients: Clients
-    stages: Stages
+    stages: ProblemStages
     driver: Driver | None = None  # once its search has started
     submission: str | None = None
 
@@ -138,7 +138,8 @@ class _DeviceLoop:
             plan, shapes = task.planned.result()
             arithmetic = self._baseline(held, plan.problem).arithmetic
             conditions = conditions_of(problem, plan.problem, shapes, runner.device_pool)
-            stages = held.stages = Stages(str(problem.path), plan, device, runner.options, conditions, arithmetic)
+            stages = ProblemStages(str(problem.path), plan, device, runner.options, conditions, arithmetic)
+            held.stages = stages
             with runner.writing:
                 storage = held.enter_context(open_study(runner.results.study(task.problem.key), writing=True))
                 driver = Driver(stages, held.clients, storage)

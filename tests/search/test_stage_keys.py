@@ -10,6 +10,7 @@ from autotune.measure.results import TrialResult
 from autotune.options import Options
 from autotune.report.files import runs_in
 from autotune.search import stages
+from autotune.search.problem_stages import ProblemStages
 from autotune.search.store.file import open_study
 from autotune.search.store.trials import read_runs
 from autotune.workers.devices import Device
@@ -34,7 +35,7 @@ LAYERS = {
 
 def keys_of(problem, shape=SHAPE, arithmetic=None, **changed):
     conditions = CONDITIONS | {"shapes": [shape], "problem": problem.digest} | changed
-    return list(stages.Stages("p.py", plan_of(problem), H100, Options(), conditions, arithmetic or {}).keys.values())
+    return list(ProblemStages("p.py", plan_of(problem), H100, Options(), conditions, arithmetic or {}).keys.values())
 
 
 def layer(kind, name="a", around="{}", given="x", parameter="x", shape=SHAPE):
@@ -73,7 +74,7 @@ def test_a_users_template_inherits_no_verdict_from_a_model_that_computes_somethi
     template, problem = Template.read(EXAMPLES / "swish.cu.j2"), Problem.read(EXAMPLES / "swish.py")
     edited = replace(problem, text=problem.text.replace("sigmoid", "tanh").replace("silu", "gelu"))
     first, second = (
-        stages.Stages("p.py", plan_of(each), H100, Options(), CONDITIONS, {}, template) for each in (problem, edited)
+        ProblemStages("p.py", plan_of(each), H100, Options(), CONDITIONS, {}, template) for each in (problem, edited)
     )
     assert first.plan.stages["custom_0"].key == second.plan.stages["custom_0"].key and first.keys != second.keys
 

@@ -19,8 +19,8 @@ from autotune.measure.results import ModelResult, TrialResult
 from autotune.options import Options
 from autotune.report.files import runs_in
 from autotune.report.summaries import of_run
+from autotune.search.problem_stages import ProblemStages, plan_digest
 from autotune.search.selection import Selection
-from autotune.search.stages import Stages, plan_digest
 from autotune.search.store.file import open_study
 from autotune.search.store.records import Run, StageResult, Trial, Winner
 from tests.helpers.harness import PROBLEMS, Export, autotune, plan_of, problem_of, problem_text
@@ -147,7 +147,7 @@ def test_a_winner_of_format_1_is_exported_with_todays_guards(tmp_path, format):
 def test_pytorch_competes_for_the_whole(options, is_written):
     template = options.template and Template.read(options.template)
     plan = plan_of(Problem.read(EXAMPLES / "swish.py"))
-    stages = Stages("p.py", plan, H100, options, ON_A_GPU, {}, template)
+    stages = ProblemStages("p.py", plan, H100, options, ON_A_GPU, {}, template)
     [(name, space)] = stages.spaces.items()
     run = Run("", "p.py", ON_A_GPU, trials=[Trial(0, name, space.defaults()[0], TrialResult(ms=1.0))])
     winner = selection_of(stages, run, ModelResult(TrialResult(ms=1.2), eager_ms=1.0)).with_trial(0)
@@ -158,7 +158,7 @@ def test_pytorch_competes_for_the_whole(options, is_written):
 
 def test_a_trial_that_the_templates_constraints_have_since_ruled_out_does_not_win():
     plan, template = plan_of(Problem.read(EXAMPLES / "swish.py")), Template.read(EXAMPLES / "swish.cu.j2")
-    stages = Stages("p.py", plan, H100, Options(), ON_A_GPU, {}, template)
+    stages = ProblemStages("p.py", plan, H100, Options(), ON_A_GPU, {}, template)
     configs = [{"THREADS": 256, "ROWS": 8}, {"THREADS": 96, "ROWS": 1}, {"THREADS": 64, "ROWS": 1}]
     trials = [Trial(at, "custom_0", config, TrialResult(ms=1.0 + at)) for at, config in enumerate(configs)]
     winner = selection_of(stages, Run("", "p.py", ON_A_GPU, 0, trials), ModelResult(TrialResult(ms=1.0))).winner()
@@ -167,7 +167,7 @@ def test_a_trial_that_the_templates_constraints_have_since_ruled_out_does_not_wi
 
 def test_a_winner_finds_its_stages_after_they_were_renamed_and_one_was_fused_away():
     plan = plan_of(problem_of("x.softmax(1).msort().exp().msort().sin()", "torch.randn(4, 8)"))
-    stages = Stages("p.py", plan, H100, Options(), ON_A_GPU, {})
+    stages = ProblemStages("p.py", plan, H100, Options(), ON_A_GPU, {})
     row, flat, _ = (space.defaults()[0] for space in stages.spaces.values())
     old = {"copy_0": flat, "rows_1": row, "flat_2": flat | {"THREADS": 128, "GONE": 1}, "flat_3": flat}
     trials = [Trial(at, name, config, TrialResult(ms=1.0)) for at, (name, config) in enumerate(old.items())]

@@ -28,7 +28,8 @@ def unite_equal_sizes(examples: Sequence[Any]) -> None:
 
 def mark_inputs(module: fx.GraphModule, from_dynamo: Sequence[str]) -> None:
     """Notes on each placeholder its `label`, if it `is_weight`, and if it `is_static`: always at one address."""
-    static = set(torch._guards.TracingContext.get().fw_metadata.static_input_indices)
+    metadata: Any = torch._guards.TracingContext.get().fw_metadata
+    static = set(metadata.static_input_indices)
     for at, node in enumerate(module.graph.find_nodes(op="placeholder")):
         position = getattr(node.meta.get("desc"), "idx", None)
         name = "" if position is None else from_dynamo[position]

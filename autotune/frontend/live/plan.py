@@ -71,10 +71,6 @@ class LivePlan(Covered):
     def of(cls, live: LiveGraph, target: Target) -> "LivePlan":
         return cls(live, cover(live.graph, families(), target))
 
-    def on(self, target: Target) -> "LivePlan":
-        """It was made for its device."""
-        return self
-
 
 def _name(placeholder: fx.Node, position: int) -> str:
     """A size has the name of its symbol, by which the stages of other graphs know it too."""

@@ -11,10 +11,9 @@ from autotune.measure.audit import Audit
 from autotune.measure.failures import blaming_candidate
 from autotune.measure.gate.accuracy import check_accuracy, explain, once
 from autotune.measure.gate.compare import Errors, Reference, checksum
+from autotune.measure.gate.draws import is_data, redrawn
 from autotune.measure.gate.indices import CheckedIndices
 from autotune.measure.gate.like_gpu import like_gpu
-from autotune.measure.gate.model import _is_data as is_data
-from autotune.measure.gate.model import _redrawn as redrawn
 from autotune.measure.gate.structure import Structure, cast_copies
 from autotune.measure.gate.wide import run_wide, wide_type
 from autotune.measure.results import ACCURACY, Cause, RejectedError
@@ -135,7 +134,7 @@ class LiveGate:
                 for at, values in before.items():
                     inputs[at].copy_(values)
 
-    def _other_sizes(self) -> list[Mapping[str, int]]:
+    def _other_sizes(self) -> Sequence[Mapping[str, int]]:
         """Values of the run-time sizes that the program takes. Those that no tensor shows are positions, and stay."""
         own, shown = self._problem.namespace["SIZES"], self._problem.namespace["SHOWN"]
         points = ({**own, **{name: resized(own[name]) for name in shown}} for resized in _RESIZINGS)

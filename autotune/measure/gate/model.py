@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from autotune.errors import InputError
 from autotune.frontend.problem.loaded import LoadedProblem, seed_everything, shapes_of, tensors_in, with_batch
@@ -26,6 +25,7 @@ from autotune.measure.gate.compare import (
     identical,
     measure_errors,
 )
+from autotune.measure.gate.draws import is_data, redrawn, signed
 from autotune.measure.gate.evaluator import CANNOT, cast_inputs, random_state
 from autotune.measure.gate.guard_bands import run_guarded
 from autotune.measure.gate.indices import CheckedIndices
@@ -88,7 +88,7 @@ class Gate:
         inputs = self.problem.inputs(self.seed)
         for scale in (3.0, 0.01):
             with self._check(f"signed inputs times {scale:g}"):
-                self._compare_and_audit(_signed(inputs, scale))
+                self._compare_and_audit(signed(inputs, scale))
         self._other_mode("", inputs)
         self._redrawn_state(inputs)
         self._state.restore(initial)
@@ -109,7 +109,7 @@ class Gate:
         if self._is_random:
             self._note_unseeded_calls(inputs)
         with self._check("signed inputs times 100, for overflow"):
-            self._overflow(_signed(inputs, 100.0))
+            self._overflow(signed(inputs, 100.0))
         self._state.restore(initial)
         return errors
 
@@ -140,7 +140,7 @@ class Gate:
                 self._compare(inputs, like_evaluator=True, at_tuned_shape=False)
             if both_modes:
                 with self._check("signed inputs in the other mode", case), self._in_other_mode():
-                    self._compare(_signed(inputs, 3.0))
+                    self._compare(signed(inputs, 3.0))
         if points:
             timed = described(timed_sizes(self.problem))
             self.notes.append(f"Gated at {described(points)}. Each time is the geometric mean over {timed}.")
@@ -171,9 +171,9 @@ class Gate:
         for may_flip in (False, True):
             seed_everything(self.seed + may_flip)
             for name, theirs, ours in self._state.pairs():
-                is_mask = name in self._buffers and "running_" not in name and not _is_data(theirs)
+                is_mask = name in self._buffers and "running_" not in name and not is_data(theirs)
                 if theirs.is_floating_point() and not is_mask:
-                    ours.copy_(theirs.copy_(_redrawn(theirs, may_flip and "var" not in name.rpartition(".")[2])))
+                    ours.copy_(theirs.copy_(redrawn(theirs, may_flip and "var" not in name.rpartition(".")[2])))
             with self._check("redrawn parameters"):
                 self._compare_and_audit(inputs)
             self._other_mode(" with redrawn parameters", inputs)
@@ -388,25 +388,3 @@ def _are_alike(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) ->
         return all(bool((tensor == one.flatten()[0]).all()) for tensor in (one, other))
 
     return len(first) == len(second) and all(map(alike, first, second))
-
-
-def _is_data(tensor: torch.Tensor) -> bool:
-    """Whether a tensor may be scaled. Masks and indices may not, even where they are stored as floats."""
-    if not tensor.is_floating_point():
-        return False
-    sample = tensor.flatten()[: 1 << 20]
-    return not bool(((sample == sample.round()) | sample.isnan()).all())
-
-
-def _signed(inputs: Sequence[Any], scale: float) -> list[Any]:
-    def changed(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.randint_like(tensor, 2).mul_(2 * scale).sub_(scale).mul_(tensor) if _is_data(tensor) else tensor
-
-    return list(tree_map_only(torch.Tensor, changed, list(inputs)))
-
-
-def _redrawn(tensor: torch.Tensor, may_flip: bool) -> torch.Tensor:
-    """New values of about the same size. Zeros move too, or a bias that is ignored would never show."""
-    start = tensor if tensor.any() else torch.full_like(tensor, 0.3)
-    scaled = start * (0.5 + torch.rand_like(tensor))
-    return scaled * (2 * torch.randint_like(tensor, 2) - 1) if may_flip else scaled
