@@ -28,13 +28,14 @@ class _Pool:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self._graphs = weakref.WeakSet[torch.cuda.CUDAGraph]()
-        self._stream = torch.cuda.Stream(priority=-1)  # torch reuses streams, and few programs take these
 
     def record(self, forward: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
         graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
+        if other is None:  # cuBLAS should have no workspace for it yet, so that it takes one from this pool
+            self._stream = torch.cuda.Stream(priority=-1)  # torch reuses streams, and few programs take these
         self._free_workspaces()
         with torch.cuda.stream(self._stream):
-            graph.capture_begin(other and other.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(other.pool() if other else None, capture_error_mode="thread_local")
             try:
                 results = forward(*arguments)
             finally:
