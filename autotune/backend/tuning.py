@@ -134,7 +134,7 @@ class _Search:
             caps |= dict.fromkeys(inherited, min(self._settings.trials, TRIALS_AT_A_NEW_SIZE))
         total = None if self._settings.timeout < math.inf else sum(caps.values())
         further = deadline - RESERVE * (deadline - time.monotonic()) if total is None else math.inf
-        say(console(stderr=True), f"autotune: tuning {len(caps)} stages of {subject.name}")
+        say(console(stderr=True), f"autotune: tuning {subject.name}, in {len(caps)} stage{'s' * (len(caps) > 1)}")
         try:
             with live_progress(total) as show:
                 builds.start(subject.launcher_job())
