@@ -91,7 +91,8 @@ class _Search:
     ) -> None:
         self._plan, self._pool, self._settings, self._watch = plan, pool, settings, watch
         self._options = Options(gate=settings.gate, tf32=products_use_tf32())
-        self._setup = setup_of(replace(problem, tf32=self._options.tf32), pool.device, self._options)
+        setup = setup_of(replace(problem, tf32=self._options.tf32), pool.device, self._options)
+        self._setup = replace(setup, in_series=pool.device.is_gpu)
         self._clients = Clients(pool.workers, self._setup, self._options)
 
     def run(self, storage: Storage, deadline: float) -> tuple[Ready, bool]:

@@ -16,6 +16,7 @@ from autotune.ir.loops.index import SECTOR, Index, Place, flattened, unflattened
 from autotune.ir.loops.layouts import permuted
 from autotune.ir.loops.lazy import Lazy, Point, Shape, in_memory
 from autotune.ir.loops.lowering import deep_recursion, lower
+from autotune.ir.loops.passes import Access, Pass, Writer
 from autotune.ir.loops.scalars import Loop, Scalar, UnfusableError, needed_for, stored_as
 from autotune.ir.pointwise import FLOATS, STORAGE_TYPES, computed_type, expression
 from autotune.ir.sizes import known_factor, times
@@ -73,6 +74,20 @@ class Chain:
         streamed = {writer.field(tensor): STORAGE_TYPES[tensor.dtype or ""] for tensor in loads.values()}
         lines = writer.lines(scalar for scalar in scalars if scalar not in loads)
         return Function(tuple(lines), writer.name(last), str(STORAGE_TYPES[last.dtype or ""]), streamed)
+
+    def sweep(self, writer: Writer, coordinates: Coordinates, outer: str) -> tuple[Pass, tuple[Access, ...]]:
+        """An epilogue over packs, with its store, and those of its loads that do not depend on the `outer` coordinate.
+
+        It gets the source, already rounded, as `value[e]`.
+        """
+        loop, place = Loop(), self.place(coordinates)
+        assert self.source and place
+        scalar = loop.scalar("float(value[e])", "float32")
+        scalar.fits = frozenset([self.source.dtype or ""])
+        given = {self.source.name: Lazy(self.source.shape, "float32", lambda point: scalar)}
+        last = stored_as(self._element(self._lowered(given), coordinates, loop), self.result.dtype)
+        sweep, places = writer.elementwise([(place, last)]), (each.place for each in needed_for([last]) if each.place)
+        return sweep, tuple(load for load, at in zip(sweep.loads, places, strict=True) if outer not in at.variables)
 
     def place(self, coordinates: Coordinates) -> Place | None:
         """Where an epilogue stores its element, or where a prologue of views alone finds it."""

@@ -111,13 +111,16 @@ def _batch_norm(build: _Builder, node: Any, order: Order) -> fx.Node | None:
 
 
 def _convolution(build: _Builder, node: Any, order: Order) -> fx.Node | None:
-    """With the channels innermost, one of 1 x 1 is a linear layer. In float32 the two would round differently."""
-    x, weight, bias, stride, padding, _, groups = arguments_of(node).values()
-    is_product = list(weight.meta["val"].shape[2:]) == [1, 1] and groups == 1 and not any(padding)
-    if not is_product or set(stride) != {1} or list(order) != [0, 2, 3, 1] or node.meta["val"].element_size() > 2:
+    """With the channels innermost, it is a matrix product. In float32 the two would round differently."""
+    x, weight, bias, stride, padding, dilation, groups = arguments_of(node).values()
+    if groups != 1 or list(order) != [0, 2, 3, 1] or node.meta["val"].element_size() > 2:
         return None
-    operands = build.permuted(x, order), build.view(aten.flatten.using_ints, weight, 1), bias
-    return build.call(aten.linear.default, operands, node.meta["val"].permute(order))
+    if list(weight.meta["val"].shape[2:]) == [1, 1] and not any(padding) and set(stride) == {1}:
+        operands = build.permuted(x, order), build.view(aten.flatten.using_ints, weight, 1), bias
+        return build.call(aten.linear.default, operands, node.meta["val"].permute(order))
+    x, weight = (build.permuted_back(build.permuted(each, order), order) for each in (x, weight))
+    arguments = x, weight, bias, stride, padding, dilation, groups
+    return build.permuted(build.call(node.target, arguments, node.meta["val"]), order)
 
 
 def _reads_no_view(node: fx.Node) -> bool:

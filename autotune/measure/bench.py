@@ -1,7 +1,6 @@
 """The test bench of one stage: given its operands, it checks each kernel against PyTorch and then times it."""
 
 import ctypes
-import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +13,7 @@ from autotune import runtime
 from autotune.measure.failures import blaming_candidate
 from autotune.measure.gate.compare import checksum
 from autotune.measure.results import BuiltKernel, RejectedError, TrialResult
+from autotune.measure.series import works_of
 from autotune.measure.stage_check import StageCheck, scratch
 from autotune.measure.stage_reference import StageReference
 from autotune.measure.timing import Timer, Work, each_over_range, over_range
@@ -35,8 +35,10 @@ def load(kernel: BuiltKernel, device: torch.device) -> tuple[Callable[..., Any],
 class Bench:
     """A stage with one set of operands, which it never writes to."""
 
-    def __init__(self, stage: StageReference, operands: Sequence[Any], device: torch.device, gate: str) -> None:
-        self._operands, self._updated, self._device = operands, stage.updated, device
+    def __init__(
+        self, stage: StageReference, operands: Sequence[Any], device: torch.device, gate: str, in_series: bool = False
+    ) -> None:
+        self._operands, self._updated, self._device, self._in_series = operands, stage.updated, device, in_series
         self._eager: Callable[..., list[torch.Tensor]] = define(stage.code)["reference"]
         self._check = StageCheck(self._eager, operands, stage.updated, device, gate)
         self._checksum = checksum((operands, self._check.outputs))
@@ -46,7 +48,8 @@ class Bench:
         with blaming_candidate():
             run, library = load(kernel, self._device)
             errors, copies = self._check.run(run)
-            ms = timer.trial(lambda: run(*copies.arguments), best_ms)
+            [work] = works_of([run], copies.arguments, self._updated, self._in_series)
+            ms = timer.trial(work, best_ms)
         shared_bytes, occupancy = ctypes.c_int64(0), ctypes.c_int64(0)
         library.usage(ctypes.byref(shared_bytes), ctypes.byref(occupancy))
         return TrialResult(
@@ -57,7 +60,7 @@ class Bench:
         """A call of each kernel, and last of PyTorch, to be timed side by side."""
         operands = scratch(self._operands, self._updated)
         functions = [*(load(kernel, self._device)[0] for kernel in kernels), self._eager]
-        return [functools.partial(function, *operands) for function in functions]
+        return works_of(functions, operands, self._updated, self._in_series)
 
     def is_intact(self) -> bool:
         """Whether its tensors are as they were: a wild write can land beyond the guard bands."""

@@ -51,12 +51,10 @@ class WorkerClient:
         plan: Covered,
         candidates: Sequence[tuple[Candidate, Build]],
         budget_ms: float = RETIMING_MS,
-        *,
-        crowded: bool = False,
     ) -> list[float] | None:
         """Fresh, interleaved times of candidates for one stage, and last of PyTorch. None if one of them failed."""
         kernels = [self.kernel(*each) for each in candidates]
-        times = self._call("retime", self._setup, self._prepare(plan, candidates[0][0]), kernels, budget_ms, crowded)
+        times = self._call("retime", self._setup, self._prepare(plan, candidates[0][0]), kernels, budget_ms)
         if isinstance(times, list):
             return times
         self._worker.close()

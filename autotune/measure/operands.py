@@ -25,8 +25,10 @@ def room_on(device: torch.device) -> float:
 class OperandStore:
     """Holds operands on the device as far as `room` goes, and the rest on the host until their bench needs them."""
 
-    def __init__(self, source: ReferencePass, device: torch.device, room: float, gate: str = EVALUATOR) -> None:
-        self._gate = gate
+    def __init__(
+        self, source: ReferencePass, device: torch.device, room: float, gate: str = EVALUATOR, in_series: bool = False
+    ) -> None:
+        self._how = gate, in_series
         self._source, self._device, self._room, self._held_bytes = source, device, room, 0
         self._operands: dict[str, dict[str, _Operands]] = {key: {} for key in source.stages}  # and then by sizes
         self._arithmetic: dict[str, Arithmetic] = {}  # by sizes
@@ -55,7 +57,7 @@ class OperandStore:
                 if (operands := kept.on_device()) is None:
                     return None
                 with as_declared(self._arithmetic[sizes]):
-                    benches[sizes] = Bench(self._source.stages[key], operands, self._device, self._gate)
+                    benches[sizes] = Bench(self._source.stages[key], operands, self._device, *self._how)
             self._benches[key] = RangeBench(benches)
         return self._benches.get(key)
 

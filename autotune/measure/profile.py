@@ -1,6 +1,5 @@
 """Where eager's time goes: each part by itself, on the values that the model hands it."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +9,15 @@ from autotune.frontend.problem.loaded import tensors_in
 from autotune.measure.arithmetic import Probe
 from autotune.measure.bench import define
 from autotune.measure.interception import Interception
+from autotune.measure.series import works_of
 from autotune.measure.stage_check import scratch
 from autotune.measure.timing import Timer
 from autotune.measure.tour import Tour
 
 
-def profile(tour: Tour, model: torch.nn.Module, inputs: Sequence[Any], timer: Timer) -> dict[str, tuple[float, float]]:
+def profile(
+    tour: Tour, model: torch.nn.Module, inputs: Sequence[Any], timer: Timer, in_series: bool = False
+) -> dict[str, tuple[float, float]]:
     """Eager's time and the floor of each part, by its name. On the host the floor is 0."""
     times = {}
 
@@ -24,7 +26,7 @@ def profile(tour: Tour, model: torch.nn.Module, inputs: Sequence[Any], timer: Ti
         eager, updated = define(visit.reference.code)["reference"], visit.reference.updated
         with Interception(probe.run):
             written = _bytes(eager(*scratch(operands, updated)))
-        ms, floor_ms = timer.glance(functools.partial(eager, *scratch(operands, updated))), 0.0
+        ms, floor_ms = timer.glance(*works_of([eager], scratch(operands, updated), updated, in_series)), 0.0
         if timer.device.type == "cuda":
             # A look-up reads only some of its table, which shows in a floor above eager's time.
             floors = (

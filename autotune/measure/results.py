@@ -39,6 +39,7 @@ class Setup:
     helpers: Mapping[str, str] = field(default_factory=dict)  # the modules beside the problem, for another machine
     crowded: bool = False  # whether other problems' builds keep the CPU busy throughout
     gate: str = EVALUATOR
+    in_series: bool = False  # whether stages are timed as they run in a live model: back to back
 
 
 class BuiltKernel(NamedTuple):

@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 
 from autotune.measure.results import STRAGGLER_MS, is_hopeless
+from autotune.measure.series import Series
 
 FLUSH_BYTES = 256 << 20
 # The launch hides behind the flush. While compilers crowd the CPU, it needs a longer one to hide behind.
@@ -30,7 +31,9 @@ class Timer:
         first = self._median([self._sample(work, CROWDED_FLUSHES)])
         if not self._on_gpu or (best_ms is not None and is_hopeless(first, best_ms)):
             return first
-        return self._median([self._sample(work, CROWDED_FLUSHES) for _ in range(_rounds(15 / (first + 0.2), 5, 60))])
+        return self._median(
+            [self._sample(work, CROWDED_FLUSHES) for _ in range(_rounds(15 / self._cost(work, first), 5, 60))]
+        )
 
     def glance(self, work: Work) -> float:
         """A rough time of work that has run before, with its launch hidden."""
@@ -42,7 +45,7 @@ class Timer:
         Every other sample can be a microsecond longer, whatever it times, so each work gets as many of both.
         `crowded` says that compilers run meanwhile, as they do during trials.
         """
-        warm_up = sum(self._sample(work)[0] + 0.2 for work in works)
+        warm_up = sum(self._cost(work, self._sample(work)[0]) for work in works)
         pairs_of_rounds = _rounds(budget_ms / warm_up / 2, 8, 100) if self._on_gpu else 2
         order, flushes = -1 if len(works) % 2 == 0 else 1, CROWDED_FLUSHES if crowded else 1
         samples = []
@@ -93,7 +96,10 @@ class Timer:
             work()
             return 1e3 * (time.perf_counter() - began), 0.0
         start, end = self._events
-        for _ in range(flushes):
+        series = work if isinstance(work, Series) else None
+        if series:
+            series.hold_gpu()
+        for _ in range(1 if series else flushes):
             self._flush.fill_(42)
         start.record()
         result = work()
@@ -103,7 +109,12 @@ class Timer:
         torch.cuda.synchronize()
         straggling = 1e3 * (time.perf_counter() - ended)
         del result
-        return start.elapsed_time(end), straggling
+        return start.elapsed_time(end) / (series.length if series else 1), straggling
+
+    @staticmethod
+    def _cost(work: Work, ms: float) -> float:
+        """The milliseconds that a sample takes."""
+        return 0.2 + (ms * work.length + 1e3 * work.held_seconds if isinstance(work, Series) else ms)
 
     @staticmethod
     def _median(samples: Sequence[tuple[float, float]]) -> float:

@@ -90,7 +90,9 @@ class Worker(Machine):
         with self._problems_fault():
             for at, sizes in enumerate(timed_sizes(self._problem)):
                 problem = self._problem.at(sizes if at else {})
-                by_size.append(profile(tour, problem.model(setup.seed), problem.inputs(input_seed), self._timer))
+                by_size.append(
+                    profile(tour, problem.model(setup.seed), problem.inputs(input_seed), self._timer, setup.in_series)
+                )
         times = {name: each_over_range(found[name] for found in by_size) for name in by_size[0]}
         return {name: (ms, floor_ms if self._on_gpu else None) for name, (ms, floor_ms) in times.items()}
 
@@ -124,11 +126,9 @@ class Worker(Machine):
             self._operands = None
             return miss.result() if miss.cause == Cause.MEMORY else None
 
-    def retime(
-        self, setup: Setup, key: str, kernels: Sequence[BuiltKernel], budget_ms: float, crowded: bool
-    ) -> list[float] | None:
+    def retime(self, setup: Setup, key: str, kernels: Sequence[BuiltKernel], budget_ms: float) -> list[float] | None:
         announce("timing")
-        time = functools.partial(self._timer.interleaved, budget_ms=budget_ms, crowded=crowded or setup.crowded)
+        time = functools.partial(self._timer.interleaved, budget_ms=budget_ms, crowded=setup.crowded)
         try:
             return self._bench(key).retime(kernels, time)
         except RejectedError:
@@ -182,7 +182,7 @@ class Worker(Machine):
 
     def _gathered(self, setup: Setup, source: ReferencePass, input_seed: int) -> OperandStore:
         """The operands at each size that is timed."""
-        store = OperandStore(source, self._problem.device, room_on(self._problem.device), setup.gate)
+        store = OperandStore(source, self._problem.device, room_on(self._problem.device), setup.gate, setup.in_series)
         # cuDNN's arithmetic changes with the shape and a kernel's does not, so the highest size decides for all.
         arithmetic = self.survey(setup) if setup.problem.vary and self._on_gpu else {}
         for at, sizes in enumerate(timed_sizes(self._problem)):

@@ -19,8 +19,6 @@ from autotune.search.store.records import Trial, Winner
 
 
 class LiveStages(Stages[LivePlan]):
-    hides_launches = True  # one native call makes many, or a CUDA graph all
-
     def plan_digest(self) -> str:
         return digest([stage.key for stage in self.plan.tuned.stages], live_text(self.plan, []))
 

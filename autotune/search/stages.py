@@ -44,8 +44,6 @@ class Gated(NamedTuple):
 class Stages(ABC, Generic[AnyPlan]):
     """A plan as a search's subject. It holds no process. A subclass says how the whole is written and gated."""
 
-    hides_launches = False  # whether its fastest trials are timed again with the host's time left out
-
     def __init__(
         self,
         name: str,
@@ -106,7 +104,7 @@ class Stages(ABC, Generic[AnyPlan]):
         candidates = [self._candidate(stage, config) for config in configs]
         built = list(zip(candidates, builds.all(map(self._job, candidates)), strict=True))
         budget_ms = min(RETIMING_MS, ALL_RETIMING_MS / len(self.spaces))
-        return client.retime(self.plan, built, budget_ms, crowded=self.hides_launches)
+        return client.retime(self.plan, built, budget_ms)
 
     def _candidate(self, stage: str, config: Config) -> Candidate:
         return Candidate(stage, self.plan.stages[stage], config)
@@ -132,6 +130,7 @@ class Stages(ABC, Generic[AnyPlan]):
             self._target_of(stage).reference_arithmetic,
             [conditions.get(name) for name in _OF_ANY_STAGE],
             *self.options.gate_conditions.values(),
+            *["in series"] * ("live" in conditions),
         ]
         if self.template:  # its CUDA does not follow from the operations that it is checked against
             parts += [stage_reference(stage).code, conditions.get("arithmetic")]

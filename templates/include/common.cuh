@@ -5,6 +5,7 @@
 
 template <class T> HOST_DEVICE constexpr T ceil_div(T a, int b) { return (a + b - 1) / b; }
 template <class T> HOST_DEVICE constexpr T round_up(T a, int b) { return ceil_div(a, b) * b; }
+HOST_DEVICE constexpr int min_of(int a, int b) { return a < b ? a : b; }
 HOST_DEVICE constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
 
 // The kernel may start while the one before it still runs: see `await_earlier_launches`.

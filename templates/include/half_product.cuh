@@ -30,14 +30,15 @@ struct HalfTile {
 template <Engine ENGINE, Arithmetic ARITHMETIC, int M_TILES, int COLUMNS>
 struct HalfProduct : Accumulators<ENGINE, M_TILES, COLUMNS> {
   // `await_tiles` returns once both have landed. On return, mma.sync has done with these tiles, and wgmma with all earlier ones.
-  template <class A, class B, class Await>
+  // Beyond USED_K, both are known to be zeros.
+  template <int USED_K = 64, class A, class B, class Await>
   DEVICE void add(const A& a, const B& b, int warpgroup, Await await_tiles) {
     if constexpr (ENGINE == Engine::wgmma) {
       const uint64_t left = a.matrix(64 * M_TILES * warpgroup), right = b.matrix(0);
       await_tiles();
       begin_wgmmas();
 #pragma unroll
-      for (int k = 0; k < A::K; k += 16)
+      for (int k = 0; k < USED_K; k += 16)
 #pragma unroll
         for (int m = 0; m < M_TILES; ++m)
           wgmma<ARITHMETIC, A::ALONG_K, B::ALONG_K>(this->sums[m], left + A::offset(64 * m, k) / 8, right + B::offset(0, k) / 8);
@@ -46,7 +47,7 @@ struct HalfProduct : Accumulators<ENGINE, M_TILES, COLUMNS> {
     } else {
       await_tiles();
 #pragma unroll
-      for (int k = 0; k < A::K; k += 16) {
+      for (int k = 0; k < USED_K; k += 16) {
         Pack<uint32_t, 4> left[M_TILES];
 #pragma unroll
         for (int m = 0; m < M_TILES; ++m) left[m] = a.square(64 * (M_TILES * warpgroup + m) + threadIdx.x % 128 / 32 * 16, k);

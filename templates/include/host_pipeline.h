@@ -9,6 +9,8 @@ template <class T> T* aligned_shared_memory() { return shared_memory<T>(); }
 inline uint32_t shared_address(const void* pointer) { return static_cast<const char*>(pointer) - shared_memory<char>(); }
 inline void fence_async_proxy() {}
 inline void publish_barriers() {}
+inline void prefetch_map(const void*) {}
+inline void prefetch_bulk(const void*, int) {}
 template <int REGISTERS> void keep_registers() {}
 template <int REGISTERS> void claim_registers() {}
 

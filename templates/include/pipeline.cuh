@@ -102,36 +102,46 @@ DEVICE void copy_bulk_to_cluster(void* to, const void* from, int bytes, Barrier&
 
 using TensorMap = CUtensorMap;
 
-// A tensor, innermost dimension first, and the box in which it is copied. Strides count elements, and are 1 and then
-// multiples of 16 bytes. A swizzled box has rows of 128 bytes, with 16-byte chunk c of row r at c ^ r % 8.
-template <int RANK, class T>
-Error describe_tensor(TensorMap& map, const T* base, const int64_t (&sizes)[RANK], const int64_t (&strides)[RANK],
-                      const int (&box)[RANK], bool swizzled) {
-  static const auto encode = [] {
-    void* function = nullptr;
+inline void* driver_function(const char* name) {
+  void* function = nullptr;
 #if CUDART_VERSION >= 12050
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
 #else
-    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
+  cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
 #endif
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
-  cuuint64_t extents[RANK], stride_bytes[RANK + 1];
-  cuuint32_t box_extents[RANK], steps[RANK];
-  for (int d = 0; d < RANK; ++d) extents[d] = sizes[d], stride_bytes[d] = sizeof(T) * strides[d], box_extents[d] = box[d], steps[d] = 1;
-  constexpr auto TYPE = sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  const auto encoded = [&] {
-    return encode && !encode(&map, TYPE, RANK, const_cast<T*>(base), extents, stride_bytes + 1, box_extents, steps,
-                             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  };
+  return function;
+}
+
+// The driver needs a current context, and a new thread has none until the runtime binds its device's.
+template <class Encode>
+Error encode_in_context(Encode encoded) {
   if (encoded()) return nullptr;
-  // The driver needs a current context, and a new thread has none until the runtime binds its device's.
   int device = 0;
   cudaGetDevice(&device);
   cudaSetDevice(device);
   return encoded() ? nullptr : "cannot launch: TMA cannot address this tensor";
 }
+
+// A tensor, innermost dimension first, and the box in which it is copied. Strides count elements, and are 1 and then
+// multiples of 16 bytes. A swizzled box has rows of 128 bytes, with 16-byte chunk c of row r at c ^ r % 8.
+template <int RANK, class T>
+Error describe_tensor(TensorMap& map, const T* base, const int64_t (&sizes)[RANK], const int64_t (&strides)[RANK],
+                      const int (&box)[RANK], bool swizzled) {
+  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver_function("cuTensorMapEncodeTiled"));
+  cuuint64_t extents[RANK], stride_bytes[RANK + 1];
+  cuuint32_t box_extents[RANK], steps[RANK];
+  for (int d = 0; d < RANK; ++d) extents[d] = sizes[d], stride_bytes[d] = sizeof(T) * strides[d], box_extents[d] = box[d], steps[d] = 1;
+  constexpr auto TYPE = sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  return encode_in_context([&] {
+    return encode && !encode(&map, TYPE, RANK, const_cast<T*>(base), extents, stride_bytes + 1, box_extents, steps,
+                             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  });
+}
+
+// These change no value, so they may come before `await_earlier_launches`.
+DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+DEVICE void prefetch_bulk(const void* from, int bytes) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes)); }
 
 // What lies outside the tensor arrives as zeros, and counts as bytes too. The box starts at a multiple of 16 bytes.
 template <int RANK>

@@ -1,8 +1,6 @@
 """Matrix products: every spelling and variant on awkward shapes, and what their arithmetic promises."""
 
 import math
-from dataclasses import replace
-from itertools import cycle
 
 import pytest
 import torch
@@ -60,42 +58,6 @@ def test_a_product_and_its_epilogue_are_one_stage_that_agrees(device, case):
 
 
 # Each operand lies along k and across it for each engine, and is read where it lies or from an aligned copy.
-STAGED = WGMMA | {"STORES": "staged", "SPLIT": 1}
-HALF_CASES = {
-    "linear": (
-        "F.gelu(F.linear(x, y, y[:, 0]))",
-        "(133, 200), (264, 200)",
-        STAGED | {"TILE_N": 256, "WARPGROUPS": 2, "STAGES": 4, "CLUSTER": 2},
-    ),
-    "transposed": (
-        "(x.T @ y).triu(1) * 2",
-        "(150, 200), (150, 136)",
-        STAGED | {"TILE_N": 128, "M_TILES": 2, "WARPGROUPS": 1, "STAGES": 2, "CLUSTER": 2},
-    ),
-    "odd-batches": ("x @ y", "(3, 70, 131), (3, 131, 141)", WGMMA | {"TILE_N": 192, "WARPGROUPS": 1, "CLUSTER": 2}),
-    "split": ("torch.addmm(y[0], x[:, 8:-3], y).relu()", "(9, 216), (205, 40)", WGMMA | {"SPLIT": 3}),
-    "broadcast": ("x @ y.mT + x[..., :1]", "(2, 1, 50, 6), (3, 19, 6)", MMA),
-    "mma-transposed": (
-        "x.T @ y[:, ::2]",
-        "(200, 136), (200, 140)",
-        MMA | {"TILE_N": 128, "M_TILES": 2, "STAGES": 2},
-    ),
-}
-
-
-@pytest.mark.parametrize(("case", "dtype"), [*zip(HALF_CASES, cycle(("bfloat16", "float16")))])
-@torch.no_grad()
-def test_in_half_precision_exact_sums_are_rounded_as_pytorch_rounds_them(device, case, dtype):
-    forward, shapes, knobs = HALF_CASES[case]
-    export = export_of(replace(product(forward, shapes), dtype=dtype), device, knobs)
-    assert len(export.plan.stages) == 1
-    x, y = ((tensor * 64).round().clamp(-63, 63) / 64 for tensor in export.inputs)  # float32 holds each of their sums
-    others = [(x[:0], y), (x[:1], y), (x[:70], y[:13])] * (case == "linear")
-    for left, right in [(x, y), *others]:
-        found, wanted = export.run(left, right), export.model(left.cpu(), right.cpu()).to(device)
-        torch.testing.assert_close(found, wanted, **({} if "gelu" in forward else {"atol": 0, "rtol": 0}))
-
-
 @pytest.fixture(scope="module")
 def long_sum(device):
     problem = product("x @ y", "(3, 16384), (16384, 16)")
@@ -147,20 +109,6 @@ def test_the_defaults_stream_the_larger_operand_and_split_a_long_sum():
     assert default("(128, 8192), (8192, 32768)")["STREAMED"] == "right"
     assert default("(32768, 1024), (1024, 4096)")["STREAMED"] == "left"
     assert default("(256, 524288), (524288, 256)")["SPLIT"] >= 32
-
-
-@pytest.mark.parametrize(
-    ("shapes", "target", "expected"),
-    [
-        ("(4096, 4096), (4096, 4096)", Target(), {"VARIANT": "wgmma", "TILE_N": 256, "STORES": "staged", "CLUSTER": 2}),
-        ("(4096, 4096), (4096, 4096)", Target(shared_bytes=99 << 10, capability=86), {"VARIANT": "mma", "STAGES": 2}),
-        ("(16, 4096), (4096, 14337)", Target(), {"WARPGROUPS": 1, "STORES": "kept", "CLUSTER": 1}),
-        ("(256, 524288), (524288, 256)", Target(), {"SPLIT": 32}),
-    ],
-)
-def test_the_defaults_in_half_precision_follow_the_shape_and_the_machine(shapes, target, expected):
-    stage = stage_of(replace(product("x @ y", shapes), dtype="bfloat16"), "matmul")
-    assert space_of(stage, target).defaults()[0].items() >= (expected | {"ARITHMETIC": "bfloat16"}).items()
 
 
 @pytest.mark.parametrize(

@@ -1,47 +1,36 @@
 """Matrix products, however they are spelled, with their bias and epilogue fused in."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from autotune.fusion.chain import epilogue_of
+from autotune.fusion.chain import Chain
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import Config, Space, Target
 from autotune.fusion.stage import PRODUCTS, Stage, StageBuilder
 from autotune.ir.graph import Op
-from autotune.ir.pointwise import HALVES, element_bytes, has_one_float_type
+from autotune.ir.loops.index import Place
+from autotune.ir.pointwise import HALVES
+from autotune.ir.sizes import Size
 from autotune.kernels.matmul import float_knobs, half_knobs
-from autotune.kernels.matmul.contraction import after_product, as_einsum, readings_of
-from autotune.kernels.matmul.operand import SIDES, is_strided, operand_of
+from autotune.kernels.matmul.half_products import Ending, Lines, biased, parameters_of
+from autotune.kernels.matmul.operand import SIDES, is_along_k, operand_of
+from autotune.kernels.matmul.reading import Reading, with_siblings
 
-STORE_BYTES = 16  # the shortest runs in which a permuted result is written
 
-
-def match(op: Op, around: Neighbourhood) -> Stage | None:
-    spelled = as_einsum(op)
-    # What a loop can compute, such as a matrix times a vector, is bound by memory and left to the loops.
-    if not spelled or not has_one_float_type(op) or around.lowered(op) is not None:
+def match(op: Op, around: Neighbourhood, *, may_share: bool = True) -> Stage | None:
+    if not (reading := Reading.of(op, around)):
         return None
-    first, second, kept, bias = spelled
-    views = around.with_views([op])[:-1]
-    readings = list(readings_of(first, second, kept))
-    if not readings or any(0 in value.shape for value in op.operands):
-        return None
-    if not all(readings[0].place(factor, views) for factor in (first, second)):
-        views = []
-    product = next((each for each in readings if is_strided(each.place(each.left, views), "row")), readings[0])
+    if op.result.dtype not in HALVES:
+        return _in_float32(reading, around)
+    return _in_half_precision(with_siblings(reading, around) if may_share else [reading], around)
 
-    stage = StageBuilder("matmul", around.graph)
-    operands = {side: operand_of(side, product, views, stage) for side in SIDES}
-    epilogue = epilogue_of(op, around, store_run=STORE_BYTES // element_bytes(op.result.dtype))
-    ops = around.in_order([*views, op, *epilogue.ops])
-    source, scaling = after_product(op, bias)
-    epilogue = replace(
-        epilogue, ops=[step for each in ops for step in (scaling if each is op else [each])], source=source
-    )
-    coordinates = {"batch": len(product.batch), "m": len(product.m), "n": len(product.n)}
-    function, place = epilogue.function(stage, coordinates, stored=True), epilogue.place(coordinates)
+
+def _in_float32(reading: Reading, around: Neighbourhood) -> Stage:
+    stage, product = StageBuilder("matmul", around.graph), reading.product
+    operands = {side: operand_of(side, product, reading.views, stage) for side in SIDES}
+    epilogue = reading.from_bare_product(reading.epilogue, around)
+    function, place = epilogue.function(stage, reading.coordinates, stored=True), epilogue.place(reading.coordinates)
     batches, depth = product.size(product.batch), product.size(product.k)
     parameters = {
         **operands,
@@ -51,9 +40,28 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "epilogue": function,
         "permuted": stage.offset(place) if place and epilogue.permutations else None,
     }
-    if op.result.dtype in HALVES:
-        return stage.finish(ops, parameters)
-    return stage.finish(ops, parameters, launches=2, layer=PRODUCTS)
+    return stage.finish(around.in_order(reading.ops), parameters, launches=2, layer=PRODUCTS)
+
+
+def _in_half_precision(group: Sequence[Reading], around: Neighbourhood) -> Stage:
+    stage, first = StageBuilder("matmul", around.graph), group[0].product
+    batches, rows, depth = map(first.size, (first.batch, first.m, first.k))
+    outputs = [each.epilogue.result for each in group]
+
+    def lines(field: str, place: Place, count: Size) -> Lines:
+        return Lines.of(field, place, count, depth, stage, along_k=is_along_k(place))
+
+    def ending(each: Reading) -> Ending:
+        if each.adds_only_a_vector:
+            return biased(each.coordinates, each.bias, each.views, each.epilogue)
+        return Ending(each.coordinates, None, each.from_bare_product(Chain([], each.op.result), around), each.epilogue)
+
+    left, products = lines("left", group[0].places[0], rows), []
+    for at, each in enumerate(group):
+        columns = each.product.size(each.product.n)
+        products.append(ending(each).after(lines(f"right{at or ''}", each.places[1], columns), columns, stage, outputs))
+    ops = around.in_order(op for each in group for op in each.ops)
+    return stage.finish(ops, parameters_of(stage, left, products, batches, rows, depth), outputs=outputs)
 
 
 def space(stage: Stage, target: Target) -> Space:
@@ -65,7 +73,17 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
 
 
 def launches_on(stage: Stage, config: Config, target: Target) -> bool:
-    return float_knobs.launches_on(config, target)
+    return (half_knobs if stage.dtype in HALVES else float_knobs).launches_on(config, target)
 
 
-FAMILY = Family(match, space, rank=15, variables=variables, launches_on=launches_on)
+def has_config(stage: Stage, target: Target) -> bool:
+    return half_knobs.has_config(stage, target) if stage.dtype in HALVES else space(stage, target).has_config()
+
+
+def _match_alone(op: Op, around: Neighbourhood) -> Stage | None:
+    return match(op, around, may_share=False)
+
+
+FAMILY = Family(
+    match, space, 15, variables=variables, plain_match=_match_alone, has_config=has_config, launches_on=launches_on
+)

@@ -58,7 +58,7 @@ class _Workload:
 
 
 def launches_on(knobs: Mapping[str, Any], target: Target) -> bool:
-    """Whether, in any precision, the GPU has the instructions, and room for the ring."""
+    """Whether the GPU has the instructions, and room for the ring."""
     rows = 64 * knobs["WARPGROUPS"] * knobs.get("M_TILES", 1) + knobs["TILE_N"]
     return bool(
         target.capability >= (90 if knobs.get("COPIES") == "engine" else 80)
@@ -164,4 +164,4 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     a, b = _Workload(stage).operands(config["STREAMED"])
     engine, _, in_place = str(config["VARIANT"]).partition("_")
     implied = {"M_TILES": 1, "CLUSTER": 1, "COPIES": "engine", "ENGINE": engine}
-    return {**implied, **config, "a": a, "b": b, "in_place": bool(in_place), "half": False}
+    return {**implied, **config, "a": a, "b": b, "in_place": bool(in_place)}

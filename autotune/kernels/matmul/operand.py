@@ -7,7 +7,6 @@ from typing import TypedDict
 from autotune.fusion.stage import StageBuilder
 from autotune.ir.graph import Op
 from autotune.ir.loops.index import Digit, Place
-from autotune.ir.pointwise import HALVES
 from autotune.ir.sizes import Size, is_negative, known_factor
 from autotune.kernels.matmul.contraction import Contraction
 
@@ -15,7 +14,7 @@ SIDES = ("left", "right")
 
 
 class Operand(TypedDict):
-    """A factor as the template sees it. Texts are C++."""
+    """A float32 factor as the template sees it. Texts are C++."""
 
     field: str
     rows: str
@@ -27,7 +26,7 @@ class Operand(TypedDict):
     largest_rows: int
 
 
-def _stride(place: Place, variable: str) -> Size | None:
+def stride_along(place: Place, variable: str) -> Size | None:
     """The stride along a variable, or None where the offset is not simply a multiple of it."""
     terms = [(digit, weight) for digit, weight in place.offset.terms if variable in digit.variables]
     if not terms:
@@ -38,7 +37,11 @@ def _stride(place: Place, variable: str) -> Size | None:
 
 
 def is_strided(place: Place | None, variable: str) -> bool:
-    return place is not None and _stride(place, variable) is not None
+    return place is not None and stride_along(place, variable) is not None
+
+
+def is_along_k(place: Place) -> bool:
+    return place.along("k")[0] == 1 or place.along("row")[0] != 1
 
 
 def operand_of(side: str, product: Contraction, views: Sequence[Op], stage: StageBuilder) -> Operand:
@@ -46,16 +49,14 @@ def operand_of(side: str, product: Contraction, views: Sequence[Op], stage: Stag
     place = product.place(factor, views)
     assert place is not None
     stage.tensor(side, place.tensor)
-    along_k = place.along("k")[0] == 1 or place.along("row")[0] != 1
+    along_k = is_along_k(place)
     inner, outer, length = ("k", "row", product.k) if along_k else ("row", "k", rows)
     step, multiples = place.along(inner)
-    start, pitch, batch_stride = place.offset.constant, _stride(place, outer), _stride(place, "batch")
+    start, pitch, batch_stride = place.offset.constant, stride_along(place, outer), stride_along(place, "batch")
     strides = None
-    if _stride(place, inner) == 1 and pitch and batch_stride is not None:
-        # A kernel in half precision looks at the alignment when it runs.
+    if stride_along(place, inner) == 1 and pitch and batch_stride is not None:
         is_aligned = all(known_factor(size) % 4 == 0 for size in (start, pitch, batch_stride))
-        is_usable = is_aligned or place.tensor.dtype in HALVES
-        strides = (stage.size(start), stage.size(pitch), stage.size(batch_stride)) if is_usable else None
+        strides = (stage.size(start), stage.size(pitch), stage.size(batch_stride)) if is_aligned else None
     return Operand(
         field=side,
         rows=stage.size(product.size(rows)),

@@ -1,0 +1,104 @@
+// A ring of panels: the rounded products of TILE_M rows and 64 columns, on their way to the epilogue.
+struct Panels {
+  alignas(128) Element rows[PANELS][TILE_M][PANEL];
+  Barrier full[PANELS], empty[PANELS];
+
+  DEVICE void open() {
+    if (threadIdx.x < PANELS) full[threadIdx.x].init(COMPUTING), empty[threadIdx.x].init(FINISHING);
+  }
+
+  // The 16-byte chunks of a row are swizzled, so that eight rows cover all banks at any one column.
+  DEVICE Element* at(int panel, unsigned row, unsigned column) { return rows[panel][row] + (column ^ row % 8 * 8); }
+};
+
+// What becomes of a warp's sums. It is made before them, so that the bias arrives meanwhile.
+struct Results {
+  const Arguments& args;
+  const Tile& tile;
+  uint32_t bias[TILE_N / PANEL];  // a lane holds two columns of each panel
+
+  DEVICE Results(const Arguments& args, const Tile& tile) : args(args), tile(tile) {
+    with_product(tile.product, [&](auto product) {
+      const auto at = [&](int column) { return product.bias(args, min(tile.column + column, product.columns(args) - 1)); };
+#pragma unroll
+      for (int p = 0; p < TILE_N / PANEL; ++p) bias[p] = Element::pair(at(p * PANEL + threadIdx.x % 32 * 2), at(p * PANEL + threadIdx.x % 32 * 2 + 1));
+    });
+  }
+
+  DEVICE void hand_over(const Sums& product, Panels& panels, Cursor<PANELS>& cursor, int first_row) const {
+    const int t = threadIdx.x % 4;
+#pragma unroll
+    for (int p = 0; p < TILE_N / PANEL; ++p, cursor.advance()) {
+      panels.empty[cursor.stage].wait(cursor.parity ^ 1);
+#pragma unroll
+      for (int j = 0; j < PANEL / 8; ++j) {
+        const uint32_t biases = HAS_BIAS ? __shfl_sync(0xFFFFFFFFu, bias[p], 4 * j + t) : 0;
+#pragma unroll
+        for (int i = 0; i < 2 * M_TILES; ++i) {
+          const int row = first_row + i / 2 * 64 + i % 2 * 8, column = 8 * j + 2 * t;
+          const auto result = [&](int e) {
+            const int m = min(tile.row + row, Sizes(args).rows - 1), n = min(tile.column + p * PANEL + column + e, Product<0>::columns(args) - 1);
+            const float sum = Product<0>::scaled(args, product.sums[i / 2][p * PANEL / 8 + j][i % 2 * 2 + e], tile.batch, m, n);
+            return HAS_BIAS ? sum + (e ? Element::high(biases) : Element::low(biases)) : sum;
+          };
+          *reinterpret_cast<uint32_t*>(panels.at(cursor.stage, row, column)) = Element::pair(result(0), result(1));
+        }
+      }
+      panels.full[cursor.stage].arrive();
+    }
+  }
+};
+
+// A thread keeps to N columns of a panel, so what follows from them alone is computed once for PACKS rows. It loads
+// the operands of its next step before it waits for, and works on, those of this one.
+template <class Product, int N>
+DEVICE void finish_in_packs(Panels& panels, Cursor<PANELS>& cursor, const Arguments& args, const Tile& tile) {
+  constexpr int ACROSS = PANEL / N, DOWN = FINISHING / ACROSS, PACKS = min_of(Product::PACKS, TILE_M / DOWN);
+  constexpr int STEPS_OF_PANEL = TILE_M / DOWN / PACKS, STEPS = TILE_N / PANEL * STEPS_OF_PANEL;
+  const unsigned thread = threadIdx.x - COMPUTING, column = thread % ACROSS * N;
+  const int rows = Sizes(args).rows, columns = Product::columns(args);
+  const auto n_of = [&](unsigned step) { return int(tile.column + step / STEPS_OF_PANEL * PANEL + column); };
+  const auto row_of = [&](unsigned step, int pack) { return int((step % STEPS_OF_PANEL * PACKS + pack) * DOWN + thread / ACROSS); };
+
+  struct Operands {
+    typename Product::OfColumn::template Loads<N> of_column;
+    typename Product::OfElement::template Loads<N> of_element[PACKS];
+  };
+  const auto fetch = [&](unsigned step) {
+    const int n = min(n_of(step), columns - N);
+    Operands operands;
+    operands.of_column = Product::OfColumn::template fetch<N>(args, tile.batch, n);
+#pragma unroll
+    for (int pack = 0; pack < PACKS; ++pack)
+      operands.of_element[pack] = Product::OfElement::template fetch<N>(args, tile.batch, min(tile.row + row_of(step, pack), rows - 1), n);
+    return operands;
+  };
+
+  Operands next = fetch(0);
+#pragma unroll 1
+  for (unsigned step = 0; step < STEPS; ++step) {
+    const Operands operands = next;
+    if (step + 1 < STEPS) next = fetch(step + 1);
+    if (step % STEPS_OF_PANEL == 0) panels.full[cursor.stage].wait(cursor.parity);
+    const auto finish_pack = [&](int pack) {
+      const Held<Element, N> value = load<N>(panels.at(cursor.stage, row_of(step, pack), column));
+      Product::template finish<N>(args, tile.batch, tile.row + row_of(step, pack), n_of(step), value, operands.of_column, operands.of_element[pack]);
+    };
+    // Each pack lies inside the test of the one before, where the compiler lets it use what that has computed.
+    if (n_of(step) < columns)
+#pragma unroll
+      for (int pack = 0; pack < PACKS; ++pack) {
+        if (tile.row + row_of(step, pack) >= rows) break;
+        finish_pack(pack);
+      }
+    if ((step + 1) % STEPS_OF_PANEL == 0) panels.empty[cursor.stage].arrive(), cursor.advance();
+  }
+}
+
+DEVICE void finish(Panels& panels, Cursor<PANELS>& cursor, const Arguments& args, const Tile& tile) {
+  with_product(tile.product, [&](auto product) {
+    using Product = decltype(product);
+    if (Product::packs_fit(args)) finish_in_packs<Product, Product::VEC>(panels, cursor, args, tile);
+    else finish_in_packs<Product, 1>(panels, cursor, args, tile);
+  });
+}
