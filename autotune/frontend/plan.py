@@ -58,6 +58,8 @@ class Covered:
         taken = {value.name for stage in self.tuned.stages for value in stage.inputs.values()}
         names = []
         for op in reversed([step for step in self.tuned.steps if isinstance(step, Op)]):
+            if op.is_view and self.tuned.graph.is_live and op.result.is_contiguous:  # whose strides are guarded
+                continue
             if op.is_view and op.result.name in taken and _stays_dense(op):
                 taken.add(op.operands[0].name)
             elif op.result.name in taken if op.is_view else not op.is_python:

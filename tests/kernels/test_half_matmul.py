@@ -33,9 +33,9 @@ CASES = {
     "transposed": (
         "(x.T @ y).triu(1) * 2",
         "(150, 200), (150, 136)",
-        WGMMA | LEFT | {"TILE_N": 128, "M_TILES": 2, "WARPGROUPS": 1, "STAGES": 2, "FINISHERS": 2},
+        WGMMA | LEFT | {"TILE_N": 128, "M_TILES": 2, "WARPGROUPS": 1, "STAGES": 2, "FINISHERS": 8},
     ),
-    "odd-batches": ("x @ y", "(3, 70, 131), (3, 131, 141)", WGMMA | {"TILE_N": 192, "WARPGROUPS": 1, "CLUSTER": 2}),
+    "odd-batches": ("x @ y", "(3, 70, 131), (3, 131, 141)", WGMMA | {"TILE_N": 192, "FINISHERS": 3, "CLUSTER": 2}),
     "split": ("torch.addmm(y[0], x[:, 8:-3], y).relu()", "(9, 216), (205, 42)", WGMMA | {"SPLIT": 3}),
     "scaled": ("torch.addmm(x[:, :1] + y[:1], x, y, alpha=0.5, beta=2)", "(70, 24), (24, 36)", WGMMA | {"BLOCKS": 2}),
     "broadcast": ("x @ y.mT + x[..., :1]", "(2, 1, 50, 6), (3, 19, 6)", MMA),

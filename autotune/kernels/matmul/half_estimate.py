@@ -80,7 +80,7 @@ class Workload:
         k_tile = max(rows * max(columns, 64 + columns / 2) / 32, copied, fetched) + 20 * (3 - tiling.warpgroups)
         products = k_tile * ceil_div(self.k_tiles, tiling.split) + 300 + tiling.m_tiles * columns
         share = min(rows, self.rows) * columns / 128
-        epilogue = share * (self.instructions * (0.9 + 0.7 / tiling.finishers) if tiling.split == 1 else 16)
+        epilogue = share * (self.instructions * (0.4 + 4.8 / tiling.finishers) if tiling.split == 1 else 16)
         all_tiles = (
             max(products, epilogue) * ceil_div(tiles, SMS) + min(products, epilogue) + 500 * (tiling.cluster - 1)
         )

@@ -25,9 +25,11 @@ class Registers(NamedTuple):
 
     @staticmethod
     def of(knobs: Mapping[str, Any]) -> "Registers | None":
-        computers, finishers = knobs["WARPGROUPS"], knobs["FINISHERS"] * (knobs["SPLIT"] == 1)
+        computers, finishers = knobs["WARPGROUPS"], knobs["FINISHERS"] // 4 * (knobs["SPLIT"] == 1)
         warpgroups, needed = computers + finishers + 1, knobs["M_TILES"] * knobs["TILE_N"] // 2 + 40
         each = min(REGISTERS_PER_SM // (128 * warpgroups * knobs["BLOCKS"]), 255) // 8 * 8
+        if each < knobs["TILE_N"] // 2 + 26:  # ptxas wants one wgmma to fit what the block starts with
+            return None
         if knobs["VARIANT"] == "mma" or not finishers:
             return Registers(each, each, each, each) if needed <= each else None
         finishing = min((each * warpgroups - 24 - computers * needed) // finishers // 8 * 8, 232)
@@ -63,7 +65,7 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
 def _variant(engine: str, work: Workload, dtype: str, target: Target) -> Variant:
     def fits(knobs: Mapping[str, Any]) -> bool:
         tiling = Tiling.of(knobs)
-        has_idle_knobs = tiling.split > 1 and (knobs["PANELS"], tiling.finishers) != (1, 1)
+        has_idle_knobs = tiling.split > 1 and (knobs["PANELS"], tiling.finishers) != (1, 4)
         return work.suits(tiling) and not has_idle_knobs and bool(Registers.of(knobs)) and launches_on(knobs, target)
 
     def suggested(tiling: Tiling) -> dict[str, Any]:
@@ -77,7 +79,7 @@ def _variant(engine: str, work: Workload, dtype: str, target: Target) -> Variant
         return {"VARIANT": engine, "ARITHMETIC": dtype} | dict(zip(values, tiling, strict=False)) | rest
 
     values: dict[str, tuple[Any, ...]] = {"WARPGROUPS": (1, 2), "M_TILES": (1, 2), "TILE_N": TILE_NS, "SPLIT": SPLITS}
-    values |= {"FINISHERS": (1, 2), "BLOCKS": (1, 2)}
+    values |= {"FINISHERS": (3, 4, 8) if engine == "wgmma" else (4, 8), "BLOCKS": (1, 2)}
     values |= {"CLUSTER": (1, 2), "MULTICAST": ("right", "left")} if engine == "wgmma" else {}
     tilings = sorted(filter(work.suits, (Tiling(*each) for each in product(*values.values()))), key=work.cycles)
     configs = filter(fits, map(suggested, tilings))

@@ -1,3 +1,5 @@
+constexpr int PANEL = 64;
+
 // A ring of panels: the rounded products of TILE_M rows and 64 columns, on their way to the epilogue.
 struct Panels {
   alignas(128) Element rows[PANELS][TILE_M][PANEL];
@@ -53,12 +55,12 @@ struct Results {
 // the operands of its next step before it waits for, and works on, those of this one.
 template <class Product, int N>
 DEVICE void finish_in_packs(Panels& panels, Cursor<PANELS>& cursor, const Arguments& args, const Tile& tile) {
-  constexpr int ACROSS = PANEL / N, DOWN = FINISHING / ACROSS, PACKS = min_of(Product::PACKS, TILE_M / DOWN);
-  constexpr int STEPS_OF_PANEL = TILE_M / DOWN / PACKS, STEPS = TILE_N / PANEL * STEPS_OF_PANEL;
-  const unsigned thread = threadIdx.x - COMPUTING, column = thread % ACROSS * N;
-  const int rows = Sizes(args).rows, columns = Product::columns(args);
-  const auto n_of = [&](unsigned step) { return int(tile.column + step / STEPS_OF_PANEL * PANEL + column); };
-  const auto row_of = [&](unsigned step, int pack) { return int((step % STEPS_OF_PANEL * PACKS + pack) * DOWN + thread / ACROSS); };
+  constexpr int ACROSS = min_of(PANEL / N, 32), DOWN = FINISHING / ACROSS, STEPS_DOWN = ceil_div(TILE_M, DOWN * Product::PACKS);
+  constexpr int PACKS = ceil_div(TILE_M, DOWN * STEPS_DOWN), STEPS_OF_PANEL = PANEL / (ACROSS * N) * STEPS_DOWN, STEPS = TILE_N / PANEL * STEPS_OF_PANEL;
+  const unsigned thread = threadIdx.x - COMPUTING;
+  const int rows = min(Sizes(args).rows, tile.row + TILE_M), columns = Product::columns(args);
+  const auto n_of = [&](unsigned step) { return int(tile.column + (step / STEPS_DOWN * ACROSS + thread % ACROSS) * N); };
+  const auto row_of = [&](unsigned step, int pack) { return int((step % STEPS_DOWN * PACKS + pack) * DOWN + thread / ACROSS); };
 
   struct Operands {
     typename Product::OfColumn::template Loads<N> of_column;
@@ -81,7 +83,7 @@ DEVICE void finish_in_packs(Panels& panels, Cursor<PANELS>& cursor, const Argume
     if (step + 1 < STEPS) next = fetch(step + 1);
     if (step % STEPS_OF_PANEL == 0) panels.full[cursor.stage].wait(cursor.parity);
     const auto finish_pack = [&](int pack) {
-      const Held<Element, N> value = load<N>(panels.at(cursor.stage, row_of(step, pack), column));
+      const Held<Element, N> value = load<N>(panels.at(cursor.stage, row_of(step, pack), natural(n_of(step)) % PANEL));
       Product::template finish<N>(args, tile.batch, tile.row + row_of(step, pack), n_of(step), value, operands.of_column, operands.of_element[pack]);
     };
     // Each pack lies inside the test of the one before, where the compiler lets it use what that has computed.
