@@ -13,6 +13,7 @@ from autotune.measure.series import Series
 FLUSH_BYTES = 256 << 20
 # The launch hides behind the flush. While compilers crowd the CPU, it needs a longer one to hide behind.
 CROWDED_FLUSHES = 4
+SLOW_ON_THE_HOST_MS = 1000  # from where one sample will do
 
 Work = Callable[[], object]
 
@@ -45,7 +46,10 @@ class Timer:
         Every other sample can be a microsecond longer, whatever it times, so each work gets as many of both.
         `crowded` says that compilers run meanwhile, as they do during trials.
         """
-        warm_up = sum(self._cost(work, self._sample(work)[0]) for work in works)
+        firsts = [self._sample(work)[0] for work in works]
+        if not self._on_gpu and sum(firsts) > SLOW_ON_THE_HOST_MS:
+            return firsts
+        warm_up = sum(map(self._cost, works, firsts))
         pairs_of_rounds = _rounds(budget_ms / warm_up / 2, 8, 100) if self._on_gpu else 2
         order, flushes = -1 if len(works) % 2 == 0 else 1, CROWDED_FLUSHES if crowded else 1
         samples = []

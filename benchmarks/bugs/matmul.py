@@ -8,7 +8,13 @@ SUBJECTS = {
         "self.f = nn.Linear(72, 192, dtype=torch.bfloat16)",
         "self.f(x)",
         "21, 72, dtype=torch.bfloat16",
-        {"VARIANT": "wgmma", "TILE_N": 192, "WARPGROUPS": 2, "STAGES": 5, "STORES": "staged"},
+        {"VARIANT": "wgmma", "TILE_N": 192, "WARPGROUPS": 2, "PANELS": 1, "SPLIT": 1},
+    ),
+    "product-windows": Subject(
+        "self.w = nn.Parameter(torch.randn(8, 3, 3, 32, dtype=torch.bfloat16) / 16)",
+        "F.conv2d(x.permute(0, 3, 1, 2), self.w.permute(0, 3, 1, 2), None, 1, 1).permute(0, 2, 3, 1)",
+        "2, 4, 5, 32, dtype=torch.bfloat16",
+        {"VARIANT": "wgmma", "SPLIT": 1},
     ),
 }
 MUTANTS = (
@@ -35,6 +41,16 @@ MUTANTS = (
     ),
     Mutant("Each part of a split sum gets the bias", "product-fma", "SPLIT > 1 ? sum : epilogue(", "epilogue("),
     Mutant(
-        "Staged results are overwritten before they are stored", "product-half", "boxes<BOXES - 1>()", "boxes<BOXES>()"
+        "A panel is overwritten before its epilogue",
+        "product-half",
+        "panels.empty[cursor.stage].wait(cursor.parity ^ 1);",
+        "",
+    ),
+    Mutant("Each panel gets the first one's bias", "product-half", "bias[p], 4 * j", "bias[0], 4 * j"),
+    Mutant(
+        "A window's taps are transposed",
+        "product-windows",
+        "IS_BATCHED * tap,",
+        "IS_BATCHED * (tap % 3 * 3 + tap / 3),",
     ),
 )

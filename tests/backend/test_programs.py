@@ -80,7 +80,7 @@ def test_channels_last_stays_in_memory_order(device, plans, launched):
     product, *others = plans[0].tuned.stages
     assert product.template == "matmul" and {"batch_norm", "add", "relu"} <= set(product.op_names)
     copying = [it for it in (product, *others) if not all(v.is_contiguous for v in (*it.inputs.values(), it.output))]
-    assert [stage.template for stage in copying] == ["conv"] and launched["conv"]
+    assert not copying and launched["matmul"] >= 2
 
 
 def test_results_share_memory_as_the_models_do(device, launched):

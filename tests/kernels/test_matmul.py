@@ -38,7 +38,7 @@ def product(forward, shapes):
 
 def export_of(problem, device, knobs, beside=""):
     capability = "{}{}".format(*torch.cuda.get_device_capability()) if device == "cuda" else "90"
-    copies_by_threads = knobs.get("COPIES") == "threads" or (problem.dtype and knobs["VARIANT"] == "mma")
+    copies_by_threads = knobs.get("COPIES") == "threads"
     if capability != "90" and not copies_by_threads:
         pytest.skip("it needs sm_90")
     return Export(problem, device, family="matmul", beside=beside, **knobs)

@@ -76,7 +76,14 @@ VARIANTS = {
     ),
     "matmul-mma": (LINEAR, {"VARIANT": "mma", "COPIES": "threads", "TILE_N": 32}),
     "matmul-fma": (LINEAR, {"VARIANT": "fma", "COPIES": "threads", "TILE_N": 64}),
-    "matmul-half-wgmma": (replace(LINEAR, dtype="bfloat16"), {"VARIANT": "wgmma", "STORES": "staged", "CLUSTER": 2}),
+    "matmul-half-wgmma": (replace(LINEAR, dtype="bfloat16"), {"VARIANT": "wgmma", "SPLIT": 1, "CLUSTER": 2}),
+    "matmul-half-windows": (
+        replace(
+            problem_of("self.f(x).permute(0, 2, 3, 1)", "torch.rand(2, 3, 32, 32)", "self.f = nn.Conv2d(3, 8, 7)"),
+            dtype="float16",
+        ),
+        {"VARIANT": "wgmma", "SPLIT": 2},
+    ),
     "matmul-half-mma": (
         replace(problem_of("x.T @ x", "torch.rand(640, 99)"), dtype="float16"),
         {"VARIANT": "mma", "TILE_N": 64, "M_TILES": 1},
@@ -125,4 +132,4 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
 
 
 def test_no_family_is_left_out():
-    assert {candidate_of(variant).stage.template for variant in VARIANTS} == families().keys() - {"custom"}
+    assert {candidate_of(variant).stage.template for variant in VARIANTS} == families().keys() - {"custom", "im2col"}

@@ -62,7 +62,7 @@ CASES = {
     "matmul-mma": ("matmul", PRODUCT, {"VARIANT": "mma", "COPIES": "threads", "STAGES": 2, "SPLIT": 2}),
     "matmul-wgmma": ("matmul", PRODUCT, {"VARIANT": "wgmma", "STAGES": 2}),
     "matmul-odd": ("matmul", ODD_PRODUCT, {"VARIANT": "wgmma", "STAGES": 2, "SPLIT": 1}),
-    "matmul-half": ("matmul", HALF_PRODUCT, {"VARIANT": "wgmma", "STAGES": 2, "STORES": "staged", "CLUSTER": 2}),
+    "matmul-half": ("matmul", HALF_PRODUCT, {"VARIANT": "wgmma", "STAGES": 2, "SPLIT": 1, "CLUSTER": 2}),
 }
 
 

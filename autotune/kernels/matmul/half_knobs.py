@@ -1,6 +1,7 @@
 """The knobs of a product in float16 or bfloat16, and their defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -62,35 +63,45 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     return {"CLUSTER": 1, "MULTICAST": "right", **config, "registers": registers, "packs": packs}
 
 
+def ranked(engine: str, work: Workload, dtype: str, target: Target) -> Iterator[Config]:
+    """A configuration for each tiling, by its estimated time."""
+    knobs = _tiling_knobs(engine)
+    for tiling in sorted(filter(work.suits, (Tiling(*each) for each in product(*knobs.values()))), key=work.cycles):
+        config = {"VARIANT": engine, "ARITHMETIC": dtype} | dict(zip(knobs, tiling, strict=False))
+        if _fits(work, target, config := config | _buffers(tiling, work, target)):
+            yield config
+
+
 def _variant(engine: str, work: Workload, dtype: str, target: Target) -> Variant:
-    def fits(knobs: Mapping[str, Any]) -> bool:
-        tiling = Tiling.of(knobs)
-        has_idle_knobs = tiling.split > 1 and (knobs["PANELS"], tiling.finishers) != (1, 4)
-        return work.suits(tiling) and not has_idle_knobs and bool(Registers.of(knobs)) and launches_on(knobs, target)
-
-    def suggested(tiling: Tiling) -> dict[str, Any]:
-        """A tile's panels if they leave three stages, and all other room to the ring."""
-        room, k_tile = _lines_of_a_block(tiling, target), tiling.rows + tiling.columns
-        wanted = max(2, tiling.columns // 64) if work.k_tiles < 32 else 2
-        panels = at_most(min(wanted, (room - 3 * k_tile) / tiling.rows), PANELS) * (tiling.split == 1)
-        stages = at_most((room - panels * tiling.rows) / k_tile, STAGES)
-        tiles_in_l2 = L2_BYTES / 3 / (tiling.columns * work.k_tiles * ROW_BYTES)
-        rest = {"STAGES": stages, "PANELS": max(panels, 1), "GROUP": at_most(max(8, tiles_in_l2), GROUPS)}
-        return {"VARIANT": engine, "ARITHMETIC": dtype} | dict(zip(values, tiling, strict=False)) | rest
-
-    values: dict[str, tuple[Any, ...]] = {"WARPGROUPS": (1, 2), "M_TILES": (1, 2), "TILE_N": TILE_NS, "SPLIT": SPLITS}
-    values |= {"FINISHERS": (3, 4, 8) if engine == "wgmma" else (4, 8), "BLOCKS": (1, 2)}
-    values |= {"CLUSTER": (1, 2), "MULTICAST": ("right", "left")} if engine == "wgmma" else {}
-    tilings = sorted(filter(work.suits, (Tiling(*each) for each in product(*values.values()))), key=work.cycles)
-    configs = filter(fits, map(suggested, tilings))
-    first, shapes, others = (first := next(configs)), {Tiling.of(first)[:4]}, list[Config]()
-    for config in configs if engine == "wgmma" else ():  # the runners-up have tiles of other shapes
-        if (shape := Tiling.of(config)[:4]) not in shapes and len(others) < 3:
-            shapes.add(shape)
-            others.append(config)
-    choices = values | {"STAGES": STAGES, "PANELS": PANELS, "GROUP": GROUPS}
+    by_shape: dict[object, Config] = {}  # the runners-up have tiles of other shapes
+    for config in ranked(engine, work, dtype, target):
+        by_shape.setdefault(Tiling.of(config)[:4], config)
+    first, *others = by_shape.values()
+    choices = _tiling_knobs(engine) | {"STAGES": STAGES, "PANELS": PANELS, "GROUP": GROUPS}
     knobs = (Knob(name, choices.get(name, (default,)), default) for name, default in first.items())
-    return Variant(tuple(knobs), fits, runners_up=tuple(others))
+    return Variant(tuple(knobs), partial(_fits, work, target), runners_up=tuple(others[: 3 * (engine == "wgmma")]))
+
+
+def _tiling_knobs(engine: str) -> dict[str, tuple[Any, ...]]:
+    knobs = {"WARPGROUPS": (1, 2), "M_TILES": (1, 2), "TILE_N": TILE_NS, "SPLIT": SPLITS, "FINISHERS": (4, 8)}
+    of_wgmma = {"FINISHERS": (3, 4, 8), "CLUSTER": (1, 2), "MULTICAST": ("right", "left")}
+    return {**knobs, "BLOCKS": (1, 2), **(of_wgmma if engine == "wgmma" else {})}
+
+
+def _fits(work: Workload, target: Target, knobs: Mapping[str, Any]) -> bool:
+    tiling = Tiling.of(knobs)
+    has_idle_knobs = tiling.split > 1 and (knobs["PANELS"], tiling.finishers) != (1, 4)
+    return work.suits(tiling) and not has_idle_knobs and bool(Registers.of(knobs)) and launches_on(knobs, target)
+
+
+def _buffers(tiling: Tiling, work: Workload, target: Target) -> dict[str, int]:
+    """A tile's panels if they leave three stages, and all other room to the ring."""
+    room, k_tile = _lines_of_a_block(tiling, target), tiling.rows + tiling.columns
+    wanted = max(2, tiling.columns // 64) if work.k_tiles < 32 else 2
+    panels = at_most(min(wanted, (room - 3 * k_tile) / tiling.rows), PANELS) * (tiling.split == 1)
+    stages = at_most((room - panels * tiling.rows) / k_tile, STAGES)
+    tiles_in_l2 = L2_BYTES / 3 / (tiling.columns * work.k_tiles * ROW_BYTES)
+    return {"STAGES": stages, "PANELS": max(panels, 1), "GROUP": at_most(max(8, tiles_in_l2), GROUPS)}
 
 
 def _lines_of_a_block(tiling: Tiling, target: Target) -> int:
