@@ -11,6 +11,7 @@ import json
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -51,6 +52,27 @@ def captured(call):
     return graph.replay
 
 
+def library_ms(replay):
+    """The GPU's time in kernels and copies that are not ours. Ours overlap, so their own times do not add up."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        replay()
+        torch.cuda.synchronize()
+    return round(sum(each.device_time_total for each in profile.key_averages() if "Arguments" not in each.key) / 1e3, 3)
+
+
+def reading_ms(model, inputs):
+    """The time in which a copy moves as many bytes as the weights, and the filled part of a cache, hold."""
+    cache = inputs.get("past_key_values")
+    filled = [
+        each[:, :, : int(cache.get_seq_length())]
+        for it in (cache.layers if cache else ())
+        for each in (it.keys, it.values)
+    ]
+    source, target = torch.ones(2, 1 << 28, device="cuda")
+    bytes_per_ms = 8 * source.nbytes / milliseconds(lambda: [target.copy_(source) for _ in range(4)])
+    return round(sum(each.nbytes for each in (*model.parameters(), *filled)) / bytes_per_ms, 3)
+
+
 def peak_megabytes(model, inputs):
     model(**inputs)
     return round(torch.cuda.max_memory_allocated() / 1e6)
@@ -66,6 +88,7 @@ def tune(model, inputs, options, turns):
         "device": run["device"],
         "ready_s": seconds,
         "passed": run["submission"],
+        "error": run["best"] and run["best"]["error"],
         "replayed": run["replayed"],
         "failures": run["failures"] | run["rejected"],
         "uncovered": [op for op in uncovered if any(word in op for word in PRODUCTS_AND_NORMS)],
@@ -90,21 +113,29 @@ def start_again_and_time(model, inputs, options, turns):
     models |= {"compile": torch.compile(model), "reduce-overhead": torch.compile(model, mode="reduce-overhead")}
     for each in [*models.values()] * 3:
         each(**inputs)
-    turns.compiled.wait()
+    turns.wait_for_compilers()
     with turns.alone:
         calls = {name: lambda each=each: each(**inputs) for name, each in models.items()}
         row["ms"] = {name: milliseconds(call) for name, call in calls.items()}
-        row["graph_ms"] = {name: milliseconds(captured(calls[name])) for name in ("eager", "ours", "compile")}
+        replays = {name: captured(calls[name]) for name in ("eager", "ours", "compile")}
+        row["graph_ms"] = {name: milliseconds(replay) for name, replay in replays.items()}
+        row["reading_ms"] = reading_ms(model, inputs)
+        row["library_ms"] = library_ms(replays["ours"])
     return row
 
 
 class Turns:
     def __init__(self, context, count):
         self.alone, self.tuned = context.Lock(), context.Event()
-        self._loaded, self.compiled = context.Barrier(3 * count), context.Barrier(count)
+        self._loaded, self._compiled = context.Barrier(3 * count), context.Barrier(count)
+        self.has_compiled = False
 
     def wait_for_all(self):
         self._loaded.wait()
+
+    def wait_for_compilers(self):
+        self.has_compiled = True
+        self._compiled.wait()
 
 
 def work(role, name, options, cache, turns, rows):
@@ -117,8 +148,9 @@ def work(role, name, options, cache, turns, rows):
         torch.cuda.empty_cache()
         rows.put((name, row | role(model, inputs, options, turns)))
     except BaseException as error:
-        turns.compiled.abort() if role is start_again_and_time else None
         rows.put((name, {f"{role.__name__}_failed": repr(error)[:300]}))
+        if role is start_again_and_time and not turns.has_compiled:
+            turns.wait_for_compilers()
         raise
 
 
@@ -142,6 +174,7 @@ def main():
                 turns.tuned.set()
             name, row = rows.get()
             found[name] |= row
+            print(name, row, file=sys.stderr)
     for name, row in found.items():
         print(json.dumps({"workload": name} | row))
 
