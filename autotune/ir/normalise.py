@@ -6,6 +6,7 @@ from typing import Any
 from torch import fx
 
 from autotune.ir.by_row import split_losses
+from autotune.ir.channels_last import choose_channels_last
 from autotune.ir.fakes import aten
 from autotune.ir.graph import AsTraced, Graph, attribute_path
 from autotune.ir.memory_order import into_memory_order
@@ -158,10 +159,11 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     drop_idle_copies,
     drop_empty_pieces,
     stack_filled_rows,
+    choose_channels_last,
     into_memory_order,
     drop_unused,
     mark_hidden_writes,
     mark_strided,
 )
 # They rely on the traced strides, which only torch.compile guards.
-LIVE_ONLY = (drop_idle_copies, into_memory_order)
+LIVE_ONLY = (drop_idle_copies, choose_channels_last, into_memory_order)

@@ -80,9 +80,12 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     ending = biased({"batch": 0, "m": 3, "n": 1}, bias, views, epilogue)
     products, window = [ending.after(weight_lines, columns, stage, [epilogue.result])], None
     if any(axis.gathered != Window() for axis in axes):
-        window = {name: axis.gathered[:4] for name, axis in (("across", across), ("down", down))}
-        window["sizes"] = tuple(map(stage.size, reversed(pixels)))
-        window["outputs"] = tuple(map(stage.size, reversed(outputs)))
+        window = {
+            "across": across.gathered[:4],
+            "down": down.gathered[:4],
+            "sizes": tuple(map(stage.size, reversed(pixels))),
+            "outputs": tuple(map(stage.size, reversed(outputs))),
+        }
     sizes = 1, times(images, *outputs), times(*depth)
     parameters = parameters_of(stage, image_lines, products, *sizes, window=window, taps=times(*taps))
     return stage.finish(around.in_order([*views, op, result, *epilogue.ops]), parameters, outputs=[epilogue.result])

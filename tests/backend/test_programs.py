@@ -83,6 +83,14 @@ def test_channels_last_stays_in_memory_order(device, plans, launched):
     assert not copying and launched["matmul"] >= 2
 
 
+def test_a_model_in_nchw_runs_in_channels_last_and_returns_its_own_strides(device, plans, launched):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), Block()).eval().to(device, torch.bfloat16)
+    x = torch.randn(2, 3, 6, 6).to(device, torch.bfloat16)
+    assert_same(compiled(model)(x), model(x), 2e-2)
+    products = [stage for stage in plans[0].tuned.stages if {"conv2d", "linear"} & {*stage.op_names}]
+    assert [stage.template for stage in products] == ["matmul"] * 3 and launched["matmul"] >= 3
+
+
 def test_results_share_memory_as_the_models_do(device, launched):
     def function(x):
         y = x.t().exp()

@@ -73,7 +73,7 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
 
 
 def launches_on(stage: Stage, config: Config, target: Target) -> bool:
-    return (half_knobs if stage.dtype in HALVES else float_knobs).launches_on(config, target)
+    return (half_knobs.launches_on if stage.dtype in HALVES else float_knobs.launches_on)(config, target)
 
 
 def has_config(stage: Stage, target: Target) -> bool:

@@ -49,7 +49,7 @@ class Workload:
         self.is_gathered = bool(stage.parameters["window"])
         self.outputs = self.batches * self.rows * sum(self.columns)
         # Of an element's epilogue.
-        self.instructions = max(3 + sum(map(_instructions, each.sweep.lines)) for each in products)
+        self.instructions: int = max(3 + sum(map(_instructions, each.sweep.lines)) for each in products)
         lines = left.largest_rows * self.batches**left.is_batched
         lines += sum(each.right.largest_rows * (self.batches * taps) ** each.right.is_batched for each in products)
         streams = 1 + max(len(each.element_loads) for each in products)

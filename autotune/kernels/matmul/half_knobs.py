@@ -67,7 +67,7 @@ def ranked(engine: str, work: Workload, dtype: str, target: Target) -> Iterator[
     """A configuration for each tiling, by its estimated time."""
     knobs = _tiling_knobs(engine)
     for tiling in sorted(filter(work.suits, (Tiling(*each) for each in product(*knobs.values()))), key=work.cycles):
-        config = {"VARIANT": engine, "ARITHMETIC": dtype} | dict(zip(knobs, tiling, strict=False))
+        config: dict[str, Any] = {"VARIANT": engine, "ARITHMETIC": dtype} | dict(zip(knobs, tiling, strict=False))
         if _fits(work, target, config := config | _buffers(tiling, work, target)):
             yield config
 

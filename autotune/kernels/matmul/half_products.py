@@ -81,7 +81,7 @@ class Ending:
         multiples = [*writer.multiples, *([] if is_fixed or _are_packed(columns) else [stage.size(columns)])]
         return Product(
             right=right,
-            bias=self.bias and self.bias.function(stage, {"n": 1}),
+            bias=self.bias.function(stage, {"n": 1}) if self.bias else None,
             scaling=self.scaling.function(stage, self.coordinates, stored=True),
             sweep=sweep,
             column_loads=of_column,
@@ -94,7 +94,7 @@ def biased(coordinates: Coordinates, bias: Value | None, views: Sequence[Op], ep
     """The ending of a product to which at most a vector is added."""
     assert epilogue.source
     unrounded = replace(epilogue.source, dtype="float32")
-    return Ending(coordinates, bias and Chain(views, bias), Chain([], unrounded, unrounded), epilogue)
+    return Ending(coordinates, Chain(views, bias) if bias else None, Chain([], unrounded, unrounded), epilogue)
 
 
 def parameters_of(

@@ -1,0 +1,72 @@
+"""The tensor cores want an image's channels innermost, so a half-precision model in NCHW is planned in channels_last.
+
+From a convolution on, operations that take either layout keep that one. All others get a copy with the traced strides,
+which a loop reads through for nothing.
+"""
+
+import functools
+import re
+from typing import Any
+
+import torch
+from torch import fx
+
+from autotune.ir.fakes import aten
+from autotune.ir.nodes import arguments_of, can_draw, name_of, origin_of, owners_in, shape_of, written_in
+from autotune.ir.strides import depends_on_strides, is_contiguous
+
+_KEEPS_LAYOUT = re.compile(r"conv2d|batch_norm|(max|avg)_pool2d|cat|constant_pad_nd|hardswish|leaky_relu")
+LAST = torch.channels_last
+
+
+def choose_channels_last(graph: fx.Graph) -> None:
+    if depends_on_strides(graph):
+        return
+    owners = owners_in(graph)
+    written, returned = written_in(owners), set(graph.output_node().all_input_nodes)
+    changed: set[fx.Node] = set()
+
+    @functools.cache
+    def copy(source: fx.Node, layout: torch.memory_format) -> fx.Node:
+        with graph.inserting_after(source if source.op != "placeholder" else graph.find_nodes(op="placeholder")[-1]):
+            node = graph.call_function(aten.clone.default, (source,), {"memory_format": layout})
+        node.meta |= {**origin_of(source), "val": source.meta["val"].clone(memory_format=layout), "is_view": False}
+        return node
+
+    for node in list(graph.nodes):
+        images = [each for each in node.all_input_nodes if _is_image(each) and each is not _weight_of(node)]
+        is_free = _is_image(node) and written.isdisjoint(owners.get(each) for each in (node, *images))
+        # What a backward needs is returned, and would be copied at every layer.
+        starts = is_free and _starts(node) and returned.isdisjoint([node, *images])
+        if starts or (is_free and _follows(node) and not changed.isdisjoint(images)):
+            changed.add(node)
+            node.meta["val"] = node.meta["val"].clone(memory_format=LAST)
+            for image in images:
+                if image not in changed and shape_of(image)[2:] != ["1", "1"]:
+                    node.replace_input_with(image, copy(image, LAST))
+        else:
+            for image in filter(changed.__contains__, node.all_input_nodes):
+                node.replace_input_with(image, copy(image, torch.contiguous_format))
+
+
+def _is_image(node: fx.Node) -> bool:
+    fake = node.meta.get("val")
+    return isinstance(fake, torch.Tensor) and fake.dim() == 4 and fake.layout == torch.strided
+
+
+def _weight_of(node: Any) -> Any:
+    return node.args[1] if node.target is aten.conv2d.default else None
+
+
+def _starts(node: Any) -> bool:
+    return node.target is aten.conv2d.default and node.meta["val"].element_size() == 2 and _follows(node)
+
+
+def _follows(node: Any) -> bool:
+    given = arguments_of(node)
+    if node.target is aten.conv2d.default and given["groups"] != 1 and shape_of(given["weight"])[1] != "1":
+        return False
+    takes_either = torch.Tag.pointwise in getattr(node.target, "tags", ()) or _KEEPS_LAYOUT.fullmatch(name_of(node))
+    is_plain = "memory_format" not in node.kwargs and not (can_draw(node) or given.get("training"))
+    is_nchw = is_contiguous(node.meta["val"]) and not is_contiguous(node.meta["val"].permute(0, 2, 3, 1))
+    return bool(takes_either and is_plain and is_nchw and not node.target._schema.is_mutable)
