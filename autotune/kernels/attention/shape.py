@@ -1,0 +1,22 @@
+"""What the knobs need to know of an attention."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Sizes that vary at run time are given at their largest. templates/attention/problem.cuh defines the terms."""
+
+    dtype: str
+    batches: int
+    heads: int  # of Q
+    queries: int
+    keys: int
+    head_size: int
+    value_size: int
+    group: int = 1  # heads of Q for each of K and V
+    softmax: bool = True
+    mask: Literal["none", "indices", "tensor"] = "none"  # "tensor" if any part of it is one
+    fill_is_finite: bool = False
+    only_scales: bool = True  # whether an unmasked score is the product times a constant
