@@ -20,3 +20,4 @@ class Shape:
     mask: Literal["none", "indices", "tensor"] = "none"  # "tensor" if any part of it is one
     fill_is_finite: bool = False
     only_scales: bool = True  # whether an unmasked score is the product times a constant
+    keys_vary: bool = False  # whether a call may have more keys than `keys`

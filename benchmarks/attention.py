@@ -1,0 +1,232 @@
+"""The speed of attention, beside PyTorch's own and FlexAttention.
+
+    python benchmarks/attention.py [--tune] [NAME ...]
+
+Kernels are in their default configuration, or with `--tune` in the fastest of the defaults and their runners-up.
+The times of a line are interleaved, with a cold L2. TFLOP/s count the work that the mask leaves. An error is the
+largest against float64 on the first batch, in units of the evaluator's tolerance.
+"""
+
+import argparse
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from autotune import runtime
+from autotune.codegen.cuda import Candidate
+from autotune.codegen.program import Program
+from autotune.codegen.submission import submission_text
+from autotune.frontend.plan import Plan
+from autotune.frontend.planner import Planner
+from autotune.frontend.problem.source import Problem
+from autotune.fusion.space import Config, Target
+from autotune.kernels.families import space_of
+from autotune.measure.machine import describe_device
+from autotune.measure.timing import Timer
+
+PROBLEM = """import torch
+from torch.nn import functional as F
+
+class Model(torch.nn.Module):
+    def forward(self, q, k, v, extra):
+        i, j = torch.arange({queries}, device=q.device)[:, None], torch.arange({keys}, device=q.device)
+        {forward}
+
+def get_inputs():
+    shapes = {shapes}
+    return [*(torch.randn(shape, dtype=torch.{dtype}) for shape in shapes), {extra}]
+
+def get_init_inputs():
+    return []
+"""
+SDPA = "return F.scaled_dot_product_attention(q, k, v{})"
+PLAIN, CAUSAL = SDPA.format(""), SDPA.format(", is_causal=True")
+SCORED = "s = q @ k.mT * q.shape[-1] ** -0.5; return ({}).masked_fill({}, -torch.inf).softmax(-1).to(v.dtype) @ v"
+
+Call = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Case:
+    bar: str
+    dtype: str
+    shape: tuple[int, int, int, int]  # batch, heads, keys, head size
+    forward: str
+    share: float = 1  # of the pairs, that the mask leaves
+    extra: str = "torch.zeros(1)"  # a table or a mask
+    # For FlexAttention: score_mod, with `extra` before its arguments, and mask_mod.
+    flex: tuple[Callable[..., Tensor], Callable[..., Tensor]] | None = None
+    shared_heads: int = 0  # of K and V, if it is one token that attends
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        batch, heads, keys, size = self.shape
+        cache = (batch, self.shared_heads or heads, keys, size)
+        return [(batch, heads, 1 if self.shared_heads else keys, size), cache, cache]
+
+    @property
+    def text(self) -> str:
+        return PROBLEM.format(**vars(self), shapes=self.shapes, queries=self.shapes[0][2], keys=self.shape[2])
+
+    @property
+    def operations(self) -> float:
+        return 4 * torch.Size(self.shapes[0]).numel() * self.shape[2] * self.share
+
+    @property
+    def cache_bytes(self) -> float:
+        return float(2 * torch.Size(self.shapes[1]).numel() * getattr(torch, self.dtype).itemsize * self.share)
+
+
+def causal(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    return i >= j
+
+
+def flexible(score: str, score_mod: Callable[..., Tensor], extra: str = Case.extra) -> Case:
+    return Case("flex", "bfloat16", LONG, SCORED.format(score, "j > i"), 0.5, extra, (score_mod, causal))
+
+
+LONG, CACHE = (4, 16, 4096, 128), (16, 32, 8192, 128)
+CASES = {
+    "3/43": Case("float32", "float32", (128, 8, 512, 96), CAUSAL, 0.5),
+    "3/43, by a tril tensor": Case(
+        "float32", "float32", (128, 8, 512, 96), SCORED.format("s", "extra == 0"), 0.5, "torch.ones(512, 512).tril()"
+    ),
+    "3/31": Case("float32", "float32", (2, 4, 16384, 32), PLAIN),
+    "1/97": Case("wide", "float32", (32, 32, 512, 1024), PLAIN),
+    "4096": Case("plain", "bfloat16", LONG, PLAIN),
+    "4096, causal": Case("plain", "bfloat16", LONG, CAUSAL, 0.5),
+    "2048, causal": Case("plain", "bfloat16", (1, 32, 2048, 64), CAUSAL, 0.5),
+    "197": Case("plain", "bfloat16", (64, 12, 197, 64), PLAIN),
+    "soft cap": flexible("30 * torch.tanh(s / 30)", lambda _, s, b, h, i, j: 30 * torch.tanh(s / 30)),
+    "ALiBi": flexible(
+        "s + extra[:, None, None] * (j - i)",
+        lambda slopes, s, b, h, i, j: s + slopes[h] * (j - i),
+        "2 ** (torch.arange(1, 17) / -2)",
+    ),
+    "window": Case(
+        "flex",
+        "bfloat16",
+        LONG,
+        SCORED.format("s", "(j > i) | (i - j >= 512)"),
+        (512 - 32) / 4096,
+        flex=(lambda _, s, b, h, i, j: s, lambda b, h, i, j: (i >= j) & (i - j < 512)),
+    ),
+    "bias table": flexible(
+        "s + extra[:, i - j + 4095]", lambda table, s, b, h, i, j: s + table[h, i - j + 4095], "torch.randn(16, 8191)"
+    ),
+    "decoding": Case("decoding", "bfloat16", CACHE, SDPA.format(", enable_gqa=True"), shared_heads=8),
+    "decoding, half filled": Case(
+        "decoding",
+        "bfloat16",
+        CACHE,
+        SDPA.format(", extra, enable_gqa=True"),
+        0.5,
+        "torch.arange(8192)[None] < 4096",
+        shared_heads=8,
+    ),
+}
+
+
+class Subject:
+    """A case's model, its inputs, and the plan that makes one stage of it."""
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self.case, self.device, self.namespace = case, device, dict[str, Any]()
+        exec(case.text, self.namespace)
+        self.plan: Plan = Planner().plan(Problem(Path("attention.py"), case.text), for_host=False)
+        [(self.name, self.stage)] = self.plan.stages.items()
+
+    @functools.cached_property
+    def inputs(self) -> list[Tensor]:
+        with self.device:
+            return list(self.namespace["get_inputs"]())
+
+    def build(self, config: Config) -> str:
+        """The text of an export whose kernel is built."""
+        candidate = Candidate(self.name, self.stage, config)
+        runtime.library_for(candidate.source(self.device.type), self.device)
+        return submission_text(Program(self.plan, [candidate], self.device.type))
+
+    def ours(self, text: str) -> Call:
+        namespace = dict(self.namespace)
+        exec(text, namespace)
+        return functools.partial(namespace["ModelNew"](), *self.inputs)
+
+    def baseline(self) -> Call:
+        q, k, v, extra = self.inputs
+        if self.case.flex:
+            score_mod, mask_mod = self.case.flex
+            mask = create_block_mask(mask_mod, None, None, q.shape[2], k.shape[2], self.device)
+            flex = torch.compile(flex_attention, dynamic=False)
+            return lambda: flex(q, k, v, lambda s, b, h, i, j: score_mod(extra, s, b, h, i, j), mask)
+        options = {"attn_mask": extra} if extra.dtype == torch.bool else {"is_causal": self.case.share < 1}
+        return lambda: functional.scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options)
+
+    @functools.cached_property
+    def exact(self) -> Tensor:
+        *tensors, extra = self.inputs
+        return self.namespace["Model"]()(*(each[:1].double() for each in tensors), extra)
+
+    def error(self, call: Call) -> float:
+        tolerance = 1e-4 if self.case.dtype == "float32" else 1e-2
+        return float(((call()[:1] - self.exact).abs() / (tolerance + tolerance * self.exact.abs())).max())
+
+
+def summary(ratios: Sequence[tuple[str, float]]) -> str:
+    bars = {bar: [ratio for name, ratio in ratios if name == bar] for bar, _ in ratios}
+    lines = (
+        f"{bar}: geometric mean {statistics.geometric_mean(of):.2f}x, least {min(of):.2f}x" for bar, of in bars.items()
+    )
+    return "\n".join(lines)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {'; '.join(CASES)}")
+    parser.add_argument("--tune", action="store_true")
+    options = parser.parse_args()
+    machine = describe_device("cuda")
+    device, target = torch.device(machine.spec), Target(machine.shared_bytes, int(machine.arch))
+    subjects = {name: Subject(CASES[name], device) for name in options.names or CASES}
+    with ThreadPoolExecutor() as pool:
+        builds = {
+            name: [
+                pool.submit(it.build, each)
+                for each in space_of(it.stage, target).defaults()[: None if options.tune else 1]
+            ]
+            for name, it in subjects.items()
+        }
+
+    timer, ratios = Timer(device), []
+    print(
+        f"{machine.name}\n\n| Case | Baseline, ms (error) | Ours, ms (error) | Speedup | Rate |\n|---|---|---|---|---|"
+    )
+    for name, texts in builds.items():
+        subject, case = subjects.pop(name), CASES[name]
+        calls = [subject.baseline(), *(subject.ours(text.result()) for text in texts)]
+        errors = list(map(subject.error, calls))
+        theirs, *ours = zip(timer.interleaved(calls), errors, strict=True)
+        ms, error = min(ours)
+        rate = f"{case.operations / ms / 1e9:.0f} TFLOP/s"
+        if case.shared_heads:
+            rate = f"{timer.floor(int(case.cache_bytes), 0)[0] / ms:.0%} of the bandwidth"
+        ratios.append((case.bar, theirs[0] / ms))
+        print(
+            f"| {name} | {theirs[0]:.3f} ({theirs[1]:.2g}) | {ms:.3f} ({error:.2g}) | {theirs[0] / ms:.2f}x | {rate} |",
+            flush=True,
+        )
+    print(f"\n{summary(ratios)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+// The instructions that only attention uses, each with its stand-in on the host. It follows tensor_cores.cuh.
+constexpr unsigned WARP = 0xFFFFFFFFu;
+
+#ifdef __CUDACC__
+DEVICE unsigned ballot(bool vote) { return __ballot_sync(WARP, vote); }
+DEVICE bool any_lane(bool vote) { return __any_sync(WARP, vote); }
+DEVICE int lowest_bit(unsigned bits) { return __ffs(bits) - 1; }
+
+// Never fused with the addition that follows.
+DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+
+// An infinity becomes the largest finite value.
+DEVICE uint32_t pack_saturated_bf16(float low, float high) {
+  uint32_t packed;
+  asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+}
+
+// Counts towards a `sync_threads`, and does not wait.
+DEVICE void arrive_threads(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+DEVICE void multicast_box(void* to, const TensorMap& map, const int (&at)[4], Barrier& landed, int blocks) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, { %3, %4, %5, %6 }], [%2], %7;"
+               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&landed)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+               "h"(uint16_t((1 << blocks) - 1)) : "memory");
+}
+
+// start_wgmma<ADDS, B_ALONG_K>(d, a, b) starts d = a * b, or d += a * b. The macro of wgmma.cu.j2 defines it for one width.
+#else
+inline unsigned ballot(bool vote) {
+  const bool* votes = host::exchange(vote);
+  unsigned bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= unsigned(votes[lane]) << lane;
+  return bits;
+}
+inline bool any_lane(bool vote) { return ballot(vote); }
+inline int lowest_bit(unsigned bits) { return __builtin_ctz(bits); }
+inline float rounded_product(float a, float b) { return a * b; }
+
+inline uint32_t pack_saturated_bf16(float low, float high) {
+  const auto finite = [](float v) { return fabsf(v) > 0x1.FEp127f ? copysignf(0x1.FEp127f, v) : v; };
+  return pack_bf16(finite(low), finite(high));
+}
+
+inline void arrive_threads(int id, int threads) {
+  auto& barrier = host::named_barriers[host::current / host::MAX_THREADS][id];
+  if (++barrier.arrived == threads) barrier.arrived = 0, ++barrier.round;
+}
+
+inline void multicast_box(void* to, const TensorMap& map, const int (&at)[4], Barrier& landed, int blocks) {
+  for (int block = 0; block < blocks; ++block)
+    copy_box(const_cast<char*>(in_block(static_cast<char*>(to), block)), map, at, *const_cast<Barrier*>(in_block(&landed, block)));
+}
+
+template <bool ADDS, bool B_ALONG_K, int N_TILES, class A>
+void start_wgmma(float (&d)[N_TILES][4], const A& a, uint64_t b) {
+  if (!ADDS) memset(d, 0, sizeof d);
+  if constexpr (sizeof a == sizeof b) wgmma<ARITHMETIC, true, B_ALONG_K>(d, a, b);
+  else wgmma<ARITHMETIC>(d, a, b), host::started().wgmmas[host::started().wgmma_count - 1].b_along_k = B_ALONG_K;
+}
+#endif

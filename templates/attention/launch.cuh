@@ -1,0 +1,35 @@
+// The launches of a call, and where their workspace lies.
+struct Layout {
+  int64_t log_sum_exp, coverage, bytes;  // after what the kernel stages
+
+  explicit Layout(const Kernel::Tiles& tiles) {
+    const bool needs_own = Problem::FILL_IS_FINITE && !Problem::KEEPS_LOG_SUM_EXP;
+    log_sum_exp = Kernel::staged_floats(tiles) * sizeof(float);
+    coverage = log_sum_exp + needs_own * tiles.all_rows() * sizeof(float);
+    bytes = coverage + tiles.table_size();
+  }
+};
+
+EXPORTED int64_t workspace_bytes(const Arguments* args) { return Layout(Kernel::Tiles(*args)).bytes; }
+
+template <class Tiles>
+Error attend(const Arguments& args, Stream stream) {
+  const Sizes sizes = Problem::sizes(args);
+  if (!sizes.batches || !sizes.heads || !sizes.queries) return nullptr;
+  if (!sizes.keys) return "cannot launch: an attention over no keys";
+  if ((sizes.batches * sizes.heads | sizes.queries * Problem::GROUP | sizes.keys) >> 30) return "cannot launch: one side of an attention is too long";
+  const Tiles tiles(args);
+  const Layout layout(tiles);
+  char* const start = static_cast<char*>(args.workspace);
+  float* const log_sum_exp = Problem::KEEPS_LOG_SUM_EXP ? Problem::log_sum_exp(args) : reinterpret_cast<float*>(start + layout.log_sum_exp);
+  Workspace work{reinterpret_cast<Coverage*>(start + layout.coverage), log_sum_exp, reinterpret_cast<float*>(start), false};
+  if constexpr (Tiles::TABLE) {
+    if (tiles.table_size() >> 31) return "cannot launch: a mask has too many tiles";
+    RETURN_ON_ERROR(launch(classify_tiles<Tiles>, dim3(tiles.table_size()), CLASSIFYING, 0, stream, args, work.coverage));
+  }
+  RETURN_ON_ERROR(Kernel::start(tiles, work, stream));
+  work.is_redo = true;
+  return REDOES ? Kernel::start(tiles, work, stream) : nullptr;
+}
+
+EXPORTED Error run(const Arguments* args, Stream stream) { return attend<Kernel::Tiles>(*args, stream); }

@@ -1,0 +1,74 @@
+"""Each attention kernel against float64, on the masks, shapes and values that take it down paths of its own."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.helpers.harness import Export, problem_of
+
+SDPA = "F.scaled_dot_product_attention"
+WRITTEN_OUT = "(q @ k.mT * 0.2{}).softmax(-1) @ v"
+TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1.5e-2}
+# Small tiles, so that short sequences have several, and every ring wraps around.
+WGMMA = {"VARIANT": "wgmma", "WARPGROUPS": 2, "KEYS": 32, "STAGES": 2}
+MMA = {"VARIANT": "mma", "WARPS": 2, "KEYS": 32, "SPLIT": 1}
+DECODE = {"VARIANT": "decode", "KEYS": 16, "SPLIT": 4}
+WIDE = {"VARIANT": "wide", "KEYS": 128, "COLUMNS": 128, "STAGES": 2}
+
+
+def attention(forward, dtype, q, k, value_size=None, mask=None):
+    shapes = q, k, (*k[:-1], value_size or k[-1])
+    inputs = [f"torch.randn{shape}" for shape in shapes] + [mask] * bool(mask)
+    return replace(problem_of(forward, ", ".join(inputs), parameters="q, k, v" + ", mask" * bool(mask)), dtype=dtype)
+
+
+def export_of(problem, device, knobs):
+    return Export(problem, device, family="attention", **knobs)
+
+
+@torch.no_grad()
+def check(export, *inputs, wanted=None):
+    inputs = inputs or export.inputs
+    if wanted is None:
+        wanted = export.model(*(each.double() if each.is_floating_point() else each for each in inputs))
+    tolerance = TOLERANCES[str(inputs[0].dtype).removeprefix("torch.")]
+    torch.testing.assert_close(
+        export.run(*inputs).double(), wanted.double(), atol=tolerance, rtol=tolerance, equal_nan=True
+    )
+
+
+CAUSAL = f"{SDPA}(q, k, v, is_causal=True, enable_gqa=True)"
+PLAIN = f"{SDPA}(q, k, v, enable_gqa=True)"
+NO_SOFTMAX = "(q @ k.mT * 0.1).relu().tril() @ v"
+CASES = {
+    "wgmma-causal": (attention(CAUSAL, "bfloat16", (1, 4, 150, 72), (1, 2, 150, 72)), WGMMA | {"SECTION": 2}),
+    "wgmma-three-consumers": (
+        attention(PLAIN, "float16", (2, 2, 200, 16), (2, 2, 70, 16), 40),
+        WGMMA | {"WARPGROUPS": 3, "QUERIES": "registers", "RESCALING": "always"},
+    ),
+    "wgmma-one-tile-a-task": (
+        attention(PLAIN, "bfloat16", (7, 1, 70, 32), (7, 1, 37, 32)),
+        WGMMA | {"WARPGROUPS": 1, "KEYS": 48, "QUERIES": "shared_once"},
+    ),
+    "wgmma-cluster": (attention(CAUSAL, "bfloat16", (1, 2, 270, 16), (1, 1, 270, 16)), WGMMA | {"CLUSTER": 2}),
+    "wgmma-split": (attention(CAUSAL, "float32", (1, 2, 140, 40), (1, 2, 140, 40)), WGMMA | {"QUERIES": "registers"}),
+    "wgmma-split-cluster": (
+        attention(PLAIN, "float32", (1, 4, 80, 16), (1, 4, 50, 16), 72),
+        WGMMA | {"WARPGROUPS": 1, "QUERIES": "shared", "CLUSTER": 2},
+    ),
+    "wgmma-no-softmax": (attention(NO_SOFTMAX, "float32", (1, 2, 140, 16), (1, 2, 140, 16)), WGMMA | {"TURNS": "no"}),
+    "mma-causal": (attention(CAUSAL, "bfloat16", (1, 4, 75, 72), (1, 2, 75, 72)), MMA | {"STAGES": 3}),
+    "mma-split": (attention(PLAIN, "float32", (1, 2, 70, 40), (1, 2, 90, 40), 24), MMA | {"QUERIES": "shared"}),
+    "mma-widest": (attention(PLAIN, "float16", (1, 1, 65, 256), (1, 1, 40, 256)), MMA),
+    "mma-no-softmax": (attention(NO_SOFTMAX, "float32", (1, 2, 70, 16), (1, 2, 70, 16)), MMA | {"SPLIT": 2}),
+    "decode-grouped": (attention(PLAIN, "bfloat16", (2, 6, 1, 64), (2, 2, 150, 64)), DECODE),
+    "decode-causal": (attention(CAUSAL, "float32", (1, 6, 7, 24), (1, 2, 300, 24)), DECODE | {"WARPS": 1, "SPLIT": 16}),
+    "wide-split": (attention(CAUSAL, "float32", (1, 2, 40, 264), (1, 1, 140, 264), 136), WIDE),
+    "wide-half": (attention(PLAIN, "bfloat16", (1, 2, 130, 24), (1, 2, 70, 24), 264), WIDE),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_variant_agrees_with_float64(name, device):
+    check(export_of(*CASES[name][:1], device, CASES[name][1]))
