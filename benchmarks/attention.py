@@ -38,7 +38,6 @@ from torch.nn import functional as F
 
 class Model(torch.nn.Module):
     def forward(self, q, k, v, extra):
-        i, j = torch.arange({queries}, device=q.device)[:, None], torch.arange({keys}, device=q.device)
         {forward}
 
 def get_inputs():
@@ -50,7 +49,9 @@ def get_init_inputs():
 """
 SDPA = "return F.scaled_dot_product_attention(q, k, v{})"
 PLAIN, CAUSAL = SDPA.format(""), SDPA.format(", is_causal=True")
-SCORED = "s = q @ k.mT * q.shape[-1] ** -0.5; return ({}).masked_fill({}, -torch.inf).softmax(-1).to(v.dtype) @ v"
+SCORED = """s = q @ k.mT * q.shape[-1] ** -0.5
+        return ({}).masked_fill({}, -torch.inf).softmax(-1).to(v.dtype) @ v"""
+BY_INDEX = "j = torch.arange(q.shape[2], device=q.device); i = j[:, None]; " + SCORED
 
 Call = Callable[[], Tensor]
 
@@ -75,7 +76,7 @@ class Case:
 
     @property
     def text(self) -> str:
-        return PROBLEM.format(**vars(self), shapes=self.shapes, queries=self.shapes[0][2], keys=self.shape[2])
+        return PROBLEM.format(**vars(self), shapes=self.shapes)
 
     @property
     def operations(self) -> float:
@@ -91,7 +92,7 @@ def causal(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
 
 
 def flexible(score: str, score_mod: Callable[..., Tensor], extra: str = Case.extra) -> Case:
-    return Case("flex", "bfloat16", LONG, SCORED.format(score, "j > i"), 0.5, extra, (score_mod, causal))
+    return Case("flex", "bfloat16", LONG, BY_INDEX.format(score, "j > i"), 0.5, extra, (score_mod, causal))
 
 
 LONG, CACHE = (4, 16, 4096, 128), (16, 32, 8192, 128)
@@ -116,7 +117,7 @@ CASES = {
         "flex",
         "bfloat16",
         LONG,
-        SCORED.format("s", "(j > i) | (i - j >= 512)"),
+        BY_INDEX.format("s", "(j > i) | (i - j >= 512)"),
         (512 - 32) / 4096,
         flex=(lambda _, s, b, h, i, j: s, lambda b, h, i, j: (i >= j) & (i - j < 512)),
     ),

@@ -160,6 +160,7 @@ struct ByWgmma {
         start_scores(scores), start_values(of_tile);
         end_turn();
         const Rescaling rescaling = finish_scores<1>(scores, is_first);
+        shared.v.await(v);  // long since true, but without a branch here ptxas moves the wait for P V ahead of the exponentials
         finish_values(of_tile);
         scores.pin_all(), weights.encode(scores);
         if (is_first) store_result(work, OwnRows<Tiles>(tiles, before, warp_row), values, softmax_before), values.clear();
@@ -175,7 +176,7 @@ struct ByWgmma {
   static DEVICE void run(const Arguments& args, const Workspace& work, const Sources& sources) {
     Shared& shared = *aligned_shared_memory<Shared>();
     const Tiles tiles(args);
-    shared.q.open(), shared.k.open(), shared.v.open();
+    if (threadIdx.x == 0) shared.q.open(), shared.k.open(), shared.v.open(), publish_barriers();
     CLUSTER > 1 ? cluster_sync() : __syncthreads();
     specialise<CONSUMERS>([&] { produce(shared, tiles, work, sources); }, [&] { split(shared); },
                           [&](int warpgroup) { Consumer(shared, tiles, work, warpgroup).run(); });

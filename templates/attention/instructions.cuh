@@ -2,7 +2,7 @@
 constexpr unsigned WARP = 0xFFFFFFFFu;
 
 #ifdef __CUDACC__
-DEVICE unsigned ballot(bool vote) { return __ballot_sync(WARP, vote); }
+DEVICE unsigned lanes_where(bool vote) { return __ballot_sync(WARP, vote); }
 DEVICE bool any_lane(bool vote) { return __any_sync(WARP, vote); }
 DEVICE int lowest_bit(unsigned bits) { return __ffs(bits) - 1; }
 
@@ -19,6 +19,29 @@ DEVICE uint32_t pack_saturated_bf16(float low, float high) {
 // Counts towards a `sync_threads`, and does not wait.
 DEVICE void arrive_threads(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
+// True in one lane of a warp. Unlike a test of the lane's number, this lets TMA take its operands from uniform registers.
+DEVICE bool is_elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// These are under a predicate. After a branch on the lane, the compiler would no longer take the warp's state for uniform.
+DEVICE void arrive_if(bool wanted, Barrier& barrier) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared.b64 _, [%1]; }" ::"r"(int(wanted)), "r"(shared_address(&barrier)) : "memory");
+}
+
+DEVICE void arrive_in_block_if(bool wanted, Barrier& barrier, int block) {
+  asm volatile("{ .reg .pred p; .reg .b32 there; setp.ne.b32 p, %0, 0; @p mapa.shared::cluster.u32 there, %1, %2;"
+               "@p mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(int(wanted)), "r"(shared_address(&barrier)), "r"(block) : "memory");
+}
+
+DEVICE int load_shared_if(bool wanted, const int& from) {
+  int value = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.shared.b32 %0, [%2]; }" : "+r"(value) : "r"(int(wanted)), "r"(shared_address(&from)) : "memory");
+  return value;
+}
+
 DEVICE void multicast_box(void* to, const TensorMap& map, const int (&at)[4], Barrier& landed, int blocks) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, { %3, %4, %5, %6 }], [%2], %7;"
                ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&landed)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
@@ -27,13 +50,13 @@ DEVICE void multicast_box(void* to, const TensorMap& map, const int (&at)[4], Ba
 
 // start_wgmma<ADDS, B_ALONG_K>(d, a, b) starts d = a * b, or d += a * b. The macro of wgmma.cu.j2 defines it for one width.
 #else
-inline unsigned ballot(bool vote) {
+inline unsigned lanes_where(bool vote) {
   const bool* votes = host::exchange(vote);
   unsigned bits = 0;
   for (int lane = 0; lane < 32; ++lane) bits |= unsigned(votes[lane]) << lane;
   return bits;
 }
-inline bool any_lane(bool vote) { return ballot(vote); }
+inline bool any_lane(bool vote) { return lanes_where(vote); }
 inline int lowest_bit(unsigned bits) { return __builtin_ctz(bits); }
 inline float rounded_product(float a, float b) { return a * b; }
 
@@ -46,6 +69,11 @@ inline void arrive_threads(int id, int threads) {
   auto& barrier = host::named_barriers[host::current / host::MAX_THREADS][id];
   if (++barrier.arrived == threads) barrier.arrived = 0, ++barrier.round;
 }
+
+inline bool is_elected() { return threadIdx.x % 32 == 0; }
+inline void arrive_if(bool wanted, Barrier& barrier) { wanted ? barrier.arrive() : void(); }
+inline void arrive_in_block_if(bool wanted, Barrier& barrier, int block) { wanted ? barrier.arrive_in_block(block) : void(); }
+inline int load_shared_if(bool wanted, const int& from) { return wanted ? from : 0; }
 
 inline void multicast_box(void* to, const TensorMap& map, const int (&at)[4], Barrier& landed, int blocks) {
   for (int block = 0; block < blocks; ++block)

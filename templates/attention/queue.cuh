@@ -7,7 +7,8 @@ constexpr int SPLITTING_WARPS = 3;
 // Gives each warp of the block its role, and the consumers most of the registers.
 template <int CONSUMERS, class Produce, class Split, class Consume>
 DEVICE void specialise(Produce produce, Split split, Consume consume) {
-  constexpr int KEPT = IS_SPLIT ? 56 : CONSUMERS == 2 ? 40 : 32, CLAIMED = ((CONSUMERS == 2 ? 504 : 512) - KEPT) / CONSUMERS / 8 * 8;
+  constexpr int KEPT = CONSUMERS == 2 ? (IS_SPLIT ? 72 : 40) : IS_SPLIT ? 56 : 32;
+  constexpr int CLAIMED = ((CONSUMERS == 2 ? 504 : 512) - KEPT) / CONSUMERS / 8 * 8;
   const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);  // so that the compiler knows it to be uniform
   if (warp >= 4 * CONSUMERS) {
     if constexpr (CONSUMERS > 1) keep_registers<KEPT>();
@@ -69,16 +70,17 @@ struct Queue {
   Note notes[STAGES];
   Barrier landed[STAGES], is_split[STAGES], empty[STAGES];
 
+  // By one thread.
   DEVICE void open() {
-    if (threadIdx.x >= STAGES) return;
-    landed[threadIdx.x].init(1), is_split[threadIdx.x].init(32 * SPLITTING_WARPS), empty[threadIdx.x].init(4 * CONSUMERS * CLUSTER);
-    publish_barriers();
+#pragma unroll
+    for (int i = 0; i < STAGES; ++i) landed[i].init(1), is_split[i].init(32 * SPLITTING_WARPS), empty[i].init(4 * CONSUMERS * CLUSTER);
   }
 
   // By the producer's first warp, as are the next two. What lies outside the tensor arrives as zeros.
   DEVICE void fetch(Place& at, const Source& from, int batch, int head, int row, int column, const Note& note = {}) {
-    if (threadIdx.x % 32 == 0) {
-      empty[at.stage].wait(at.parity ^ 1);
+    empty[at.stage].wait(at.parity ^ 1);
+    __syncwarp();
+    if (is_elected()) {
       notes[at.stage] = note;
       landed[at.stage].arrive_expecting(sizeof(Tile));
       const int own = CLUSTER > 1 ? blockIdx.y * BOX_ROWS : 0;
@@ -89,14 +91,13 @@ struct Queue {
         else copy_box<4>(tiles[at.stage].chunks[panel], from.map, corner, landed[at.stage]);
       }
     }
-    __syncwarp();
     at.advance();
   }
 
   // A note with no tile, which nobody releases.
   DEVICE void announce(const Place& at, const Note& note) {
-    if (threadIdx.x % 32 == 0) empty[at.stage].wait(at.parity ^ 1), notes[at.stage] = note, landed[at.stage].arrive();
-    __syncwarp();
+    empty[at.stage].wait(at.parity ^ 1);
+    if (is_elected()) notes[at.stage] = note, landed[at.stage].arrive();
   }
 
   // A block has to outlive the arrivals that others send it.
@@ -110,7 +111,7 @@ struct Queue {
   // By the splitting warps.
   DEVICE void split(Place& at) {
     await_landing(at);
-    tiles[at.stage].template split<SPLITTING_WARPS>(threadIdx.x % 128 / 32 - 1);
+    tiles[at.stage].template split<SPLITTING_WARPS, CONSUMERS == 3 ? 2 : 4>(threadIdx.x % 128 / 32 - 1);
     fence_async_proxy();
     is_split[at.stage].arrive();
     at.advance();
@@ -124,10 +125,11 @@ struct Queue {
 
   DEVICE void release(Place& at) {
     const int lane = threadIdx.x % 32;
-    if (lane < CLUSTER) CLUSTER > 1 ? empty[at.stage].arrive_in_block(lane) : empty[at.stage].arrive();
+    if constexpr (CLUSTER > 1) arrive_in_block_if(lane < CLUSTER, empty[at.stage], lane);
+    else arrive_if(lane == 0, empty[at.stage]);
     at.advance();
   }
 
   // The lane that releases a stage reads for its warp, and the compiler knows what comes from a shuffle to be uniform.
-  DEVICE int noted(const Place& at, int word) const { return __shfl_sync(WARP, threadIdx.x % 32 ? 0 : notes[at.stage][word], 0); }
+  DEVICE int noted(const Place& at, int word) const { return __shfl_sync(WARP, load_shared_if(threadIdx.x % 32 == 0, notes[at.stage][word]), 0); }
 };

@@ -32,10 +32,10 @@ struct alignas(1024) SharedTile {
     return IS_SPLIT ? line / 8 * 64 + part * 32 + row % 8 * 4 + (chunk ^ row / 2 % 4) : line * 8 + (chunk ^ row % 8);
   }
 
-  // By WARPS whole warps, each of which takes 8 rows of a panel at a time.
-  template <int WARPS>
+  // By WARPS whole warps. Each has up to MOST groups, of 8 rows of a panel, in its registers at a time.
+  template <int WARPS, int MOST = 4>
   DEVICE void split(int warp) {
-    constexpr int GROUPS = PANELS * ROWS / 8, AT_ONCE = GROUPS < 4 * WARPS ? ceil_div(GROUPS, WARPS) : 4;
+    constexpr int GROUPS = PANELS * ROWS / 8, AT_ONCE = GROUPS < MOST * WARPS ? ceil_div(GROUPS, WARPS) : MOST;
     const unsigned row = threadIdx.x % 8, chunk = threadIdx.x % 32 / 8;
 #pragma unroll 1
     for (int first = warp * AT_ONCE; first < GROUPS; first += WARPS * AT_ONCE) {

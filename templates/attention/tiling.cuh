@@ -138,7 +138,7 @@ struct KeyWalk {
     while (!visible && (first += 32 * step) < tiles.key_tiles()) {
       const int tile = first + threadIdx.x % 32 * step;
       const Coverage coverage = tile < tiles.key_tiles() ? tiles.coverage(work, task, tile) : Coverage::none;
-      visible = ballot(coverage != Coverage::none), masked = ballot(coverage == Coverage::partial);
+      visible = lanes_where(coverage != Coverage::none), masked = lanes_where(coverage == Coverage::partial);
     }
   }
 };

@@ -64,7 +64,7 @@ struct Wide {
 #pragma unroll
         for (int j = 0; j < KEYS / 8; ++j) store_global<4>(to[j * CONSUMING].values, scores.at[j]);
       };
-      shared.q.open(), shared.k.open();
+      if (threadIdx.x == 0) shared.q.open(), shared.k.open(), publish_barriers();
       __syncthreads();
       specialise<CONSUMERS>([&] { for_each_unit(produce); }, [&] { for_each_unit(split); },
                             [&](int warpgroup) { for_each_unit([&](unsigned index, int key) { consume(warpgroup, index, key); }); });
@@ -119,7 +119,7 @@ struct Wide {
         }
         store_result(work, OwnRows<Tiles>(tiles, task_at(tiles, index), threadIdx.x / 32 * 16), values, softmax, column);
       };
-      queue.open();
+      if (threadIdx.x == 0) queue.open(), publish_barriers();
       __syncthreads();
       specialise<CONSUMERS>([&] { for_each_unit(produce); }, [&] { for_each_unit(split); }, [&](int) { for_each_unit(consume); });
     }

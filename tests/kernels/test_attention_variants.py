@@ -8,7 +8,6 @@ import torch
 from tests.helpers.harness import Export, problem_of
 
 SDPA = "F.scaled_dot_product_attention"
-WRITTEN_OUT = "(q @ k.mT * 0.2{}).softmax(-1) @ v"
 TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1.5e-2}
 # Small tiles, so that short sequences have several, and every ring wraps around.
 WGMMA = {"VARIANT": "wgmma", "WARPGROUPS": 2, "KEYS": 32, "STAGES": 2}
@@ -40,7 +39,7 @@ def check(export, *inputs, wanted=None):
 
 CAUSAL = f"{SDPA}(q, k, v, is_causal=True, enable_gqa=True)"
 PLAIN = f"{SDPA}(q, k, v, enable_gqa=True)"
-NO_SOFTMAX = "(q @ k.mT * 0.1).relu().tril() @ v"
+NO_SOFTMAX = "(q @ k.mT * 0.05).relu().tril() @ v"
 CASES = {
     "wgmma-causal": (attention(CAUSAL, "bfloat16", (1, 4, 150, 72), (1, 2, 150, 72)), WGMMA | {"SECTION": 2}),
     "wgmma-three-consumers": (
@@ -71,4 +70,58 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_variant_agrees_with_float64(name, device):
-    check(export_of(*CASES[name][:1], device, CASES[name][1]))
+    problem, knobs = CASES[name]
+    check(export_of(problem, device, knobs))
+
+
+def masked(forward, knobs, dtype="float32"):
+    """A problem with a boolean mask, and one that hides whole tiles, parts of tiles, one row, and a task's every row."""
+    queries = 2 if knobs is DECODE else 140
+    shapes = (2, 1, queries, 16), (2, 1, 100, 16)
+    mask = torch.ones(2, 1, queries, 100, dtype=torch.bool)
+    mask[..., 32:64], mask[0, ..., 70::3], mask[0, 0, 1], mask[1, 0, :128] = False, False, False, False
+    return attention(forward, dtype, *shapes, mask=f"torch.rand{tuple(mask.shape)} > 0.5"), mask
+
+
+SKIPPING = pytest.mark.parametrize("knobs", [WGMMA, MMA, DECODE], ids=lambda knobs: knobs["VARIANT"])
+
+
+@SKIPPING
+def test_tiles_that_a_tensor_hides_are_not_read(knobs, device):
+    problem, mask = masked(f"{SDPA}(q, k, v, mask.bool())", knobs, "bfloat16")
+    export = export_of(problem, device, knobs)
+    q, k, v, like = export.inputs
+    check(export)
+    wanted = export.model(q.double(), k.double(), v.double(), mask.to(like))
+    assert not wanted[0, 0, 1].any()
+    k[:, :, 32:64] = v[:, :, 32:64] = torch.nan
+    check(export, q, k, v, mask.to(like), wanted=wanted)
+
+
+@SKIPPING
+def test_a_row_that_a_finite_fill_hides_attends_to_all_keys(knobs, device):
+    problem, mask = masked("(q @ k.mT).masked_fill(mask == 0, torch.finfo(torch.float32).min).softmax(-1) @ v", knobs)
+    export = export_of(problem, device, knobs)
+    q, k, v, like = export.inputs
+    check(export, q / 4, k, v, mask.to(like))
+
+
+def test_large_scores_and_values_that_are_not_finite(device):
+    shapes = (1, 1, 70, 16), (1, 1, 100, 16)
+    export = export_of(attention("(q @ k.mT).tril(-1).softmax(-1) @ v", "float32", *shapes), device, WGMMA)
+    q, k, v = export.inputs
+    rising = torch.arange(100, device=device)[:, None] * torch.ones_like(k)
+    check(export, q.round() * 64, rising, v)
+    q[0, 0, 5, 3], v[0, 0, 50, 7] = torch.nan, torch.inf
+    check(export, q / 4, k, v)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("knobs", [WGMMA | {"WARPGROUPS": 1, "KEYS": 64}, WIDE], ids=["wgmma", "wide"])
+def test_a_long_sum_in_float32_does_not_drift(knobs, device):
+    """The tensor cores truncate. Summed there, 4,096 values near 1 come out several times further off than this allows."""
+    size = 264 if knobs is WIDE else 16
+    export = export_of(attention(PLAIN, "float32", (1, 1, 8, 16), (1, 1, 4096, 16), size), device, knobs)
+    q, k, v = export.inputs
+    with torch.no_grad():
+        assert (export.run(q / 8, k, torch.full_like(v, 1.3)) / 1.3 - 1).abs().max() < 1e-5

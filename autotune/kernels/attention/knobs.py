@@ -34,7 +34,7 @@ def space(shape: Shape, target: Target) -> Space:
 
 
 def variables(shape: Shape, config: Config) -> Mapping[str, Any]:
-    """The kernel's class, its template arguments in order, and the width of each wgmma with whether A is in shared memory."""
+    """The kernel's class, its template arguments in order, and each wgmma's width and whether its A is shared."""
     knobs: Knobs = config
     ring = {"KEYS": knobs["KEYS"], "STAGES": knobs["STAGES"]}
     last = {"Q_IN_REGISTERS": knobs.get("QUERIES") == "registers", "LONG_SUMS": _has_long_sums(shape)}
@@ -78,7 +78,7 @@ def _wgmma(shape: Shape, target: Target) -> Variant:
     def fits(knobs: Knobs) -> bool:
         rows = 64 * knobs["WARPGROUPS"]
         tiles = _query_stages(knobs) * _tile_bytes(shape, rows, shape.head_size) + _ring_bytes(shape, knobs)
-        registers = {1: 224, 2: 204 - 8 * is_split, 3: 132 - 8 * is_split}[knobs["WARPGROUPS"]]
+        registers = {1: 224, 2: 204 - 16 * is_split, 3: 132 - 8 * is_split}[knobs["WARPGROUPS"]]
         return bool(
             tiles + 3 * BARRIER_BYTES <= target.shared_bytes
             and _registers(shape, knobs) <= registers
@@ -87,7 +87,7 @@ def _wgmma(shape: Shape, target: Target) -> Variant:
         )
 
     def cycles(knobs: Knobs) -> float:
-        """A guess that takes any mask for a causal one. Each tile and each task has a cost of its own beside its area."""
+        """A guess that takes any mask for a causal one. A tile and a task each cost something beside their area."""
         rows, keys = 64 * knobs["WARPGROUPS"], knobs["KEYS"]
         tasks = shape.batches * shape.heads * ceil_div(shape.queries, rows)
         tiles = ceil_div(shape.keys, keys)
