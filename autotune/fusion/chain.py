@@ -4,14 +4,14 @@ Every producer finds both here, and gets them as C++ functions of its coordinate
 """
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.region import FLAT, MAX_OPERATIONS
 from autotune.fusion.stage import StageBuilder
-from autotune.ir.graph import Op, Value
+from autotune.ir.graph import VIEW_OR_COPY, Op, Value
 from autotune.ir.loops.index import SECTOR, Index, Place, flattened, unflattened
 from autotune.ir.loops.layouts import permuted
 from autotune.ir.loops.lazy import Lazy, Point, Shape, in_memory
@@ -20,6 +20,7 @@ from autotune.ir.loops.scalars import Loop, Scalar, UnfusableError, needed_for, 
 from autotune.ir.pointwise import FLOATS, STORAGE_TYPES, computed_type, expression
 from autotune.ir.sizes import known_factor, times
 
+COPIES = VIEW_OR_COPY | {"clone"}
 Coordinates = Mapping[str, int]  # a function's indices, each with the number of dimensions that it runs over
 Permutations = tuple[tuple[Shape, tuple[int, ...]], ...]  # each a view's sizes, and their order in its source's memory
 
@@ -85,15 +86,18 @@ class Chain:
         step, multiples = place.along(FLAT) if place else (0, [])
         return step == 1 and all(known_factor(size) % length == 0 for size in multiples)
 
+    def as_source(self, lazy: Lazy) -> Lazy:
+        """A tensor of the result's shape, by the producer's indices. The views after that are undone, last first."""
+        for sizes, order in reversed(self.permutations):
+            lazy = permuted(lazy.reshaped(sizes), order)
+        return lazy.reshaped(self.source.shape) if self.source and lazy.shape != self.source.shape else lazy
+
     def _lowered(self, given: Mapping[str, Lazy]) -> Lazy:
         return lower(self.ops, given).get(self.result.name) or in_memory(self.result)
 
     def _element(self, lazy: Lazy, coordinates: Coordinates, loop: Loop) -> Scalar:
-        """An element of a tensor of the result's shape. The views after the producer are undone, last first."""
-        for sizes, order in reversed(self.permutations):
-            lazy = permuted(lazy.reshaped(sizes), order)
-        if self.source and lazy.shape != self.source.shape:
-            lazy = lazy.reshaped(self.source.shape)
+        """An element of a tensor of the result's shape."""
+        lazy = self.as_source(lazy)
         all_sizes, indices = iter(lazy.shape), list[Index]()
         for name, rank in coordinates.items():
             shape = tuple(islice(all_sizes, rank))
@@ -150,6 +154,22 @@ def epilogue_of(producer: Op, around: Neighbourhood, *, may_cast: bool = False, 
     return Chain(around.with_views(around.with_head(ops[:taken]), [source]), result, source, made[result.name])
 
 
+def layouts_after(producer: Op, around: Neighbourhood) -> Iterator[Chain]:
+    """Ever longer epilogues that only put the producer's elements in another order. The first is empty."""
+    chain, last = Chain([], producer.result, producer.result), producer
+    yield chain
+    while (op := around.sole_user(last)) and (op.is_view or op.name in COPIES) and not around.is_read_through(op):
+        sizes = tuple(size for size in op.result.shape if size != 1)
+        if (
+            op.result.name in around.graph.strided
+            or (order := _order_in_memory(op, last.result, sizes, around)) is None
+        ):
+            return
+        permutations = chain.permutations + ((sizes, order),) * (list(order) != sorted(order))
+        chain, last = Chain([*chain.ops, op], op.result, producer.result, permutations), op
+        yield chain
+
+
 def values_of(op: Op, around: Neighbourhood) -> Op | None:
     """The operation, or the one that picks the values from its (values, indices). None if the indices are used."""
     if op.result.dtype:
@@ -193,7 +213,7 @@ def _permutations_after(op: Op, made: Mapping[str, Permutations], around: Neighb
     if _is_pointwise(op) or ((op.name in ("triu", "tril") or is_fixed_norm) and around.can_join(op, op)):
         return before if not others and all(value.shape == op.result.shape for value in operands) else None
     sizes = tuple(size for size in op.result.shape if size != 1)
-    order = _order_in_memory(op, operands[0], sizes, around) if len(operands) == 1 else None
+    order = _order_in_memory(op, operands[0], sizes, around) if len(operands) == 1 and around.can_join(op, op) else None
     if order is None:
         return None
     return before if list(order) == sorted(order) else (*before, (sizes, order))
@@ -201,7 +221,7 @@ def _permutations_after(op: Op, made: Mapping[str, Permutations], around: Neighb
 
 def _order_in_memory(view: Op, source: Value, sizes: Shape, around: Neighbourhood) -> tuple[int, ...] | None:
     """The view's `sizes` by falling stride, if it shows every element of its source exactly once."""
-    lazy, place = around.lowered(view) if around.can_join(view, view) else None, None
+    lazy, place = around.lowered(view), None
     indices = tuple(Index.variable(str(dim), size) for dim, size in enumerate(sizes))
     with contextlib.suppress(UnfusableError):
         if isinstance(lazy, Lazy) and not lazy.checks and times(*sizes) == times(*source.shape):

@@ -28,7 +28,7 @@ def cover(graph: Graph, families: Mapping[str, Family], target: Target = HOPPER)
     for family in families.values():
         for op in reversed(graph.ops):
             if op not in around.claimed and not op.is_view and (stage := family.stage_at(op, around, target)):
-                around.claim(stage.ops, stage.outputs.values())
+                around.claim(stage.ops, stage.outputs.values(), stage.recomputed)
                 ending_at[stage.ops[-1]] = stage
     steps = [ending_at.get(op, op) for op in graph.ops if op in ending_at or op not in around.claimed]
     return Cover(graph, _with_views_after_sources(_without_unread_views(steps, graph)))

@@ -38,12 +38,42 @@ class Neighbourhood:
     def in_order(self, ops: Iterable[Op]) -> list[Op]:
         return sorted(set(ops), key=self._position.__getitem__)
 
-    def claim(self, ops: Sequence[Op], outputs: Collection[Value]) -> None:
-        """Gives operations to a stage. Views that it only reads through stay free: others may need them too."""
-        taken = [op for op in ops if op.result in outputs or not self.is_transparent(op)]
+    def claim(self, ops: Sequence[Op], outputs: Collection[Value], recomputed: Collection[Op] = ()) -> None:
+        """Gives operations to a stage. Those that it recomputes stay free, as do views that it only reads through."""
+        taken = [op for op in ops if op.result in outputs or not (self.is_transparent(op) or op in recomputed)]
         self.claimed.update(taken)
         self._in_stages.update(ops)
         self._runs_at |= dict.fromkeys(taken, self._position[ops[-1]])
+        if recomputed:
+            self._read_past(recomputed, ops, set(taken))
+
+    def _read_past(self, recomputed: Collection[Op], ops: Sequence[Op], taken: set[Op]) -> None:
+        """The stage stops being a user of what it recomputes, and becomes one of all that it takes from outside.
+
+        So the last stage to recompute an operation finds that nothing else needs it.
+        """
+        made, private = {op.result.name for op in ops}, set[str]()
+        for op in ops:
+            if op in recomputed or (op not in taken and op.operands[0].name in private):
+                private.add(op.result.name)
+                self._users[op.result.name] = [user for user in self._users[op.result.name] if user not in taken]
+        for name in {value.name for op in ops for value in op.operands} - made:
+            self._users[name].append(ops[-1])
+
+    def needed_elsewhere(self, ops: Sequence[Op], inputs: Iterable[Value]) -> list[Op]:
+        """Those of a stage's operations, views and the last one aside, whose results must also be in memory."""
+        own, shared, viewed = set(ops), list[Op](), set[str]()
+        for value in inputs:
+            while (view := self.producer(value)) and view.is_view:
+                value = view.operands[0]
+            viewed.add(value.name)
+        for op in reversed(ops[:-1]):
+            if self.is_transparent(op):
+                own.remove(op)
+            elif op.result.name in viewed or self.is_needed_outside(op.result, own):
+                own.remove(op)
+                shared.append(op)
+        return shared[::-1]
 
     @contextmanager
     def leaving_out(self, ops: set[Op]) -> Iterator[None]:

@@ -8,6 +8,7 @@ from autotune.digest import digest
 from autotune.fusion.cover import Cover
 from autotune.fusion.stage import Stage
 from autotune.ir.graph import Op, counts_a_batch
+from autotune.ir.loops.lowering import lowered_alone
 from autotune.ir.pointwise import expression
 
 
@@ -59,6 +60,6 @@ def parts_of(cover: Cover) -> list[Part]:
 
 
 def leading_op(step: Stage | Op) -> Op:
-    """The operation by which a reader knows the step: the first that is neither a view nor pointwise, if any is."""
+    """The operation by which a reader knows the step: a producer, or else the first that is no view nor pointwise."""
     ops = step.ops if isinstance(step, Stage) else [step]
-    return min(ops, key=lambda op: (op.is_view, bool(expression(op)) or counts_a_batch(op)))
+    return min(ops, key=lambda op: (op.is_view, bool(expression(op)) or counts_a_batch(op), bool(lowered_alone(op))))

@@ -31,6 +31,7 @@ class Stage:
     launches: int  # of its first variant
     layer: tuple[int, ...] | None = None  # the weight shape by which the reference's arithmetic is looked up
     restrided: tuple[str, ...] = ()  # outputs that are copied into their traced strides after the launch
+    recomputed: tuple[Op, ...] = ()  # those of its operations that others need too, such as a mask's
 
     @property
     def output(self) -> Value:

@@ -17,7 +17,7 @@ from autotune.ir.strides import is_contiguous, memory_order
 
 Order = Sequence[int]  # of a tensor's dimensions in memory, the outermost first
 _COPIES = ("to", "to_copy", "clone", "contiguous")
-_READS_NO_VIEW = re.compile(r"conv|pool|attention|^output$")  # they would only meet two more views
+_READS_NO_VIEW = re.compile(r"conv|pool|^output$")  # they would only meet two more views
 
 
 def into_memory_order(graph: fx.Graph) -> None:
@@ -33,7 +33,7 @@ def into_memory_order(graph: fx.Graph) -> None:
             if base := rewrite and rewrite(build, node, order):
                 node.replace_all_uses_with(build.permuted_back(base, order))
                 graph.erase_node(node)
-            elif readers := [each for each in node.users if not _reads_no_view(each)]:
+            elif readers := [each for each in node.users if _stores_anywhere(node) or not _reads_no_view(each)]:
                 view = build.permuted_back(build.permuted(node, order), order)
                 for reader in readers:
                     reader.replace_input_with(node, view)
@@ -122,3 +122,8 @@ def _convolution(build: _Builder, node: Any, order: Order) -> fx.Node | None:
 
 def _reads_no_view(node: fx.Node) -> bool:
     return bool(_READS_NO_VIEW.search("output" if node.op == "output" else name_of(node)))
+
+
+def _stores_anywhere(node: fx.Node) -> bool:
+    """Whether its kernel can make the contiguous view itself, so that any reader is spared a copy."""
+    return node.target is aten.scaled_dot_product_attention.default

@@ -14,6 +14,7 @@ from autotune.ir.reader import Reader
 from autotune.ir.recognise import recognise_operators
 from autotune.ir.small_sizes import with_small_sizes_refused
 from autotune.ir.strides import depends_on_strides, is_contiguous, mark_strided, showing_strides
+from autotune.ir.transformer_layers import write_out_encoder_layers
 from autotune.ir.writes import functionalise, mark_hidden_writes, write_in_place
 
 _CONSTANTS = ("lift_fresh_copy", "zeros", "zeros_like", "new_zeros")
@@ -129,9 +130,9 @@ def drop_empty_pieces(graph: fx.Graph) -> None:
 
 
 def drop_unused(graph: fx.Graph) -> None:
-    """Of what nothing uses, views and constants go."""
+    """Of what nothing uses, views and constants go, and the mean that nn.MultiheadAttention takes of its weights."""
     for node in reversed(graph.nodes):
-        if not node.users and (is_view(node) or name_of(node) in _CONSTANTS):
+        if not node.users and (is_view(node) or name_of(node) in (*_CONSTANTS, "mean")):
             graph.erase_node(node)
 
 
@@ -150,6 +151,7 @@ def drop_copies_into_scatters(graph: fx.Graph) -> None:
 PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     drop_assertions,
     recognise_operators,
+    write_out_encoder_layers,
     write_in_place,
     split_losses,
     functionalise,

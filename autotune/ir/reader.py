@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from autotune.ir.from_sympy import from_sympy
 from autotune.ir.graph import (
@@ -138,8 +139,9 @@ class Reader:
         source = self.values.get(node.args[0]) if name_of(node) in _KEEP_A_CONSTANT else None
         if not isinstance(source, Value) or source.constant is None:
             return None
-        exact = torch.tensor(source.constant, dtype=getattr(torch, source.dtype or ""), device="cpu")
-        return _literal(exact.to(node.meta["val"].dtype))
+        with unset_fake_temporarily():
+            exact = torch.tensor(source.constant, dtype=getattr(torch, source.dtype or ""), device="cpu")
+            return _literal(exact.to(node.meta["val"].dtype))
 
     def _op(self, node: Any) -> Op:
         target, arguments = node.target, {name: self._argument(each) for name, each in arguments_of(node).items()}
@@ -218,6 +220,7 @@ def _dtype(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+@unset_fake_temporarily()  # torch.compile calls its backend inside a fake mode
 def _literal(tensor: torch.Tensor) -> Value:
     values = repr(tensor.tolist()).replace("inf", "math.inf").replace("nan", "math.nan")
     text = f"torch.tensor({values}, dtype={tensor.dtype}, device={DEVICE.text})"

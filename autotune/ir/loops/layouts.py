@@ -16,7 +16,7 @@ from autotune.ir.loops.lazy import (
     positions,
 )
 from autotune.ir.loops.rules import Call, rule
-from autotune.ir.loops.scalars import UnfusableError
+from autotune.ir.loops.scalars import CHOICE, DIFFERENCE, UnfusableError
 from autotune.ir.sizes import Expression, Function, Size, is_negative, minus, plus, quotient, times
 
 MAX_PIECES = 64  # no stage has more loads for an element
@@ -291,7 +291,8 @@ def _pad(call: Call) -> Lazy:
 def _triangle(call: Call) -> Lazy:
     x, keeps = call.self, "<=" if call.name == "tril" else ">="
     row, column, diagonal = positions(x.shape, -2), positions(x.shape, -1), constant(call.diagonal, "int64")
-    return apply(f"{{0}} - {{1}} {keeps} {{2}} ? {{3}} : 0", column, row, diagonal, x, dtype=x.dtype)
+    is_kept = apply(f"{{0}} {keeps} {{1}}", apply(DIFFERENCE, column, row, dtype="int64"), diagonal, dtype="bool")
+    return apply(CHOICE, is_kept, x, _full((), 0, x.dtype), dtype=x.dtype)
 
 
 @rule("zeros ones full new_zeros new_ones new_full scalar_tensor")
@@ -319,6 +320,9 @@ def _arange(call: Call) -> Lazy:
     start, step = (constant(number, "float32" if isinstance(number, float) else "int64") for number in given)
     if call.result_dtype != "float32" and "float32" in (start.dtype, step.dtype):
         raise UnfusableError
+    if call.result_dtype != "float32":  # in steps, whose ranges can be followed
+        distance = apply("{0} * {1}", positions(call.result_shape, 0), step, dtype="int64")
+        return apply("{0} + {1}", start, distance, dtype=call.result_dtype)
     return apply("{0} + {1} * {2}", start, positions(call.result_shape, 0), step, dtype=call.result_dtype)
 
 

@@ -280,18 +280,19 @@ def looked_up(table: Lazy, dim: int, rows: Lazy, *, wraps: bool = False) -> tupl
     def readings(point: Point) -> list[Bound]:
         """The row, and if it `wraps` also the row counted from the end."""
         place = rows(point).place
-        if place is None:  # it is computed, and so has to be the output of an earlier stage
-            raise UnfusableError
+        if place is None:
+            return [Bound(point.loop.computed_row(rows(point), size, wraps=wraps), size)]
         row = Index.variable(place, UNKNOWN)
         return [Bound(row, size), *[Bound(row + size, size)] * wraps]
 
     def element(point: Point) -> Scalar:
         before, after, bounds = point.indices[:dim], point.indices[end:], readings(point.at(point.indices[dim:end]))
         found = [table(Point(point.loop, (*before, each.index, *after), (*point.bounds, each))) for each in bounds]
-        return point.loop.scalar(CHOICE, "float32", bounds[0], *found) if wraps else found[0]
+        return point.loop.scalar(CHOICE, "float32", bounds[0], *found) if found[1:] else found[0]
 
     def exists(point: Point) -> Scalar:
-        return point.loop.scalar("{0} || {1}" if wraps else "{0}", "bool", *readings(point))
+        bounds = readings(point)
+        return point.loop.scalar("{0} || {1}" if bounds[1:] else "{0}", "bool", *bounds)
 
     if table.dtype != "float32" or rows.dtype not in ("int32", "int64"):
         raise UnfusableError

@@ -79,6 +79,10 @@ class Loop:
         code = next((code for code, half in ROUNDINGS.items() if half == dtype and half not in scalar.fits), None)
         return self.scalar(code, "float32", scalar) if code else scalar
 
+    def computed_row(self, row: Scalar, size: Size, *, wraps: bool) -> Index:
+        """A table's row that is not read from memory. Most loops need it to be the output of an earlier stage."""
+        raise UnfusableError
+
     def statistic(self, reducer: str, result: str, dtype: str, term: Scalar) -> Scalar:
         """A term's statistic over the row. A softmax's sum and a variance share the pass of the statistic before."""
         count = self.scalar("float({0})", "float32", Index(constant=self.length or 0))
