@@ -7,6 +7,12 @@ template <class T> HOST_DEVICE constexpr T ceil_div(T a, int b) { return (a + b 
 template <class T> HOST_DEVICE constexpr T round_up(T a, int b) { return ceil_div(a, b) * b; }
 HOST_DEVICE constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
 
+// The kernel may start while the one before it still runs: see `await_earlier_launches`.
+template <int CLUSTER = 1, class... Parameters>
+Error launch_early(void (*kernel)(Parameters...), dim3 grid, dim3 block, int64_t shared_bytes, Stream stream, Parameters... parameters) {
+  return launch<CLUSTER, true>(kernel, grid, block, shared_bytes, stream, parameters...);
+}
+
 // Dividing an index is cheaper where the compiler knows that it is not negative.
 DEVICE uint32_t natural(int32_t index) { return index; }
 DEVICE uint64_t natural(int64_t index) { return index; }

@@ -46,6 +46,17 @@ __device__ __forceinline__ const T* in_block(const T* shared, int block) {
 #endif
 }
 
+// Programmatic dependent launch. Each thread of a kernel that `launch_early` starts calls this before it reads or writes
+// global memory, or leaves. From then on, the next such kernel may start in its turn.
+__device__ __forceinline__ void await_earlier_launches() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// It changes no value, so it may come before `await_earlier_launches`.
+__device__ __forceinline__ void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // The same value, but what is computed from it is computed again, and not held in registers since the last time.
 __device__ __forceinline__ int afresh(int v) {
   asm volatile("" : "+r"(v));
@@ -214,17 +225,23 @@ static thread_local struct {
   int64_t blocks, threads, shared_bytes;
 } widest_launch;
 
-static cudaError_t launch_clusters(const void* kernel, dim3 grid, dim3 block, void** parameters, size_t shared_bytes, Stream stream) {
-  if (grid.y > 8) cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {1, grid.y, 1};
-  const cudaLaunchConfig_t config{grid, block, shared_bytes, stream, &cluster, 1};
+static cudaError_t launch_with(int cluster, bool early, const void* kernel, dim3 grid, dim3 block, void** parameters, size_t shared_bytes, Stream stream) {
+  cudaLaunchAttribute attributes[2]{};
+  cudaLaunchConfig_t config{grid, block, shared_bytes, stream, attributes, 0};
+  if (cluster > 1) {
+    if (cluster > 8) cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+    attributes[0].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {1, grid.y, 1};
+  }
+  if (early) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
   return cudaLaunchKernelExC(&config, kernel, parameters);
 }
 
 // With a CLUSTER over 1, grid.y must equal it.
-template <int CLUSTER = 1, class... Parameters>
+template <int CLUSTER = 1, bool EARLY = false, class... Parameters>
 Error launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, int64_t shared_bytes,
              Stream stream, Parameters... parameters) {
   const int threads = block.x * block.y * block.z;
@@ -235,8 +252,10 @@ Error launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, int64_t share
   const int64_t blocks = int64_t(grid.x) * grid.y * grid.z;
   if (blocks >= widest_launch.blocks) widest_launch = {(const void*)kernel, blocks, threads, shared_bytes};
   void* pointers[] = {&parameters..., nullptr};
-  const cudaError_t status = CLUSTER > 1 ? launch_clusters((const void*)kernel, grid, block, pointers, shared_bytes, stream)
-                                         : cudaLaunchKernel((const void*)kernel, grid, block, pointers, shared_bytes, stream);
+  constexpr int ARCHITECTURES[] = {__CUDA_ARCH_LIST__};
+  constexpr bool IS_EARLY = EARLY && ARCHITECTURES[0] >= 900 && CUDART_VERSION >= 12030;  // older ones cannot capture it
+  const cudaError_t status = CLUSTER > 1 || IS_EARLY ? launch_with(CLUSTER, IS_EARLY, (const void*)kernel, grid, block, pointers, shared_bytes, stream)
+                                                     : cudaLaunchKernel((const void*)kernel, grid, block, pointers, shared_bytes, stream);
   if (status) cudaGetLastError();  // or PyTorch would take it for its own at its next launch
   return status ? cudaGetErrorString(status) : nullptr;
 }

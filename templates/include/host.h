@@ -297,7 +297,10 @@ inline void mma_tf32_k8(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t a2, ui
 template <class... Parameters>
 int resident_blocks(void (*)(Parameters...), int, int64_t) { return host::RESIDENT_BLOCKS; }
 
-template <int CLUSTER = 1, class... Parameters>
+inline void await_earlier_launches() {}
+inline void prefetch_to_l2(const void*) {}
+
+template <int CLUSTER = 1, bool EARLY = false, class... Parameters>
 Error launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, int64_t shared_bytes, Stream, Parameters... parameters) {
   using namespace host;
   const int threads = block.x * block.y * block.z;

@@ -40,5 +40,5 @@ def mark_inputs(module: fx.GraphModule, from_dynamo: Sequence[str]) -> None:
 def model_name() -> str:
     """The class of the module whose method Dynamo is compiling, or else the function's name."""
     frame = InstructionTranslator.current_tx()
-    owner = frame.f_locals.get("self")
+    owner = frame.f_locals.get("self", frame.f_locals.get("fn"))  # Dynamo wraps PyTorch's own modules in a function
     return type(owner).__name__ if isinstance(owner, torch.nn.Module) else str(frame.f_code.co_name)
