@@ -37,7 +37,7 @@ def live_text(plan: LivePlan, stages: Sequence[str]) -> str:
             lines += writer.lines(f"LAUNCHES_{at}", rename)
         for value in made:  # each goes as soon as it can, as it would in the model's own forward
             dying[last_use.get(value.name, at)].append(value.name)
-        lines += [f"del {', '.join(dying[at])}"] * bool(dying[at])
+        lines += [f"del {', '.join(dict.fromkeys(dying[at]))}"] * bool(dying[at])
     results = map(_as_traced, graph.outputs, graph.as_traced.outputs)
     lines.append(f"return [{', '.join(results)}]")
     forward = function("forward", list(graph.inputs), lines)
