@@ -37,7 +37,8 @@ def test_nothing_is_copied_and_no_mask_is_stored(device, plans, launched, dtype,
 
 def test_layers_that_stay_in_pytorch_each_make_the_mask(device, monkeypatch):
     def without_kernels(live, arguments, budget, key):
-        assert any(stage.recomputed for stage in (plan := LivePlan.of(live, Target())).tuned.stages)
+        plan = LivePlan.of(live, Target())
+        assert any(stage.recomputed for stage in plan.tuned.stages)
         return ready.Ready(live_text(plan, []), {}, replayed=False)
 
     monkeypatch.setattr(tuning, "tune", without_kernels)
