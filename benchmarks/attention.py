@@ -48,10 +48,11 @@ def get_init_inputs():
     return []
 """
 SDPA = "return F.scaled_dot_product_attention(q, k, v{})"
-PLAIN, CAUSAL = SDPA.format(""), SDPA.format(", is_causal=True")
+PLAIN, CAUSAL, MASKED = map(SDPA.format, ("", ", is_causal=True", ", extra, enable_gqa=True"))
 SCORED = """s = q @ k.mT * q.shape[-1] ** -0.5
         return ({}).masked_fill({}, -torch.inf).softmax(-1).to(v.dtype) @ v"""
 BY_INDEX = "j = torch.arange(q.shape[2], device=q.device); i = j[:, None]; " + SCORED
+PADDING = "torch.arange({1}).repeat({0}, 1, 1, 1) < {2}"
 
 Call = Callable[[], Tensor]
 
@@ -129,11 +130,18 @@ CASES = {
         "decoding",
         "bfloat16",
         CACHE,
-        SDPA.format(", extra, enable_gqa=True"),
+        MASKED,
         0.5,
-        "torch.arange(8192)[None] < 4096",
+        PADDING.format(16, 8192, 4096),
         shared_heads=8,
     ),
+    # As transformers calls it.
+    "Llama": Case("models", "bfloat16", (1, 32, 2048, 64), MASKED, 0.5, "torch.ones(1, 1, 2048, 2048).tril() > 0"),
+    "Llama, decoding": Case(
+        "models", "bfloat16", (1, 32, 1024, 64), MASKED, 1, "torch.ones(1, 1, 1, 1024) > 0", None, 8
+    ),
+    "BERT": Case("models", "bfloat16", (32, 12, 384, 64), MASKED, 1, PADDING.format(32, 384, 350)),
+    "BERT, batch 1": Case("models", "bfloat16", (1, 12, 384, 64), MASKED, 1, PADDING.format(1, 384, 350)),
 }
 
 
@@ -175,7 +183,9 @@ class Subject:
     @functools.cached_property
     def exact(self) -> Tensor:
         *tensors, extra = self.inputs
-        return self.namespace["Model"]()(*(each[:1].double() for each in tensors), extra)
+        return self.namespace["Model"]()(
+            *(each[:1].double() for each in tensors), extra[:1] if extra.ndim == 4 else extra
+        )
 
     def error(self, call: Call) -> float:
         tolerance = 1e-4 if self.case.dtype == "float32" else 1e-2

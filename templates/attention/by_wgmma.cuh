@@ -7,11 +7,11 @@
 // before, and works on the softmax of the first while the second runs. With TURNS, the consumers also start their
 // products in turn, so that one's softmax falls beside another's products. The stream runs on across tasks, so the
 // pipeline does not drain between them.
-template <int CONSUMERS, int KEYS, int STAGES, int Q_STAGES, int CLUSTER, int SECTION, bool TURNS, bool LAZY, bool Q_IN_REGISTERS, bool LONG_SUMS>
+template <int CONSUMERS, int KEYS, int STAGES, int Q_STAGES, int CLUSTER, int SECTION, bool TURNS, bool LAZY, bool TABLE, bool Q_IN_REGISTERS, bool LONG_SUMS>
 struct ByWgmma {
   static constexpr int THREADS = 128 * (CONSUMERS + 1), BLOCK_ROWS = 64 * CONSUMERS, VALUE_SIZE = Problem::VALUE_SIZE;
-  static constexpr int NO_TASK = -1, MASKED = 1, LAST = 2;  // in notes. A tile's first key leaves the low bits free.
-  using Tiles = Tiling<CLUSTER * BLOCK_ROWS, KEYS, 1, true>;
+  static constexpr int NO_TASK = -1, COVERAGE = 7, LAST = 8;  // in notes. A tile's first key leaves the low bits free.
+  using Tiles = Tiling<CLUSTER * BLOCK_ROWS, KEYS, 1, TABLE>;
 
   struct Shared {
     Queue<SharedTile<BLOCK_ROWS, Problem::HEAD_SIZE>, Q_STAGES, CONSUMERS> q;
@@ -44,8 +44,8 @@ struct ByWgmma {
       KeyWalk<Tiles> walk(tiles, work, task);
       shared.q.fetch(q, sources.q, task.batch, task.head, row, 0, {task.batch, task.head, row});
       do {
-        const KeyTile tile = walk.is_done() ? KeyTile{0, true, true} : walk.next();  // a task has a tile, if only a hidden one
-        shared.k.fetch(k, sources.k, task.batch, head, tile.key, 0, {tile.key + MASKED * tile.is_masked + LAST * tile.is_last});
+        const KeyTile tile = walk.is_done() ? KeyTile{0, Coverage::partial, true} : walk.next();  // a task has a tile, if only a hidden one
+        shared.k.fetch(k, sources.k, task.batch, head, tile.key, 0, {tile.key + int(tile.coverage) + LAST * tile.is_last});
         fetch_owed();
         owed = {task.batch, head, tile.key};
       } while (!walk.is_done());
@@ -117,12 +117,12 @@ struct ByWgmma {
     template <int IN_FLIGHT>
     DEVICE Rescaling finish_scores(Sums<KEYS>& scores, bool is_first) {
       const int note = shared.k.noted(k, 0);
-      tile = {note & ~(MASKED | LAST), bool(note & MASKED), bool(note & LAST)};
+      tile = {note & ~(COVERAGE | LAST), Coverage(note & COVERAGE), bool(note & LAST)};
       await_wgmmas<IN_FLIGHT>(), scores.pin_all();
       shared.k.release(k);
       if (Q_IN_REGISTERS ? is_first : tile.is_last) shared.q.release(q);
       if (is_first) softmax = {};
-      const Rescaling rescaling = softmax.weigh(scores, apply_score(scores, OwnRows<Tiles>(tiles, task, warp_row), tile));
+      const Rescaling rescaling = softmax.weigh(scores, apply_score(scores, work, OwnRows<Tiles>(tiles, task, warp_row), tile));
       scores.pin_all();
       return rescaling;
     }
@@ -178,6 +178,7 @@ struct ByWgmma {
     const Tiles tiles(args);
     if (threadIdx.x == 0) shared.q.open(), shared.k.open(), shared.v.open(), publish_barriers();
     CLUSTER > 1 ? cluster_sync() : __syncthreads();
+    await_earlier_launches();
     specialise<CONSUMERS>([&] { produce(shared, tiles, work, sources); }, [&] { split(shared); },
                           [&](int warpgroup) { Consumer(shared, tiles, work, warpgroup).run(); });
   }

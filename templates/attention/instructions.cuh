@@ -4,6 +4,7 @@ constexpr unsigned WARP = 0xFFFFFFFFu;
 #ifdef __CUDACC__
 DEVICE unsigned lanes_where(bool vote) { return __ballot_sync(WARP, vote); }
 DEVICE bool any_lane(bool vote) { return __any_sync(WARP, vote); }
+DEVICE unsigned or_of_lanes(unsigned bits) { return __reduce_or_sync(WARP, bits); }
 DEVICE int lowest_bit(unsigned bits) { return __ffs(bits) - 1; }
 
 // Never fused with the addition that follows.
@@ -42,6 +43,8 @@ DEVICE int load_shared_if(bool wanted, const int& from) {
   return value;
 }
 
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
 DEVICE void multicast_box(void* to, const TensorMap& map, const int (&at)[4], Barrier& landed, int blocks) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, { %3, %4, %5, %6 }], [%2], %7;"
                ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&landed)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
@@ -50,12 +53,12 @@ DEVICE void multicast_box(void* to, const TensorMap& map, const int (&at)[4], Ba
 
 // start_wgmma<ADDS, B_ALONG_K>(d, a, b) starts d = a * b, or d += a * b. The macro of wgmma.cu.j2 defines it for one width.
 #else
-inline unsigned lanes_where(bool vote) {
-  const bool* votes = host::exchange(vote);
-  unsigned bits = 0;
-  for (int lane = 0; lane < 32; ++lane) bits |= unsigned(votes[lane]) << lane;
+inline unsigned or_of_lanes(unsigned bits) {
+  const unsigned* of_lanes = host::exchange(bits);
+  for (int lane = 0; lane < 32; ++lane) bits |= of_lanes[lane];
   return bits;
 }
+inline unsigned lanes_where(bool vote) { return or_of_lanes(unsigned(vote) << threadIdx.x % 32); }
 inline bool any_lane(bool vote) { return lanes_where(vote); }
 inline int lowest_bit(unsigned bits) { return __builtin_ctz(bits); }
 inline float rounded_product(float a, float b) { return a * b; }
@@ -74,6 +77,8 @@ inline bool is_elected() { return threadIdx.x % 32 == 0; }
 inline void arrive_if(bool wanted, Barrier& barrier) { wanted ? barrier.arrive() : void(); }
 inline void arrive_in_block_if(bool wanted, Barrier& barrier, int block) { wanted ? barrier.arrive_in_block(block) : void(); }
 inline int load_shared_if(bool wanted, const int& from) { return wanted ? from : 0; }
+
+inline void prefetch_map(const TensorMap&) {}
 
 inline void multicast_box(void* to, const TensorMap& map, const int (&at)[4], Barrier& landed, int blocks) {
   for (int block = 0; block < blocks; ++block)

@@ -1,10 +1,11 @@
 // The launches of a call, and where their workspace lies.
 struct Layout {
-  int64_t log_sum_exp, coverage, bytes;  // after what the kernel stages
+  int64_t bits, log_sum_exp, coverage, bytes;  // after what the kernel stages
 
   explicit Layout(const Kernel::Tiles& tiles) {
     const bool needs_own = Problem::FILL_IS_FINITE && !Problem::KEEPS_LOG_SUM_EXP;
-    log_sum_exp = Kernel::staged_floats(tiles) * sizeof(float);
+    bits = Kernel::staged_floats(tiles) * sizeof(float);
+    log_sum_exp = bits + tiles.bits_bytes();
     coverage = log_sum_exp + needs_own * tiles.all_rows() * sizeof(float);
     bytes = coverage + tiles.table_size();
   }
@@ -22,10 +23,10 @@ Error attend(const Arguments& args, Stream stream) {
   const Layout layout(tiles);
   char* const start = static_cast<char*>(args.workspace);
   float* const log_sum_exp = Problem::KEEPS_LOG_SUM_EXP ? Problem::log_sum_exp(args) : reinterpret_cast<float*>(start + layout.log_sum_exp);
-  Workspace work{reinterpret_cast<Coverage*>(start + layout.coverage), log_sum_exp, reinterpret_cast<float*>(start), false};
+  Workspace work{reinterpret_cast<Coverage*>(start + layout.coverage), start + layout.bits, log_sum_exp, reinterpret_cast<float*>(start), false};
   if constexpr (Tiles::TABLE) {
     if (tiles.table_size() >> 31) return "cannot launch: a mask has too many tiles";
-    RETURN_ON_ERROR(launch(classify_tiles<Tiles>, dim3(tiles.table_size()), CLASSIFYING, 0, stream, args, work.coverage));
+    RETURN_ON_ERROR(launch_early(classify_tiles<Tiles>, dim3(tiles.table_size()), 32 * CLASSIFYING_WARPS<Tiles>, 0, stream, args, work));
   }
   RETURN_ON_ERROR(Kernel::start(tiles, work, stream));
   work.is_redo = true;

@@ -33,7 +33,8 @@ struct View {
 
 // Of some pairs of query and key: `none` if the mask hides each, `all` if it changes no score, and else `partial`,
 // which is never wrong. A tile with none is skipped, and one with all gets `unmasked_score`.
-enum class Coverage : uint8_t { none = 1, all = 2, partial = 3 };
+// The kernels have a fourth, `some`: each pair has none or all.
+enum class Coverage : uint8_t { none = 1, all = 2, some = 3, partial = 7 };
 
 // The coverage of two sets of pairs together.
 DEVICE Coverage join(Coverage a, Coverage b) { return Coverage(int(a) | int(b)); }

@@ -48,6 +48,7 @@ struct Sources {
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::THREADS, 1)
     attention_by_wgmma(const __grid_constant__ Arguments args, const __grid_constant__ Workspace work, const __grid_constant__ Sources sources) {
+  if (threadIdx.x == 32) prefetch_map(sources.q.map), prefetch_map(sources.k.map), prefetch_map(sources.v.map);
   Kernel::run(args, work, sources);
 }
 
@@ -57,7 +58,7 @@ Error launch_persistent(int64_t units, const Arguments& args, const Workspace& w
   constexpr int SHARED_BYTES = sizeof(typename Kernel::Shared);
   if (units >> 31) return "cannot launch: an attention has too many tiles";
   const int64_t clusters = max(1, resident_blocks(attention_by_wgmma<Kernel>, Kernel::THREADS, SHARED_BYTES) / CLUSTER);
-  return launch<CLUSTER>(attention_by_wgmma<Kernel>, dim3(min(clusters, units), CLUSTER), Kernel::THREADS, SHARED_BYTES, stream, args, work, sources);
+  return launch_early<CLUSTER>(attention_by_wgmma<Kernel>, dim3(min(clusters, units), CLUSTER), Kernel::THREADS, SHARED_BYTES, stream, args, work, sources);
 }
 
 // A ring of tiles, each with a note that says what it is. With a CLUSTER, each block fetches some of a tile's rows for all.

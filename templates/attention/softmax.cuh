@@ -20,10 +20,21 @@ struct OwnRows {
 
 // Turns products into scores, but for a positive factor, which it returns.
 template <class Tiles>
-DEVICE float apply_score(Sums<Tiles::KEYS>& s, const OwnRows<Tiles>& rows, const KeyTile& tile) {
+DEVICE float apply_score(Sums<Tiles::KEYS>& s, const Workspace& work, const OwnRows<Tiles>& rows, const KeyTile& tile) {
   const Arguments& args = rows.tiles.args;
   const int keys = rows.tiles.keys, last_key = keys % Tiles::KEYS ? keys - 1 : INT32_MAX, own = threadIdx.x % 4 * 2;
-  if ((Problem::HAS_MASK && tile.is_masked) || tile.key + (Tiles::KEYS - 1) > last_key) {
+  if (Tiles::HAS_BITS && tile.coverage == Coverage::some) {
+    typename Tiles::Bits shown[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) shown[h] = rows.tiles.bits(work, {rows.batch, rows.first_head, rows.first_row + 8 * h}, natural(tile.key) / Tiles::KEYS);
+    s.for_each([&](float& value, int h, int column) {
+      const int key = tile.key + own + column;
+      const float score = Problem::unmasked_score(args, value, rows.batch, rows.head(h), rows.query(h), min(key, last_key));
+      value = shown[h][column / 32] >> own & 1u << column % 32 && key <= last_key ? score : NO_KEY;
+    });
+    return Problem::SCALE;
+  }
+  if ((Problem::HAS_MASK && tile.coverage != Coverage::all) || tile.key + (Tiles::KEYS - 1) > last_key) {
     // Without a mask this is the last tile, and which of its columns are padding may be known at compile time.
     const int first = (Problem::HAS_MASK ? tile.key : keys - keys % Tiles::KEYS) + own;
     s.for_each([&](float& value, int h, int column) {
@@ -75,7 +86,12 @@ struct Softmax {
   // Turns the scores, which are `factor * s`, into weights.
   template <int KEYS>
   DEVICE Rescaling weigh(Sums<KEYS>& s, float factor) {
-    if constexpr (!Problem::SOFTMAX) return s.scale_rows({factor, factor}), Rescaling{};
+    if constexpr (Problem::SOFTMAX) return exponentiate(s, factor);
+    else return s.scale_rows({factor, factor}), Rescaling{};
+  }
+
+  template <int KEYS>
+  DEVICE Rescaling exponentiate(Sums<KEYS>& s, float factor) {
     Rescaling rescaling{};
     float base[2];
 #pragma unroll

@@ -12,6 +12,7 @@ struct Extents {
 // What the launches of a call hand to each other.
 struct Workspace {
   Coverage* coverage;  // of each tile, under the mask's tensors
+  void* bits;          // of each pair, likewise
   float* log_sum_exp;  // the problem's own, if it keeps one
   float* staged;       // what one kernel leaves for the next to finish
   bool is_redo;        // only tasks with a row under the FLOOR run, and they skip no tile
@@ -24,15 +25,17 @@ struct Task {
 
 struct KeyTile {
   int key;
-  bool is_masked, is_last;
+  Coverage coverage;
+  bool is_last;
 };
 
 // The rows of a task are ROWS / HEADS queries of HEADS heads that share their keys: row r is query r / HEADS of head
 // r % HEADS. With TABLE, a first launch finds what the mask's tensors leave of each tile. Else each task looks by itself.
+// A mask that differs by query is slow to read in the order of the registers, so that launch also packs it into bits.
 template <int ROWS_, int KEYS_, int HEADS_, bool TABLE_>
 struct Tiling : Extents {
   static constexpr int ROWS = ROWS_, KEYS = KEYS_, HEADS = HEADS_;
-  static constexpr bool TABLE = TABLE_ && Problem::MASK_IS_TENSOR;
+  static constexpr bool TABLE = TABLE_ && Problem::MASK_IS_TENSOR, HAS_BITS = TABLE && Problem::MASK_BY_QUERY;
   const Arguments& args;
 
   HOST_DEVICE explicit Tiling(const Arguments& args) : Extents(Problem::sizes(args)), args(args) {}
@@ -56,30 +59,55 @@ struct Tiling : Extents {
 
   DEVICE unsigned table_index(const Task& task, int tile) const {
     const unsigned stack = Problem::MASK_BY_BATCH * task.batch * table_heads() + Problem::MASK_BY_HEAD * task.head / HEADS;
-    return (stack * table_row_tiles() + Problem::MASK_BY_QUERY * task.row / ROWS) * key_tiles() + tile;
+    return (stack * table_row_tiles() + Problem::MASK_BY_QUERY * natural(task.row) / ROWS) * key_tiles() + tile;
   }
 
-  // Reads every STEP-th element that the mask's tensors have in a tile.
-  template <int STEP>
-  DEVICE Coverage read_mask(const Task& task, int tile, unsigned first) const {
-    constexpr unsigned MASK_HEADS = Problem::MASK_BY_HEAD ? HEADS : 1;
-    const Span own_queries = queries_of(task), own_keys = keys_of(tile);
-    const unsigned count = (Problem::MASK_BY_QUERY ? own_queries.last - own_queries.first + 1 : 1) * MASK_HEADS * KEYS;
+  // A bit for each key of a tile that the row shows.
+  static constexpr int WORDS = ceil_div(KEYS, 32);
+  using Bits = Pack<uint32_t, WORDS <= 2 ? WORDS : round_up(WORDS, 4)>;
+  HOST_DEVICE int64_t bits_bytes() const { return HAS_BITS ? table_size() * ROWS * sizeof(Bits) : 0; }
+
+  DEVICE Bits& bits(const Workspace& work, const Task& row, int tile) const {
+    return static_cast<Bits*>(work.bits)[int64_t(table_index(row, tile)) * ROWS + natural(row.row) % ROWS];
+  }
+
+  // Indices past the end repeat the last.
+  DEVICE Coverage read_pair(const Task& task, unsigned row, int tile, int key) const {
+    const int query = min(int((task.row + row) / HEADS), queries - 1);
+    return Problem::coverage_at(args, task.batch, task.head + (task.row + row) % HEADS, query, min(tile * KEYS + key, keys_of(tile).last));
+  }
+
+  // A lane's share of what the mask's tensors have in a tile, where that is few rows.
+  DEVICE Coverage read_tile(const Task& task, int tile) const {
+    const int distinct = min(Problem::MASK_BY_QUERY ? rows() : HEADS, ROWS + HEADS);
     Coverage found{};
-#pragma unroll 16
-    for (unsigned i = first; i < count; i += STEP) {
-      const int key = min(own_keys.first + int(i % KEYS), own_keys.last);
-      found = join(found, Problem::coverage_at(args, task.batch, task.head + i / KEYS % MASK_HEADS, own_queries.first + i / KEYS / MASK_HEADS, key));
-    }
+    for (int row = 0; row < distinct; row += Problem::MASK_BY_HEAD ? 1 : HEADS)
+#pragma unroll
+      for (int word = 0; word < WORDS; ++word) found = join(found, read_pair(task, row, tile, 32 * word + threadIdx.x % 32));
     return found;
   }
 
-  DEVICE Coverage coverage(const Workspace& work, const Task& task, int tile) const {
+  // By a whole warp. Lane i gets that of tile first + i * step.
+  DEVICE Coverage read_tiles(const Task& task, int first, int step) const {
+    unsigned shows = 0, changes = 0;
+#pragma unroll 4
+    for (int i = 0; i < min(32, ceil_div(key_tiles() - first, step)); ++i) {
+      const Coverage found = read_tile(task, first + i * step);
+      shows |= unsigned(found != Coverage::none) << i, changes |= unsigned(found != Coverage::all) << i;
+    }
+    shows = or_of_lanes(shows) >> threadIdx.x % 32, changes = or_of_lanes(changes) >> threadIdx.x % 32;
+    return shows % 2 == 0 ? Coverage::none : changes % 2 ? Coverage::partial : Coverage::all;
+  }
+
+  // The same under the whole mask.
+  DEVICE Coverage coverage(const Workspace& work, const Task& task, int first, int step) const {
+    const int tile = first + threadIdx.x % 32 * step;
+    const Coverage read = Problem::MASK_IS_TENSOR && !TABLE ? read_tiles(task, first, step) : Coverage::all;
+    if (tile >= key_tiles()) return Coverage::none;
     if (Problem::FILL_IS_FINITE && work.is_redo) return Coverage::partial;
-    Coverage found{};
-    for (int h = 0; h < HEADS; ++h) found = join(found, Problem::coverage(args, task.batch, task.head + h, queries_of(task), keys_of(tile)));
-    if (!Problem::MASK_IS_TENSOR || found == Coverage::none) return found;
-    return under_both(found, TABLE ? work.coverage[table_index(task, tile)] : read_mask<1>(task, tile, 0));
+    Coverage by_index{};
+    for (int h = 0; h < HEADS; ++h) by_index = join(by_index, Problem::coverage(args, task.batch, task.head + h, queries_of(task), keys_of(tile)));
+    return under_both(by_index == Coverage::some ? Coverage::partial : by_index, TABLE ? work.coverage[table_index(task, tile)] : read);
   }
 
   // By a whole warp.
@@ -92,21 +120,41 @@ struct Tiling : Extents {
   }
 };
 
-constexpr int CLASSIFYING = 512;
-
-// A block a tile of the table.
 template <class Tiles>
-__global__ void __launch_bounds__(CLASSIFYING) classify_tiles(const Arguments args, Coverage* table) {
-  __shared__ Coverage of_warps[CLASSIFYING / 32];
-  const auto of_lanes = [](Coverage own) { return Coverage(any_lane(int(own) & 1) + 2 * any_lane(int(own) & 2)); };
+constexpr int CLASSIFYING_WARPS = Tiles::HAS_BITS ? Tiles::ROWS / 8 > 16 ? 16 : Tiles::ROWS / 8 : 1;
+
+// A block a tile of the table, and a warp 8 rows at a time.
+template <class Tiles>
+__global__ void __launch_bounds__(32 * CLASSIFYING_WARPS<Tiles>) classify_tiles(const Arguments args, const Workspace work) {
+  constexpr int WARPS = CLASSIFYING_WARPS<Tiles>, WORDS = Tiles::WORDS;
+  __shared__ unsigned of_warps[WARPS];
   const Tiles tiles(args);
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, tile = blockIdx.x % tiles.key_tiles();
   const unsigned line = blockIdx.x / tiles.key_tiles(), stack = line / tiles.table_row_tiles();
   const Task task{int(stack / tiles.table_heads()), int(stack % tiles.table_heads()) * Tiles::HEADS, int(line % tiles.table_row_tiles()) * Tiles::ROWS};
-  const Coverage of_warp = of_lanes(tiles.template read_mask<CLASSIFYING>(task, blockIdx.x % tiles.key_tiles(), threadIdx.x));
-  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = of_warp;
+  await_earlier_launches();
+  Coverage found{};
+  if constexpr (Tiles::HAS_BITS) {
+    for (int first = 8 * warp; first < Tiles::ROWS; first += 8 * WARPS) {
+      Coverage pairs[8 * WORDS];
+#pragma unroll
+      for (int i = 0; i < 8 * WORDS; ++i) found = join(found, pairs[i] = tiles.read_pair(task, first + i / WORDS, tile, i % WORDS * 32 + lane));
+      typename Tiles::Bits own{};
+#pragma unroll
+      for (int i = 0; i < 8 * WORDS; ++i) {
+        const unsigned shown = lanes_where(pairs[i] == Coverage::all);
+        if (lane == i / WORDS) own[i % WORDS] = shown;
+      }
+      if (lane < 8) tiles.bits(work, {task.batch, task.head, task.row + first + lane}, tile) = own;
+    }
+  } else {
+    found = tiles.read_tile(task, tile);
+  }
+  const unsigned of_warp = or_of_lanes(unsigned(found));
+  if (lane == 0) of_warps[warp] = of_warp;
   __syncthreads();
-  const Coverage of_block = of_lanes(of_warps[threadIdx.x % (CLASSIFYING / 32)]);
-  if (threadIdx.x == 0) table[blockIdx.x] = of_block;
+  const Coverage of_block = Coverage(or_of_lanes(of_warps[lane % WARPS]));
+  if (threadIdx.x == 0) work.coverage[blockIdx.x] = of_block == Coverage::some && !Tiles::HAS_BITS ? Coverage::partial : of_block;
 }
 
 // Of every `step`-th key tile from `first` on, those that a task cannot skip. A whole warp walks, and looks at 32 at a time.
@@ -116,8 +164,9 @@ struct KeyWalk {
   const Workspace& work;
   const Task task;
   const int step;
-  int first;                         // lane 0's tile
-  unsigned visible = 0, masked = 0;  // a bit a lane
+  int first;             // lane 0's tile
+  Coverage own{};        // of this lane's
+  unsigned visible = 0;  // a bit a lane
 
   DEVICE KeyWalk(const Tiles& tiles, const Workspace& work, const Task& task, int first = 0, int step = 1)
       : tiles(tiles), work(work), task(task), step(step), first(first - 32 * step) {
@@ -128,17 +177,14 @@ struct KeyWalk {
 
   DEVICE KeyTile next() {
     const int lane = lowest_bit(visible), key = (first + lane * step) * Tiles::KEYS;
-    const bool is_masked = masked >> lane & 1;
+    const Coverage coverage = Problem::HAS_MASK ? Coverage(__shfl_sync(WARP, int(own), lane)) : Coverage::all;
     visible &= visible - 1;
     look_ahead();
-    return {key, is_masked, is_done()};
+    return {key, coverage, is_done()};
   }
 
   DEVICE void look_ahead() {
-    while (!visible && (first += 32 * step) < tiles.key_tiles()) {
-      const int tile = first + threadIdx.x % 32 * step;
-      const Coverage coverage = tile < tiles.key_tiles() ? tiles.coverage(work, task, tile) : Coverage::none;
-      visible = lanes_where(coverage != Coverage::none), masked = lanes_where(coverage == Coverage::partial);
-    }
+    while (!visible && (first += 32 * step) < tiles.key_tiles())
+      own = tiles.coverage(work, task, first, step), visible = lanes_where(own != Coverage::none);
   }
 };

@@ -58,7 +58,7 @@ struct Wide {
         }
         await_wgmmas<0>(), scores.pin_all();
         shared.q.release(q), shared.k.release(k);
-        const float factor = apply_score(scores, OwnRows<Tiles>(tiles, task_at(tiles, index), threadIdx.x / 32 * 16), {key, true});
+        const float factor = apply_score(scores, work, OwnRows<Tiles>(tiles, task_at(tiles, index), threadIdx.x / 32 * 16), {key, Coverage::partial});
         scores.scale_rows({factor, factor});
         Pack<float, 4>* const to = own_scores(tiles, work, index) + key / 8 * CONSUMING;
 #pragma unroll
@@ -66,6 +66,7 @@ struct Wide {
       };
       if (threadIdx.x == 0) shared.q.open(), shared.k.open(), publish_barriers();
       __syncthreads();
+      await_earlier_launches();
       specialise<CONSUMERS>([&] { for_each_unit(produce); }, [&] { for_each_unit(split); },
                             [&](int warpgroup) { for_each_unit([&](unsigned index, int key) { consume(warpgroup, index, key); }); });
     }
@@ -121,6 +122,7 @@ struct Wide {
       };
       if (threadIdx.x == 0) queue.open(), publish_barriers();
       __syncthreads();
+      await_earlier_launches();
       specialise<CONSUMERS>([&] { for_each_unit(produce); }, [&] { for_each_unit(split); }, [&](int) { for_each_unit(consume); });
     }
   };

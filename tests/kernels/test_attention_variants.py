@@ -12,7 +12,7 @@ TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1.5e-2}
 # Small tiles, so that short sequences have several, and every ring wraps around.
 WGMMA = {"VARIANT": "wgmma", "WARPGROUPS": 2, "KEYS": 32, "STAGES": 2}
 MMA = {"VARIANT": "mma", "WARPS": 2, "KEYS": 32, "SPLIT": 1}
-DECODE = {"VARIANT": "decode", "KEYS": 16, "SPLIT": 4}
+DECODE = {"VARIANT": "decode", "KEYS": 16, "SPLIT": 4, "MERGE": "cluster"}
 WIDE = {"VARIANT": "wide", "KEYS": 128, "COLUMNS": 128, "STAGES": 2}
 
 
@@ -62,7 +62,10 @@ CASES = {
     "mma-widest": (attention(PLAIN, "float16", (1, 1, 65, 256), (1, 1, 40, 256)), MMA),
     "mma-no-softmax": (attention(NO_SOFTMAX, "float32", (1, 2, 70, 16), (1, 2, 70, 16)), MMA | {"SPLIT": 2}),
     "decode-grouped": (attention(PLAIN, "bfloat16", (2, 6, 1, 64), (2, 2, 150, 64)), DECODE),
-    "decode-causal": (attention(CAUSAL, "float32", (1, 6, 7, 24), (1, 2, 300, 24)), DECODE | {"WARPS": 1, "SPLIT": 16}),
+    "decode-causal": (
+        attention(CAUSAL, "float32", (1, 6, 7, 24), (1, 2, 300, 24)),
+        DECODE | {"WARPS": 1, "SPLIT": 16, "MERGE": "launch"},
+    ),
     "wide-split": (attention(CAUSAL, "float32", (1, 2, 40, 264), (1, 1, 140, 264), 136), WIDE),
     "wide-half": (attention(PLAIN, "bfloat16", (1, 2, 130, 24), (1, 2, 70, 24), 264), WIDE),
 }
@@ -75,7 +78,7 @@ def test_a_variant_agrees_with_float64(name, device):
 
 
 def masked(forward, knobs, dtype="float32"):
-    """A problem with a boolean mask, and one that hides whole tiles, parts of tiles, one row, and a task's every row."""
+    """A problem, and a mask for it that hides whole tiles, parts of tiles, one row, and a task's every row."""
     queries = 2 if knobs is DECODE else 140
     shapes = (2, 1, queries, 16), (2, 1, 100, 16)
     mask = torch.ones(2, 1, queries, 100, dtype=torch.bool)
@@ -119,7 +122,7 @@ def test_large_scores_and_values_that_are_not_finite(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("knobs", [WGMMA | {"WARPGROUPS": 1, "KEYS": 64}, WIDE], ids=["wgmma", "wide"])
 def test_a_long_sum_in_float32_does_not_drift(knobs, device):
-    """The tensor cores truncate. Summed there, 4,096 values near 1 come out several times further off than this allows."""
+    """The tensor cores truncate. Summed there alone, 4,096 values are several times further off than this allows."""
     size = 264 if knobs is WIDE else 16
     export = export_of(attention(PLAIN, "float32", (1, 1, 8, 16), (1, 1, 4096, 16), size), device, knobs)
     q, k, v = export.inputs

@@ -13,7 +13,7 @@ Knobs = Mapping[str, Any]
 WIDEST_HEAD = 256  # whose sums fit in registers
 LONGEST_RUN = 2048  # keys over which the tensor cores' drift stays well under float32's tolerance
 FEW_ROWS = 64  # queries times the heads of a group, up to which an attention is decoding
-FEW_QUERIES = 4  # up to which a task reads the mask's tensors itself, and spares a launch
+FEW_QUERIES, FEW_KEYS = 4, 1024  # up to which a task reads the mask's tensors itself, and spares a launch
 BARRIER_BYTES = 1024  # of each ring, as it is padded
 L2_SHARE = 16 << 20  # of K and V that stays in an H100's L2. Only the defaults assume it.
 KEYS = (32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
@@ -49,6 +49,7 @@ def variables(shape: Shape, config: Config) -> Mapping[str, Any]:
             **{name: knobs[name] for name in ("CLUSTER", "SECTION")},
             "TURNS": knobs["TURNS"] == "yes",
             "LAZY": knobs["RESCALING"] == "lazy",
+            "TABLE": _has_table(shape, knobs),
             **last,
         }
         kernel, header = "ByWgmma", "by_wgmma.cuh"
@@ -58,6 +59,7 @@ def variables(shape: Shape, config: Config) -> Mapping[str, Any]:
             "WARPS": knobs["WARPS"],
             **ring,
             "SPLIT": knobs["SPLIT"],
+            "IN_CLUSTER": knobs["MERGE"] == "cluster",
             "HEADS": shape.group if knobs["VARIANT"] == "decode" else 1,
             "TABLE": _has_table(shape, knobs),
             **last,
@@ -69,7 +71,8 @@ def variables(shape: Shape, config: Config) -> Mapping[str, Any]:
 def launches(shape: Shape, config: Config) -> int:
     if config["VARIANT"] == "wide":
         return 2
-    return 1 + _has_table(shape, config) + (config.get("SPLIT", 1) != 1) + shape.fill_is_finite
+    merges = config.get("MERGE") == "launch" and config["SPLIT"] != 1
+    return 1 + _has_table(shape, config) + merges + shape.fill_is_finite
 
 
 def _wgmma(shape: Shape, target: Target) -> Variant:
@@ -165,16 +168,22 @@ def _on_mma(
             shared_bytes(knobs) <= target.shared_bytes
             and (_registers(shape, knobs) <= 200 or is_smallest)
             and (knobs["SPLIT"] == 1 or knobs["SPLIT"] <= ceil_div(shape.keys, knobs["KEYS"]))
+            and (knobs["MERGE"] == "launch" or 1 < knobs["SPLIT"] <= target.largest_cluster)
         )
 
     places = ("registers", "shared")
-    tilings = [dict(zip(values, each, strict=True), QUERIES=at, SPLIT=1) for each in wanted for at in places]
+    tilings = [
+        dict(zip(values, each, strict=True), QUERIES=at, SPLIT=1, MERGE="launch") for each in wanted for at in places
+    ]
     first: dict[str, Any] = next(filter(fits, tilings), tilings[-1])
     tasks = shape.batches * shape.heads // heads * ceil_div(shape.queries * heads, 16 * first["WARPS"])
     resident = SMS * max(1, min(target.shared_bytes // shared_bytes(first), 8 // first["WARPS"]))
-    first["SPLIT"] = at_most(min(resident / tasks, shape.keys / first["KEYS"] / 2), SPLITS)
-    others = ({"SPLIT": 2 * first["SPLIT"]},) if name == "decode" else ()
-    return _variant(name, shape, {**values, "QUERIES": places, "SPLIT": SPLITS}, first, fits, others)
+    first["SPLIT"] = at_most(min(resident / tasks, shape.keys / first["KEYS"]), SPLITS)
+    if tasks * first["SPLIT"] <= 2 * SMS and fits(first | {"MERGE": "cluster"}):
+        first["MERGE"] = "cluster"
+    others = [{"SPLIT": 2 * first["SPLIT"], "MERGE": "launch"}, {"MERGE": "launch"}, {"MERGE": "cluster"}]
+    choices = {**values, "QUERIES": places, "SPLIT": SPLITS, "MERGE": ("launch", "cluster")}
+    return _variant(name, shape, choices, first, fits, others if name == "decode" else ())
 
 
 def _wide(shape: Shape, target: Target) -> Variant:
@@ -236,7 +245,8 @@ def _has_long_sums(shape: Shape) -> bool:
 
 
 def _has_table(shape: Shape, knobs: Knobs) -> bool:
-    return shape.mask == "tensor" and not (knobs["VARIANT"] == "decode" and shape.queries <= FEW_QUERIES)
+    is_one_row = shape.queries <= FEW_QUERIES or not shape.mask_by_query
+    return shape.mask == "tensor" and not (is_one_row and (knobs["VARIANT"] == "decode" or shape.keys <= FEW_KEYS))
 
 
 def _query_stages(knobs: Knobs) -> int:

@@ -20,4 +20,5 @@ class Shape:
     mask: Literal["none", "indices", "tensor"] = "none"  # "tensor" if any part of it is one
     fill_is_finite: bool = False
     only_scales: bool = True  # whether an unmasked score is the product times a constant
+    mask_by_query: bool = True  # whether the mask's tensors differ from one query to the next
     keys_vary: bool = False  # whether a call may have more keys than `keys`
