@@ -182,7 +182,12 @@ def _on_mma(
     if tasks * first["SPLIT"] <= 2 * SMS and fits(first | {"MERGE": "cluster"}):
         first["MERGE"] = "cluster"
     others = [{"SPLIT": 2 * first["SPLIT"], "MERGE": "launch"}, {"MERGE": "launch"}, {"MERGE": "cluster"}]
-    choices = {**values, "QUERIES": places, "SPLIT": SPLITS, "MERGE": ("launch", "cluster")}
+    choices: dict[str, Sequence[KnobValue]] = {
+        **values,
+        "QUERIES": places,
+        "SPLIT": SPLITS,
+        "MERGE": ("launch", "cluster"),
+    }
     return _variant(name, shape, choices, first, fits, others if name == "decode" else ())
 
 
