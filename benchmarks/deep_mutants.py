@@ -25,8 +25,8 @@ from autotune.workers.remote import ForkServer, Remote
 
 DTYPES = BF16, F32 = "bfloat16", "float32"
 # Where the bugs go: the last operation of a stage, and its layer. The other stages stay in PyTorch, to save builds.
-NORM, SOFTMAX = ("layer_norm", "blocks.6.norm2"), ("softmax", "blocks.6.attention")
-SCORES, GELU, DOWN = ("masked_fill", "blocks.6.attention"), ("gelu", "blocks.6.up"), ("add", "blocks.6.down")
+NORM, ATTENTION = ("layer_norm", "blocks.6.norm2"), ("matmul", "blocks.6.attention")
+GELU, DOWN = ("gelu", "blocks.6.up"), ("add", "blocks.6.down")
 # Sends one occurrence of a stage to the mutant, and all others to the right kernel.
 IN_ONE_LAYER = """
 import itertools
@@ -48,23 +48,21 @@ class DeepMutant:
 
 
 MUTANTS = (
-    DeepMutant("A causal mask is off by one", BF16, SCORES, r"(t\d+ > t\d+);  // gt", r"\1 + 1;"),
+    DeepMutant("A causal mask is off by one", BF16, ATTENTION, r"(t\d+ > t\d+);  // gt", r"\1 + 1;"),
     DeepMutant("A residual is dropped", BF16, DOWN, r"= t\d+ \+ (t\d+);  // add", r"= \1;"),
     DeepMutant("A bias is dropped", BF16, GELU, r"value \+ t\d+;", "value;"),
     DeepMutant("A norm's eps is 1e-2", BF16, NORM, "1e-05f", "1e-2f"),
     DeepMutant("A norm truncates its result", BF16, NORM, r"(?<=out\[e\] = )(t\d+)", TRUNCATED),
     DeepMutant("A product truncates its result", BF16, DOWN, r"(?<=return )(t\d+)(?=;)", TRUNCATED),
-    DeepMutant(
-        "A softmax keeps its sum in bfloat16", BF16, SOFTMAX, r"sum = (value > top \?.*);", r"sum = BFloat16(\1);"
-    ),
+    DeepMutant("A softmax truncates its sum", BF16, ATTENTION, r"(lane_sum<4>\(sum\[h\]\))", TRUNCATED),
     DeepMutant("A variance divides by n - 1", BF16, NORM, r"(r\.t\d+) / (r\.t\d+);", r"\1 / (\2 - 1.f);"),
     DeepMutant(
         "GELU is x * sigmoid(1.702 x)", BF16, GELU, r"polynomial_gelu\((t\d+)\)", r"\1 / (1.f + expf(-1.702f * \1))"
     ),
-    DeepMutant("A causal mask is off by one", F32, SCORES, r"(t\d+ > t\d+);  // gt", r"\1 + 1;"),
+    DeepMutant("A causal mask is off by one", F32, ATTENTION, r"(t\d+ > t\d+);  // gt", r"\1 + 1;"),
     DeepMutant("A norm's eps is 1e-3", F32, NORM, "1e-05f", "1e-3f"),
     DeepMutant(
-        "A softmax keeps its sum in bfloat16", F32, SOFTMAX, r"sum = (value > top \?.*);", r"sum = BFloat16(\1);"
+        "A softmax keeps its sum in bfloat16", F32, ATTENTION, r"(lane_sum<4>\(sum\[h\]\))", r"float(BFloat16(\1))"
     ),
 )
 

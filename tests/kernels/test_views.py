@@ -70,7 +70,8 @@ def test_what_is_no_permutation_of_runs_is_left_to_another_stage(forward):
 
 @pytest.mark.parametrize("merged", [".reshape(-1, 7, 32)", ".contiguous().view(-1, 7, 32)"])
 def test_no_stage_of_a_written_out_attention_only_moves_heads(device, merged):
-    forward = f"""q, k, v = self.qkv(x).view(-1, 7, 3, 4, 8).permute(2, 0, 3, 1, 4)
+    """The heads are too small for an attention kernel."""
+    forward = f"""q, k, v = self.qkv(x).view(-1, 7, 3, 8, 4).permute(2, 0, 3, 1, 4)
 return y + self.out(((q @ k.mT / 3).softmax(-1) @ v).transpose(1, 2){merged})"""
     layers = "self.qkv, self.out = nn.Linear(24, 96), nn.Linear(32, 32)"
     problem = problem_of(forward, "torch.randn(3, 7, 24), torch.randn(3, 7, 32)", layers, "x, y")
