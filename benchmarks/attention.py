@@ -183,9 +183,8 @@ class Subject:
     @functools.cached_property
     def exact(self) -> Tensor:
         *tensors, extra = self.inputs
-        return self.namespace["Model"]()(
-            *(each[:1].double() for each in tensors), extra[:1] if extra.ndim == 4 else extra
-        )
+        model: Callable[..., Tensor] = self.namespace["Model"]()
+        return model(*(each[:1].double() for each in tensors), extra[:1] if extra.ndim == 4 else extra)
 
     def error(self, call: Call) -> float:
         tolerance = 1e-4 if self.case.dtype == "float32" else 1e-2
