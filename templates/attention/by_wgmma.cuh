@@ -7,7 +7,7 @@
 // before, and works on the softmax of the first while the second runs. With TURNS, the consumers also start their
 // products in turn, so that one's softmax falls beside another's products. The stream runs on across tasks, so the
 // pipeline does not drain between them.
-template <int CONSUMERS, int KEYS, int STAGES, int Q_STAGES, int CLUSTER, int SECTION, bool TURNS, bool LAZY, bool TABLE, bool Q_IN_REGISTERS, bool LONG_SUMS>
+template <int CONSUMERS, int KEYS, int STAGES, int Q_STAGES, int CLUSTER, int SECTION, bool TURNS, bool LAZY, bool OPTIMISTIC, bool TABLE, bool Q_IN_REGISTERS, bool LONG_SUMS>
 struct ByWgmma {
   static constexpr int THREADS = 128 * (CONSUMERS + 1), BLOCK_ROWS = 64 * CONSUMERS, VALUE_SIZE = Problem::VALUE_SIZE;
   static constexpr int NO_TASK = -1, COVERAGE = 7, LAST = 8;  // in notes. A tile's first key leaves the low bits free.
@@ -114,17 +114,16 @@ struct ByWgmma {
       else start_product<true, false>(scores, [&](int part, int step) { return shared.q.tiles[q.stage].matrix(part, 64 * warpgroup, 16 * step); }, keys);
     }
 
+    // Returns the scores' factor.
     template <int IN_FLIGHT>
-    DEVICE Rescaling finish_scores(Sums<KEYS>& scores, bool is_first) {
+    DEVICE float finish_scores(Sums<KEYS>& scores, bool is_first) {
       const int note = shared.k.noted(k, 0);
       tile = {note & ~(COVERAGE | LAST), Coverage(note & COVERAGE), bool(note & LAST)};
       await_wgmmas<IN_FLIGHT>(), scores.pin_all();
       shared.k.release(k);
       if (Q_IN_REGISTERS ? is_first : tile.is_last) shared.q.release(q);
       if (is_first) softmax = {};
-      const Rescaling rescaling = softmax.weigh(scores, apply_score(scores, work, OwnRows<Tiles>(tiles, task, warp_row), tile));
-      scores.pin_all();
-      return rescaling;
+      return apply_score(scores, work, OwnRows<Tiles>(tiles, task, warp_row), tile);
     }
 
     // Long sums would drift on the tensor cores, so there each tile starts from zero.
@@ -146,7 +145,7 @@ struct ByWgmma {
         Sums<KEYS> scores;
         start_scores(scores);
         end_turn();
-        finish_scores<0>(scores, true);
+        softmax.weigh(scores, finish_scores<0>(scores, true));
         weights.encode(scores), values.clear();
       }
       for (;;) {
@@ -159,10 +158,17 @@ struct ByWgmma {
         weights.pin_all(), values.pin_all();
         start_scores(scores), start_values(of_tile);
         end_turn();
-        const Rescaling rescaling = finish_scores<1>(scores, is_first);
-        shared.v.await(v);  // long since true, but without a branch here ptxas moves the wait for P V ahead of the exponentials
-        finish_values(of_tile);
-        scores.pin_all(), weights.encode(scores);
+        const float factor = finish_scores<1>(scores, is_first);
+        Rescaling rescaling;
+        if constexpr (OPTIMISTIC) {
+          finish_values(of_tile);
+          if (softmax.weigh_steadily(scores, factor, weights)) continue;
+          rescaling = softmax.weigh(scores, factor);
+        } else {
+          rescaling = softmax.weigh(scores, factor);
+          finish_values(of_tile), scores.pin_all();
+        }
+        weights.encode(scores);
         if (is_first) store_result(work, OwnRows<Tiles>(tiles, before, warp_row), values, softmax_before), values.clear();
         else rescaling.apply(values);
       }

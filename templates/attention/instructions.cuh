@@ -51,7 +51,9 @@ DEVICE void multicast_box(void* to, const TensorMap& map, const int (&at)[4], Ba
                "h"(uint16_t((1 << blocks) - 1)) : "memory");
 }
 
-// start_wgmma<ADDS, B_ALONG_K>(d, a, b) starts d = a * b, or d += a * b. The macro of wgmma.cu.j2 defines it for one width.
+// start_wgmma<ADDS, B_ALONG_K>(d, a, b) starts d = a * b, or d += a * b. The macro of wgmma.cu.j2 overloads it for each width.
+template <bool ADDS, bool B_ALONG_K>
+void start_wgmma() = delete;
 #else
 inline unsigned or_of_lanes(unsigned bits) {
   const unsigned* of_lanes = host::exchange(bits);

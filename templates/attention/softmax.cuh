@@ -81,7 +81,23 @@ struct Softmax {
   static constexpr float SLACK = 5.f;  // weights stay under 150
   // Up to here the rounding of top * LOG2_E is lost among that of the weights.
   static constexpr float ORDINARY = IS_SPLIT ? 64.f : 4096.f;
+  static constexpr float HEAVIEST = 0x1p14f;  // that a lane's weights of one tile may add up to. float16 holds that.
   float top[2] = {-INFINITY, -INFINITY}, sum[2] = {};  // each lane of a quad has its share of the sum
+  bool is_steady = false;                              // whether the warp's tops are ordinary, and did not rise last time
+
+  // Once `top` is steady, a tile hardly ever moves it. So this skips the maximum, and sees from the sum of the weights
+  // whether that was right. If not, it returns false, with the scores and the softmax as they were.
+  template <int KEYS>
+  DEVICE bool weigh_steadily(const Sums<KEYS>& s, float factor, Fragments<KEYS>& weights) {
+    if (!Problem::SOFTMAX || !is_steady) return false;
+    Sums<KEYS> w = s;
+    w.for_each([&](float& value, int h, int) { value = exp2_approx(fmaf(value, factor * LOG2_E, top[h] * -LOG2_E)); });
+    weights.encode(w), weights.pin_all();
+    const float added[2] = {row_sum(w, 0), row_sum(w, 1)};
+    if (any_lane(fmaxf(added[0], added[1]) > HEAVIEST)) return false;
+    sum[0] += added[0], sum[1] += added[1];
+    return true;
+  }
 
   // Turns the scores, which are `factor * s`, into weights.
   template <int KEYS>
@@ -94,6 +110,7 @@ struct Softmax {
   DEVICE Rescaling exponentiate(Sums<KEYS>& s, float factor) {
     Rescaling rescaling{};
     float base[2];
+    bool may_rise = false;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       float largest = fold_row(s, h, [](float a, float b) { return fmaxf(a, b); });
@@ -102,21 +119,26 @@ struct Softmax {
       const bool rises = largest > (LAZY ? top[h] + SLACK : top[h]);
       rescaling.by[h] = rises ? exp2_approx((top[h] - largest) * LOG2_E) : 1.f;
       rescaling.is_needed |= rises;
+      may_rise |= top[h] == -INFINITY ? !rises : rises;
       base[h] = base_of(top[h] = rises ? largest : top[h]);
     }
     rescaling.is_needed = !LAZY || any_lane(rescaling.is_needed);
+    is_steady = !any_lane(may_rise);
     // As a rule one FMA scales and subtracts. Scores such as finfo.min need the subtraction to be exact.
     if (any_lane(fmaxf(fabsf(base[0]), fabsf(base[1])) > ORDINARY)) {
       s.for_each([&](float& value, int h, int) { value = rounded_product(value, factor) - base[h]; });
-      factor = 1.f, base[0] = base[1] = 0.f;
+      factor = 1.f, base[0] = base[1] = 0.f, is_steady = false;
     }
     s.for_each([&](float& value, int h, int) { value = exp2_approx(fmaf(value, factor * LOG2_E, base[h] * -LOG2_E)); });
 #pragma unroll
-    for (int h = 0; h < 2; ++h) sum[h] = fmaf(sum[h], rescaling.by[h], fold_row(s, h, [](float a, float b) { return a + b; }));
+    for (int h = 0; h < 2; ++h) sum[h] = fmaf(sum[h], rescaling.by[h], row_sum(s, h));
     return rescaling;
   }
 
   DEVICE float total(int h) const { return Problem::SOFTMAX ? lane_sum<4>(sum[h]) : 1.f; }
+
+  template <int KEYS>
+  static DEVICE float row_sum(const Sums<KEYS>& s, int h) { return fold_row(s, h, [](float a, float b) { return a + b; }); }
 
   // In two chains, for latency's sake.
   template <int KEYS, class Combine>

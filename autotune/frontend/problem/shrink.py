@@ -28,6 +28,7 @@ class _Footprint:
     batch: int
     constructor: str
     has_volumes: bool
+    head_sizes: Sequence[int]  # of attentions, whose kernels take none at run time
 
 
 def shrink(problem: Problem) -> Problem:
@@ -87,7 +88,7 @@ def _halve(
     for smaller in filter(None, (ragged, largest // 2)):
         halved = {name: _with_largest(value, smaller) for name, value in sizes.items()}
         after = _measure(_resized(problem, halved)) if smaller >= SMALLEST_BATCH else None
-        if after is None or after.total >= before.total:
+        if after is None or after.total >= before.total or after.head_sizes != before.head_sizes:
             continue
         is_batch, changes_model = after.batch < before.batch, after.constructor != before.constructor
         narrows_range = not problem.vary.keys().isdisjoint(sizes)
@@ -115,22 +116,27 @@ class _Sizes(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.seen: list[int] = []
+        self.head_sizes: list[int] = []
         self.products = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         tensors = tensors_in((args, result))
         self.seen += [tensor.numel() for tensor in tensors]
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            self.head_sizes += [tensors[0].shape[-1], result.shape[-1]]
         self.products = max(self.products, _products(getattr(func, "__name__", ""), tensors))
         return result
 
 
 def _products(function: str, tensors: Sequence[torch.Tensor]) -> int:
-    """Roughly the multiplications of a convolution or a product. `tensors` are its operands and its result."""
+    """Roughly the multiplications of a convolution, a product or an attention, from its operands and its result."""
     if len(tensors) < 3:
         return 0
     if function.startswith("conv"):
         return tensors[0 if "transpose" in function else -1].numel() * math.prod(tensors[1].shape[1:])
+    if function == "scaled_dot_product_attention":
+        return 2 * tensors[0].numel() * tensors[1].shape[-2]
     if function.strip("_") in ("linear", "matmul", "mm", "bmm", "einsum"):
         return math.isqrt(tensors[0].numel() * tensors[1].numel() * tensors[-1].numel())
     return 0
@@ -148,4 +154,5 @@ def _measure(problem: Problem) -> _Footprint | None:
     constructor = repr((loaded.init_inputs(), shapes_of(model.state_dict())))
     batch = next((shape[0] for shape in shapes_of(inputs) if shape), 0)
     has_volumes = any(len(shape) >= 5 for shape in shapes_of(inputs))
-    return _Footprint(max(sizes.seen, default=0), sizes.products, sum(sizes.seen), batch, constructor, has_volumes)
+    largest, total = max(sizes.seen, default=0), sum(sizes.seen)
+    return _Footprint(largest, sizes.products, total, batch, constructor, has_volumes, sizes.head_sizes)

@@ -79,6 +79,7 @@ def _stage(pattern: Pattern, sides: Sequence[Op], around: Neighbourhood) -> Stag
         mask="tensor" if scoring.of_pair else "indices" if scoring.of_tile else "none",
         fill_is_finite=scoring.floor is not None,
         only_scales=scoring.only_scales,
+        mask_by_query=scoring.pair_reads[QUERY],
         keys_vary=not isinstance(pattern.keys, int),
     )
     widest = max(shape.head_size, shape.value_size)  # a single row may have any stride but 0

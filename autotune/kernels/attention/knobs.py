@@ -48,7 +48,8 @@ def variables(shape: Shape, config: Config) -> Mapping[str, Any]:
             "Q_STAGES": _query_stages(knobs),
             **{name: knobs[name] for name in ("CLUSTER", "SECTION")},
             "TURNS": knobs["TURNS"] == "yes",
-            "LAZY": knobs["RESCALING"] == "lazy",
+            "LAZY": knobs["RESCALING"] != "always",
+            "OPTIMISTIC": knobs["RESCALING"] == "optimistic",
             "TABLE": _has_table(shape, knobs),
             **last,
         }
@@ -112,7 +113,7 @@ def _wgmma(shape: Shape, target: Target) -> Variant:
             "CLUSTER": 1,
             "SECTION": 1,
             "TURNS": "yes" if warpgroups > 1 else "no",
-            "RESCALING": "lazy",
+            "RESCALING": "optimistic" if shape.softmax else "lazy",
         }
 
     def completed(knobs: dict[str, Any]) -> dict[str, Any]:
@@ -129,7 +130,7 @@ def _wgmma(shape: Shape, target: Target) -> Variant:
         "CLUSTER": (1, 2),
         "SECTION": SECTIONS if is_masked else (1,),
         "TURNS": ("yes", "no"),
-        "RESCALING": ("lazy", "always") if shape.softmax else ("lazy",),
+        "RESCALING": ("optimistic", "lazy", "always") if shape.softmax else ("lazy",),
     }
     return _variant("wgmma", shape, values, first, fits, ({"CLUSTER": 3 - first["CLUSTER"]}, *others))
 

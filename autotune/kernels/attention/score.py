@@ -8,7 +8,7 @@ from typing import Any
 from autotune.fusion.chain import Function
 from autotune.fusion.stage import StageBuilder
 from autotune.ir.graph import Value
-from autotune.ir.loops.index import Index, Place
+from autotune.ir.loops.index import Bound, Index, Place
 from autotune.ir.loops.scalars import CHOICE, DIFFERENCE, ROUNDINGS, Scalar, UnfusableError, needed_for
 from autotune.ir.pointwise import HALVES, RESULT_TYPES, float_literal
 from autotune.ir.sizes import Size
@@ -163,7 +163,12 @@ def _written(
     def spell(what: Size | Value) -> str:
         return f"args.{writer.field(what)}" if isinstance(what, Value) else writer.size(what)
 
-    def operand(scalar: Scalar, user: Scalar) -> str:
+    def operand(scalar: Scalar | Index | Bound | Place, user: Scalar) -> str:
+        if isinstance(scalar, Place):  # with __ldg, nvcc would not fold a key's constant part into the address
+            load = f"{spell(scalar.tensor)}[{scalar.offset.text(spell)}]"
+            return f"{scalar.guard(spell)} ? {RESULT_TYPES[user.dtype or '']}({load}) : 0" if scalar.bounds else load
+        if not isinstance(scalar, Scalar):
+            return scalar.text(spell)
         name, is_short = writer.name(scalar), loop.stays_within(scalar, LARGEST_INT)
         if user.dtype == "int64" and not loop.stays_within(user, LARGEST_INT):
             return f"int64_t({name})" if is_short and value_of(scalar) is None else name
@@ -171,7 +176,7 @@ def _written(
 
     for scalar in needed_for(results):
         if scalar.operands:
-            operands = [operand(it, scalar) if isinstance(it, Scalar) else it.text(spell) for it in scalar.operands]
+            operands = [operand(each, scalar) for each in scalar.operands]
             code = _FAST_TANH if fast and scalar.code == _TANH else scalar.code
             kind = "int" if loop.stays_within(scalar, LARGEST_INT) else RESULT_TYPES[scalar.dtype or ""]
             note = f"  // {scalar.note}" * bool(scalar.note and not scalar.place)
