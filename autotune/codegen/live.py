@@ -51,7 +51,7 @@ class _GroupWriter:
         self._stages, self.results = group.stages, results
         lifetimes: dict[str, Lifetime] = {}
         for at, stage in enumerate(group.stages):
-            for value in stage.outputs.values():
+            for value in (value for name, value in stage.outputs.items() if name not in stage.in_place):
                 lifetimes[value.name] = Lifetime(times(element_bytes(value.dtype), *value.shape), at, at)
             for name in {group.memory_of(value).name for value in stage.inputs.values()} & lifetimes.keys():
                 lifetimes[name] = lifetimes[name]._replace(last=at)
@@ -86,6 +86,8 @@ class _GroupWriter:
         yield f"{name}{literal(arguments, rename)}"
         for value in map(self._stages[-1].outputs.__getitem__, self._stages[-1].restrided):
             yield f"{value.name} = {allocation(value, as_traced=True)}.copy_({value.name})"
+        for output, given in self._stages[-1].in_place.items():
+            yield f"{self._stages[-1].outputs[output].name} = {self._stages[-1].inputs[given].name}"
 
 
 def _numbers_of(stage: Stage) -> list[Size]:

@@ -19,7 +19,7 @@ def launch_code(candidate: Candidate, runs_on: Sequence[tuple[int, int | None]] 
     pointers = [f"{name}.data_ptr()" for name in (*stage.inputs, *stage.outputs)]
     lines = [
         *_operand_lines(stage, f"{kernel}.operands"),
-        *(f"{name} = {allocation(value)}" for name, value in stage.outputs.items()),
+        *(f"{name} = {stage.in_place.get(name) or allocation(value)}" for name, value in stage.outputs.items()),
         f"{kernel}.launch({', '.join([DEVICE.text, *pointers, *map(str, stage.sizes.values()), *stage.flags])})",
         *(f"{name} = {allocation(stage.outputs[name], as_traced=True)}.copy_({name})" for name in stage.restrided),
         "if torch.is_grad_enabled():",

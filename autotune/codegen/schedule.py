@@ -58,7 +58,9 @@ def scheduled(cover: Cover, keys: Collection[str]) -> list[Group | Op]:
         if isinstance(group, Group) and not group.stages[-1].restrided:
             inner = {it.name: it.is_contiguous and reshaped(it, group) for it in inputs if reaches(it, group)}
             # An operand that has to be copied is so before the first launch, and must not miss a later write.
-            if all(inner.values()) and not any(each.updated for each in group.stages):
+            # One that is written to cannot be copied, so no earlier stage may take it for aligned.
+            is_apart = all(stage.inputs[name] not in group.operands for name in stage.in_place.values())
+            if all(inner.values()) and is_apart and not any(each.updated for each in group.stages):
                 group.made |= inner  # type: ignore[arg-type]
                 steps[-1:] = [*behind(it for it in inputs if it.name not in inner), group]
             else:
@@ -69,6 +71,7 @@ def scheduled(cover: Cover, keys: Collection[str]) -> list[Group | Op]:
             steps.extend([*behind(inputs), group := Group()])
         group.stages.append(stage)
         group.made |= {value.name: value for value in stage.outputs.values()}
+        group.made |= {stage.outputs[name].name: stage.inputs[given] for name, given in stage.in_place.items()}
 
     for step in cover.steps:
         if isinstance(step, Stage) and step.key in keys:

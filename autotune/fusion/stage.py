@@ -1,7 +1,7 @@
 """A stage, and the builder with which a family describes one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +31,7 @@ class Stage:
     launches: int  # of its first variant
     layer: tuple[int, ...] | None = None  # the weight shape by which the reference's arithmetic is looked up
     restrided: tuple[str, ...] = ()  # outputs that are copied into their traced strides after the launch
+    in_place: Mapping[str, str] = field(default_factory=dict)  # outputs that are updated inputs, with those
 
     @property
     def output(self) -> Value:
@@ -63,12 +64,19 @@ class StageBuilder:
         self.flags: dict[str, int] = {}
         self._inputs: dict[str, Value] = {}
         self._updated: list[str] = []
+        self._overwritten: dict[Value, str] = {}
         self._sizes: dict[Expression, str] = {}
 
     def tensor(self, name: str, value: Value, *, updated: bool = False) -> None:
         """Makes `args.<name>` point at the tensor, dense and 16-byte aligned."""
         self._inputs[name] = value
         self._updated += [name] * updated
+
+    def write_in_place(self, op: Op) -> str:
+        """Makes the operation's result, which has to be an output, the operand that it writes to. Names the field."""
+        name = self._overwritten[op.result] = f"buffer{len(self._updated)}"
+        self.tensor(name, op.operands[0], updated=True)
+        return name
 
     def size(self, size: Size) -> str:
         """A size in C++: a literal, or a field that is filled in at run time."""
@@ -113,6 +121,7 @@ class StageBuilder:
             launches=launches,
             layer=layer,
             restrided=tuple(name for name, it in fields.items() if self.graph.is_live and not it.is_contiguous),
+            in_place={name: self._overwritten[it] for name, it in fields.items() if it in self._overwritten},
         )
 
     def _operand_field(self, value: Value) -> str:

@@ -14,7 +14,7 @@ from autotune.ir.reader import Reader
 from autotune.ir.recognise import recognise_operators
 from autotune.ir.small_sizes import with_small_sizes_refused
 from autotune.ir.strides import depends_on_strides, is_contiguous, mark_strided, showing_strides
-from autotune.ir.writes import functionalise, mark_hidden_writes, write_in_place
+from autotune.ir.writes import count_last, functionalise, mark_hidden_writes, write_in_place
 
 _CONSTANTS = ("lift_fresh_copy", "zeros", "zeros_like", "new_zeros")
 LONGEST_FUSED_LOOP = 64  # no stage has more loads and stores for an element
@@ -160,8 +160,9 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     stack_filled_rows,
     into_memory_order,
     drop_unused,
+    count_last,
     mark_hidden_writes,
     mark_strided,
 )
-# They rely on the traced strides, which only torch.compile guards.
-LIVE_ONLY = (drop_idle_copies, into_memory_order)
+# They rely on the traced strides, or on inputs that share no memory, which only torch.compile guards.
+LIVE_ONLY = (drop_idle_copies, into_memory_order, count_last)

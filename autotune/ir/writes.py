@@ -222,6 +222,20 @@ def _write(node: Any) -> None:
         scatter.graph.erase_node(scatter)
 
 
+def count_last(graph: fx.Graph) -> None:
+    """Counters that nothing reads again, such as each layer's length of its cache, move on at the end, side by side.
+
+    One launch then serves them all, and none stands between operations that could be fused.
+    """
+    owners, end = owners_in(graph), graph.output_node()
+    last_use = {owners[operand]: node for node in graph.nodes for operand in node.all_input_nodes}
+    for node in graph.find_nodes(op="call_function", target=aten.add_.Tensor):
+        counter, *others = (each for each in node.all_input_nodes if torch.is_tensor(each.meta["val"]))
+        is_counter = counter.op == "placeholder" and not (others or counter.meta["val"].is_floating_point())
+        if is_counter and last_use[counter] is node:
+            end.prepend(node)
+
+
 def mark_hidden_writes(graph: fx.Graph) -> None:
     """Marks what must keep its place: a norm whose statistics others use, and a view of a tensor that meets `t_`."""
     owners = owners_in(graph)

@@ -1,9 +1,10 @@
-"""Pointwise operations, and those that only move elements, wherever no other stage took them."""
+"""Pointwise operations, those that only move elements, and writes to caches and counters, that no other stage took."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from autotune.fusion.family import Family
+from autotune.fusion.in_place import writes_ending_at, written_shape
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.region import Region, grow
 from autotune.fusion.space import Knob, Space, Target, Variant
@@ -14,15 +15,18 @@ from autotune.ir.sizes import Size, quotient, times
 
 
 def match(op: Op, around: Neighbourhood) -> Stage | None:
-    region = grow(op, around, with_statistics=False)
+    writes = writes_ending_at(op, around) if op.mutates else None
+    region = writes or grow(op, around, with_statistics=False)
     if region is None:
         return None
     stage = StageBuilder("pointwise", around.graph)
+    buffers = [stage.write_in_place(each) for each in region.ops if writes and each.mutates]
     writer = stage.writer(region.lane, region.outputs, half=region.has_halves)
     sweep = writer.elementwise(region.stores)
-    count = stage.size(times(*region.outputs[0].shape))
-    parameters = {"sweep": sweep, "count": count, "multiples": list(writer.multiples)}
-    if row_length := _transposed_row(region, around.graph):
+    count = stage.size(times(*(written_shape(op, around) or () if writes else region.outputs[0].shape)))
+    starts = [f"uintptr_t(args.{name}) / sizeof *args.{name}" for name in buffers]  # no copy aligns those
+    parameters = {"sweep": sweep, "count": count, "multiples": [*writer.multiples, *starts]}
+    if not writes and (row_length := _transposed_row(region, around.graph)):
         parameters["row_length"] = stage.size(row_length)
     return stage.finish(region.ops, parameters, outputs=region.outputs)
 

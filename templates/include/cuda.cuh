@@ -57,6 +57,21 @@ __device__ __forceinline__ void await_earlier_launches() {
 // It changes no value, so it may come before `await_earlier_launches`.
 __device__ __forceinline__ void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// The same for a run of bytes. Its start and its length are multiples of 16.
+__device__ __forceinline__ void prefetch_to_l2(const void* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}
+
+// 16 bytes that no thread will read again: they take no room in L1, and are the first to leave L2. Zeros unless `wanted`.
+__device__ __forceinline__ void load_once_if(bool wanted, uint32_t (&words)[4], const void* address) {
+  asm volatile("{.reg .pred p; .reg .b64 policy; setp.ne.b32 p, %5, 0; createpolicy.fractional.L2::evict_first.b64 policy;"
+               "mov.b32 %0, 0; mov.b32 %1, 0; mov.b32 %2, 0; mov.b32 %3, 0;"
+               "@p ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0,%1,%2,%3}, [%4], policy;}"
+               : "=&r"(words[0]), "=&r"(words[1]), "=&r"(words[2]), "=&r"(words[3]) : "l"(address), "r"(int(wanted)) : "memory");
+}
+
 // The same value, but what is computed from it is computed again, and not held in registers since the last time.
 __device__ __forceinline__ int afresh(int v) {
   asm volatile("" : "+r"(v));
@@ -213,6 +228,8 @@ static int blocks_per_sm(const void* kernel, int threads, int64_t shared_bytes) 
   answers[asked++ % 8] = {kernel, shared_bytes, device, threads, blocks};
   return blocks;
 }
+
+inline int sm_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
 // How many blocks of a kernel the whole GPU holds at once.
 template <class... Parameters>

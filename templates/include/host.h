@@ -298,7 +298,13 @@ template <class... Parameters>
 int resident_blocks(void (*)(Parameters...), int, int64_t) { return host::RESIDENT_BLOCKS; }
 
 inline void await_earlier_launches() {}
-inline void prefetch_to_l2(const void*) {}
+inline void prefetch_to_l2(const void*, int = 0) {}
+inline int sm_count() { return host::RESIDENT_BLOCKS; }
+
+inline void load_once_if(bool wanted, uint32_t (&words)[4], const void* address) {
+  if (wanted && uintptr_t(address) % 16) __builtin_trap();
+  host::land({words, wanted ? address : nullptr, 16});
+}
 
 template <int CLUSTER = 1, bool EARLY = false, class... Parameters>
 Error launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, int64_t shared_bytes, Stream, Parameters... parameters) {
