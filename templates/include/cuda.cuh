@@ -229,8 +229,6 @@ static int blocks_per_sm(const void* kernel, int threads, int64_t shared_bytes) 
   return blocks;
 }
 
-inline int sm_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
-
 // How many blocks of a kernel the whole GPU holds at once.
 template <class... Parameters>
 int resident_blocks(void (*kernel)(Parameters...), int threads, int64_t shared_bytes) {

@@ -299,7 +299,6 @@ int resident_blocks(void (*)(Parameters...), int, int64_t) { return host::RESIDE
 
 inline void await_earlier_launches() {}
 inline void prefetch_to_l2(const void*, int = 0) {}
-inline int sm_count() { return host::RESIDENT_BLOCKS; }
 
 inline void load_once_if(bool wanted, uint32_t (&words)[4], const void* address) {
   if (wanted && uintptr_t(address) % 16) __builtin_trap();

@@ -6,7 +6,7 @@ from typing import Any
 from autotune.fusion.space import REGISTERS_PER_SM, SMS, Config, Knob, Space, Target, Variant, ceil_div, round_up
 from autotune.fusion.stage import Stage
 
-KNOBS = {"THREADS": (128, 256, 512, 1024), "PAIRS": (8, 4, 2, 1), "UNROLL": (1, 2, 4, 8), "BLOCKS": (1, 2, 3, 4, 8)}
+KNOBS = {"THREADS": (128, 256, 512, 1024), "PAIRS": (8, 4, 2, 1), "UNROLL": (1, 2, 4, 8), "BLOCKS": (132, 264, 528, 1056)}
 PREFETCH_MB = (0, 4, 8, 16, 24)
 
 
@@ -20,6 +20,13 @@ class _Work:
 
     def tiles(self, pairs: int) -> int:
         return sum(ceil_div(count, pairs) for count in self.counts)
+
+    def turns(self, knobs: Mapping[str, Any]) -> int:
+        """The tiles that a block takes."""
+        return ceil_div(self.tiles(knobs["PAIRS"]), knobs["BLOCKS"])
+
+    def blocks(self, knobs: Mapping[str, Any]) -> int:
+        return sum(ceil_div(count, knobs["PAIRS"] * self.turns(knobs)) for count in self.counts)
 
     def steps(self, knobs: Mapping[str, Any]) -> int:
         """The packs that a thread loads of each row of a tile."""
@@ -48,13 +55,14 @@ def space(stage: Stage, target: Target) -> Space:
             and keeps_threads_busy
             and knobs["UNROLL"] < 2 * work.steps(knobs)
             and work.fragments(knobs) <= 2
-            and work.registers(knobs) * knobs["THREADS"] * knobs["BLOCKS"] <= REGISTERS_PER_SM
-            and work.shared_bytes(knobs) * knobs["BLOCKS"] <= target.shared_bytes
+            and work.registers(knobs) * knobs["THREADS"] <= REGISTERS_PER_SM
+            and work.shared_bytes(knobs) <= target.shared_bytes
+            and (knobs["BLOCKS"] == KNOBS["BLOCKS"][0] or work.tiles(knobs["PAIRS"]) > knobs["BLOCKS"] // 2)
         )
 
     places = ("shared", *["global"] * bool(stage.parameters["prologue"].address))
     pairs = 8 if work.rows > 4 or work.tiles(8) >= 4 * SMS else 4
-    default = {"THREADS": 256, "PAIRS": pairs, "UNROLL": 4, "BLOCKS": 2}
+    default = {"THREADS": 256, "PAIRS": pairs, "UNROLL": 4, "BLOCKS": 264}
     knobs = (
         Knob("ARITHMETIC", (stage.dtype,), stage.dtype),
         *(Knob(name, values, default[name]) for name, values in KNOBS.items()),
@@ -68,4 +76,6 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     work, knobs = _Work(stage), dict[str, Any](config)
     # The registers that it leaves are for the next kernel, which starts early only if there is room for it.
     fitting = REGISTERS_PER_SM // (round_up(work.registers(knobs), 8) * knobs["THREADS"])
-    return {**config, "block_rows": work.rows, "min_blocks": max(1, min(fitting, 1024 // knobs["THREADS"]))}
+    batch_bytes = 4 * min(8 * knobs["THREADS"] * knobs["UNROLL"], work.depth * knobs["PAIRS"])
+    prefetched = ceil_div((knobs["PREFETCH_MB"] << 20) // work.blocks(knobs), batch_bytes)
+    return {**config, "turns": work.turns(knobs), "prefetched": prefetched, "block_rows": work.rows, "min_blocks": max(1, min(fitting, 1024 // knobs["THREADS"]))}
