@@ -7,6 +7,7 @@ constexpr int DOWN = THREADS / ACROSS;
 
 template <int N, class Index>
 __global__ void __launch_bounds__(THREADS) pointwise(const Arguments args, const Index count) {
+  await_earlier_launches();
   using Work = Pass<Index>;
   const Index width = row_length(args), rows = count / width;
   const unsigned tiles = ceil_div(width, N * UNROLL * ACROSS);

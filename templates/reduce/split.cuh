@@ -14,6 +14,7 @@ DEVICE Sums<P>& saved_sums(const Arguments& args, int64_t row, int part) {
 
 template <int P, int N>
 __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) one_pass(const Arguments args) {
+  await_earlier_launches();
   Share<N> share(args);
   if constexpr (P == 0) share.template settle_rows<-1>({}, false);
 #pragma unroll
@@ -30,6 +31,7 @@ __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) one_pass(const Arguments 
 
 template <int P>
 __global__ void __launch_bounds__(THREADS) combine(const Arguments args, const int parts) {
+  await_earlier_launches();
   const int64_t row = int64_t(blockIdx.x) * Combiners::COUNT + Combiners::index();
   Sums<P> sums;
 #pragma unroll 4
@@ -49,9 +51,9 @@ Error launch_passes(const Arguments& args, Stream stream) {
   const int64_t batches = ceil_div(int64_t(row_length(args)), UNROLL * Share<N>::STRIDE);
   const int parts = batches < 1 ? 1 : batches < SPLIT ? batches : SPLIT;
   const dim3 grid(ceil_div(row_count(args), Crew::COUNT * ACROSS), parts);
-  RETURN_ON_ERROR(launch(one_pass<P, N>, grid, THREADS, Crew::shared_bytes(ACROSS * SUMS_BYTES, 1), stream, args));
+  RETURN_ON_ERROR(launch_early(one_pass<P, N>, grid, THREADS, Crew::shared_bytes(ACROSS * SUMS_BYTES, 1), stream, args));
   if constexpr (P < REDUCTIONS)
-    RETURN_ON_ERROR(launch(combine<P>, ceil_div(row_count(args), Combiners::COUNT), THREADS, Combiners::shared_bytes(SUMS_BYTES, 1), stream, args, parts));
+    RETURN_ON_ERROR(launch_early(combine<P>, ceil_div(row_count(args), Combiners::COUNT), THREADS, Combiners::shared_bytes(SUMS_BYTES, 1), stream, args, parts));
   if constexpr (P + 1 < PASSES) return launch_passes<N, KEEPS, P + 1>(args, stream);
   return nullptr;
 }

@@ -13,6 +13,7 @@ DEVICE void passes_from(Share<N>& share) {
 
 template <int N, bool KEEPS>
 __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) all_passes(const Arguments args) {
+  await_earlier_launches();
   Share<N> share(args);
   share.template settle_rows<-1>({}, share.leads());
   passes_from<0, KEEPS>(share);
@@ -22,5 +23,5 @@ template <int N, bool KEEPS>
 Error launch_passes(const Arguments& args, Stream stream) {
   constexpr int ACROSS = Share<N>::ACROSS;
   const dim3 grid(ceil_div(row_count(args), Crew::COUNT * ACROSS), CLUSTER);
-  return launch<CLUSTER>(all_passes<N, KEEPS>, grid, THREADS, Crew::shared_bytes(ACROSS * SUMS_BYTES, CLUSTER), stream, args);
+  return launch_early<CLUSTER>(all_passes<N, KEEPS>, grid, THREADS, Crew::shared_bytes(ACROSS * SUMS_BYTES, CLUSTER), stream, args);
 }
