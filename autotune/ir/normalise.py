@@ -12,6 +12,7 @@ from autotune.ir.memory_order import into_memory_order
 from autotune.ir.nodes import are_alike, arguments_of, can_draw, is_view, name_of, owners_in, shape_of, written_in
 from autotune.ir.reader import Reader
 from autotune.ir.recognise import recognise_operators
+from autotune.ir.sharing import gather_siblings, merge_repeats
 from autotune.ir.small_sizes import with_small_sizes_refused
 from autotune.ir.strides import depends_on_strides, is_contiguous, mark_strided, showing_strides
 from autotune.ir.writes import count_last, functionalise, mark_hidden_writes, write_in_place
@@ -160,9 +161,11 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     stack_filled_rows,
     into_memory_order,
     drop_unused,
+    merge_repeats,
     count_last,
+    gather_siblings,
     mark_hidden_writes,
     mark_strided,
 )
 # They rely on the traced strides, or on inputs that share no memory, which only torch.compile guards.
-LIVE_ONLY = (drop_idle_copies, into_memory_order, count_last)
+LIVE_ONLY = (drop_idle_copies, into_memory_order, merge_repeats, count_last, gather_siblings)

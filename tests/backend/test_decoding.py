@@ -29,16 +29,15 @@ class Layer(nn.Module):
         self.register_buffer("length", torch.tensor(1))
 
     def forward(self, x, cos, sin):
-        def heads(layer, turns=True):
+        def heads(layer):
             y = layer(normed).unflatten(-1, (-1, HEAD))
-            y = (F.rms_norm(y, [HEAD]) if self.normed_heads and turns else y).transpose(1, 2)
-            return y
+            return (F.rms_norm(y, [HEAD]) if self.normed_heads and layer is not self.v else y).transpose(1, 2)
 
         def turned(y):
             return y * cos + torch.cat((-y[..., HEAD // 2 :], y[..., : HEAD // 2]), -1) * sin
 
         normed = self.norm(x)
-        q, k, v = heads(self.q), heads(self.k), heads(self.v, turns=False)
+        q, k, v = heads(self.q), heads(self.k), heads(self.v)
         q, k = turned(q), turned(k)
         positions = torch.arange(x.shape[1], device=x.device) + self.length
         self.length.add_(x.shape[1])
@@ -150,3 +149,17 @@ def test_writes_keep_their_order_among_reads(device, launched, function):
     cache, x, weights = (torch.randn(rows, 16, device=device).bfloat16() for rows in (16, 2, 16))
     assert_same_writes(function, cache, torch.tensor([1, 0], device=device), x, weights)
     assert launched["gemv"]
+
+
+def test_a_repeat_is_merged_unless_a_write_or_the_caller_could_tell(device, plans):
+    def repeats(x, weights):
+        def product():
+            return (x * 2) @ weights
+
+        before = product().sum(0) + product().amax(0)
+        x.mul_(3)
+        return before, product(), product(), (x * -0.0) @ weights, (x * 0.0) @ weights
+
+    operands = torch.randn(2, 20, 20, device=device).unbind()
+    assert_same_writes(repeats, *(each.clone() for each in operands))
+    assert outline(plans[0]).count("matmul") == 5

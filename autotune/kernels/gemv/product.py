@@ -6,10 +6,11 @@ from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.ir.graph import Op, Value
 from autotune.ir.loops.index import Index
 from autotune.ir.pointwise import HALVES, has_one_float_type
+from autotune.ir.sharing import FEW_ROWS
 from autotune.ir.sizes import times
 from autotune.kernels.matmul.contraction import Contraction, as_einsum
 
-MOST_ROWS, MOST_SIBLINGS = 16, 4
+MOST_SIBLINGS = 4
 PACK = 8  # elements that one load brings
 DEEPEST = 1 << 15  # blocks share no sum, so a deeper product is better split as `matmul` does
 
@@ -40,7 +41,7 @@ class Product:
         if not isinstance(columns, int) or not isinstance(depth, int) or depth % PACK or not 0 < depth <= DEEPEST:
             return None
         is_matrix = len(matrix.labels) == 2 and matrix.sizes == {kept[-1]: columns, x.labels[-1]: depth}
-        has_few_rows = 0 < around.graph.largest(times(*x.value.shape[:-1])) <= MOST_ROWS
+        has_few_rows = 0 < around.graph.largest(times(*x.value.shape[:-1])) <= FEW_ROWS
         if not (is_matrix and has_few_rows and columns and len(set(kept)) == len(kept)):
             return None
         views = around.with_views([op], [value for value in op.operands if value != matrix.value])[:-1]
