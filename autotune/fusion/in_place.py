@@ -111,7 +111,9 @@ def written_shape(op: Op, around: Neighbourhood) -> Shape | None:
     if write := RowWrite.of(op, around):
         return write.shape
     counts = op.function == "aten.add_.Tensor" and len(op.operands) == 1 and op.result.dtype in ("int32", "int64")
-    return op.result.shape if counts and _writes_an_input(op, around) and expression(replace(op, mutates=False)) else None
+    return (
+        op.result.shape if counts and _writes_an_input(op, around) and expression(replace(op, mutates=False)) else None
+    )
 
 
 def _writes_an_input(op: Op, around: Neighbourhood) -> bool:

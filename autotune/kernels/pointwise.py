@@ -13,6 +13,8 @@ from autotune.ir.graph import Graph, Op
 from autotune.ir.loops.index import SECTOR
 from autotune.ir.sizes import Size, quotient, times
 
+ONE_EACH = 256  # elements. For so few, all that counts is how long one thread takes.
+
 
 def match(op: Op, around: Neighbourhood) -> Stage | None:
     writes = writes_ending_at(op, around) if op.mutates else None
@@ -35,6 +37,9 @@ def space(stage: Stage, target: Target) -> Space:
     sweep = stage.parameters["sweep"]
     streams, widths = sum(load.step != 0 for load in sweep.loads), (1, 2, 4, 8) if sweep.has_halves else (1, 2, 4)
     vec = 8 if sweep.suits_packs_of_eight else 4
+    count = stage.parameters["count"]
+    if sweep.has_halves and count.isdigit() and int(count) <= ONE_EACH and "row_length" not in stage.parameters:
+        vec = 1
 
     def allows(config: Mapping[str, Any]) -> bool:
         across = config.get("ACROSS", 1)

@@ -7,6 +7,14 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from autotune.codegen.cuda import Candidate, prelude
+from autotune.codegen.python import launch_code
+from autotune.measure.bench import define
+from autotune.measure.results import RejectedError
+from autotune.measure.stage_check import StageCheck
+from autotune.measure.stage_reference import stage_reference
+from tests.helpers.harness import nearest
+
 pytestmark = pytest.mark.usefixtures("plans")
 WIDTH, HEAD, LENGTH = 32, 16, 6
 
@@ -60,7 +68,9 @@ def decoder(device, batch, tokens, dtype=torch.bfloat16, **layer):
 
 
 def outline(plan):
-    return [getattr(step, "template", None) or step.name for step in plan.tuned.steps if not getattr(step, "is_view", 0)]
+    return [
+        getattr(step, "template", None) or step.name for step in plan.tuned.steps if not getattr(step, "is_view", 0)
+    ]
 
 
 def assert_same_steps(model, inputs, steps=2):
@@ -93,6 +103,22 @@ def test_a_position_outside_the_cache_fails_and_writes_nothing(plans, dtype, len
     with pytest.raises(IndexError, match="index_copy"):
         fast(*inputs)
     assert all(map(torch.equal, before, (model[0].keys, model[0].values)))
+
+
+@pytest.mark.parametrize("gate", ["evaluator", "accuracy"])
+def test_the_gate_sees_a_row_that_is_not_written(plans, gate):
+    assert_same_steps(*decoder("cpu", 1, 1), steps=1)
+    stage, host = plans[0].tuned.stages[0], torch.device("cpu")
+    tensors = (torch.rand(value.shape).mul(4).to(getattr(torch, value.dtype)) for value in stage.inputs.values())
+    reference, code = stage_reference(stage), launch_code(Candidate("gemv", stage, nearest(stage, {})))
+    check = StageCheck(define(reference.code)["reference"], [host, *tensors], reference.updated, host, gate)
+
+    def kernel(code):
+        return define(f"PRELUDES['cpu'] = {prelude('cpu')!r}\n{code}")["run_gemv"]
+
+    check.run(kernel(code))
+    with pytest.raises(RejectedError, match="output 2"):
+        check.run(kernel(code.replace("args.out2[", "if (pair) args.out2[")))
 
 
 def assert_same_writes(function, *operands):

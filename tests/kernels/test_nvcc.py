@@ -1,5 +1,6 @@
 """Every variant of every template through nvcc, which needs no GPU."""
 
+import re
 import subprocess
 from dataclasses import replace
 
@@ -39,6 +40,12 @@ HEADS = problem_of(
     "torch.rand(64, 197, 768)",
     "self.f = nn.Linear(768, 768)",
 )
+GATED = problem_of(
+    "F.silu(self.f(y := self.norm(x))) * self.g(y)",
+    "torch.rand(1, 2048)",
+    "self.norm, self.f, self.g = nn.LayerNorm(2048), nn.Linear(2048, 8192), nn.Linear(2048, 8192)",
+)
+FEW_ROWS = problem_of("self.f(x) + x", "torch.rand(16, 1000)", "self.f = nn.Linear(1000, 1000)")
 # Each name begins with its family.
 VARIANTS = {
     "conv-direct-87-mma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma"}),
@@ -67,6 +74,8 @@ VARIANTS = {
     "conv-viewed": (VIEWED, {"VARIANT": "single", "ENGINE": "wgmma"}),
     "conv-direct-viewed-mma": (VIEWED, {"VARIANT": "mma"}),
     "conv-direct-viewed-fma": (VIEWED, {"VARIANT": "fma"}),
+    "gemv-gated": (replace(GATED, dtype="bfloat16"), {"ROWS_IN": "shared"}),
+    "gemv-rows": (replace(FEW_ROWS, dtype="float16"), {"ROWS_IN": "global"}),
     "matmul-heads": (HEADS, {"VARIANT": "wgmma", "SPLIT": 1}),
     "matmul-heads-half": (replace(HEADS, dtype="bfloat16"), {"VARIANT": "wgmma", "SPLIT": 1}),
     "matmul-wgmma": (LINEAR, {"VARIANT": "wgmma", "STORES": "evicted"}),
@@ -129,6 +138,20 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, first_error(done.stdout + done.stderr)
     assert "instructions are serialized" not in done.stdout + done.stderr
+
+
+@pytest.mark.nvcc
+@pytest.mark.parametrize("variant", ["gemv-gated", "pointwise-tiles", "reduce-batch-norm", "scan-rows"])
+def test_a_kernel_that_starts_early_touches_no_memory_before_its_wait(tmp_path, variant):
+    """Nor has it a load through the read-only path, which the assembler would be free to move there."""
+    (tmp_path / "kernel.cu").write_text(candidate_of(variant).source("cuda"))
+    subprocess.run(["nvcc", "-std=c++17", *CUDA_FLAGS, "-arch=sm_90", "-ptx", "kernel.cu"], cwd=tmp_path, check=True)
+    _, *kernels = (tmp_path / "kernel.ptx").read_text().split(".entry ")
+    assert kernels
+    for kernel in kernels:
+        before, wait, after = kernel.partition("griddepcontrol.wait")
+        assert wait and "ld.global" in after and "ld.global.nc" not in after
+        assert not re.search(r"\b(ld|st|atom|red)\.(?!param|local|shared)", before)
 
 
 def test_no_family_is_left_out():

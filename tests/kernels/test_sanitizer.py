@@ -40,6 +40,9 @@ ODD_PRODUCT = problem_of("self.f(x)", "torch.rand(150, 301)", "self.f = nn.Linea
 HALF_PRODUCT = replace(
     problem_of("self.f(x)", "torch.rand(150, 300)", "self.f = nn.Linear(300, 264)"), dtype="bfloat16"
 )
+FEW_ROWS = replace(
+    problem_of("self.f(F.rms_norm(x, [328]))", "torch.rand(3, 328)", "self.f = nn.Linear(328, 2703)"), dtype="bfloat16"
+)
 CASES = {
     "conv-direct-mma": ("conv", NORMED, {"VARIANT": "mma", "STAGES": 2, "WAVES": 1, "WEIGHTS": "registers"}),
     "conv-direct-one-strip": (
@@ -59,6 +62,7 @@ CASES = {
     "conv-direct-half": ("conv", replace(NORMED, dtype="bfloat16"), {"VARIANT": "mma", "WAVES": 1}),
     "conv-epilogues-half": ("conv", replace(EPILOGUES, dtype="float16"), {"NORM": "store"}),
     "conv-epilogues": ("conv", EPILOGUES, {"NORM": "store"}),
+    "gemv": ("gemv", FEW_ROWS, {"BLOCKS": 132}),
     "matmul-mma": ("matmul", PRODUCT, {"VARIANT": "mma", "COPIES": "threads", "STAGES": 2, "SPLIT": 2}),
     "matmul-wgmma": ("matmul", PRODUCT, {"VARIANT": "wgmma", "STAGES": 2}),
     "matmul-odd": ("matmul", ODD_PRODUCT, {"VARIANT": "wgmma", "STAGES": 2, "SPLIT": 1}),

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Sequence
 
 from autotune.fusion.family import Family
+from autotune.fusion.in_place import are_independent
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.stage import Stage, StageBuilder
 from autotune.ir.graph import Op
 from autotune.ir.loops.scalars import UnfusableError
 from autotune.ir.sizes import times
-from autotune.fusion.in_place import are_independent
 from autotune.kernels.gemv import knobs
 from autotune.kernels.gemv.epilogue import outputs_of, pairing_of, with_epilogues
 from autotune.kernels.gemv.product import Product

@@ -6,7 +6,12 @@ from typing import Any
 from autotune.fusion.space import REGISTERS_PER_SM, SMS, Config, Knob, Space, Target, Variant, ceil_div, round_up
 from autotune.fusion.stage import Stage
 
-KNOBS = {"THREADS": (128, 256, 512, 1024), "PAIRS": (8, 4, 2, 1), "UNROLL": (1, 2, 4, 8), "BLOCKS": (132, 264, 528, 1056)}
+KNOBS = {
+    "THREADS": (128, 256, 512, 1024),
+    "PAIRS": (8, 4, 2, 1),
+    "UNROLL": (1, 2, 4, 8),
+    "BLOCKS": (132, 264, 528, 1056),
+}
 PREFETCH_MB = (0, 4, 8, 16, 24)
 
 
@@ -49,7 +54,9 @@ def space(stage: Stage, target: Target) -> Space:
     work = _Work(stage)
 
     def allows(knobs: Mapping[str, Any]) -> bool:
-        keeps_threads_busy = knobs["THREADS"] == KNOBS["THREADS"][0] or 4 * knobs["THREADS"] < work.depth * knobs["PAIRS"]
+        keeps_threads_busy = (
+            knobs["THREADS"] == KNOBS["THREADS"][0] or 4 * knobs["THREADS"] < work.depth * knobs["PAIRS"]
+        )
         return bool(
             target.capability >= 80
             and keeps_threads_busy
@@ -78,4 +85,10 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     fitting = REGISTERS_PER_SM // (round_up(work.registers(knobs), 8) * knobs["THREADS"])
     batch_bytes = 4 * min(8 * knobs["THREADS"] * knobs["UNROLL"], work.depth * knobs["PAIRS"])
     prefetched = ceil_div((knobs["PREFETCH_MB"] << 20) // work.blocks(knobs), batch_bytes)
-    return {**config, "turns": work.turns(knobs), "prefetched": prefetched, "block_rows": work.rows, "min_blocks": max(1, min(fitting, 1024 // knobs["THREADS"]))}
+    return {
+        **config,
+        "turns": work.turns(knobs),
+        "prefetched": prefetched,
+        "block_rows": work.rows,
+        "min_blocks": max(1, min(fitting, 1024 // knobs["THREADS"])),
+    }

@@ -94,7 +94,9 @@ class Pairing:
             column, known = (product, point.indices[-1]), self._columns[point.loop]
             is_own_row = flattened(point.indices[:-1], shape[:-1]) == Index.variable(ROW, self._rows)
             known += [column] * (column not in known)
-            if len(known) > 2 or not (is_own_row and column[1].variables <= {PAIR} and column[1].lies_within(shape[-1])):
+            if len(known) > 2 or not (
+                is_own_row and column[1].variables <= {PAIR} and column[1].lies_within(shape[-1])
+            ):
                 raise UnfusableError
             return point.loop.scalar(f"sums[{known.index(column)}]", "float32")
 

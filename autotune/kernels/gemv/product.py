@@ -57,6 +57,8 @@ class Product:
 
     def with_siblings(self, around: Neighbourhood) -> list["Product"]:
         """It, after the nearest products before it that take the same rows."""
-        earlier = (op for op in around.in_order(filter(None, around.users(self.x))) if around.is_free_beside(op, self.op))
+        earlier = (
+            op for op in around.in_order(filter(None, around.users(self.x))) if around.is_free_beside(op, self.op)
+        )
         found = (Product.of(op, around) for op in earlier if around.position(op) <= around.position(self.op))
         return [each for each in found if each and each.x == self.x][-MOST_SIBLINGS:]

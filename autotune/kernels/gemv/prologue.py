@@ -32,7 +32,7 @@ class Prologue:
 def norm_before(x: Value, readers: Sequence[Op], around: Neighbourhood) -> list[Op]:
     """The statistics behind `x` and all after them, if only the readers need any of that, with the casts before them.
 
-    What joins two tensors before a norm is left out: the kernel that makes one of them does that once, not in each block.
+    A residual before the norm is left out: the kernel that makes its operand adds it once, and not in each block.
     """
     inside = exclusive_sources(readers, [x], around)
     after = set[Op]()
@@ -54,10 +54,11 @@ def exclusive_sources(
             continue
         if around.is_transparent(op):
             unvisited += op.operands
-        elif (among is None or op in among) and is_total(op, around) and around.is_free_beside(op, readers[0]):
-            if not around.is_needed_outside(op.result, inside):
-                inside.add(op)
-                unvisited += op.operands
+            continue
+        may_join = (among is None or op in among) and around.is_free_beside(op, readers[0]) and is_total(op, around)
+        if may_join and not around.is_needed_outside(op.result, inside):
+            inside.add(op)
+            unvisited += op.operands
     return around.in_order(inside.difference(readers))
 
 
@@ -76,8 +77,9 @@ def prologue_of(x: Value, ops: Sequence[Op], stage: StageBuilder) -> Prologue:
     if result.phase > 1 or not result.varies:
         raise UnfusableError
     keep_infinite_means([result])
-    writer, stores = stage.writer(STEP, [x] * bool(result.place is None), half=True), []
-    stores.append((Place(result.place.tensor if result.place else x, flattened(indices, x.shape)), result))
+    # The passes are those of a loop that would store x.
+    writer = stage.writer(STEP, [x] if ops else [], half=True)
+    stores = [(Place(x, flattened(indices, x.shape)), result)]
     settlements = writer.settlements(stores)
     passes = [replace(each, stores=()) for each in writer.passes(stores, keeping=False)]
     if writer.multiples:  # only the call would show whether packs are aligned
