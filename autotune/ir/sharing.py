@@ -13,11 +13,11 @@ from autotune.ir.fakes import aten
 from autotune.ir.nodes import can_draw, is_view, name_of, owners_in, updated_by, written_by, written_in
 
 FEW_ROWS = 16  # a product of no more takes as long as its weights take to read
-_WORKS_ON_MEMORY = re.compile(r"conv|attention|^linear$|matmul|mm$")
+_PRODUCT = re.compile(r"conv|^linear$|matmul|mm$")  # it takes its operands from memory, and leaves its result there
 
 
 def merge_repeats(graph: fx.Graph) -> None:
-    """What is computed again from unchanged operands, such as each layer's additive mask, is taken from the first time.
+    """What is computed again from unchanged operands, such as a cast of shared weights, is taken from the first time.
 
     Only where both results would lie in memory anyway: any other costs less to compute again in its reader's loop.
     """
@@ -57,7 +57,7 @@ def _is_repeatable(node: fx.Node) -> bool:
 
 
 def _is_stored(node: fx.Node) -> bool:
-    return any(_WORKS_ON_MEMORY.search(name_of(each)) for each in (node, *_readers(node)))
+    return any(_PRODUCT.search(name_of(each)) for each in (node, *_readers(node)))
 
 
 def _readers(node: fx.Node) -> Iterator[fx.Node]:
