@@ -177,7 +177,7 @@ def test_autocast(device, launched):
     model, x = mlp(device), torch.randn(2, 5, 16, device=device)
     with torch.autocast(device, torch.bfloat16):
         assert_same(compiled(model)(x), model(x), 3e-2)
-    assert launched["matmul"]
+    assert launched["gemv"]
 
 
 def test_dropout_draws_as_the_model_does(device, launched):
