@@ -22,11 +22,9 @@ struct Tiles {
 
   // The first batches that the block will load. One thread asks for one row of one of them.
   static DEVICE void prefetch(const Arguments& args, unsigned block) {
-#pragma unroll 1
-    for (unsigned at = threadIdx.x; at < PREFETCHED * 2 * PAIRS; at += THREADS) {
-      const int batch = at / (2 * PAIRS), turn = batch / BATCHES, k = batch % BATCHES * BATCH;
-      if (has(block, turn)) prefetch_to_l2(weights(args, block, turn, at / 2 % PAIRS, at % 2) + k, min(BATCH, DEPTH - k) * sizeof(Element));
-    }
+    const int batch = threadIdx.x / (2 * PAIRS), turn = batch / BATCHES, k = batch % BATCHES * BATCH;
+    if (batch < PREFETCH && has(block, turn))
+      prefetch_to_l2(weights(args, block, turn, threadIdx.x / 2 % PAIRS, threadIdx.x % 2) + k, min(BATCH, DEPTH - k) * sizeof(Element));
   }
 };
 

@@ -30,6 +30,7 @@ MODELS = {  # forward, inputs, layers, and an operation that one of its stages m
     ),
     "linear": ("F.gelu(self.a(x)) + x", TOKENS, "self.a = nn.Linear(8, 8)", "linear"),
     "no bias": ("self.a(x).tanh(), x @ self.a.weight", TOKENS, "self.a = nn.Linear(8, 8, bias=False)", "matmul"),
+    "few rows": ("self.a(x[0].half()).relu()", TOKENS, "self.a = nn.Linear(8, 8).half()", "linear"),
     "as written": ("x[0].mm(x[1].t()), torch.bmm(x, x.transpose(1, 2))", TOKENS, "", "mm"),
     "scores": ("(x @ x.transpose(2, 3) * 0.5).softmax(-1) @ x", IMAGE, "", "softmax"),
     "attention": ("F.scaled_dot_product_attention(x, x, x, is_causal=True).exp()", IMAGE, "", "exp"),

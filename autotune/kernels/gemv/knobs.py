@@ -3,7 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-from autotune.fusion.space import REGISTERS_PER_SM, SMS, Config, Knob, Space, Target, Variant, ceil_div, round_up
+from autotune.fusion.space import (
+    REGISTERS_PER_SM,
+    SMS,
+    Config,
+    Knob,
+    Space,
+    Target,
+    Variant,
+    at_most,
+    ceil_div,
+    round_up,
+)
 from autotune.fusion.stage import Stage
 
 KNOBS = {
@@ -11,8 +22,9 @@ KNOBS = {
     "PAIRS": (8, 4, 2, 1),
     "UNROLL": (1, 2, 4, 8),
     "BLOCKS": (132, 264, 528, 1056),
+    "PREFETCH": (0, 1, 2, 4),
 }
-PREFETCH_MB = (0, 4, 8, 16, 24)
+LONG = 1 << 27  # weights, from which a kernel's start and end count for little
 
 
 class _Work:
@@ -30,9 +42,6 @@ class _Work:
         """The tiles that a block takes."""
         return ceil_div(self.tiles(knobs["PAIRS"]), knobs["BLOCKS"])
 
-    def blocks(self, knobs: Mapping[str, Any]) -> int:
-        return sum(ceil_div(count, knobs["PAIRS"] * self.turns(knobs)) for count in self.counts)
-
     def steps(self, knobs: Mapping[str, Any]) -> int:
         """The packs that a thread loads of each row of a tile."""
         return ceil_div(self.depth * knobs["PAIRS"], 8 * knobs["THREADS"])
@@ -48,6 +57,22 @@ class _Work:
     def shared_bytes(self, knobs: Mapping[str, Any]) -> int:
         staged = 2 * self.rows * (round_up(self.depth, 64) + 32) * (knobs["ROWS_IN"] == "shared")
         return int(staged + 4 * self.rows * knobs["THREADS"] + 2048)
+
+    def default(self) -> dict[str, Any]:
+        """Blocks that start early land wherever there is room, so an even share of tiles does not make even SMs.
+
+        Either a block fills its SM, or blocks are short and many, and the GPU deals them out as others end.
+        """
+        if 2 * sum(self.counts) * self.depth >= LONG:
+            threads, pairs, unroll, blocks = (256, 4, 4, 2 * SMS) if self.rows <= 4 else (512, 8, 4, SMS)
+        elif self.rows > 4:  # x is then too large for many blocks to read
+            threads, pairs, unroll, blocks = 1024, 8, 2, SMS
+        else:
+            pairs = max(self.rows, 2 if self.tiles(2) <= 8 * SMS else 4)
+            most = 1024 if self.tiles(pairs) <= 4 * SMS else 512
+            threads, unroll = at_most(min(most, self.depth * pairs // 16), KNOBS["THREADS"]), 2  # a tile at one go
+            blocks = SMS if threads == 1024 else 4 * SMS
+        return {"THREADS": threads, "PAIRS": pairs, "UNROLL": unroll, "BLOCKS": blocks, "PREFETCH": 1}
 
 
 def space(stage: Stage, target: Target) -> Space:
@@ -68,13 +93,12 @@ def space(stage: Stage, target: Target) -> Space:
         )
 
     places = ("shared", *["global"] * bool(stage.parameters["prologue"].address))
-    pairs = 8 if work.rows > 4 or work.tiles(8) >= 4 * SMS else 4
-    default = {"THREADS": 256, "PAIRS": pairs, "UNROLL": 4, "BLOCKS": 264}
+    default = work.default() | {"ROWS_IN": places[-1]}
+    if work.rows > 4 and "global" in places:
+        default |= {"THREADS": 512, "UNROLL": 4}
     knobs = (
         Knob("ARITHMETIC", (stage.dtype,), stage.dtype),
-        *(Knob(name, values, default[name]) for name, values in KNOBS.items()),
-        Knob("ROWS_IN", places, "shared"),
-        Knob("PREFETCH_MB", PREFETCH_MB, 16),
+        *(Knob(name, values, default[name]) for name, values in (KNOBS | {"ROWS_IN": places}).items()),
     )
     return Space((Variant(knobs, allows),))
 
@@ -83,12 +107,5 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     work, knobs = _Work(stage), dict[str, Any](config)
     # The registers that it leaves are for the next kernel, which starts early only if there is room for it.
     fitting = REGISTERS_PER_SM // (round_up(work.registers(knobs), 8) * knobs["THREADS"])
-    batch_bytes = 4 * min(8 * knobs["THREADS"] * knobs["UNROLL"], work.depth * knobs["PAIRS"])
-    prefetched = ceil_div((knobs["PREFETCH_MB"] << 20) // work.blocks(knobs), batch_bytes)
-    return {
-        **config,
-        "turns": work.turns(knobs),
-        "prefetched": prefetched,
-        "block_rows": work.rows,
-        "min_blocks": max(1, min(fitting, 1024 // knobs["THREADS"])),
-    }
+    min_blocks = max(1, min(fitting, 1024 // knobs["THREADS"]))
+    return {**config, "turns": work.turns(knobs), "block_rows": work.rows, "min_blocks": min_blocks}
