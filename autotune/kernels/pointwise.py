@@ -1,9 +1,10 @@
-"""Pointwise operations, and those that only move elements, wherever no other stage took them."""
+"""Pointwise operations, those that only move elements, and writes to caches and counters, that no other stage took."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from autotune.fusion.family import Family
+from autotune.fusion.in_place import writes_ending_at, written_shape
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.region import Region, grow
 from autotune.fusion.space import Knob, Space, Target, Variant
@@ -12,17 +13,22 @@ from autotune.ir.graph import Graph, Op
 from autotune.ir.loops.index import SECTOR
 from autotune.ir.sizes import Size, quotient, times
 
+ONE_EACH = 256  # elements. For so few, all that counts is how long one thread takes.
+
 
 def match(op: Op, around: Neighbourhood) -> Stage | None:
-    region = grow(op, around, with_statistics=False)
+    writes = writes_ending_at(op, around) if op.mutates else None
+    region = writes or grow(op, around, with_statistics=False)
     if region is None:
         return None
     stage = StageBuilder("pointwise", around.graph)
+    buffers = [stage.write_in_place(each) for each in region.ops if writes and each.mutates]
     writer = stage.writer(region.lane, region.outputs, half=region.has_halves)
     sweep = writer.elementwise(region.stores)
-    count = stage.size(times(*region.outputs[0].shape))
-    parameters = {"sweep": sweep, "count": count, "multiples": list(writer.multiples)}
-    if row_length := _transposed_row(region, around.graph):
+    count = stage.size(times(*(written_shape(op, around) or () if writes else region.outputs[0].shape)))
+    starts = [f"uintptr_t(args.{name}) / sizeof *args.{name}" for name in buffers]  # no copy aligns those
+    parameters = {"sweep": sweep, "count": count, "multiples": [*writer.multiples, *starts]}
+    if not writes and (row_length := _transposed_row(region, around.graph)):
         parameters["row_length"] = stage.size(row_length)
     return stage.finish(region.ops, parameters, outputs=region.outputs)
 
@@ -31,6 +37,9 @@ def space(stage: Stage, target: Target) -> Space:
     sweep = stage.parameters["sweep"]
     streams, widths = sum(load.step != 0 for load in sweep.loads), (1, 2, 4, 8) if sweep.has_halves else (1, 2, 4)
     vec = 8 if sweep.suits_packs_of_eight else 4
+    count = stage.parameters["count"]
+    if sweep.has_halves and count.isdigit() and int(count) <= ONE_EACH and "row_length" not in stage.parameters:
+        vec = 1
 
     def allows(config: Mapping[str, Any]) -> bool:
         across = config.get("ACROSS", 1)
