@@ -74,6 +74,14 @@ class Chain:
         lines = writer.lines(scalar for scalar in scalars if scalar not in loads)
         return Function(tuple(lines), writer.name(last), str(STORAGE_TYPES[last.dtype or ""]), streamed)
 
+    def scalar(self, coordinates: Coordinates, loop: Loop, source: Scalar | None = None) -> Scalar:
+        """The chain's element as a scalar of the loop. An epilogue makes it from `source`."""
+        given = {}
+        if self.source and source:
+            unrounded = Lazy(self.source.shape, "float32", lambda point: source)
+            given[self.source.name] = unrounded.rounded(self.source.dtype)
+        return self._element(self._lowered(given), coordinates, loop)
+
     def place(self, coordinates: Coordinates) -> Place | None:
         """Where an epilogue stores its element, or where a prologue of views alone finds it."""
         place = self._element(in_memory(self.result) if self.source else self._lowered({}), coordinates, Loop()).place

@@ -4,6 +4,7 @@ This pass makes operations work on that contiguous tensor, and permutes their re
 in the loop IR, so PyTorch and our kernels can take turns without a copy.
 """
 
+import operator
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,11 +13,22 @@ import torch
 from torch import fx
 
 from autotune.ir.fakes import aten
-from autotune.ir.nodes import arguments_of, can_draw, is_view, name_of, origin_of, owners_in, written_by, written_in
+from autotune.ir.nodes import (
+    arguments_of,
+    can_draw,
+    is_view,
+    name_of,
+    origin_of,
+    owners_in,
+    shape_of,
+    written_by,
+    written_in,
+)
 from autotune.ir.strides import is_contiguous, memory_order
 
 Order = Sequence[int]  # of a tensor's dimensions in memory, the outermost first
 _COPIES = ("to", "to_copy", "clone", "contiguous")
+_WINDOW = re.compile(r"(?:conv|(?:adaptive_)?(?:max|avg)_pool)([123])d")
 _READS_NO_VIEW = re.compile(r"conv|pool|attention|^output$")  # they would only meet two more views
 
 
@@ -24,13 +36,17 @@ def into_memory_order(graph: fx.Graph) -> None:
     owners = owners_in(graph)
     written = written_in(owners)
     for node in list(graph.nodes):
-        order = memory_order(node.meta.get("val"))
+        _cancel_permutations(node)
+        taker = _taker_of_channels(node)
+        order = _channels_last(node) if taker else memory_order(node.meta.get("val"))
         if order is None or is_view(node) or written_by(node) or owners[node] in written or can_draw(node):
             continue
         with graph.inserting_before(node.next):
             build = _Builder(node)
             rewrite = _rewrite_of(node)
-            if base := rewrite and rewrite(build, node, order):
+            if taker:
+                _between_permutations(build, taker, node, order)
+            elif base := rewrite and rewrite(build, node, order):
                 node.replace_all_uses_with(build.permuted_back(base, order))
                 graph.erase_node(node)
             elif readers := [each for each in node.users if not _reads_no_view(each)]:
@@ -69,6 +85,47 @@ class _Builder:
 
     def _size(self, size: Any) -> Any:
         return self.call(int, (), size) if isinstance(size, torch.SymInt) else size
+
+
+def _channels_last(node: fx.Node) -> Order:
+    return [0, *range(2, node.meta["val"].dim()), 1]
+
+
+def _cancel_permutations(node: Any) -> None:
+    """A model may itself go back to memory order, as ConvNeXt does for its norms."""
+    if node.target is aten.permute.default and node.args[0].meta.get("permuted_back_from") == list(node.args[1]):
+        node.replace_all_uses_with(node.args[0].args[0])
+
+
+def _taker_of_channels(node: Any) -> Any:
+    """If the node is the channels_last result of a pool or a depthwise convolution, the node that takes its input."""
+    maker = node.args[0] if node.target is operator.getitem and node.args[1] == 0 else node
+    found = _WINDOW.fullmatch(name_of(maker))
+    if not found or not isinstance(node.meta.get("val"), torch.Tensor) or node.meta["val"].dim() != int(found[1]) + 2:
+        return None
+    x, given = maker.args[0], arguments_of(maker)
+    if "weight" in given and (shape_of(given["weight"])[1] != "1" or given["groups"] == 1):
+        return None
+    is_innermost = is_contiguous(node.meta["val"].permute(_channels_last(node)))
+    if not is_innermost or (is_contiguous(node.meta["val"]) and memory_order(x.meta["val"]) != _channels_last(node)):
+        return None
+    return x if _is_padding_of_convolution(x) else maker
+
+
+def _is_padding_of_convolution(node: Any) -> bool:
+    """Whether a convolution can take it over."""
+    readers = [name_of(user) for user in node.users]
+    return node.target is aten.constant_pad_nd.default and not arguments_of(node)["value"] and readers == ["conv2d"]
+
+
+def _between_permutations(build: _Builder, taker: Any, node: fx.Node, order: Order) -> None:
+    """No operator has its channels last. So this one stays, between two views that its family takes into the stage."""
+    readers = list(node.users)
+    view = build.permuted_back(build.permuted(node, order), order)
+    for reader in readers:
+        reader.replace_input_with(node, view)
+    with node.graph.inserting_before(taker):
+        taker.update_arg(0, build.permuted_back(build.permuted(taker.args[0], order), order))
 
 
 def _rewrite_of(node: Any) -> Callable[[_Builder, Any, Order], fx.Node | None] | None:

@@ -2,17 +2,17 @@
 
 import itertools
 import math
-import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from autotune.fusion.chain import epilogue_of, prologue_of, values_of
+from autotune.fusion.chain import epilogue_of, prologue_of
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.region import FLAT
+from autotune.fusion.sliding import sliding_of, work_before
 from autotune.fusion.space import (
     REGISTERS_PER_SM,
     SMS,
@@ -26,15 +26,9 @@ from autotune.fusion.space import (
     round_up,
 )
 from autotune.fusion.stage import Stage, StageBuilder
-from autotune.fusion.windows import Window, windows_of, zero_padding
-from autotune.ir.graph import Op, Value
-from autotune.ir.pointwise import FLOATS, HALVES
-from autotune.ir.sizes import Expression, Size, quotient, times
-
-FUNCTION = re.compile(r"aten\.(adaptive_)?(max_pool|avg_pool|conv)([123])d(?:_with_indices)?\.(?:default|padding)")
-KINDS = {"max_pool": "max", "avg_pool": "average", "conv": "convolution"}
-AXES = ("depth", "height", "width")
-AXIS_BITS = 30  # places along an axis and within a window are 32-bit integers, with room to add two
+from autotune.fusion.windows import Window
+from autotune.ir.graph import Op
+from autotune.ir.pointwise import HALVES
 
 RUNS, ROWS, TILED_THREADS, WALKS = (1, 3, 5, 7, 9, 15), (1, 2, 4, 7, 8), (64, 128, 256), (1, 2, 4, 8, 16, 64)
 TEAMS, UNROLLS = (1, 2, 4, 8, 16, 32, 128, 256), (1, 2, 4, 8)
@@ -43,108 +37,22 @@ REGISTERS_PER_QUARTER_SM = REGISTERS_PER_SM // 4
 
 
 def match(op: Op, around: Neighbourhood) -> Stage | None:
-    found = FUNCTION.fullmatch(op.function)
-    if not found or any(value.dtype not in FLOATS for value in op.operands):
+    sliding = sliding_of(op, around)
+    if sliding is None:
         return None
-    kind, rank, given = KINDS[found[2]], int(found[3]), op.arguments
-    values = values_of(op, around)
-    if not values or (kind == "convolution" and not _is_depthwise(op, rank)):
-        return None
-    ops = [*(each for each in around.inseparable(op) if each is not values), values]
-    x, shape = op.operands[0], values.result.shape
-    if found[1] and kind == "average" and set(shape[-rank:]) == {1}:
-        return None  # a plain mean
-    if not isinstance(given.get("divisor_override"), int | None):
-        return None
-
-    if padding := zero_padding(op, rank, around) if kind == "convolution" else None:
-        ops, x = [padding, *ops], padding.operands[0]
-    sizes = x.shape[-rank:]
-    windows = list(map(_adaptive_window, sizes, shape[-rank:])) if found[1] else windows_of(op, rank, padding)
-    crops = [] if found[1] else _crops(ops[-1], rank, around)
-    ops, shape = [*ops, *crops], [*ops, *crops][-1].result.shape
-    if not windows or not _fits_in_integers(windows, [around.graph.largest(size) for size in (*sizes, *shape[-rank:])]):
-        return None
-
-    stage = StageBuilder("window", around.graph)
-    prologue, epilogue = prologue_of(x, around, _before(ops[0], x, around)), epilogue_of(ops[-1], around, may_cast=True)
+    stage, x, ops, rank = StageBuilder("window", around.graph), sliding.x, sliding.ops, len(sliding.windows)
+    prologue = prologue_of(x, around, work_before(ops[0], x, around))
+    epilogue = epilogue_of(ops[-1], around, may_cast=True)
     if not prologue.ops:
         stage.tensor("x", x)
-    for name in ("weight", "bias"):
-        if given.get(name) is not None:
-            stage.tensor(name, given[name])
-    missing, images, channels = (1,) * (3 - rank), times(*shape[: -rank - 1]), shape[-rank - 1]
-    extents = zip(AXES, [Window()] * (3 - rank) + windows, missing + sizes, missing + shape[-rank:], strict=True)
-    axes = {
-        name: {
-            **window._asdict(),
-            "size": stage.size(size),
-            "out": stage.size(out),
-            "fixed_size": size if isinstance(size, int) else None,
-            "largest_size": max(1, around.graph.largest(size)),
-            "largest_out": max(1, around.graph.largest(out)),
-            "needs_output": not (found[1] or crops or isinstance(out, int)),
-        }
-        for name, window, size, out in extents
-    }
-    coordinates = {"image": len(shape) - rank - 1, "channel": 1, "pixel": rank}
+    coordinates = {"image": len(x.shape) - rank - 1, "channel": 1, "pixel": rank}
     parameters = {
-        "kind": kind,
-        "axes": axes,
-        "axis_bits": AXIS_BITS,
-        "volume": rank == 3,
-        "images": stage.size(images),
-        "channels": stage.size(channels),
-        "largest_images": max(1, around.graph.largest(images)),
-        "largest_channels": max(1, around.graph.largest(channels)),
-        "multiplier": quotient(channels, x.shape[-rank - 1]) or 1,
-        "has_bias": given.get("bias") is not None,
-        "counts_padding": bool(given.get("count_include_pad")),
-        "divisor": given.get("divisor_override") or 0,
+        **sliding.parameters(stage),
         "has_prologue": bool(prologue.ops),
         "prologue": prologue.function(stage, {FLAT: len(x.shape)}),
         "epilogue": epilogue.function(stage, coordinates, stored=True),
     }
     return stage.finish(list(dict.fromkeys([*prologue.ops, *ops, *epilogue.ops])), parameters)
-
-
-def _is_depthwise(op: Op, rank: int) -> bool:
-    channels, (out_channels, per_group, *_) = op.operands[0].shape[-rank - 1], op.arguments["weight"].shape
-    multiplier_is_fixed = channels == out_channels or isinstance(channels, int) and isinstance(out_channels, int)
-    return bool(per_group == 1 and channels not in (0, 1) and multiplier_is_fixed)
-
-
-def _adaptive_window(size: Size, out: Size) -> Window:
-    if size == out:
-        return Window()
-    if isinstance(size, Expression) or isinstance(out, Expression) or 0 in (size, out):
-        return Window(kernel=0, adaptive=True)
-    if size % out == 0:
-        return Window(size // out, size // out)
-    return Window(ceil_div(size + out - math.gcd(size, out), out), adaptive=True)
-
-
-def _fits_in_integers(windows: Sequence[Window], sizes: Sequence[int]) -> bool:
-    taps = math.prod(window.kernel for window in windows)
-    return max(taps, *sizes, *(window.reach(2) + window.pad for window in windows)) < 1 << AXIS_BITS
-
-
-def _crops(op: Op, rank: int, around: Neighbourhood) -> list[Op]:
-    """Slices that only drop the last outputs of an axis, as a causal convolution's `[..., :length]` does."""
-    user = around.sole_user(op)
-    if not user or user.function not in ("aten.slice.Tensor", "aten.alias.default") or user.result.dtype is None:
-        return []
-    is_prefix = user.arguments.get("start") in (None, 0) and user.arguments.get("step", 1) == 1
-    keeps_planes = user.result.shape[:-rank] == op.result.shape[:-rank]
-    is_crop = is_prefix and keeps_planes and not around.is_read_through(user)
-    return [user, *_crops(user, rank, around)] if is_crop else []
-
-
-def _before(op: Op, x: Value, around: Neighbourhood) -> list[Op]:
-    """The pointwise work that makes `x`. What makes a weight is left out."""
-    producer = around.producer(x)
-    fuses = producer and producer in around.with_head([op]) and op.operands.count(x) == 1
-    return around.with_head([producer]) if producer and fuses else []
 
 
 class Tile(NamedTuple):
