@@ -1,9 +1,11 @@
 """`torch.compile(model, backend="autotune")`. An entry point leads torch here."""
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
@@ -15,6 +17,7 @@ from autotune.backend.settings import budget_of
 from autotune.errors import InputError
 from autotune.frontend.live.frozen import with_weights_folded
 from autotune.frontend.live.inputs import mark_inputs, model_name, unite_equal_sizes
+from autotune.frontend.live.resizing import resizing_kept_whole
 from autotune.frontend.live.segments import with_segments
 
 
@@ -35,4 +38,7 @@ def compile_graph(
 
     unite_equal_sizes(examples)
     compiler = aot_autograd(fw_compiler=forward, bw_compiler=boxed_nop, keep_inference_input_mutations=True)
-    return compiler(module, examples)
+    # A backward's sizes could not stay symbols.
+    needs_backward = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in examples)
+    with contextlib.nullcontext() if needs_backward else resizing_kept_whole():
+        return compiler(module, examples)

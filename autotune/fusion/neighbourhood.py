@@ -69,7 +69,7 @@ class Neighbourhood:
 
     def is_transparent(self, op: Op) -> bool:
         """Whether the operation is a view whose source a loop can read in its place."""
-        return op.is_view and op not in self.claimed and self._can_compute(op)
+        return op.is_view and op not in self.claimed and self._can_compute(op) and not self._shows_memory_order(op)
 
     def first_result(self, op: Op) -> Lazy | None:
         """The operation's result, or the first of several, if a loop can compute it."""
@@ -116,7 +116,9 @@ class Neighbourhood:
             yield chain
 
     def inseparable(self, op: Op) -> list[Op]:
-        """The operation with those that pick out its results, or that count its batches."""
+        """The operation with those that pick out its results, count its batches, or put it in memory order."""
+        if pair := self._with_its_memory_order(op):
+            return pair
         source = self.producer(op.operands[0]) if op.name == "getitem" else op
         if source is None or source.result.dtype or source.is_view:
             return [op, *self.counting_for(op)]
@@ -168,7 +170,7 @@ class Neighbourhood:
         if op.name in VIEW_OR_COPY and op.result.name in self.graph.strided:  # only the call will show which it is
             return False
         if self._shows_memory_order(op):
-            return False
+            return bool(self._with_its_memory_order(op))
         source = self.producer(op.operands[0]) if op.name == "getitem" else None
         return not isinstance(self.lowered(source), Lazy | None) if source else self.lowered(op) is not None
 
@@ -178,6 +180,15 @@ class Neighbourhood:
             return False
         maker = self.producer(source := op.operands[0])
         return not source.is_contiguous and not (maker and maker.is_view)
+
+    def _with_its_memory_order(self, op: Op) -> list[Op]:
+        """An operation that a loop computes, and the contiguous view that is its only user, if this is one of them."""
+        if not self.graph.is_live:
+            return []
+        maker = self.producer(op.operands[0]) if self._shows_memory_order(op) else op
+        view = maker and self.sole_user(maker)
+        is_pair = maker and view and self._shows_memory_order(view) and isinstance(self.lowered(maker), Lazy)
+        return [maker, view] if maker and view and is_pair else []
 
     def is_free_beside(self, op: Op, other: Op) -> bool:
         return op not in self.claimed and self._epoch[op] == self._epoch[other]

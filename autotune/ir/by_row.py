@@ -1,13 +1,14 @@
 """A loss that reduces each row and then all rows is two stages, and so has to be two operations."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from autotune.ir.fakes import Fakes, aten
-from autotune.ir.nodes import arguments_of, origin_of
-from autotune.ir.recorder import Recorder
+from autotune.ir.fakes import aten
+from autotune.ir.nodes import arguments_of
+from autotune.ir.recorder import rewrite
 
 NONE, MEAN, SUM = range(3)  # values of `reduction`
 _BY_LABEL = (aten.cross_entropy_loss.default, aten.nll_loss_nd.default)
@@ -17,12 +18,7 @@ _BY_ROW = (*_BY_LABEL, aten.triplet_margin_loss.default, aten.cosine_embedding_l
 def split_losses(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if node.target in (*_BY_ROW, aten.kl_div.default) and _has_two_steps(node):
-            recorder = Recorder(graph, Fakes(node.meta["val"].fake_mode))
-            recorder.origin = origin_of(node)
-            with graph.inserting_before(node), recorder.recording():
-                total = _in_two_steps(node.target, dict(recorder.tensors(arguments_of(node))))
-            node.replace_all_uses_with(recorder.nodes(total))
-            graph.erase_node(node)
+            rewrite(node, partial(_in_two_steps, node.target))
 
 
 def _has_two_steps(loss: fx.Node) -> bool:

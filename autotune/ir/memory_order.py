@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from autotune.ir.fakes import aten
+from autotune.ir.loops.lowering import RULES
 from autotune.ir.nodes import (
     arguments_of,
     can_draw,
@@ -27,7 +28,7 @@ from autotune.ir.nodes import (
 from autotune.ir.strides import is_contiguous, memory_order
 
 Order = Sequence[int]  # of a tensor's dimensions in memory, the outermost first
-_COPIES = ("to", "to_copy", "clone", "contiguous")
+_UNTAGGED = ("to", "to_copy", "clone", "contiguous", "hardswish", "leaky_relu")  # pointwise all the same
 _WINDOW = re.compile(r"(?:conv|(?:adaptive_)?(?:max|avg)_pool)([123])d")
 _READS_NO_VIEW = re.compile(r"conv|pool|attention|^output$")  # they would only meet two more views
 
@@ -38,7 +39,7 @@ def into_memory_order(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         _cancel_permutations(node)
         taker = _taker_of_channels(node)
-        order = _channels_last(node) if taker else memory_order(node.meta.get("val"))
+        order = channels_last(node) if taker or _convolves_one_pixel(node) else memory_order(node.meta.get("val"))
         if order is None or is_view(node) or written_by(node) or owners[node] in written or can_draw(node):
             continue
         with graph.inserting_before(node.next):
@@ -49,7 +50,7 @@ def into_memory_order(graph: fx.Graph) -> None:
             elif base := rewrite and rewrite(build, node, order):
                 node.replace_all_uses_with(build.permuted_back(base, order))
                 graph.erase_node(node)
-            elif readers := [each for each in node.users if not _reads_no_view(each)]:
+            elif readers := [each for each in node.users if _is_loop(node) or not _reads_no_view(each)]:
                 view = build.permuted_back(build.permuted(node, order), order)
                 for reader in readers:
                     reader.replace_input_with(node, view)
@@ -79,7 +80,7 @@ class _Builder:
         return self.view(aten.permute.default, source, list(order))
 
     def permuted_back(self, base: fx.Node, order: Order) -> fx.Node:
-        view = self.view(aten.permute.default, base, [order.index(dim) for dim in range(len(order))])
+        view = self.view(aten.permute.default, base, inverse(order))
         view.meta["permuted_back_from"] = list(order)
         return view
 
@@ -87,8 +88,21 @@ class _Builder:
         return self.call(int, (), size) if isinstance(size, torch.SymInt) else size
 
 
-def _channels_last(node: fx.Node) -> Order:
+def channels_last(node: fx.Node) -> list[int]:
     return [0, *range(2, node.meta["val"].dim()), 1]
+
+
+def inverse(order: Order) -> list[int]:
+    return [order.index(dim) for dim in range(len(order))]
+
+
+def is_pointwise(node: Any) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or name_of(node) in _UNTAGGED
+
+
+def _convolves_one_pixel(node: Any) -> bool:
+    """As squeeze-and-excitation does. One pixel is in either layout, and channels_last makes it a linear layer."""
+    return node.target is aten.conv2d.default and shape_of(node)[2:] == shape_of(node.args[0])[2:] == ["1", "1"]
 
 
 def _cancel_permutations(node: Any) -> None:
@@ -106,8 +120,8 @@ def _taker_of_channels(node: Any) -> Any:
     x, given = maker.args[0], arguments_of(maker)
     if "weight" in given and (shape_of(given["weight"])[1] != "1" or given["groups"] == 1):
         return None
-    is_innermost = is_contiguous(node.meta["val"].permute(_channels_last(node)))
-    if not is_innermost or (is_contiguous(node.meta["val"]) and memory_order(x.meta["val"]) != _channels_last(node)):
+    is_innermost = is_contiguous(node.meta["val"].permute(channels_last(node)))
+    if not is_innermost or (is_contiguous(node.meta["val"]) and memory_order(x.meta["val"]) != channels_last(node)):
         return None
     return x if _is_padding_of_convolution(x) else maker
 
@@ -130,7 +144,7 @@ def _between_permutations(build: _Builder, taker: Any, node: fx.Node, order: Ord
 
 def _rewrite_of(node: Any) -> Callable[[_Builder, Any, Order], fx.Node | None] | None:
     """What makes the node's result in memory order, or None where it finds that it cannot."""
-    if torch.Tag.pointwise in getattr(node.target, "tags", ()) or name_of(node) in _COPIES:
+    if is_pointwise(node):
         return _pointwise
     return {aten.cat.default: _cat, aten.batch_norm.default: _batch_norm, aten.conv2d.default: _convolution}.get(
         node.target
@@ -175,6 +189,11 @@ def _convolution(build: _Builder, node: Any, order: Order) -> fx.Node | None:
         return None
     operands = build.permuted(x, order), build.view(aten.flatten.using_ints, weight, 1), bias
     return build.call(aten.linear.default, operands, node.meta["val"].permute(order))
+
+
+def _is_loop(node: fx.Node) -> bool:
+    """Whether a loop may compute it. That stores in memory order if a permutation is the node's only reader."""
+    return name_of(node) in RULES and not _is_padding_of_convolution(node)
 
 
 def _reads_no_view(node: fx.Node) -> bool:

@@ -6,6 +6,8 @@ from typing import Any
 from torch import fx
 
 from autotune.ir.by_row import split_losses
+from autotune.ir.channels_last import keep_channels_last
+from autotune.ir.contractions import split_contractions
 from autotune.ir.fakes import aten
 from autotune.ir.graph import AsTraced, Graph, attribute_path
 from autotune.ir.memory_order import into_memory_order
@@ -158,10 +160,12 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     drop_idle_copies,
     drop_empty_pieces,
     stack_filled_rows,
+    split_contractions,
+    keep_channels_last,
     into_memory_order,
     drop_unused,
     mark_hidden_writes,
     mark_strided,
 )
 # They rely on the traced strides, which only torch.compile guards.
-LIVE_ONLY = (drop_idle_copies, into_memory_order)
+LIVE_ONLY = (drop_idle_copies, keep_channels_last, into_memory_order)

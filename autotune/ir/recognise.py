@@ -21,7 +21,7 @@ def recognise_operators(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         is_view(node)
     for node in list(graph.nodes):
-        if (rewrite := REWRITES.get(_operator(node))) and _is_lowered(node):
+        if (rewrite := REWRITES.get(_operator(node))) and _is_lowered(node) and not node._erased:
             rewrite(node, **{"x" if name in ("self", "input") else name: it for name, it in arguments_of(node).items()})
     for node in reversed(graph.nodes):
         if node in used and not node.users and node.op == "call_function" and not node.is_impure():
@@ -113,16 +113,38 @@ def _group_norm(node: Any, x: Any, weight: Any, bias: Any, group: int, eps: floa
 def _batch_norm(node: Any, x: Any, weight: Any, bias: Any, momentum: float, eps: float, **given: Any) -> None:
     """The functional one returns its new statistics, which are copied into the buffers at the end."""
     buffers, results = [given.get("running_mean"), given.get("running_var")], _results(node)
+    if buffers == [None, None] and results.keys() == {0}:
+        _instance_norm(results[0], x, weight, bias, momentum, eps)
     if name_of(node).endswith("functional"):
-        copies = [[*results[at].users] if at in results else [] for at in (3, 4)]
+        copies = [[*_as_stored(results[at]).users] if at in results else [] for at in (3, 4)]
         for buffer, users in zip(buffers, copies, strict=True):
             is_copied = len(users) == 1 and users[0].target is aten.copy_.default and users[0].args[0] is buffer
             if not is_copied or buffer.users.keys() != {node, *users} or results.keys() != {0, 3, 4}:  # type: ignore[union-attr]
                 return
-        for [copy] in copies:
+        for at, [copy] in enumerate(copies, 3):
             node.graph.erase_node(copy)
+            if (cast := _as_stored(results[at])) is not results[at]:
+                node.graph.erase_node(cast)
     training = given.get("training", False)
     _first_result_becomes(node, aten.batch_norm.default, x, weight, bias, *buffers, training, momentum, eps, True)
+
+
+def _as_stored(statistic: Any) -> Any:
+    """A new running statistic, after its cast to a buffer in half precision."""
+    users = list(statistic.users)
+    return users[0] if len(users) == 1 and users[0].target is aten._to_copy.default else statistic
+
+
+def _instance_norm(normed: Any, x: Any, weight: Any, bias: Any, momentum: float, eps: float) -> None:
+    """The batch was folded into the channels of a BatchNorm, whose weights were repeated."""
+    result, given = _reshaped(normed), [each for each in (weight, bias) if each is not None]
+    if not result or x.target not in _RESHAPES or any(each.target is not aten.repeat.default for each in given):
+        return
+    source, shape = x.args[0], shape_of(result)
+    is_folded = len(shape) > 2 and shape_of(source) == shape and shape_of(x)[:1] + shape_of(x)[2:] == ["1", *shape[2:]]
+    if is_folded and all(shape_of(each.args[0]) == shape[1:2] for each in given):
+        affine = (each and each.args[0] for each in (weight, bias))
+        _become(result, aten.instance_norm.default, source, *affine, None, None, True, momentum, eps, True)
 
 
 @rewrites("nll_loss_forward nll_loss2d_forward")

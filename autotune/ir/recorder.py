@@ -8,7 +8,7 @@ import ctypes
 import functools
 import operator
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from autotune.ir.fakes import RECURRENCES, Fakes, aten
 from autotune.ir.graph import leaves_of
+from autotune.ir.nodes import arguments_of, origin_of
 from autotune.ir.strides import is_contiguous
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -153,6 +154,18 @@ class Recorder(TorchDispatchMode):
         as_size = functools.partial(number.node.shape_env.create_symintnode, hint=None)
         sizes = {each: fx.Proxy(self._number(as_size(each)), tracer) for each in expression.free_symbols}
         return self._bound(sympy_interp(PythonReferenceAnalysis, sizes | self._from_data, expression).node, number)
+
+
+def rewrite(node: fx.Node, function: Callable[[dict[str, Any]], Any]) -> fx.Node:
+    """Replaces the node by what the function does with its arguments, and returns the last of that."""
+    recorder = Recorder(node.graph, Fakes(node.meta["val"].fake_mode))
+    recorder.origin = origin_of(node)
+    with node.graph.inserting_before(node), recorder.recording():
+        result = function(dict(recorder.tensors(arguments_of(node))))
+    last: fx.Node = recorder.nodes(result)
+    node.replace_all_uses_with(last)
+    node.graph.erase_node(node)
+    return last
 
 
 @contextlib.contextmanager

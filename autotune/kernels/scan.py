@@ -76,7 +76,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "largest": {name: max(1, around.graph.largest(size)) for name, size in extents.items()},
         "rows": rows,
         "grain": math.gcd(32, math.prod(size for size in contiguous if isinstance(size, int))),
-        "monoid": op.name,
+        "monoid": op.name if value.dtype in FLOATS else "integer sum",
         "reverse": form.reverse,
         "exclusive": form.exclusive,
     }
@@ -94,7 +94,8 @@ class FormReader:
 
     def forms(self) -> Iterator[Form]:
         values = values_of(self.scan, self.around)
-        if values is None or values.result.dtype not in FLOATS:
+        counts = values and self.scan.name == "cumsum" and values.result.dtype == "int64"
+        if values is None or not (values.result.dtype in FLOATS or counts):
             return
         core = self.around.inseparable(self.scan)
         for before in self.ways_in(self.scan.arguments["self"], MAX_STEPS):

@@ -18,6 +18,12 @@ FAMILIES = {
     ),
     "matmul": ("self.f(x).relu()", "nn.Linear(132, 20)", "3, 2, 3, 132", {"SPLIT": 2}),
     "window": ("self.f(x)", "nn.Conv2d(3, 3, 3, padding=1, groups=3)", "3, 3, 5, 7", {}),
+    "window_nhwc": (
+        "self.f(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)",
+        "nn.Conv2d(4, 4, 3, padding=1, groups=4)",
+        "3, 5, 7, 4",
+        {},
+    ),
     "reduce": ("self.f(x)", "nn.BatchNorm2d(3)", "3, 3, 5, 7", {}),
     "scan": ("self.f(x).cumsum(3)", "nn.PReLU(2)", "3, 2, 2, 1027", {"THREADS": 32, "UNROLL": 2, "SPLIT": 16}),
     "pointwise": ("self.f(x).mT.contiguous()", "nn.PReLU(3)", "3, 3, 5, 7", {}),

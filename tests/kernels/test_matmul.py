@@ -169,7 +169,7 @@ def test_the_defaults_in_half_precision_follow_the_shape_and_the_machine(shapes,
         ("x @ y[:, 0]", ["reduce"], []),
         ("(x @ y).softmax(1)", ["matmul", "reduce"], []),
         ("torch.addmm(y[0], x, y, alpha=0)", [], ["addmm"]),
-        ("torch.einsum('ik,kj,kl->ijl', x, y, y)", [], ["einsum"]),
+        ("torch.einsum('ik,kj,kl->ijl', x, y, y)", ["pointwise", "matmul"], []),
     ],
 )
 def test_what_is_no_plain_product_goes_elsewhere_and_a_plain_one_beside_it_does_not(forward, templates, library_ops):

@@ -12,6 +12,7 @@ from autotune.measure.build.toolchain import output_of
 from autotune.runtime import CUDA_FLAGS
 from tests.helpers.harness import PROBLEMS, candidates_of, plan_of, problem_of
 from tests.helpers.operations import every_operation
+from tests.kernels.test_window_nhwc import CONVNEXT, nhwc_problem
 
 pytestmark = pytest.mark.slow
 
@@ -97,6 +98,11 @@ VARIANTS = {
     "window-tiled": (DEPTHWISE, {"VARIANT": "tiled"}),
     "window-half": (replace(DEPTHWISE, dtype="bfloat16"), {"VARIANT": "tiled", "WALK": 2}),
     "window-direct": (problem_of("F.adaptive_max_pool2d(x.relu(), 3)", "torch.rand(2, 8, 100, 100)"), {"TEAM": 128}),
+    "window_nhwc-sliding": (replace(CONVNEXT, dtype="bfloat16"), {"VARIANT": "sliding"}),
+    "window_nhwc-direct": (nhwc_problem("AvgPool2d(9)", "2, 30, 30, 8", "x.relu()"), {"VARIANT": "direct", "TEAM": 4}),
+    "topk": (replace(problem_of("tuple(x.topk(8))", "torch.rand(64, 256)"), dtype="bfloat16"), {}),
+    "scan-integers": (problem_of("(x > 0).cumsum(1)", "torch.rand(3, 2048)"), {}),
+    "pointwise-resizing": (problem_of("F.interpolate(x, (9, 7), mode='bilinear')", "torch.rand(2, 3, 4, 5)"), {}),
     "pointwise": (every_operation(), {"VEC": 1, "UNROLL": 1}),
     "pointwise-tiles": (problem_of("x.mT.contiguous()", "torch.rand(4, 64, 4096)"), {"VARIANT": "tiles"}),
     "pointwise-mask": (problem_of("F.pad(x, (4, 0)) > x[:, :1]", "torch.rand(64, 4096)"), {}),

@@ -7,6 +7,7 @@ import pytest
 from autotune.measure.results import Setup
 from autotune.measure.standalone import Standalone
 from tests.helpers.harness import Export, problem_of
+from tests.kernels.test_window_nhwc import CONVNEXT
 
 pytestmark = pytest.mark.gpu
 
@@ -53,6 +54,7 @@ CASES = {
     "reduce-split": ("reduce", STATISTICS, {"TEAM": 64, "SPLIT": 4}),
     "scan": ("scan", SCANS, {}),
     "window": ("window", WINDOWS, {}),
+    "window_nhwc": ("window_nhwc", CONVNEXT, {}),
     "conv": ("conv", LAYERS, {"VARIANT": "single", "CHUNK": 16}),
     "conv-series": ("conv", LAYERS, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
     "conv-borrowing": ("conv", BORROWING, {"VARIANT": "single"}),

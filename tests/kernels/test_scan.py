@@ -106,7 +106,7 @@ def test_lookalikes_stay_plain_scans(forward):
 
 
 def test_indices_and_integer_results_stay_in_pytorch():
-    stages, library = outline(problem_of("x.cumprod(1), *x.cummax(1), x.long().cumsum(1)", "torch.rand(4, 9)"))
+    stages, library = outline(problem_of("x.cumprod(1), *x.cummax(1), x.double().cumsum(1)", "torch.rand(4, 9)"))
     assert ([stage for stage in stages if stage[0] == "scan"], library) == ([("scan", "cumprod")], ["cummax", "cumsum"])
 
 

@@ -58,11 +58,11 @@ CONVNEXT = nhwc_problem("Conv2d(40, 40, 7, padding=3, groups=40)", "2, 6, 9, 40"
 
 
 def test_a_layer_norm_over_the_channels_is_fused(device):
-    agrees_at_any_batch(fused_export(device, CONVNEXT, {**strip(1, 5, 4), "TEAM": 4}))
+    agrees_at_any_batch(fused_export(device, CONVNEXT, {**strip(1, 5, 5), "TEAM": 4, "BATCH": 2}))
 
 
 def test_half_precision_passes_the_sharp_check(device):
-    passes_the_audit(fused_export(device, replace(CONVNEXT, dtype="float16"), {**strip(2, 2, 6, 2), "TEAM": 8}))
+    passes_the_audit(fused_export(device, replace(CONVNEXT, dtype="float16"), {**strip(2, 2, 6, 2), "TEAM": 8, "BATCH": 6}))
 
 
 @pytest.mark.parametrize("after", ["F.layer_norm(y, y.shape[2:])", "F.layer_norm(y, [8]), y"])

@@ -63,10 +63,30 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Digit:
-    """The digit `source / divisor % count` of a loop's variable, of another index, or of one read from memory."""
+class Formula:
+    """An index that is no sum of digits. It is spelled out where it is used, so a load needs no scalar before it."""
 
-    source: "str | Index | Place"
+    code: str  # a format over the operands
+    operands: "tuple[Index | Place | Bound | Formula, ...]"
+
+    @property
+    def variables(self) -> frozenset[str]:
+        return frozenset().union(*(each.variables for each in self.operands))
+
+    def along(self, variable: str) -> tuple[Size, list[Size]]:
+        """All that is known of its step is that it stands still where its operands do."""
+        steps = [(each.index if isinstance(each, Bound) else each).along(variable) for each in self.operands]
+        return 0, [size for step, multiples in steps for size in (multiples if step == 0 else [1])]
+
+    def text(self, spell: Spelling) -> str:
+        return self.code.format(*(f"({each.text(spell)})" for each in self.operands))
+
+
+@dataclass(frozen=True)
+class Digit:
+    """The digit `source / divisor % count` of a loop's variable, of another index, or of a read or computed one."""
+
+    source: "str | Index | Place | Formula"
     divisor: Size
     count: Size
     wraps: bool  # False where it stays under `count` by itself
@@ -82,7 +102,7 @@ class Index:
     constant: Size = 0
 
     @staticmethod
-    def variable(source: str | Place, count: Size) -> "Index":
+    def variable(source: str | Place | Formula, count: Size) -> "Index":
         return _summed([(Digit(source, 1, count, False), 1)], 0)
 
     def __add__(self, other: "Index | Size") -> "Index":
@@ -235,7 +255,7 @@ def _summed(terms: Iterable[tuple[Digit, Size]], constant: Size) -> Index:
     return Index(frozenset(weights.items()), constant)
 
 
-def _along(source: str | Index | Place, variable: str) -> tuple[Size, list[Size]]:
+def _along(source: str | Index | Place | Formula, variable: str) -> tuple[Size, list[Size]]:
     if isinstance(source, str):
         return int(source == variable), []
     step, multiples = source.along(variable)

@@ -20,6 +20,8 @@ from autotune.ir.loops.scalars import UnfusableError
 from autotune.ir.sizes import Expression, Function, Size, is_negative, minus, plus, quotient, times
 
 MAX_PIECES = 64  # no stage has more loads for an element
+MAX_SCATTERED = 16  # indices a row: each costs every element two loads
+_PAD_MODES = {"reflection": "reflect", "replication": "replicate"}
 
 
 @rule("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze ravel contiguous alias detach")
@@ -89,7 +91,7 @@ def _scatter(call: Call) -> Lazy:
     if not isinstance(step, int):
         raise UnfusableError
     each = [step if other == dim else 1 for other in range(len(x.shape))]
-    covered = placed(_repeated(part, [1] * len(each), each), dim, start, x)
+    covered = placed(repeated(part, [1] * len(each), each), dim, start, x)
     if step == 1:
         return covered
     if not isinstance(start, int):
@@ -161,25 +163,14 @@ def _roll(call: Call) -> Lazy:
 def _repeat(call: Call) -> Lazy:
     rank = len(call.result_shape)
     shape, repeats = ([1] * (rank - len(sizes)) + list(sizes) for sizes in (call.self.shape, call.arguments[1]))
-    return _repeated(call.self.reshaped(shape), list(map(_size, repeats)), [1] * rank)
+    return repeated(call.self.reshaped(shape), list(map(_size, repeats)), [1] * rank)
 
 
 @rule("repeat_interleave")
 def _repeat_each(call: Call) -> Lazy:
     repeats = _size(call.repeats)
     x = call.self if call.dim is not None else call.self.reshaped([times(*call.self.shape)])
-    return _repeated(x, [1] * len(x.shape), [repeats if (dim,) == x.dims(call.dim) else 1 for dim in x.dims(None)])
-
-
-@rule("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
-def _upsample(call: Call) -> Lazy:
-    x = call.arguments[0]
-    factors = [quotient(new, old) or 0 for new, old in zip(call.result_shape, x.shape, strict=True)]
-    # At other factors PyTorch's index comes out of a rounded float.
-    is_exact = all(factor in (1, 2, 4, 8, 16) for factor in factors)
-    if not is_exact or call.get("scale_factors", 0) not in (None, factors[2:]):
-        raise UnfusableError
-    return _repeated(x, [1] * len(factors), factors)
+    return repeated(x, [1] * len(x.shape), [repeats if (dim,) == x.dims(call.dim) else 1 for dim in x.dims(None)])
 
 
 @rule("pixel_shuffle")
@@ -249,11 +240,45 @@ def _index_select(call: Call) -> Lazy:
 
 @rule("index")
 def _index(call: Call) -> Lazy:
-    """Indexing by one tensor of integers."""
-    given = [(dim, rows) for dim, rows in enumerate(call.indices) if rows is not None]
-    if len(given) != 1:
+    """Indexing by tensors of integers. Unless their dimensions are neighbours, their shape comes first."""
+    dims = [dim for dim, rows in enumerate(call.indices) if rows is not None]
+    x, first = call.self, min(dims, default=None)
+    if first is None:
         raise UnfusableError
-    return call.checked(*looked_up(call.self, *given[0], wraps=True))
+    if dims[-1] - first >= len(dims):
+        x, first = permuted(x, [*dims, *(dim for dim in range(len(x.shape)) if dim not in dims)]), 0
+    return call.checked(*looked_up(x, first, *(call.indices[dim] for dim in dims), wraps=True))
+
+
+@rule("scatter scatter_add")
+def _scatter_few(call: Call) -> Lazy:
+    """Each element looks for itself among the few indices of its row. Of equal indices the last one wins."""
+    x, index = call.self, call.index
+    if not x.shape or len(index.shape) != len(x.shape) or 0 in x.shape or call.get("reduce"):
+        raise UnfusableError
+    dim = call.dim % len(x.shape)
+    source = call.get("src") or _full(index.shape, call.value, x.dtype).rounded(call.stored_dtype)
+    if index.shape[dim] not in range(1, MAX_SCATTERED + 1) or (len(source.shape), source.dtype) != (
+        len(x.shape),
+        x.dtype,
+    ):
+        raise UnfusableError
+
+    def column(tensor: Lazy, at: int, missing: int) -> Lazy:
+        """One element for each row of x. The index may lack the last rows, and the source may have more."""
+        part = sliced(tensor.viewed(index.shape, lambda point: point), dim, at, 1)
+        for other, size in enumerate(x.shape):
+            if other != dim and part.shape[other] != size:
+                part = _padded(part, other, 0, minus(size, part.shape[other]), "constant", missing)
+        return part
+
+    adds, holds = call.name == "scatter_add", _full((), True, "bool")
+    for at in range(index.shape[dim]):
+        operands = column(index, at, -1), positions(x.shape, dim), column(source, at, 0), x
+        x = apply(f"{{0}} == {{1}} ? {{2}}{' + {3}' * adds} : {{3}}", *operands, dtype=x.dtype)
+        x = x.rounded(call.stored_dtype) if adds else x
+        holds = apply("{0} && within({1}, {2})", holds, column(index, at, 0), x.count(dim, "int64"), dtype="bool")
+    return call.checked(x, holds)
 
 
 @rule("gather")
@@ -279,11 +304,13 @@ def _cat(call: Call) -> Lazy:
 
 
 @rule("pad constant_pad_nd")
+@rule(" ".join(f"{kind}_pad{rank}d" for kind in _PAD_MODES for rank in (1, 2, 3)))
 def _pad(call: Call) -> Lazy:
     x: Lazy = call.self
-    for at, (before, after) in enumerate(zip(call.pad[::2], call.pad[1::2], strict=True)):
+    pads, mode = call.arguments[1], _PAD_MODES.get(call.name.partition("_")[0]) or call.get("mode", "constant")
+    for at, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True)):
         dim = len(x.shape) - 1 - at
-        x = _padded(x, dim, _size(before), _size(after), call.get("mode", "constant"), call.value or 0)
+        x = _padded(x, dim, _size(before), _size(after), mode, call.get("value") or 0)
     return x
 
 
@@ -351,7 +378,7 @@ def _windows(x: Lazy, dim: int, count: Size, size: Size, step: Size, dilation: i
     return x.viewed((*x.shape[:dim], count, *x.shape[dim + 1 :], size), source)
 
 
-def _repeated(x: Lazy, whole: Sequence[Size], each: Sequence[Size]) -> Lazy:
+def repeated(x: Lazy, whole: Sequence[Size], each: Sequence[Size]) -> Lazy:
     sizes = list(zip(whole, x.shape, each, strict=True))
     spread = x.reshaped([size for length in x.shape for size in (1, length, 1)]).broadcast(sum(sizes, ()))
     return spread.reshaped([times(*three) for three in sizes])

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from autotune.ir.graph import Value
-from autotune.ir.loops.index import Bound, Index, Place, flattened, meets_all, unflattened
+from autotune.ir.loops.index import Bound, Formula, Index, Place, flattened, meets_all, unflattened
 from autotune.ir.loops.scalars import (
     CHECKED,
     CHOICE,
@@ -23,14 +23,14 @@ from autotune.ir.loops.scalars import (
     Scalar,
     UnfusableError,
 )
-from autotune.ir.pointwise import HALVES, STORAGE_TYPES, computed_type, float_literal
+from autotune.ir.pointwise import HALVES, RESULT_TYPES, STORAGE_TYPES, computed_type, float_literal
 from autotune.ir.sizes import Expression, Size, times
 
 Shape = tuple[Size, ...]
 Indices = tuple[Index, ...]
 Several = Callable[[int], "Lazy"]  # an operation's results by their number, so that only those in use are made
 
-MAX_INDEX_LENGTH = 32
+MAX_INDEX_LENGTH, MAX_FORMULA_DEPTH = 32, 4
 UNKNOWN = Expression.of("unknown")  # a size of which nothing can be proved
 
 
@@ -273,33 +273,44 @@ def placed(inner: Lazy, dim: int, start: Size, around: Lazy) -> Lazy:
     return Lazy(around.shape, around.dtype, element, inner.rows or around.rows)
 
 
-def looked_up(table: Lazy, dim: int, rows: Lazy, *, wraps: bool = False) -> tuple[Lazy, Lazy]:
-    """`table` with the dimensions of `rows` in place of `dim`, and whether it has each row. No other row is read."""
-    size, end = table.shape[dim], dim + len(rows.shape)
+def looked_up(table: Lazy, dim: int, *rows: Lazy, wraps: bool = False) -> tuple[Lazy, Lazy]:
+    """`table` at the `rows`, which index its dimensions from `dim` on, and whether it has each. No other is read.
+
+    The rows broadcast, and their shape replaces those dimensions. A negative one `wraps` around, or is missing.
+    """
+    shape, sizes, trailing = common_shape(rows), table.shape[dim : dim + len(rows)], table.shape[dim + len(rows) :]
+    end = dim + len(shape)
+
+    def reading(row: Scalar, size: Size) -> Bound:
+        source = row.place or _spelled_out(row)
+        if wraps:
+            source = Formula("({0} < 0 ? int64_t({0}) + {1} : {0})", (source, Index(constant=size)))
+        return Bound(Index.variable(source, UNKNOWN), size)
 
     def readings(point: Point) -> list[Bound]:
-        """The row, and if it `wraps` also the row counted from the end."""
-        place = rows(point).place
-        if place is None:  # it is computed, and so has to be the output of an earlier stage
-            raise UnfusableError
-        row = Index.variable(place, UNKNOWN)
-        return [Bound(row, size), *[Bound(row + size, size)] * wraps]
+        return [reading(each(point.broadcast_from(each.shape)), size) for each, size in zip(rows, sizes, strict=True)]
 
     def element(point: Point) -> Scalar:
         before, after, bounds = point.indices[:dim], point.indices[end:], readings(point.at(point.indices[dim:end]))
-        found = [table(Point(point.loop, (*before, each.index, *after), (*point.bounds, each))) for each in bounds]
-        return point.loop.scalar(CHOICE, "float32", bounds[0], *found) if wraps else found[0]
+        return table(Point(point.loop, (*before, *(each.index for each in bounds), *after), (*point.bounds, *bounds)))
 
     def exists(point: Point) -> Scalar:
-        return point.loop.scalar("{0} || {1}" if wraps else "{0}", "bool", *readings(point))
+        return point.loop.scalar(" && ".join(f"{{{at}}}" for at in range(len(rows))), "bool", *readings(point))
 
-    if table.dtype != "float32" or rows.dtype not in ("int32", "int64"):
+    if any(each.dtype not in ("int32", "int64") for each in rows):
         raise UnfusableError
-    trailing = table.shape[dim + 1 :]
     return (
-        Lazy((*table.shape[:dim], *rows.shape, *trailing), "float32", element, table.rows),
-        Lazy(rows.shape, "bool", exists).reshaped([*rows.shape, *[1] * len(trailing)]),
+        Lazy((*table.shape[:dim], *shape, *trailing), table.dtype, element, table.rows),
+        Lazy(shape, "bool", exists).reshaped([*shape, *[1] * len(trailing)]),
     )
+
+
+def _spelled_out(row: Scalar, depth: int = MAX_FORMULA_DEPTH) -> Formula:
+    """Short arithmetic on integers. Any other row has to be the output of an earlier stage."""
+    if not depth or row.phase or row.dtype in ("float32", None) or row.code.startswith(CHECKED):
+        raise UnfusableError
+    operands = (_spelled_out(each, depth - 1) if isinstance(each, Scalar) else each for each in row.operands)
+    return Formula(f"{RESULT_TYPES[row.dtype or '']}({row.code})", tuple(operands))
 
 
 def common_shape(tensors: Sequence[Lazy]) -> Shape:

@@ -40,7 +40,8 @@ def match(op: Op, around: Neighbourhood, *, with_norm: bool = True) -> Stage | N
         **sliding.parameters(stage),
         "epilogue": ByChannel.of(epilogue, stage),
         "weight_type": STORAGE_TYPES[x.dtype or ""],
-        "bytes": (element_bytes(x.dtype), element_bytes(epilogue.result.dtype)),
+        "in_bytes": element_bytes(x.dtype),
+        "out_bytes": element_bytes(epilogue.result.dtype),
         "norm": norm and _described(norm, stage),
     }
     if len(sliding.windows) == 1:  # strips run down the height

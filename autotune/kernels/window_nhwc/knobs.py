@@ -67,15 +67,16 @@ class Layer:
 
     def __init__(self, stage: Stage) -> None:
         parameters = stage.parameters
-        self.axes = _, self.down, self.across = tuple(map(Axis, parameters["axes"].values()))
+        self.axes = tuple(map(Axis, parameters["axes"].values()))
+        self.down, self.across = self.axes[1], self.axes[2]
         self.images: int = parameters["largest_images"]
         self.channels: int = parameters["largest_channels"]
         self.prologue: ByChannel = parameters["prologue"]
         self.epilogue: ByChannel = parameters["epilogue"]
-        self.in_bytes, self.out_bytes = map(int, parameters["bytes"])
-        self.convolves, self.has_norm = parameters["kind"] == "convolution", bool(parameters["norm"])
+        self.in_bytes, self.out_bytes = int(parameters["in_bytes"]), int(parameters["out_bytes"])
+        self.convolves, self.has_norm = bool(parameters["kind"] == "convolution"), bool(parameters["norm"])
         self.can_slide = not parameters["volume"] and not any(axis.window.adaptive for axis in self.axes)
-        self.taps = math.prod(axis.taps for axis in self.axes)
+        self.taps: int = math.prod(axis.taps for axis in self.axes)
         self.outputs = self.images * self.channels * math.prod(axis.out for axis in self.axes)
         self.open, self.lines = ceil_div(self.down.taps, self.down.step), min(self.down.step, self.down.taps)
         widest = math.gcd(self.channels, 16 // self.in_bytes) if parameters["multiplier"] == 1 else 1

@@ -10,7 +10,7 @@ from autotune.measure.interception import Interception
 from autotune.measure.results import FACTOR
 
 _aten = torch.ops.aten
-_CHOOSERS = (_aten.argmax.default, _aten.argmin.default, _aten.max.dim, _aten.min.dim)
+_CHOOSERS = (_aten.argmax.default, _aten.argmin.default, _aten.max.dim, _aten.min.dim, _aten.topk.default)
 
 
 def settle_ties(
@@ -26,24 +26,28 @@ def settle_ties(
     for at, (values, dim, chosen) in enumerate(_choices(rerun)):
         if torch.equal(chosen.flatten(), theirs.flatten()) and 0 <= ours.min() <= ours.max() < values.shape[dim]:
             largest = values.abs().amax(dim, keepdim=True)
-            at_ours, at_theirs = (values.gather(dim, index.reshape(largest.shape)) for index in (ours, theirs))
+            shape = chosen.shape if chosen.numel() > largest.numel() else largest.shape
+            at_ours, at_theirs = (values.gather(dim, index.reshape(shape)) for index in (ours, theirs))
             tolerance = torch.finfo(values.dtype).eps if values.dtype in HALVES else FLOAT_TOLERANCE
             reach = tolerance * (at_theirs.abs() + largest)
             if at < len(wide) and wide[at].shape == values.shape:
                 reach = reach + FACTOR * (values - wide[at]).abs().nan_to_num(0, 0, 0).amax(dim, keepdim=True)
-            ties = (at_ours - at_theirs).abs() <= reach
+            are_distinct = ours.reshape(shape).sort(dim).values.diff(dim=dim).all(dim, keepdim=True)
+            ties = ((at_ours - at_theirs).abs() <= reach) & are_distinct
             settled = torch.where(ties.reshape(ours.shape), theirs, ours)
     return settled
 
 
 def _choices(rerun: Callable[[], object]) -> list[tuple[torch.Tensor, int, torch.Tensor]]:
-    """The values, the dimension and the chosen indices of each arg-reduction of the reference."""
+    """The values, the dimension and the chosen indices of each arg-reduction and top-k of the reference."""
     made = []
 
     def record(operation: Any, *args: Any, **kwargs: Any) -> Any:
         result = operation(*args, **kwargs)
         if operation in _CHOOSERS:
             values, dim = args[:2] if len(args) > 1 and args[1] is not None else (args[0].flatten(), 0)
+            if operation is _aten.topk.default:
+                values, dim = args[0], args[2] if len(args) > 2 else -1
             made.append((values, dim, result[1] if isinstance(result, tuple) else result))
         return result
 
