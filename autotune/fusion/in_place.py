@@ -7,10 +7,10 @@ from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.region import FLAT, MAX_ACCESSES, Region
 from autotune.ir.graph import Op, Value
 from autotune.ir.loops.index import Bound, Index, Place, flattened, unflattened
-from autotune.ir.loops.lazy import UNKNOWN, Lazy, Point, Shape, in_memory
+from autotune.ir.loops.lazy import Lazy, Point, Shape, in_memory
 from autotune.ir.loops.lowering import Lowered, lower
 from autotune.ir.loops.passes import Store
-from autotune.ir.loops.scalars import CHECKED, Loop, Scalar, UnfusableError, stored_as
+from autotune.ir.loops.scalars import CHECKED, UNKNOWN, Loop, Scalar, UnfusableError, stored_as
 from autotune.ir.pointwise import RESULT_TYPES, expression
 from autotune.ir.sizes import times
 

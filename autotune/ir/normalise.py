@@ -7,6 +7,8 @@ from torch import fx
 
 from autotune.ir.by_row import split_losses
 from autotune.ir.channels_last import choose_channels_last
+from autotune.ir.channels_last_norms import keep_channels_last
+from autotune.ir.contractions import split_contractions
 from autotune.ir.fakes import aten
 from autotune.ir.graph import AsTraced, Graph, attribute_path
 from autotune.ir.memory_order import into_memory_order
@@ -162,7 +164,9 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     drop_idle_copies,
     drop_empty_pieces,
     stack_filled_rows,
+    split_contractions,
     choose_channels_last,
+    keep_channels_last,
     into_memory_order,
     drop_unused,
     merge_repeats,
@@ -172,4 +176,12 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     mark_strided,
 )
 # They rely on the traced strides, or on inputs that share no memory, which only torch.compile guards.
-LIVE_ONLY = (drop_idle_copies, choose_channels_last, into_memory_order, merge_repeats, count_last, gather_siblings)
+LIVE_ONLY = (
+    drop_idle_copies,
+    choose_channels_last,
+    keep_channels_last,
+    into_memory_order,
+    merge_repeats,
+    count_last,
+    gather_siblings,
+)

@@ -117,7 +117,7 @@ def test_the_defaults_stream_the_larger_operand_and_split_a_long_sum():
         ("x @ y[:, 0]", ["reduce"], []),
         ("(x @ y).softmax(1)", ["matmul", "reduce"], []),
         ("torch.addmm(y[0], x, y, alpha=0)", [], ["addmm"]),
-        ("torch.einsum('ik,kj,kl->ijl', x, y, y)", [], ["einsum"]),
+        ("torch.einsum('ik,kj,kl->ijl', x, y, y)", ["pointwise", "matmul"], []),
     ],
 )
 def test_what_is_no_plain_product_goes_elsewhere_and_a_plain_one_beside_it_does_not(forward, templates, library_ops):

@@ -31,7 +31,6 @@ Indices = tuple[Index, ...]
 Several = Callable[[int], "Lazy"]  # an operation's results by their number, so that only those in use are made
 
 MAX_INDEX_LENGTH = 32
-UNKNOWN = Expression.of("unknown")  # a size of which nothing can be proved
 
 
 @dataclass(frozen=True)
@@ -273,33 +272,30 @@ def placed(inner: Lazy, dim: int, start: Size, around: Lazy) -> Lazy:
     return Lazy(around.shape, around.dtype, element, inner.rows or around.rows)
 
 
-def looked_up(table: Lazy, dim: int, rows: Lazy, *, wraps: bool = False) -> tuple[Lazy, Lazy]:
-    """`table` with the dimensions of `rows` in place of `dim`, and whether it has each row. No other row is read."""
-    size, end = table.shape[dim], dim + len(rows.shape)
+def looked_up(table: Lazy, dim: int, *rows: Lazy, wraps: bool = False) -> tuple[Lazy, Lazy]:
+    """`table` at the `rows`, which index its dimensions from `dim` on, and whether it has each. No other is read.
+
+    The rows broadcast, and their shape replaces those dimensions. A negative one `wraps` around, or is missing.
+    """
+    shape, sizes, trailing = common_shape(rows), table.shape[dim : dim + len(rows)], table.shape[dim + len(rows) :]
+    end = dim + len(shape)
 
     def readings(point: Point) -> list[Bound]:
-        """The row, and if it `wraps` also the row counted from the end."""
-        place = rows(point).place
-        if place is None:
-            return [Bound(point.loop.computed_row(rows(point), size, wraps=wraps), size)]
-        row = Index.variable(place, UNKNOWN)
-        return [Bound(row, size), *[Bound(row + size, size)] * wraps]
+        given = (each(point.broadcast_from(each.shape)) for each in rows)
+        return [Bound(point.loop.row(row, size, wraps=wraps), size) for row, size in zip(given, sizes, strict=True)]
 
     def element(point: Point) -> Scalar:
         before, after, bounds = point.indices[:dim], point.indices[end:], readings(point.at(point.indices[dim:end]))
-        found = [table(Point(point.loop, (*before, each.index, *after), (*point.bounds, each))) for each in bounds]
-        return point.loop.scalar(CHOICE, "float32", bounds[0], *found) if found[1:] else found[0]
+        return table(Point(point.loop, (*before, *(each.index for each in bounds), *after), (*point.bounds, *bounds)))
 
     def exists(point: Point) -> Scalar:
-        bounds = readings(point)
-        return point.loop.scalar("{0} || {1}" if bounds[1:] else "{0}", "bool", *bounds)
+        return point.loop.scalar(" && ".join(f"{{{at}}}" for at in range(len(rows))), "bool", *readings(point))
 
-    if table.dtype != "float32" or rows.dtype not in ("int32", "int64"):
+    if any(each.dtype not in ("int32", "int64") for each in rows):
         raise UnfusableError
-    trailing = table.shape[dim + 1 :]
     return (
-        Lazy((*table.shape[:dim], *rows.shape, *trailing), "float32", element, table.rows),
-        Lazy(rows.shape, "bool", exists).reshaped([*rows.shape, *[1] * len(trailing)]),
+        Lazy((*table.shape[:dim], *shape, *trailing), table.dtype, element, table.rows),
+        Lazy(shape, "bool", exists).reshaped([*shape, *[1] * len(trailing)]),
     )
 
 

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.ir.loops.index import Bound, Index, Place
-from autotune.ir.pointwise import HALVES, STORAGE_TYPES
-from autotune.ir.sizes import Size
+from autotune.ir.loops.index import Bound, Formula, Index, Place
+from autotune.ir.pointwise import HALVES, RESULT_TYPES, STORAGE_TYPES
+from autotune.ir.sizes import Expression, Size
 
 ROW, STEP = "row", "k"  # the variables of a loop with statistics: which row, and where in it
-MAX_SCALARS = 8000
+MAX_SCALARS, MAX_FORMULA_DEPTH = 8000, 4
+UNKNOWN = Expression.of("unknown")  # a size of which nothing can be proved
 DIFFERENCE, QUOTIENT, SQUARE, EXPONENTIAL = "{0} - {1}", "{0} / {1}", "{0} * {0}", "expf({0})"
 MEAN, TOTAL, LARGEST = "{0}.mean({1})", "{0}.total()", "{0}.largest()"
 DEVIATIONS, FINITE_MEAN = "{0}.squared_deviations()", "fabsf({0}) < INFINITY ? {0} : NAN"
@@ -79,9 +80,12 @@ class Loop:
         code = next((code for code, half in ROUNDINGS.items() if half == dtype and half not in scalar.fits), None)
         return self.scalar(code, "float32", scalar) if code else scalar
 
-    def computed_row(self, row: Scalar, size: Size, *, wraps: bool) -> Index:
-        """A table's row that is not read from memory. Most loops need it to be the output of an earlier stage."""
-        raise UnfusableError
+    def row(self, row: Scalar, size: Size, *, wraps: bool) -> Index:
+        """The scalar as an index of a table of that size. If it `wraps`, a negative one counts from the end."""
+        source = row.place or _spelled_out(row)
+        if wraps:
+            source = Formula("({0} < 0 ? int64_t({0}) + {1} : {0})", (source, Index(constant=size)))
+        return Index.variable(source, UNKNOWN)
 
     def statistic(self, reducer: str, result: str, dtype: str, term: Scalar) -> Scalar:
         """A term's statistic over the row. A softmax's sum and a variance share the pass of the statistic before."""
@@ -94,6 +98,14 @@ class Loop:
                 earlier.code, total = shared[0], self.scalar(shared[1], dtype, earlier)
                 return total if result == TOTAL else self.scalar(QUOTIENT, dtype, total, count)
         return self.scalar(result, dtype, self.scalar(reducer, None, term), *[count] * (result == MEAN))
+
+
+def _spelled_out(row: Scalar, depth: int = MAX_FORMULA_DEPTH) -> Formula:
+    """Short arithmetic on integers. Any other row has to be the output of an earlier stage."""
+    if not depth or row.phase or row.dtype in ("float32", None) or row.code.startswith(CHECKED):
+        raise UnfusableError
+    operands = (_spelled_out(each, depth - 1) if isinstance(each, Scalar) else each for each in row.operands)
+    return Formula(f"{RESULT_TYPES[row.dtype or '']}({row.code})", tuple(operands))
 
 
 def _fitting_halves(scalar: Scalar) -> frozenset[str]:

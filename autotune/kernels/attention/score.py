@@ -32,7 +32,9 @@ class ScoreLoop(FoldingLoop):
         self.box |= {f"{span}.{end}": self.box[name] for name, span in _SPANS.items() for end in ("first", "last")}
         self.ranges = Intervals(self, self.box)
 
-    def computed_row(self, row: Scalar, size: Size, *, wraps: bool) -> Index:
+    def row(self, row: Scalar, size: Size, *, wraps: bool) -> Index:
+        if row.place:
+            return super().row(row, size, wraps=wraps)
         low, high = self.ranges.numbers(row) or (-math.inf, math.inf)
         if not isinstance(size, int) or low < -size * wraps or high >= size:
             raise UnfusableError
