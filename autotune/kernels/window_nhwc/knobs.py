@@ -22,7 +22,7 @@ from autotune.fusion.stage import Stage
 from autotune.fusion.windows import Window
 
 VECS, RUNS, AHEADS, BANDS = (1, 2, 4, 8), (1, 2, 3, 4, 5, 6, 7, 8), (1, 2), (1, 2, 3, 4, 7, 8, 14, 16)
-TEAMS = (1, 2, 4, 8, 16, 32)
+TEAMS, BATCHES = (1, 2, 4, 8, 16, 32), (1, 2, 4, 8)
 THREADS, SHORTLIST, MOST_NORMED_BY_A_LANE = 128, 12, 32
 # For the estimate, in cycles of an SM.
 TRIP_TO_MEMORY, MEMORY_BYTES, L2_BYTES = 900, 14, 28
@@ -90,9 +90,10 @@ class Layer:
             team for team in TEAMS if self.channels % team == 0 and self.channels <= team * MOST_NORMED_BY_A_LANE
         )
 
-    def shared_bytes(self, strip: Strip) -> int:
+    def shared_bytes(self, strip: Strip, batch: int = 1) -> int:
+        staged = 2 * batch if batch < strip.rows else strip.rows
         weights = self.convolves * min(self.channels, self.threads(strip) * strip.vec) * self.taps * self.in_bytes
-        return weights + self.has_norm * self.channels * (8 + 2 * strip.run * self.out_bytes) + 32
+        return weights + self.has_norm * self.channels * (8 + staged * strip.run * self.out_bytes) + 32
 
     def registers(self, strip: Strip) -> int:
         vec, run, _, ahead = strip
@@ -166,16 +167,16 @@ def _sliding(layer: Layer, target: Target) -> list[Variant]:
     offered = [tuple(sorted(set(values))) for values in zip(*shortlist, strict=True)]
 
     def allows(knobs: Mapping[str, Any]) -> bool:
-        strip = Strip.of(knobs)
-        if min(strip) < 1 or strip.vec not in layer.vecs or (layer.has_norm and knobs["TEAM"] not in teams):
+        strip, batch = Strip.of(knobs), knobs.get("BATCH", 1)
+        if min(*strip, batch) < 1 or strip.vec not in layer.vecs or (layer.has_norm and knobs["TEAM"] not in teams):
             return False
         is_users = any(value not in values for value, values in zip(strip, offered, strict=True))
-        fits = layer.resident_blocks(strip) > 0 and layer.shared_bytes(strip) <= target.shared_bytes
+        fits = layer.resident_blocks(strip) > 0 and layer.shared_bytes(strip, batch) <= target.shared_bytes
         return fits and (is_users or strip in shortlist)
 
     knobs = [Knob("VARIANT", ("sliding",), "sliding"), *map(Knob, shortlist[0].knobs, offered, shortlist[0])]
     if layer.has_norm:
-        knobs.append(Knob("TEAM", teams, at_most(layer.channels / 12, teams)))
+        knobs += [Knob("TEAM", teams, at_most(layer.channels / 12, teams)), Knob("BATCH", BATCHES, 2)]
     return [Variant(tuple(knobs), allows, runners_up=tuple(strip.knobs for strip in shortlist[1:3]))]
 
 
@@ -204,4 +205,6 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
 
 
 def launches_on(stage: Stage, config: Config, target: Target) -> bool:
-    return config["VARIANT"] == "direct" or Layer(stage).shared_bytes(Strip.of(config)) <= target.shared_bytes
+    if config["VARIANT"] == "direct":
+        return True
+    return Layer(stage).shared_bytes(Strip.of(config), int(config.get("BATCH", 1))) <= target.shared_bytes
