@@ -63,7 +63,7 @@ CASES = {
     "squeeze and excitation": (
         Layers(lambda x, conv: x * conv(F.adaptive_avg_pool2d(x, 1)).sigmoid(), nn.Conv2d(8, 8, 1)),
         (2, 8, 4, 6),
-        "reduce matmul pointwise",
+        "reduce gemv pointwise",
     ),
     "reflection": (Layers(lambda x: F.pad(x, (1, 2, 1, 0), mode="reflect")), (2, 8, 4, 6), "pointwise"),
     "global maximum": (Layers(lambda x: F.adaptive_max_pool2d(x, 1)), (2, 8, 9, 9), "window_nhwc"),

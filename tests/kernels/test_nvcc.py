@@ -13,6 +13,7 @@ from autotune.measure.build.toolchain import output_of
 from autotune.runtime import CUDA_FLAGS
 from tests.helpers.harness import PROBLEMS, candidates_of, plan_of, problem_of
 from tests.helpers.operations import every_operation
+from tests.kernels.test_attention_variants import CASES as ATTENTIONS
 from tests.kernels.test_window_nhwc import CONVNEXT, nhwc_problem
 
 pytestmark = pytest.mark.slow
@@ -49,6 +50,10 @@ GATED = problem_of(
 FEW_ROWS = problem_of("self.f(x) + x", "torch.rand(16, 1000)", "self.f = nn.Linear(1000, 1000)")
 # Each name begins with its family.
 VARIANTS = {
+    **{
+        f"attention-{name}": ATTENTIONS[name]
+        for name in ("wgmma-cluster", "wgmma-split", "mma-split", "decode-grouped", "decode-causal", "wide-split")
+    },
     "conv-direct-87-mma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma"}),
     "conv-direct-87-mma-tf32": (
         Problem.read(PROBLEMS / "87.py"),
@@ -136,7 +141,7 @@ def candidate_of(variant):
 def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
     _, knobs = VARIANTS[variant]
     (tmp_path / "kernel.cu").write_text(candidate_of(variant).source("cuda"))
-    has_wgmma = "wgmma" in str(knobs)
+    has_wgmma = "wgmma" in str(knobs) or knobs.get("VARIANT") == "wide"
     targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in ("90a" if has_wgmma else "80 90a").split()]
     # Optimising takes most of the time, and decides nothing here but whether wgmmas overlap.
     quick = ["--Ofast-compile=max"] * (not has_wgmma and "--Ofast-compile" in output_of("nvcc", "--help"))

@@ -7,6 +7,7 @@ import pytest
 from autotune.measure.results import Setup
 from autotune.measure.standalone import Standalone
 from tests.helpers.harness import Export, problem_of
+from tests.kernels.test_attention_variants import CASES as ATTENTIONS
 from tests.kernels.test_window_nhwc import CONVNEXT
 
 pytestmark = pytest.mark.gpu
@@ -45,6 +46,10 @@ FEW_ROWS = replace(
     problem_of("self.f(F.rms_norm(x, [328]))", "torch.rand(3, 328)", "self.f = nn.Linear(328, 2703)"), dtype="bfloat16"
 )
 CASES = {
+    **{
+        f"attention-{name}": ("attention", *ATTENTIONS[name])
+        for name in ("wgmma-causal", "wgmma-split", "mma-causal", "decode-grouped", "wide-split")
+    },
     "conv-direct-mma": ("conv", NORMED, {"VARIANT": "mma", "STAGES": 2, "WAVES": 1, "WEIGHTS": "registers"}),
     "conv-direct-one-strip": (
         "conv",

@@ -105,9 +105,10 @@ def test_lookalikes_stay_plain_scans(forward):
     assert {(stage.parameters["exclusive"], stage.parameters["reverse"]) for stage in scans} == {(False, False)}
 
 
-def test_indices_and_integer_results_stay_in_pytorch():
+def test_indices_and_float64_stay_in_pytorch():
     stages, library = outline(problem_of("x.cumprod(1), *x.cummax(1), x.double().cumsum(1)", "torch.rand(4, 9)"))
-    assert ([stage for stage in stages if stage[0] == "scan"], library) == ([("scan", "cumprod")], ["cummax", "cumsum"])
+    assert [stage for stage in stages if stage[0] == "scan"] == [("scan", "cumprod")]
+    assert library == ["cummax", "to", "cumsum"]
 
 
 @settings(QUICK, max_examples=4)
