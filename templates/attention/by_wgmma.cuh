@@ -179,12 +179,21 @@ struct ByWgmma {
     }
   };
 
+  // A redo hardly ever has a task, and all warps together see that sooner than the producer would.
+  static DEVICE bool has_due_task(const Tiles& tiles, const Workspace& work) {
+    bool found = false;
+    for (unsigned index = blockIdx.x + threadIdx.x / 32 * gridDim.x; index < tiles.tasks(); index += THREADS / 32 * gridDim.x)
+      found |= tiles.is_due(work, task_at(tiles, index));
+    return __syncthreads_or(found);
+  }
+
   static DEVICE void run(const Arguments& args, const Workspace& work, const Sources& sources) {
     Shared& shared = *aligned_shared_memory<Shared>();
     const Tiles tiles(args);
     if (threadIdx.x == 0) shared.q.open(), shared.k.open(), shared.v.open(), publish_barriers();
     CLUSTER > 1 ? cluster_sync() : __syncthreads();
     await_earlier_launches();
+    if (Problem::FILL_IS_FINITE && work.is_redo && !has_due_task(tiles, work)) return;
     specialise<CONSUMERS>([&] { produce(shared, tiles, work, sources); }, [&] { split(shared); },
                           [&](int warpgroup) { Consumer(shared, tiles, work, warpgroup).run(); });
   }

@@ -114,8 +114,11 @@ struct Tiling : Extents {
   DEVICE bool is_due(const Workspace& work, const Task& task) const {
     if (!Problem::FILL_IS_FINITE || !work.is_redo) return true;
     bool is_low = false;
-    for (int row = task.row + threadIdx.x % 32; row < min(task.row + ROWS, rows()); row += 32)
+#pragma unroll
+    for (int first = 0; first < ROWS; first += 32) {
+      const int row = min(task.row + min(first + int(threadIdx.x % 32), ROWS - 1), rows() - 1);
       is_low |= work.log_sum_exp[dense_row(task.batch, task.head + row % HEADS, row / HEADS)] <= Problem::FLOOR;
+    }
     return any_lane(is_low);
   }
 };

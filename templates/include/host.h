@@ -219,6 +219,11 @@ template <class T> T __shfl_xor_sync(unsigned mask, T v, int bits) { return __sh
 template <class T> T __shfl_down_sync(unsigned mask, T v, int by) { return __shfl_sync(mask, v, host::current + (host::current % 32 + by < 32) * by); }
 template <class T> T __shfl_up_sync(unsigned mask, T v, int by) { return __shfl_sync(mask, v, host::current - (host::current % 32 >= by) * by); }
 inline void __syncthreads() { host::wait(host::AT_BLOCK_BARRIER); }
+inline bool __syncthreads_or(bool vote) {
+  static bool of_blocks[host::MAX_CLUSTER];
+  bool& any = of_blocks[host::current / host::MAX_THREADS];
+  return __syncthreads(), any = false, __syncthreads(), any |= vote, __syncthreads(), any;
+}
 inline void __syncwarp(unsigned = 0) { host::exchange(0); }
 
 template <class T> T* shared_memory() { return reinterpret_cast<T*>(host::shared[host::current / host::MAX_THREADS]); }

@@ -2,7 +2,6 @@
 //
 // Whatever is asynchronous happens as late as it may: a copy lands when its barrier is awaited, with NaN in its
 // place until then, and a wgmma reads shared memory and changes its sums when it is awaited.
-// A box is stored when it is awaited.
 #define __grid_constant__
 
 template <class T> T* aligned_shared_memory() { return shared_memory<T>(); }
@@ -10,7 +9,6 @@ inline uint32_t shared_address(const void* pointer) { return static_cast<const c
 inline void fence_async_proxy() {}
 inline void publish_barriers() {}
 inline void prefetch_map(const void*) {}
-inline void prefetch_bulk(const void*, int) {}
 template <int REGISTERS> void keep_registers() {}
 template <int REGISTERS> void claim_registers() {}
 
@@ -208,17 +206,10 @@ struct Wgmma {
   }
 };
 
-struct StoredBox {
-  const TensorMap* map;
-  const void* from;
-  int at[3];
-};
-
 // What a thread has started and not yet awaited.
 struct Started {
   Wgmma wgmmas[64];
-  StoredBox boxes[16];
-  int wgmma_count, batches, box_count;
+  int wgmma_count, batches;
 };
 
 inline Started& started() {
@@ -258,17 +249,4 @@ void await_wgmmas() {
   while (done < own.wgmma_count && own.wgmmas[done].batch < own.batches - IN_FLIGHT) own.wgmmas[done++].run();
   memmove(own.wgmmas, own.wgmmas + done, (own.wgmma_count -= done) * sizeof(host::Wgmma));
   __syncwarp();
-}
-
-inline void store_box(const TensorMap& map, const int (&at)[3], const void* from) {
-  host::Started& own = host::started();
-  if (own.box_count == 16) __builtin_trap();
-  own.boxes[own.box_count++] = {&map, from, {at[0], at[1], at[2]}};
-}
-
-template <int IN_FLIGHT>
-void await_stored_boxes() {
-  host::Started& own = host::started();
-  for (host::StoredBox* box = own.boxes; own.box_count > IN_FLIGHT; memmove(box, box + 1, --own.box_count * sizeof *box))
-    box->map->for_each_chunk(box->from, box->at, [](const char* chunk, char* to, int present) { memcpy(to, chunk, present); });
 }

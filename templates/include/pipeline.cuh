@@ -141,7 +141,6 @@ Error describe_tensor(TensorMap& map, const T* base, const int64_t (&sizes)[RANK
 
 // These change no value, so they may come before `await_earlier_launches`.
 DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
-DEVICE void prefetch_bulk(const void* from, int bytes) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes)); }
 
 // What lies outside the tensor arrives as zeros, and counts as bytes too. The box starts at a multiple of 16 bytes.
 template <int RANK>
@@ -163,16 +162,6 @@ DEVICE void copy_box_to_cluster(void* to, const TensorMap& map, const int (&at)[
                ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&landed)), "r"(at[0]), "r"(at[1]), "r"(at[2]),
                "h"(uint16_t((1 << blocks) - 1)) : "memory");
 }
-
-// From shared memory into a tensor. What lies outside the tensor is dropped.
-DEVICE void store_box(const TensorMap& map, const int (&at)[3], const void* from) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, { %2, %3, %4 }], [%1]; cp.async.bulk.commit_group;"
-               ::"l"(&map), "r"(shared_address(from)), "r"(at[0]), "r"(at[1]), "r"(at[2]) : "memory");
-}
-
-// Until all but the last of this thread's boxes have been read.
-template <int IN_FLIGHT>
-DEVICE void await_stored_boxes() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(IN_FLIGHT) : "memory"); }
 #endif
 
 // A place in a ring of buffers. Its reader waits for `full` with `parity`, and its writer for `empty` with `parity ^ 1`.

@@ -64,3 +64,17 @@ def test_a_fill_that_is_a_constant_tensor(device, plans, launched):
 
     agrees(attend, torch.randn(2, 2, 21, 16, device=device), torch.rand(21, 21, device=device).tril(-1) > 0)
     assert launched["attention"]
+
+
+def test_a_boolean_mask_as_cudnn_gets_it_hides_keys(device, plans, launched):
+    """Its fill is finite, so a row that it hides wholly attends to all keys."""
+
+    def attend(x, mask):
+        fill = torch.scalar_tensor(-65504.0, dtype=x.dtype, device=x.device)
+        return F.scaled_dot_product_attention(x, x, x, torch.where(mask, torch.zeros_like(fill), fill))
+
+    x, mask = torch.randn(2, 2, 80, 16, device=device).bfloat16(), torch.ones(80, 80, device=device).tril(-1) > 0
+    agrees(attend, x, mask, tolerance=3e-2)
+    [stage] = plans[0].tuned.stages
+    assert launched["attention"] and stage.parameters["shape"].fill_is_finite
+    assert stage.parameters["scoring"].floor == "(-32768.0f)"  # half the fill: its tiles are skipped

@@ -23,6 +23,7 @@ from autotune.kernels.attention.pattern import HEAD, PRODUCT
 
 # What a mask has to add to hide a key from a softmax: no product makes up for it. In float16 that is the lowest number.
 NEGLIGIBLE, NEGLIGIBLE_IN_FLOAT16 = -1e8, -6e4
+CUDNN_FILLS = (-65504, -65536)  # what PyTorch makes of a boolean mask's False for cuDNN, and that in bfloat16
 HIGHEST_FILL = -1e3  # that takes a score's place. Beside half of it, its exponential vanishes.
 
 _AT_MINUS_INFINITY = {"sigmoid({0})": 0.0, "expf({0})": 0.0}
@@ -38,7 +39,8 @@ class Mask:
 
 
 def masks_of(score: Scalar, loop: FoldingLoop, dtype: str, *, softmax: bool) -> list[Mask]:
-    negligible = NEGLIGIBLE_IN_FLOAT16 if dtype == "float16" else NEGLIGIBLE
+    was_boolean = dtype == "bfloat16" and any(value_of(each) in CUDNN_FILLS for each in needed_for([score]))
+    negligible = NEGLIGIBLE_IN_FLOAT16 if dtype == "float16" or was_boolean else NEGLIGIBLE
     masks: dict[Scalar, Mask] = {}
 
     def fill_at(source: Scalar, value: float) -> float | None:
