@@ -151,18 +151,27 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
     assert "instructions are serialized" not in done.stdout + done.stderr
 
 
+EARLY = "attention-wgmma-cluster attention-decode-causal gemv-gated matmul-half-windows pointwise-tiles"
+EARLY += " reduce-batch-norm scan-rows topk window-half window-direct window_nhwc-sliding window_nhwc-direct"
+
+
 @pytest.mark.nvcc
-@pytest.mark.parametrize("variant", ["gemv-gated", "pointwise-tiles", "reduce-batch-norm", "scan-rows"])
+@pytest.mark.parametrize("variant", EARLY.split())
 def test_a_kernel_that_starts_early_touches_no_memory_before_its_wait(tmp_path, variant):
     """Nor has it a load through the read-only path, which the assembler would be free to move there."""
     (tmp_path / "kernel.cu").write_text(candidate_of(variant).source("cuda"))
-    subprocess.run(["nvcc", "-std=c++17", *CUDA_FLAGS, "-arch=sm_90", "-ptx", "kernel.cu"], cwd=tmp_path, check=True)
+    subprocess.run(["nvcc", "-std=c++17", *CUDA_FLAGS, "-arch=sm_90a", "-ptx", "kernel.cu"], cwd=tmp_path, check=True)
     _, *kernels = (tmp_path / "kernel.ptx").read_text().split(".entry ")
     assert kernels
     for kernel in kernels:
         before, wait, after = kernel.partition("griddepcontrol.wait")
-        assert wait and "ld.global" in after and "ld.global.nc" not in after
+        assert wait and "st.global" in after and "ld.global.nc" not in after
         assert not re.search(r"\b(ld|st|atom|red)\.(?!param|local|shared)", before)
+
+
+def test_every_family_that_starts_early_is_checked_for_it():
+    early = {name.partition("-")[0] for name in VARIANTS if "launch_early" in candidate_of(name).body}
+    assert early == {name.partition("-")[0] for name in EARLY.split()}
 
 
 def test_no_family_is_left_out():
