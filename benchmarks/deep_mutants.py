@@ -49,15 +49,19 @@ class DeepMutant:
 
 MUTANTS = (
     DeepMutant("A causal mask is off by one", BF16, ATTENTION, r"(t\d+ > t\d+);  // gt", r"\1 + 1;"),
-    DeepMutant("A residual is dropped", BF16, DOWN, r"= t\d+ \+ (t\d+);  // add", r"= \1;"),
-    DeepMutant("A bias is dropped", BF16, GELU, r"value \+ t\d+;", "value;"),
+    DeepMutant("A residual is dropped", BF16, DOWN, r"= t\d+ \+ (float\(value\[e\]\));  // add", r"= \1;"),
+    DeepMutant("A bias is dropped", BF16, GELU, "HAS_BIAS = true", "HAS_BIAS = false"),
     DeepMutant("A norm's eps is 1e-2", BF16, NORM, "1e-05f", "1e-2f"),
     DeepMutant("A norm truncates its result", BF16, NORM, r"(?<=out\[e\] = )(t\d+)", TRUNCATED),
-    DeepMutant("A product truncates its result", BF16, DOWN, r"(?<=return )(t\d+)(?=;)", TRUNCATED),
+    DeepMutant("A product truncates its result", BF16, DOWN, r"(?<=out\[e\] = )(t\d+)", TRUNCATED),
     DeepMutant("A softmax truncates its sum", BF16, ATTENTION, r"(lane_sum<4>\(sum\[h\]\))", TRUNCATED),
     DeepMutant("A variance divides by n - 1", BF16, NORM, r"(r\.t\d+) / (r\.t\d+);", r"\1 / (\2 - 1.f);"),
     DeepMutant(
-        "GELU is x * sigmoid(1.702 x)", BF16, GELU, r"polynomial_gelu\((t\d+)\)", r"\1 / (1.f + expf(-1.702f * \1))"
+        "GELU is x * sigmoid(1.702 x)",
+        BF16,
+        GELU,
+        r"polynomial_gelu(\(float\(value\[e\]\)\))",
+        r"\1 / (1.f + expf(-1.702f * \1))",
     ),
     DeepMutant("A causal mask is off by one", F32, ATTENTION, r"(t\d+ > t\d+);  // gt", r"\1 + 1;"),
     DeepMutant("A norm's eps is 1e-3", F32, NORM, "1e-05f", "1e-3f"),

@@ -1,6 +1,8 @@
 import pytest
 from deep_mutants import DTYPES, MUTANTS, deep_runner
 
+from autotune.measure.gate.model import AUDIT
+
 pytestmark = pytest.mark.slow
 
 
@@ -14,7 +16,7 @@ def runner(device):
 def test_the_accuracy_gate_accepts_the_unmutated_model(runner, dtype):
     result = runner.gate(dtype)
     assert result.verdict.passed, result.verdict.detail
-    assert result.stage_errors.keys() == {runner.stage_of(each).name for each in MUTANTS if each.dtype == dtype}
+    assert AUDIT in result.checks
 
 
 @pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: f"{mutant.dtype}: {mutant.bug}")

@@ -93,6 +93,8 @@ def as_written(file):
 def as_read(runs):
     def plain(run):
         winner = asdict(run.winner)
+        for newer in ("replayed", "failed_stages", "stage_errors") if winner["result"] else ():
+            assert not winner["result"].pop(newer)
         return {
             "trials": {trial.number: [trial.stage, asdict(trial.verdict)] for trial in run.trials},
             "winner": [winner[key] for key in ("submission", "stages", "result", "options", "trials")],

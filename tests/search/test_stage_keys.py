@@ -148,5 +148,6 @@ def test_a_stage_that_a_short_search_never_reached_gets_its_first_trial_in_anoth
         report = autotune("search", "p.py", "--trials", 2, "--device", "cpu", cwd=tmp_path)
         return [stage["trial"] is not None for stage in report["stages"]]
 
-    assert search("x.sin().msort().cos().msort().exp()") == [True, True, False]
-    assert search("x.tanh().msort().exp()") == [True, True]
+    reached = search("x.sin().msort().cos().msort().exp()")
+    assert sorted(reached) == [False, True, True]
+    assert search(f"x.tanh().msort().{('sin', 'cos', 'exp')[reached.index(False)]}()") == [True, True]

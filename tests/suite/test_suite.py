@@ -22,7 +22,7 @@ from autotune.measure.build.result import Build
 from autotune.measure.gate.model import has_constant_output
 from autotune.measure.results import GateOptions, Setup
 from autotune.measure.worker import Worker
-from autotune.search import stages
+from autotune.search import problem_stages
 from autotune.search.builds import Builds
 from autotune.suite import result_store
 from autotune.suite.problems import find_problems
@@ -106,7 +106,7 @@ def test_refresh_makes_the_export_again_and_repeats_no_trial(tmp_path, monkeypat
 
     with monkeypatch.context() as older:
         older.setattr(result_store, "RUNTIME", tmp_path)
-        older.setattr(stages, "with_header", lambda lines, text: text + "# older\n")
+        older.setattr(problem_stages, "with_header", lambda lines, text: text + "# older\n")
         assert run() == (1, False, 1, True)
     assert run() == (0, True, 1, True)
     assert run(refresh=True) == (1, False, 1, False)
