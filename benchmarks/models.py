@@ -1,6 +1,6 @@
 """Tunes real models through torch.compile from empty caches, and times them beside eager PyTorch and Inductor.
 
-    python benchmarks/models.py --trials 1 [WORKLOAD...]
+    python benchmarks/models.py --trials 1 [--max-autotune WORKLOAD] [WORKLOAD...]
 
 Prints one JSON line a workload. The workloads tune one at a time. Then, side by side, each starts in a second process
 and compiles its baselines, and a third starts under `aot_eager`. Last, they are timed one at a time.
@@ -124,9 +124,21 @@ def start_again_and_time(model, inputs, options, turns):
     return row
 
 
+def beside_max_autotune(model, inputs, options, turns):
+    """Inductor's own search, with the GPU and the cores to itself."""
+    turns.timed.wait()
+    models = {"max-autotune": torch.compile(model, mode="max-autotune-no-cudagraphs")}
+    seconds = first_call_seconds(models["max-autotune"], inputs)
+    models["ours"] = torch.compile(model, backend="autotune", options=options)
+    for each in [*models.values()] * 2:
+        each(**inputs)
+    times = {name: milliseconds(captured(lambda each=each: each(**inputs))) for name, each in models.items()}
+    return {"max_autotune_s": seconds, "max_autotune_graph_ms": times}
+
+
 class Turns:
     def __init__(self, context, count):
-        self.alone, self.tuned = context.Lock(), context.Event()
+        self.alone, self.tuned, self.timed = context.Lock(), context.Event(), context.Event()
         self._loaded, self._compiled = context.Barrier(3 * count), context.Barrier(count)
         self.has_compiled = False
 
@@ -139,7 +151,9 @@ class Turns:
 
 
 def work(role, name, options, cache, turns, rows):
-    os.environ |= {"AUTOTUNE_CACHE": str(cache), "TORCHINDUCTOR_COMPILE_THREADS": "2"}
+    os.environ["AUTOTUNE_CACHE"] = str(cache)
+    if role is not beside_max_autotune:
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "2"
     torch.set_grad_enabled(False)
     try:
         model, inputs = workloads.build(name)
@@ -159,6 +173,7 @@ def main():
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(workloads.WORKLOADS))
     parser.add_argument("--trials", type=int)
     parser.add_argument("--timeout", type=float)
+    parser.add_argument("--max-autotune", metavar="WORKLOAD", help="one of them, to time beside that mode too")
     parser.add_argument("--keep", type=Path, help="an empty folder for the studies and builds")
     given = parser.parse_args()
     names, context = given.names or list(workloads.WORKLOADS), multiprocessing.get_context("spawn")
@@ -167,11 +182,14 @@ def main():
         for name in names:
             cache = (given.keep or Path(scratch)) / name
             options = {"trials": given.trials, "timeout": given.timeout, "study": cache / "study.db"}
-            for role in (tune, start_under_aot_eager, start_again_and_time):
+            last = [beside_max_autotune] * (name == given.max_autotune)
+            for role in (tune, start_under_aot_eager, start_again_and_time, *last):
                 context.Process(target=work, args=(role, name, options, cache, turns, rows)).start()
-        for count in range(3 * len(names)):
+        for count in range(3 * len(names) + (given.max_autotune in names)):
             if count == len(names):
                 turns.tuned.set()
+            if count == 3 * len(names):
+                turns.timed.set()
             name, row = rows.get()
             found[name] |= row
             print(name, row, file=sys.stderr)
