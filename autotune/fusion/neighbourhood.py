@@ -60,14 +60,14 @@ class Neighbourhood:
         for name in {value.name for op in ops for value in op.operands} - made:
             self._users[name].append(ops[-1])
 
-    def needed_elsewhere(self, ops: Sequence[Op], inputs: Iterable[Value]) -> list[Op]:
-        """Those of a stage's operations, views and the last one aside, whose results must also be in memory."""
+    def needed_elsewhere(self, ops: Sequence[Op], inputs: Iterable[Value], outputs: Collection[Value]) -> list[Op]:
+        """Those of a stage's operations, views and its outputs aside, whose results must also be in memory."""
         own, shared, viewed = set(ops), list[Op](), set[str]()
         for value in inputs:
             while (view := self.producer(value)) and view.is_view:
                 value = view.operands[0]
             viewed.add(value.name)
-        for op in reversed(ops[:-1]):
+        for op in reversed([op for op in ops if op.result not in outputs]):
             if self.is_transparent(op):
                 own.remove(op)
             elif op.result.name in viewed or self.is_needed_outside(op.result, own):

@@ -60,7 +60,7 @@ DEVICE float normaliser(float total) {
 }
 
 DEVICE void keep_log_sum_exp(const Workspace& work, int64_t row, float top, float total) {
-  if constexpr (Problem::KEEPS_LOG_SUM_EXP || Problem::FILL_IS_FINITE) work.log_sum_exp[row] = top + LN_2 * log2f(total);
+  if constexpr (Problem::KEEPS_LOG_SUM_EXP || Problem::FILL_IS_FINITE) work.log_sum_exp[row] = top == INFINITY ? top : top + LN_2 * log2f(total);
 }
 
 // What a tile does to the sums of the tiles before it.

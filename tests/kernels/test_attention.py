@@ -236,6 +236,8 @@ def test_a_soft_cap_costs_a_product_and_a_tanh():
 NO_ATTENTION = {
     "the weights are returned": "p = s.softmax(-1)\nreturn p @ v, p",
     "the scores are returned": "return s.softmax(-1) @ v, s",
+    "a log-sum-exp over the queries": "return s.softmax(-1) @ v, s.logsumexp(-2)",
+    "a log-sum-exp that is read at once": "return s.logsumexp(-1).sort().values, s.softmax(-1) @ v",
     "a softmax over the queries": "s.softmax(-2) @ v",
     "a softmax over a part of the keys": "s.unflatten(-1, (7, 10)).softmax(-1).flatten(-2) @ v",
     "a softmax over more than the keys": "s.softmax(-1)[..., :64] @ v[:, :, :64]",

@@ -109,6 +109,19 @@ def test_a_row_that_a_finite_fill_hides_attends_to_all_keys(knobs, device):
     check(export, q / 4, k, v, mask.to(like))
 
 
+@SKIPPING
+def test_the_log_sum_exp_is_kept_for_a_backward(knobs, device):
+    scores = "s = (q @ k.mT / 4).masked_fill(mask == 0, -torch.inf)\n"
+    results = "s.logsumexp(-1), s.softmax(-1) @ v" if knobs is MMA else "s.softmax(-1) @ v, s.logsumexp(-1, True)"
+    problem, mask = masked(f"{scores}return {results}", knobs)
+    export = export_of(problem, device, knobs)
+    assert len(export.plan.tuned.steps) == 1
+    *tensors, like = export.inputs
+    with torch.no_grad():
+        got, wanted = (each(*tensors, mask.to(like)) for each in (export.run, export.model))
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4, equal_nan=True)
+
+
 def test_large_scores_and_values_that_are_not_finite(device):
     shapes = (1, 1, 70, 16), (1, 1, 100, 16)
     export = export_of(attention("(q @ k.mT).tril(-1).softmax(-1) @ v", "float32", *shapes), device, WGMMA)

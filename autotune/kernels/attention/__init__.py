@@ -47,7 +47,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         sizes = (*pattern.outer, pattern.queries, pattern.keys, pattern.head_size, pattern.value_size)
         fits = all(isinstance(size, int) and size % 8 == 0 for size in sizes[-2:]) and 0 not in sizes
         # Scores or weights that anything else needs have to be written out.
-        if fits and op.result.dtype in FLOATS and not around.needed_elsewhere(pattern.ops, []):
+        if fits and op.result.dtype in FLOATS and not around.needed_elsewhere(pattern.ops, [], pattern.outputs):
             for sides in side_choices(pattern, around):
                 with deep_recursion(), contextlib.suppress(UnfusableError):
                     return _stage(pattern, sides, around)
@@ -92,12 +92,16 @@ def _stage(pattern: Pattern, sides: Sequence[Op], around: Neighbourhood) -> Stag
         },
         "scoring": scoring,
         "empty_row_is_zero": pattern.empty_row_is_zero,
+        "keeps_log_sum_exp": bool(pattern.log_sum_exp),
         "rounds_by_default": not graph.is_live,
     }
     ops = around.in_order([*sides, *pattern.ops, *(op for view in views.four.values() for op in view.route.ops)])
-    made = stage.finish(ops, parameters)
-    recomputed = around.needed_elsewhere(ops, made.inputs.values())
-    if not set(recomputed).isdisjoint(pattern.ops):
+    result = next(op.result for op in reversed(ops) if op.result != pattern.log_sum_exp)
+    outputs = [result, *pattern.outputs[1:]]
+    made = stage.finish(ops, parameters, outputs=outputs)
+    recomputed = around.needed_elsewhere(ops, made.inputs.values(), outputs)
+    readers = (around.position(reader) for value in outputs for reader in around.readers(value))
+    if not set(recomputed).isdisjoint(pattern.ops) or any(at <= around.position(ops[-1]) for at in readers):
         raise UnfusableError
     return replace(made, recomputed=tuple(recomputed))
 
@@ -110,7 +114,7 @@ def _addressed(pattern: Pattern, sides: Sequence[Op], around: Neighbourhood) -> 
         raise UnfusableError
     if any(element.tensor.dtype != flat.term.out.tensor.dtype for element in (flat.term.q, flat.term.k, flat.term.v)):
         raise UnfusableError
-    routes, found = Routes.of(flat.term, pattern.ops, around), list[tuple[_Reading, Views]]()
+    routes, found = Routes.of(flat.term, pattern, around), list[tuple[_Reading, Views]]()
     for heads in dict.fromkeys(_head_counts(pattern, flat.term, routes)):
         reading = _Reading.of(pattern, sides, heads)
         if views := routes.views(reading.term):

@@ -42,3 +42,8 @@ class Pattern:
     term: Callable[[Loop, Indices, Sequence[Op]], Term]
     softmax: bool = True
     empty_row_is_zero: bool = False
+    log_sum_exp: Value | None = None  # of each row's scores, where the model keeps it, as for a backward
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [self.ops[-1].result, *filter(None, [self.log_sum_exp])]

@@ -28,6 +28,12 @@ class Softmax:
     def empty_row_is_zero(self) -> bool:
         return self.ops[-1].name == "safe_softmax"
 
+    def log_sum_exp(self, around: Neighbourhood) -> Op | None:
+        if any(op.is_view for op in self.after) or {self.scores.dtype, self.ops[-1].result.dtype} != {"float32"}:
+            return None
+        users = (op for op in around.in_order(filter(None, around.users(self.scores))) if op.name == "logsumexp")
+        return next((op for op in users if list(op.arguments["dim"]) in ([-1], [self.dim])), None)
+
     def scores_by_weight(self, scores: Lazy, key: Index, keys: Size) -> Lazy:
         """For each weight, its score. The softmax has to run over all keys, and over nothing else."""
         result = self.ops[-1].result

@@ -15,7 +15,7 @@ from autotune.ir.loops.lowering import lower
 from autotune.ir.loops.scalars import Loop, UnfusableError
 from autotune.ir.pointwise import HALVES, element_bytes, expression
 from autotune.ir.sizes import Size, is_negative, known_factor
-from autotune.kernels.attention.pattern import BATCH, CHANNEL, HEAD, KEY, QUERY, Element, Term
+from autotune.kernels.attention.pattern import BATCH, CHANNEL, HEAD, KEY, QUERY, Element, Pattern, Term
 
 ALIGNMENT = 16  # bytes, of each row
 MAX_VIEWS = 24  # behind one operand
@@ -68,11 +68,11 @@ class Routes(NamedTuple):
     out: Sequence[Route]
 
     @staticmethod
-    def of(term: Term, ops: Sequence[Op], around: Neighbourhood) -> "Routes":
-        operands = [term.q.tensor, term.k.tensor, term.v.tensor]
+    def of(term: Term, pattern: Pattern, around: Neighbourhood) -> "Routes":
+        ops, operands = pattern.ops, [term.q.tensor, term.k.tensor, term.v.tensor]
         chains = [_chain_behind(value, ops[-1], around, may_scale=at < 2) for at, value in enumerate(operands)]
         # A copy that is made anyway is as good as its source, which may then need no memory.
-        shared = around.needed_elsewhere(around.in_order([*itertools.chain(*chains), *ops]), [])
+        shared = around.needed_elsewhere(around.in_order([*itertools.chain(*chains), *ops]), [], pattern.outputs)
         chains = [list(itertools.takewhile(lambda op: op not in shared, chain)) for chain in chains]
         q, k, v = (list(_routes_through(chain, value)) for chain, value in zip(chains, operands, strict=True))
         return Routes(q, k, v, _routes_out(ops[-1], around))

@@ -74,12 +74,22 @@ class _WrittenOut:
     def outer(self) -> Labels:
         return [label for label in self.rows if label not in self.queries]
 
-    def pattern(self) -> Pattern:
-        scoring, softmax, mixing = self.scoring, self.softmax, self.mixing
+    def _log_sum_exp(self, around: Neighbourhood) -> Op | None:
+        """The operation that takes it of the softmax's rows, if those are in the kernel's order and in float32."""
+        softmax, mixing = self.softmax, self.mixing
+        is_in_order = [*mixing.first.labels] == [*self.outer, *self.queries, *mixing.summed]
+        if not (softmax and is_in_order and softmax.dim == len(mixing.first.labels) - 1):
+            return None
+        op = softmax.log_sum_exp(around)
+        return op if op and around.is_free_beside(op, mixing.op) else None
+
+    def pattern(self, around: Neighbourhood) -> Pattern:
+        scoring, softmax, mixing, kept = self.scoring, self.softmax, self.mixing, self._log_sum_exp(around)
+        weighing = [*softmax.ops, *softmax.after, *filter(None, [kept])] if softmax else []
         made = {op.result.name for op in (scoring.op, *self.steps)}
         operands = filter(None, (scoring.bias, *(value for op in self.steps for value in op.operands)))
         return Pattern(
-            ops=[scoring.op, *self.steps, *([*softmax.ops, *softmax.after] if softmax else []), mixing.op],
+            ops=[scoring.op, *self.steps, *weighing, mixing.op],
             side_operands=[value for value in operands if value.name not in made],
             outer=mixing.shape(self.outer),
             queries=times(*mixing.shape(self.queries)),
@@ -89,6 +99,7 @@ class _WrittenOut:
             term=self.term,
             softmax=bool(softmax),
             empty_row_is_zero=bool(softmax and softmax.empty_row_is_zero),
+            log_sum_exp=kept.result if kept else None,
         )
 
     def term(self, loop: Loop, outer: Indices, sides: Sequence[Op]) -> Term:
@@ -128,7 +139,7 @@ def patterns_at(op: Op, around: Neighbourhood) -> Iterator[Pattern]:
         if softmax or mixing.first.sizes.keys() & mixing.second.sizes.keys() & {*mixing.kept}:
             for scoring, steps in _products_behind(softmax.scores if softmax else mixing.first.value, op, around):
                 if softmax or not all(step.is_view for step in steps):
-                    yield _WrittenOut(scoring, steps, softmax, mixing).pattern()
+                    yield _WrittenOut(scoring, steps, softmax, mixing).pattern(around)
 
 
 def _products_behind(scores: Value, last: Op, around: Neighbourhood) -> Iterator[tuple[_Product, list[Op]]]:
