@@ -24,6 +24,9 @@ class Buffer:
         sizes = dict.fromkeys(each.bytes for each in self.tensors.values())
         return [size for size in sizes if not any(size != other and at_most(size, other) for other in sizes)]
 
+    def is_free(self, first: int, last: int) -> bool:
+        return all(last < each.first or each.last < first for each in self.tensors.values())
+
 
 def planned(
     temporaries: Mapping[str, Lifetime], results: Mapping[str, Lifetime], largest: Callable[[Size], int]
@@ -32,8 +35,8 @@ def planned(
     buffers = [Buffer({name: lifetime}, name) for name, lifetime in results.items()]
     for name, new in sorted(temporaries.items(), key=lambda item: -largest(item[1].bytes)):
         for buffer in buffers:
-            is_free = all(new.last < old.first or old.last < new.first for old in buffer.tensors.values())
-            if is_free and (buffer.result is None or at_most(new.bytes, buffer.tensors[buffer.result].bytes)):
+            fits = buffer.result is None or at_most(new.bytes, buffer.tensors[buffer.result].bytes)
+            if fits and buffer.is_free(new.first, new.last):
                 buffer.tensors[name] = new
                 break
         else:

@@ -69,6 +69,8 @@ class _GroupWriter:
             at = position[buffer.result] if buffer.result else len(words) + 1 + self._buffers.index(buffer)
             position |= dict.fromkeys(buffer.tensors, at)
         self._words = len(words) + len(self._buffers)
+        numbered = list(enumerate(self._buffers, len(words) + 1))  # the largest first
+        self._idle = [next((n for n, it in numbered if it.is_free(at, at)), 0) for at in range(len(group.stages))]
         self._positions = [
             [position[group.memory_of(value).name] for value in (*stage.inputs.values(), *stage.outputs.values())]
             + [position[number] for number in _numbers_of(stage)]
@@ -76,7 +78,7 @@ class _GroupWriter:
         ]
 
     def definition(self, names: Mapping[str, str]) -> str:
-        launches = [(names[stage.key], each) for stage, each in zip(self._stages, self._positions, strict=True)]
+        launches = list(zip((names[stage.key] for stage in self._stages), self._idle, self._positions, strict=True))
         return f"Launches({launches}, words={self._words}, buffers={len(self._buffers)})"
 
     def lines(self, name: str, rename: Mapping[str, str]) -> Iterator[str]:

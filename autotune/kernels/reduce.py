@@ -213,6 +213,8 @@ class _Work:
             return None
         if self.along_rows:
             fewest = _power_under(min(self.length // vec, max(8, THREADS_TO_FILL_A_GPU // self.rows), 256))
+            if self.per_word > 1 and self.length // vec % fewest == fewest // 2 > 0:  # no lane should idle
+                fewest //= 2
             shapes = [(32, max(team, 128), team, 1) for team in KNOBS["TEAM"] if fewest <= team <= 512]
             shapes += [(64, 256, 256, cluster) for cluster in KNOBS["CLUSTER"]]
             shapes += [(96, 256, 256, 16), (96, 512, 512, 16)]

@@ -23,7 +23,7 @@ template <class Tiles>
 DEVICE float apply_score(Sums<Tiles::KEYS>& s, const Workspace& work, const OwnRows<Tiles>& rows, const KeyTile& tile) {
   const Arguments& args = rows.tiles.args;
   const int keys = rows.tiles.keys, last_key = keys % Tiles::KEYS ? keys - 1 : INT32_MAX, own = threadIdx.x % 4 * 2;
-  if (Tiles::HAS_BITS && tile.coverage == Coverage::some) {
+  if (Tiles::TABLE && tile.coverage == Coverage::some) {
     typename Tiles::Bits shown[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) shown[h] = rows.tiles.bits(work, {rows.batch, rows.first_head, rows.first_row + 8 * h}, natural(tile.key) / Tiles::KEYS);

@@ -31,11 +31,12 @@ struct KeyTile {
 
 // The rows of a task are ROWS / HEADS queries of HEADS heads that share their keys: row r is query r / HEADS of head
 // r % HEADS. With TABLE, a first launch finds what the mask's tensors leave of each tile. Else each task looks by itself.
-// A mask that differs by query is slow to read in the order of the registers, so that launch also packs it into bits.
+// A mask is slow to read in the order of the registers, so that launch also packs it into bits.
 template <int ROWS_, int KEYS_, int HEADS_, bool TABLE_>
 struct Tiling : Extents {
   static constexpr int ROWS = ROWS_, KEYS = KEYS_, HEADS = HEADS_;
-  static constexpr bool TABLE = TABLE_ && Problem::MASK_IS_TENSOR, HAS_BITS = TABLE && Problem::MASK_BY_QUERY;
+  static constexpr bool TABLE = TABLE_ && Problem::MASK_IS_TENSOR;
+  static constexpr int BIT_ROWS = Problem::MASK_BY_QUERY || HEADS > 1 ? ROWS : 8;  // a warp packs 8
   const Arguments& args;
 
   HOST_DEVICE explicit Tiling(const Arguments& args) : Extents(Problem::sizes(args)), args(args) {}
@@ -65,10 +66,10 @@ struct Tiling : Extents {
   // A bit for each key of a tile that the row shows.
   static constexpr int WORDS = ceil_div(KEYS, 32);
   using Bits = Pack<uint32_t, WORDS <= 2 ? WORDS : round_up(WORDS, 4)>;
-  HOST_DEVICE int64_t bits_bytes() const { return HAS_BITS ? table_size() * ROWS * sizeof(Bits) : 0; }
+  HOST_DEVICE int64_t bits_bytes() const { return table_size() * BIT_ROWS * sizeof(Bits); }
 
   DEVICE Bits& bits(const Workspace& work, const Task& row, int tile) const {
-    return static_cast<Bits*>(work.bits)[int64_t(table_index(row, tile)) * ROWS + natural(row.row) % ROWS];
+    return static_cast<Bits*>(work.bits)[int64_t(table_index(row, tile)) * BIT_ROWS + natural(row.row) % BIT_ROWS];
   }
 
   // Indices past the end repeat the last.
@@ -124,7 +125,7 @@ struct Tiling : Extents {
 };
 
 template <class Tiles>
-constexpr int CLASSIFYING_WARPS = Tiles::HAS_BITS ? Tiles::ROWS / 8 > 16 ? 16 : Tiles::ROWS / 8 : 1;
+constexpr int CLASSIFYING_WARPS = min_of(Tiles::BIT_ROWS / 8, 16);
 
 // A block a tile of the table, and a warp 8 rows at a time.
 template <class Tiles>
@@ -137,27 +138,23 @@ __global__ void __launch_bounds__(32 * CLASSIFYING_WARPS<Tiles>) classify_tiles(
   const Task task{int(stack / tiles.table_heads()), int(stack % tiles.table_heads()) * Tiles::HEADS, int(line % tiles.table_row_tiles()) * Tiles::ROWS};
   await_earlier_launches();
   Coverage found{};
-  if constexpr (Tiles::HAS_BITS) {
-    for (int first = 8 * warp; first < Tiles::ROWS; first += 8 * WARPS) {
-      Coverage pairs[8 * WORDS];
+  for (int first = 8 * warp; first < Tiles::BIT_ROWS; first += 8 * WARPS) {
+    Coverage pairs[8 * WORDS];
 #pragma unroll
-      for (int i = 0; i < 8 * WORDS; ++i) found = join(found, pairs[i] = tiles.read_pair(task, first + i / WORDS, tile, i % WORDS * 32 + lane));
-      typename Tiles::Bits own{};
+    for (int i = 0; i < 8 * WORDS; ++i) found = join(found, pairs[i] = tiles.read_pair(task, first + i / WORDS, tile, i % WORDS * 32 + lane));
+    typename Tiles::Bits own{};
 #pragma unroll
-      for (int i = 0; i < 8 * WORDS; ++i) {
-        const unsigned shown = lanes_where(pairs[i] == Coverage::all);
-        if (lane == i / WORDS) own[i % WORDS] = shown;
-      }
-      if (lane < 8) tiles.bits(work, {task.batch, task.head, task.row + first + lane}, tile) = own;
+    for (int i = 0; i < 8 * WORDS; ++i) {
+      const unsigned shown = lanes_where(pairs[i] == Coverage::all);
+      if (lane == i / WORDS) own[i % WORDS] = shown;
     }
-  } else {
-    found = tiles.read_tile(task, tile);
+    if (lane < 8) tiles.bits(work, {task.batch, task.head, task.row + first + lane}, tile) = own;
   }
   const unsigned of_warp = or_of_lanes(unsigned(found));
   if (lane == 0) of_warps[warp] = of_warp;
   __syncthreads();
   const Coverage of_block = Coverage(or_of_lanes(of_warps[lane % WARPS]));
-  if (threadIdx.x == 0) work.coverage[blockIdx.x] = of_block == Coverage::some && !Tiles::HAS_BITS ? Coverage::partial : of_block;
+  if (threadIdx.x == 0) work.coverage[blockIdx.x] = of_block;
 }
 
 // Of every `step`-th key tile from `first` on, those that a task cannot skip. A whole warp walks, and looks at 32 at a time.

@@ -168,8 +168,8 @@ static Error run_cluster(int blocks, int used, int64_t shared_bytes) {
 // Every lane offers one value and gets all 32. Two buffers take turns, so one barrier is enough.
 template <class T>
 const T* exchange(const T& value) {
-  static T buffers[2][32];
-  T* lanes = buffers[fibers[current].exchanges++ % 2];
+  static T buffers[MAX_CLUSTER * MAX_THREADS / 32][2][32];  // other warps run while a lane of this one polls
+  T* lanes = buffers[current / 32][fibers[current].exchanges++ % 2];
   lanes[current % 32] = value;
   wait(AT_WARP_BARRIER);
   return lanes;

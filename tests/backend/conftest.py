@@ -31,7 +31,7 @@ def launched(monkeypatch):
     class Counted(native.Launches):
         def __init__(self, libraries, device, launches, **words):
             super().__init__(libraries, device, launches, **words)
-            self.families = [name.rpartition("_")[0] for name, _ in launches]
+            self.families = [name.rpartition("_")[0] for name, *_ in launches]
 
         def __call__(self, *arguments):
             counts.update(["calls", *self.families])

@@ -5,10 +5,13 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 from autotune.codegen.buffers import Lifetime, planned
+from autotune.frontend.live.plan import LiveGraph, copies_little
 from autotune.ir.sizes import Expression, times
+from autotune.runtime.live import native
 
 pytestmark = pytest.mark.usefixtures("plans")
 
@@ -255,6 +258,24 @@ def test_a_replay_launches_nothing_itself_on_any_stream(launched):
             launched.clear()
             assert_same(torch.stack(got + [fast(x) for x in inputs[2:]]), wanted)
         assert not launched
+
+
+def test_a_workspace_lies_in_a_buffer_that_is_idle(device, launched, monkeypatch):
+    """The first layer unfolds its image, while the buffer of the second's result is still idle."""
+    layers = nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 3), nn.AdaptiveAvgPool2d(1)
+    layout = {"dtype": torch.bfloat16, "memory_format": torch.channels_last}
+    model, x = nn.Sequential(*layers).to(device, **layout), torch.randn(1, 3, 18, 18).to(device, **layout)
+    blocks, allocate = [], native.uninitialised
+    monkeypatch.setattr(native, "uninitialised", lambda shape, *rest: blocks.append(shape) or allocate(shape, *rest))
+    assert_same(compiled(model)(x), model(x), 2e-2)
+    assert launched["matmul"] and set(blocks) == {(2 * 32 * 16 * 16 + 12800,)}
+
+
+@pytest.mark.parametrize("rows, is_small", [(8, True), (1 << 20, False)])
+def test_a_replay_may_not_hold_large_copies(rows, is_small):
+    with torch.device("meta"):
+        traced = make_fx(lambda x: [x.exp()], tracing_mode="fake")(torch.empty(rows, 8))
+    assert copies_little(LiveGraph.of("model", traced, torch.device("meta")).graph, ()) == is_small
 
 
 def test_buffers_are_shared_only_by_tensors_that_never_meet():

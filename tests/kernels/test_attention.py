@@ -264,7 +264,7 @@ def test_what_is_not_quite_attention_is_left_to_others(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("keys", ["k.repeat(1, 2, 1, 1)", "F.pad(k, (1, 1)).repeat_interleave(2, 1)[..., 1:-1]"])
 def test_an_operand_that_has_no_aligned_strides_is_copied_first(device, keys):
-    export = Export(attention(f"{SDPA}(q, {keys}, v.repeat_interleave(2, 1))", inputs=GROUPED), device)
+    export = Export(attention(f"(q @ {keys}.mT / 4).softmax(-1) @ v.repeat_interleave(2, 1)", inputs=GROUPED), device)
     assert export.plan.tuned.stages[-1].template == "attention"
     export.agrees()
 

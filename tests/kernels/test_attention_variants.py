@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.helpers.harness import Export, problem_of
+from autotune.kernels.families import launches_of
+from tests.helpers.harness import Export, nearest, problem_of
 
 SDPA = "F.scaled_dot_product_attention"
 TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1.5e-2}
@@ -99,6 +100,14 @@ def test_tiles_that_a_tensor_hides_are_not_read(knobs, device):
     assert not wanted[0, 0, 1].any()
     k[:, :, 32:64] = v[:, :, 32:64] = torch.nan
     check(export, q, k, v, mask.to(like), wanted=wanted)
+
+
+@pytest.mark.parametrize("knobs", [WGMMA, MMA], ids=["wgmma", "mma"])
+def test_a_padding_mask_over_many_keys_is_packed_into_bits(knobs, device):
+    mask = "(torch.arange(1100) < torch.tensor([[77], [45]]))[:, None, None]"
+    problem = attention(f"{SDPA}(q, k, v, mask.bool())", "bfloat16", (2, 1, 70, 16), (2, 1, 1100, 16), mask=mask)
+    check(export := export_of(problem, device, knobs))
+    assert launches_of(export.plan.tuned.stages[0], nearest(export.plan.tuned.stages[0], knobs)) == 2
 
 
 @SKIPPING

@@ -1,5 +1,6 @@
 """A live graph's plan."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -11,12 +12,15 @@ from autotune.frontend.precision import convolutions_use_tf32
 from autotune.fusion.cover import Cover, cover
 from autotune.fusion.space import Target
 from autotune.ir.fakes import storage_of
-from autotune.ir.graph import Graph
+from autotune.ir.graph import Graph, Value, values_in
 from autotune.ir.normalise import graph_of
+from autotune.ir.pointwise import element_bytes
+from autotune.ir.sizes import times
 from autotune.ir.strides import is_contiguous, memory_order
 from autotune.kernels.families import families
 
 TF32_CONVOLUTIONS = "torch.backends.cudnn.conv.fp32_precision == 'tf32'"
+FEW_BYTES, SMALL_SHARE = 16 << 20, 0.04
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class LiveGraph:
         on_host = frozenset(name for name, fake in tensors.items() if fake.device != device)
         shows_sizes = graph.sizes.keys() <= inputs.keys()
         can_replay = device.type == "cuda" and are_apart and shows_sizes and not (on_host or graph.is_random)
+        can_replay &= copies_little(graph, static)
         may_use_tf32 = any(op.name.startswith("conv") and op.result.dtype == "float32" for op in graph.as_traced.ops)
         flags = (f"({TF32_CONVOLUTIONS}) is {convolutions_use_tf32()}",) * (may_use_tf32 and device.type == "cuda")
         shown = (
@@ -70,6 +75,17 @@ class LivePlan(Covered):
     @classmethod
     def of(cls, live: LiveGraph, target: Target) -> "LivePlan":
         return cls(live, cover(live.graph, families(), target))
+
+
+def copies_little(graph: Graph, static: Collection[str]) -> bool:
+    """Whether the inputs and results, of which a replay holds copies, are small beside all else that a call holds."""
+
+    def total(values: Iterable[Value]) -> int:
+        return sum(graph.largest(times(element_bytes(each.dtype), *each.shape)) for each in values if each.dtype)
+
+    inputs = list(values_in(graph.inputs))
+    copied = total([*(each for each in inputs if each.name not in static), *values_in(graph.outputs)])
+    return copied <= max(FEW_BYTES, SMALL_SHARE * total(inputs))
 
 
 def _name(placeholder: fx.Node, position: int) -> str:

@@ -13,7 +13,11 @@ Knobs = Mapping[str, Any]
 WIDEST_HEAD = 256  # whose sums fit in registers
 LONGEST_RUN = 2048  # keys over which the tensor cores' drift stays well under float32's tolerance
 FEW_ROWS = 64  # queries times the heads of a group, up to which an attention is decoding
-FEW_QUERIES, FEW_KEYS = 4, 1024  # up to which a task reads the mask's tensors itself, and spares a launch
+FEW_QUERIES, FEW_KEYS, FEW_PAIRS = (
+    4,
+    1024,
+    1 << 23,
+)  # up to which a task reads the mask's tensors itself, and spares a launch
 BARRIER_BYTES = 1024  # of each ring, as it is padded
 L2_SHARE = 16 << 20  # of K and V that stays in an H100's L2. Only the defaults assume it.
 KEYS = (32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
@@ -252,7 +256,8 @@ def _has_long_sums(shape: Shape) -> bool:
 
 def _has_table(shape: Shape, knobs: Knobs) -> bool:
     is_one_row = shape.queries <= FEW_QUERIES or not shape.mask_by_query
-    return shape.mask == "tensor" and not (is_one_row and (knobs["VARIANT"] == "decode" or shape.keys <= FEW_KEYS))
+    is_short = shape.keys <= FEW_KEYS and shape.batches * shape.heads * shape.queries * shape.keys <= FEW_PAIRS
+    return shape.mask == "tensor" and not (is_one_row and (knobs["VARIANT"] == "decode" or is_short))
 
 
 def _query_stages(knobs: Knobs) -> int:

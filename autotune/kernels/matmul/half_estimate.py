@@ -1,4 +1,7 @@
-"""The tilings of a product in half precision, and an estimate of their times, from which the defaults follow."""
+"""The tilings of a product in half precision, and an estimate of their times, from which the defaults follow.
+
+Its constants are fitted to timings on an H100, of the layers of benchmarks/workloads.py and of some other shapes.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,9 +11,8 @@ from autotune.fusion.stage import Stage
 from autotune.kernels.matmul.float_knobs import ROW_BYTES
 
 TILE_K = 64
-# Bytes a cycle on an H100.
-INTO_AN_SM, FROM_L2, FROM_MEMORY = 60, 4400, 1600
-LAUNCH_CYCLES = 3500
+INTO_AN_SM, FROM_L2, FROM_MEMORY = 85, 10_000, 1400  # bytes a cycle
+TRIP_TO_L2, CLUSTER_START, EARLY_START, SECOND_LAUNCH = 1300, 800, 470, 2500  # cycles
 
 
 class Tiling(NamedTuple):
@@ -44,15 +46,20 @@ class Workload:
         left, products, largest, taps = (stage.parameters[name] for name in ("left", "products", "largest", "taps"))
         self.batches: int = largest["batches"]
         self.rows: int = largest["rows"]
+        self.products = products
         self.columns: list[int] = [each.right.largest_rows for each in products]
         self.k_tiles: int = taps * ceil_div(largest["depth"], TILE_K)
         self.is_gathered = bool(stage.parameters["window"])
         self.outputs = self.batches * self.rows * sum(self.columns)
-        # Of an element's epilogue.
-        self.instructions: int = max(3 + sum(map(_instructions, each.sweep.lines)) for each in products)
+        # Of an element's epilogue, with its share of a pack's addresses.
+        self.instructions: int = max(
+            64 // each.vec - 5 + sum(map(_instructions, each.sweep.lines)) for each in products
+        )
         lines = left.largest_rows * self.batches**left.is_batched
         lines += sum(each.right.largest_rows * (self.batches * taps) ** each.right.is_batched for each in products)
         streams = 1 + max(len(each.element_loads) for each in products)
+        # Of an element's operands, which a thread shares among the packs of one step.
+        self.fetching = max(8 * len(each.column_loads) + 23 * len(each.element_loads) for each in products)
         self.bytes: int = 2 * (lines * largest["depth"] + streams * self.outputs)
 
     def tiles(self, tiling: Tiling) -> int:
@@ -71,22 +78,34 @@ class Workload:
             and (tiling.split == 1 or tiling.split <= min(self.k_tiles, 8 * SMS / self.tiles(tiling)))
         )
 
-    def cycles(self, tiling: Tiling) -> float:
-        """A tile waits for the tensor cores, for L2 or for its epilogue, and the whole for the tiles or for memory."""
-        rows, columns, (down, across) = tiling.rows, tiling.columns, tiling.cluster_shape
+    def cycles(self, tiling: Tiling, stages: int, panels: int, packs: int) -> float:
+        """A k-tile waits for the tensor cores or its copies, a tile for those or its epilogue, and all for memory."""
+        rows, columns, (down, across) = min(tiling.rows, self.rows), tiling.columns, tiling.cluster_shape
         tiles = self.tiles(tiling) * tiling.split
-        copied = (min(rows, self.rows) + columns) * ROW_BYTES / INTO_AN_SM
-        fetched = (min(rows, self.rows) / across + columns / down) * ROW_BYTES * min(tiles, SMS) / FROM_L2
-        k_tile = max(rows * max(columns, 64 + columns / 2) / 32, copied, fetched) + 20 * (3 - tiling.warpgroups)
-        products = k_tile * ceil_div(self.k_tiles, tiling.split) + 300 + tiling.m_tiles * columns
-        share = min(rows, self.rows) * columns / 128
-        epilogue = share * (self.instructions * (0.4 + 4.8 / tiling.finishers) if tiling.split == 1 else 16)
-        all_tiles = (
-            max(products, epilogue) * ceil_div(tiles, SMS) + min(products, epilogue) + 500 * (tiling.cluster - 1)
+        waves = ceil_div(tiles, SMS)
+        side_by_side = min(tiling.blocks, waves)
+        k_tile = _slowest(
+            tiling.rows * max(columns, 48 + columns / 2) / 32,
+            (rows * (1 + 0.3 * self.is_gathered) + columns) * ROW_BYTES / INTO_AN_SM,
+            (rows / across + columns / down) * ROW_BYTES * min(tiles, SMS) / FROM_L2,
+            TRIP_TO_L2 / (stages - 1) / side_by_side,
         )
-        all_tiles -= 1000 * (tiling.blocks > 1 and tiles <= SMS) - 0.05 * all_tiles * (tiling.blocks > 1)
-        adding = (LAUNCH_CYCLES + 4 * tiling.split * self.outputs / FROM_MEMORY) * (tiling.split > 1)
-        return max(all_tiles, self.bytes / FROM_MEMORY) + all_tiles / 10 + adding
+        k_tile *= 1 + 0.025 * (across > 1) + 0.18 * (self.is_gathered and tiling.cluster > 1)
+        products = k_tile * ceil_div(self.k_tiles, tiling.split) + 500 + 5 * tiling.m_tiles * columns
+        if tiling.split == 1:
+            an_element = (self.instructions + self.fetching / packs) * (0.3 + 6.7 / tiling.finishers / side_by_side)
+            epilogue, adding = an_element * rows * columns / 128, 0.0
+            products += 0.35 * epilogue * max(0, 1 - 64 * panels / columns)  # the rest waits for a free panel
+        else:
+            epilogue, adding = rows * columns / 30, SECOND_LAUNCH + 5.3 * tiling.split * self.outputs / FROM_MEMORY
+        starting = CLUSTER_START * (tiling.cluster - 1) - EARLY_START * (tiling.blocks > waves)
+        all_tiles = starting + products + _slowest(products, epilogue) * (waves - 1) + epilogue
+        return _slowest(all_tiles, self.bytes / FROM_MEMORY) + adding
+
+
+def _slowest(*times: float) -> float:
+    """A little over the longest, as work never overlaps perfectly."""
+    return float(sum(each**4 for each in times) ** 0.25)
 
 
 def _instructions(line: str) -> int:

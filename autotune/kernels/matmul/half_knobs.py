@@ -63,13 +63,22 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     return {"CLUSTER": 1, "MULTICAST": "right", **config, "registers": registers, "packs": packs}
 
 
-def ranked(engine: str, work: Workload, dtype: str, target: Target) -> Iterator[Config]:
-    """A configuration for each tiling, by its estimated time."""
+def ranked(engine: str, work: Workload, dtype: str, target: Target) -> list[Config]:
+    """The likely configurations of each tiling, by their estimated time."""
     knobs = _tiling_knobs(engine)
-    for tiling in sorted(filter(work.suits, (Tiling(*each) for each in product(*knobs.values()))), key=work.cycles):
-        config: dict[str, Any] = {"VARIANT": engine, "ARITHMETIC": dtype} | dict(zip(knobs, tiling, strict=False))
-        if _fits(work, target, config := config | _buffers(tiling, work, target)):
-            yield config
+    configs = (
+        {"VARIANT": engine, "ARITHMETIC": dtype} | dict(zip(knobs, tiling, strict=False)) | buffers
+        for tiling in filter(work.suits, (Tiling(*each) for each in product(*knobs.values())))
+        for buffers in _buffers(tiling, work, target)
+    )
+    return sorted(filter(partial(_fits, work, target), configs), key=partial(_cycles, work))
+
+
+def _cycles(work: Workload, knobs: Mapping[str, Any]) -> float:
+    registers = Registers.of(knobs)
+    assert registers
+    packs = min(_packs(each, registers.finishing) for each in work.products)
+    return work.cycles(Tiling.of(knobs), knobs["STAGES"], knobs["PANELS"], packs)
 
 
 def _variant(engine: str, work: Workload, dtype: str, target: Target) -> Variant:
@@ -94,14 +103,13 @@ def _fits(work: Workload, target: Target, knobs: Mapping[str, Any]) -> bool:
     return work.suits(tiling) and not has_idle_knobs and bool(Registers.of(knobs)) and launches_on(knobs, target)
 
 
-def _buffers(tiling: Tiling, work: Workload, target: Target) -> dict[str, int]:
-    """A tile's panels if they leave three stages, and all other room to the ring."""
+def _buffers(tiling: Tiling, work: Workload, target: Target) -> Iterator[dict[str, int]]:
+    """Panels for a whole tile or for a part of it, and all other room to the ring."""
     room, k_tile = _lines_of_a_block(tiling, target), tiling.rows + tiling.columns
-    wanted = max(2, tiling.columns // 64) if work.k_tiles < 32 else 2
-    panels = at_most(min(wanted, (room - 3 * k_tile) / tiling.rows), PANELS) * (tiling.split == 1)
-    stages = at_most((room - panels * tiling.rows) / k_tile, STAGES)
     tiles_in_l2 = L2_BYTES / 3 / (tiling.columns * work.k_tiles * ROW_BYTES)
-    return {"STAGES": stages, "PANELS": max(panels, 1), "GROUP": at_most(max(8, tiles_in_l2), GROUPS)}
+    for panels in dict.fromkeys((max(2, tiling.columns // 64), 2, 1)) if tiling.split == 1 else (0,):
+        stages = at_most((room - panels * tiling.rows) / k_tile, STAGES)
+        yield {"STAGES": stages, "PANELS": max(panels, 1), "GROUP": at_most(max(8, tiles_in_l2), GROUPS)}
 
 
 def _lines_of_a_block(tiling: Tiling, target: Target) -> int:

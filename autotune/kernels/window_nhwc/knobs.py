@@ -176,7 +176,7 @@ def _sliding(layer: Layer, target: Target) -> list[Variant]:
 
     knobs = [Knob("VARIANT", ("sliding",), "sliding"), *map(Knob, shortlist[0].knobs, offered, shortlist[0])]
     if layer.has_norm:
-        knobs += [Knob("TEAM", teams, at_most(layer.channels / 12, teams)), Knob("BATCH", BATCHES, 2)]
+        knobs += [Knob("TEAM", teams, at_most(layer.channels / 12, teams)), Knob("BATCH", BATCHES, 1)]
     return [Variant(tuple(knobs), allows, runners_up=tuple(strip.knobs for strip in shortlist[1:3]))]
 
 

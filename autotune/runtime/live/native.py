@@ -20,7 +20,8 @@ constexpr Word ALIGNMENT = 512;
 
 // `words` are the table's address, pointers and sizes, the bytes of each buffer, and the block. The table has the
 // counts of those words, of the buffers and of the launches. Then, for each launch: its `run`, its `workspace_bytes`
-// or 0, and the count of its arguments, with each one's position in `words`.
+// or 0, the position in `words` of a buffer that is idle meanwhile or 0, and the count of its arguments, with each
+// one's position. A launch's workspace is that buffer if it fits, and else the rest of the block.
 template <class Visit>
 static Word each_launch(const Word* words, Word block, Visit visit) {
   const Word* table = (const Word*)words[0];
@@ -31,28 +32,27 @@ static Word each_launch(const Word* words, Word block, Visit visit) {
     values[i] = block, block += (words[i] + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
   for (Word launch = 0; launch < launches; ++launch) {
     const Entry run = (Entry)*table++, workspace_bytes = (Entry)*table++;
-    const Word fields = *table++;
+    const Word idle = *table++, fields = *table++;
     Word arguments[fields + 1];
     for (Word i = 0; i < fields; ++i) arguments[i] = values[*table++];
-    arguments[fields] = block;  // all launches have the rest as their workspace
-    if (const Word error = visit(run, workspace_bytes, arguments, block)) return error;
+    arguments[fields] = block;
+    const Word bytes = workspace_bytes ? workspace_bytes(arguments, 0) : 0;
+    const bool fits = idle && bytes <= words[idle];
+    if (fits) arguments[fields] = values[idle];
+    if (const Word error = visit(run, arguments, block + (fits ? 0 : bytes))) return error;
   }
   return 0;
 }
 
 extern "C" __attribute__((visibility("default"))) Word workspace_bytes(const Word* words, Word) {
   Word end = 0;
-  each_launch(words, ALIGNMENT, [&](Entry, Entry bytes, const Word* arguments, Word workspace) {
-    const Word needed = workspace + (bytes ? bytes(arguments, 0) : 0);
-    if (needed > end) end = needed;
-    return 0;
-  });
+  each_launch(words, ALIGNMENT, [&](Entry, const Word*, Word needed) { return end = needed > end ? needed : end, 0; });
   return end - ALIGNMENT;
 }
 
 extern "C" __attribute__((visibility("default"))) Word run(const Word* words, Word stream) {
   const Word block = words[*(const Word*)words[0]];
-  const auto launch = [&](Entry entry, Entry, const Word* arguments, Word) { return entry(arguments, stream); };
+  const auto launch = [&](Entry entry, const Word* arguments, Word) { return entry(arguments, stream); };
   return each_launch(words, block, launch);
 }
 """
@@ -66,16 +66,17 @@ class Launches:
         self,
         libraries: Mapping[str, ctypes.PyDLL],
         device: torch.device,
-        launches: Sequence[tuple[str, Sequence[int]]],
+        launches: Sequence[tuple[str, int, Sequence[int]]],
         *,
         words: int,
         buffers: int,
     ) -> None:
-        """Each launch is a stage's name, and the positions of its arguments among a call's `words`, from 1."""
+        """A launch is a stage's name, and where an idle buffer and its arguments are among the `words`, from 1."""
         table = [1 + words, buffers, len(launches)]
-        for name, positions in launches:
+        for name, idle, positions in launches:
             entries = (getattr(libraries[name], entry, None) for entry in ("run", "workspace_bytes"))
-            table += [*(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in entries), len(positions), *positions]  # type: ignore[arg-type]
+            table += [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in entries]  # type: ignore[arg-type]
+            table += [idle, len(positions), *positions]
         self._table, self._device = array.array("q", table), device
         self._address, launcher = self._table.buffer_info()[0], libraries[LAUNCHER_NAME]
         launcher.python_entry.restype = ctypes.py_object

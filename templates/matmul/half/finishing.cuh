@@ -104,14 +104,3 @@ DEVICE void finish(Panels& panels, Cursor<PANELS>& cursor, const Arguments& args
     else finish_in_packs<Product, 1>(panels, cursor, args, tile);
   });
 }
-
-// The finishers' own loads keep too few bytes in flight for memory's latency, so an operand such as a residual is
-// brought into L2 a tile ahead.
-DEVICE void prefetch_operands(const Arguments& args, const Tile& tile) {
-  with_product(tile.product, [&](auto product) {
-    for (unsigned line = threadIdx.x - COMPUTING; line < TILE_M * TILE_N / PANEL; line += FINISHING) {
-      const int m = tile.row + line / (TILE_N / PANEL), n = tile.column + line % (TILE_N / PANEL) * PANEL;
-      if (m < Sizes(args).rows && n < product.columns(args)) decltype(product)::OfElement::prefetch(args, tile.batch, m, n);
-    }
-  });
-}
