@@ -110,10 +110,11 @@ def start_again_and_time(model, inputs, options, turns):
     row = {"second_start_s": first_call_seconds(models["ours"], inputs)}
     row["new_builds"] = len(list(Path(os.environ["AUTOTUNE_CACHE"]).glob("*.so"))) - len(built)
     row["peak_mb"] = peak_megabytes(models["ours"], inputs)  # with the call that records a CUDA graph
+    turns.meet()  # or Inductor's compilers would slow the others' starts
     models |= {"compile": torch.compile(model), "reduce-overhead": torch.compile(model, mode="reduce-overhead")}
     for each in [*models.values()] * 3:
         each(**inputs)
-    turns.wait_for_compilers()
+    turns.meet()
     with turns.alone:
         calls = {name: lambda each=each: each(**inputs) for name, each in models.items()}
         row["ms"] = {name: milliseconds(call) for name, call in calls.items()}
@@ -139,15 +140,15 @@ def beside_max_autotune(model, inputs, options, turns):
 class Turns:
     def __init__(self, context, count):
         self.alone, self.tuned, self.timed = context.Lock(), context.Event(), context.Event()
-        self._loaded, self._compiled = context.Barrier(3 * count), context.Barrier(count)
-        self.has_compiled = False
+        self._loaded, self._meeting = context.Barrier(3 * count), context.Barrier(count)
+        self.meetings_left = 2
 
     def wait_for_all(self):
         self._loaded.wait()
 
-    def wait_for_compilers(self):
-        self.has_compiled = True
-        self._compiled.wait()
+    def meet(self):
+        self.meetings_left -= 1
+        self._meeting.wait()
 
 
 def work(role, name, options, cache, turns, rows):
@@ -163,8 +164,8 @@ def work(role, name, options, cache, turns, rows):
         rows.put((name, row | role(model, inputs, options, turns)))
     except BaseException as error:
         rows.put((name, {f"{role.__name__}_failed": repr(error)[:300]}))
-        if role is start_again_and_time and not turns.has_compiled:
-            turns.wait_for_compilers()
+        while role is start_again_and_time and turns.meetings_left:
+            turns.meet()
         raise
 
 

@@ -106,7 +106,7 @@ def test_without_tma_a_convolution_is_left_to_its_own_family():
         ("(4096, 4096), (4096, 4096)", Target(), {"VARIANT": "wgmma", "TILE_N": 256, "CLUSTER": 2}),
         ("(4096, 4096), (4096, 4096)", Target(shared_bytes=99 << 10, capability=86), {"VARIANT": "mma"}),
         ("(32, 4096), (4096, 14337)", Target(), {"WARPGROUPS": 1, "M_TILES": 1}),
-        ("(256, 524288), (524288, 256)", Target(), {"SPLIT": 32}),
+        ("(256, 524288), (524288, 256)", Target(), {"SPLIT": 16}),
     ],
 )
 def test_the_defaults_follow_the_shape_and_the_machine(shapes, target, expected):
