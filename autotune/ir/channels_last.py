@@ -6,6 +6,7 @@ which a loop reads through for nothing.
 
 import functools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -49,6 +50,15 @@ def choose_channels_last(graph: fx.Graph) -> None:
                 node.replace_input_with(image, copy(image, torch.contiguous_format))
 
 
+def groups_fill_packs(weight_shape: Sequence[Any], groups: Any) -> bool:
+    """Whether a grouped convolution has its channels in packs of 8: whole packs a group, or whole groups a pack."""
+    columns, channels = weight_shape[:2]
+    if not all(isinstance(size, int) for size in (columns, channels, groups)) or groups == 1 or not columns * channels:
+        return False
+    is_narrow = channels in (2, 4) and columns == groups * channels
+    return bool(columns % 8 == 0 if is_narrow else channels % 8 == 0 and columns // groups % 8 == 0)
+
+
 def _is_image(node: fx.Node) -> bool:
     fake = node.meta.get("val")
     return isinstance(fake, torch.Tensor) and fake.dim() == 4 and fake.layout == torch.strided
@@ -64,7 +74,8 @@ def _starts(node: Any) -> bool:
 
 def _follows(node: Any) -> bool:
     given = arguments_of(node)
-    if node.target is aten.conv2d.default and given["groups"] != 1 and shape_of(given["weight"])[1] != "1":
+    is_grouped = node.target is aten.conv2d.default and given["groups"] != 1 and shape_of(given["weight"])[1] != "1"
+    if is_grouped and not groups_fill_packs(given["weight"].meta["val"].shape, given["groups"]):
         return False
     takes_either = torch.Tag.pointwise in getattr(node.target, "tags", ()) or _KEEPS_LAYOUT.fullmatch(name_of(node))
     is_plain = "memory_format" not in node.kwargs and not (can_draw(node) or given.get("training"))

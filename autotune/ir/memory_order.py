@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from autotune.ir.channels_last import groups_fill_packs
 from autotune.ir.fakes import aten
 from autotune.ir.loops.lowering import RULES
 from autotune.ir.nodes import (
@@ -84,6 +85,12 @@ class _Builder:
         view.meta["permuted_back_from"] = list(order)
         return view
 
+    def contiguous(self, source: fx.Node) -> fx.Node:
+        if is_contiguous(fake := source.meta["val"]):
+            return source
+        layout = {"memory_format": torch.contiguous_format}
+        return self.call(aten.clone.default, (source,), fake.clone(**layout), layout)
+
     def _size(self, size: Any) -> Any:
         return self.call(int, (), size) if isinstance(size, torch.SymInt) else size
 
@@ -101,8 +108,10 @@ def is_pointwise(node: Any) -> bool:
 
 
 def _convolves_one_pixel(node: Any) -> bool:
-    """As squeeze-and-excitation does. One pixel is in either layout, and channels_last makes it a linear layer."""
-    return node.target is aten.conv2d.default and shape_of(node)[2:] == shape_of(node.args[0])[2:] == ["1", "1"]
+    """As squeeze-and-excitation does, or a classifier. A result of one pixel is in either layout."""
+    is_one = node.target is aten.conv2d.default and shape_of(node)[2:] == ["1", "1"]
+    x = node.args[0] if is_one else None
+    return bool(x and (shape_of(x)[2:] == ["1", "1"] or memory_order(x.meta["val"]) == channels_last(node)))
 
 
 def _cancel_permutations(node: Any) -> None:
@@ -184,12 +193,16 @@ def _batch_norm(build: _Builder, node: Any, order: Order) -> fx.Node | None:
 def _convolution(build: _Builder, node: Any, order: Order) -> fx.Node | None:
     """With the channels innermost, it is a matrix product. In float32 the two would round differently."""
     x, weight, bias, stride, padding, dilation, groups = arguments_of(node).values()
-    if groups != 1 or list(order) != [0, 2, 3, 1] or node.meta["val"].element_size() > 2:
+    is_grouped = groups_fill_packs(weight.meta["val"].shape, groups)
+    if not (groups == 1 or is_grouped) or list(order) != [0, 2, 3, 1] or node.meta["val"].element_size() > 2:
         return None
-    if list(weight.meta["val"].shape[2:]) == [1, 1] and not any(padding) and set(stride) == {1}:
+    if groups == 1 and list(weight.meta["val"].shape[2:]) == [1, 1] and not any(padding) and set(stride) == {1}:
         operands = build.permuted(x, order), build.view(aten.flatten.using_ints, weight, 1), bias
         return build.call(aten.linear.default, operands, node.meta["val"].permute(order))
-    x, weight = (build.permuted_back(build.permuted(each, order), order) for each in (x, weight))
+    x, weight = (build.permuted(each, order) for each in (x, weight))
+    if is_grouped:  # its kernel reads through no view
+        x, weight = map(build.contiguous, (x, weight))
+    x, weight = (build.permuted_back(each, order) for each in (x, weight))
     arguments = x, weight, bias, stride, padding, dilation, groups
     return build.permuted(build.call(node.target, arguments, node.meta["val"]), order)
 

@@ -14,6 +14,7 @@ from autotune.runtime import CUDA_FLAGS
 from tests.helpers.harness import PROBLEMS, candidates_of, plan_of, problem_of
 from tests.helpers.operations import every_operation
 from tests.kernels.test_attention_variants import CASES as ATTENTIONS
+from tests.kernels.test_grouped import RESNEXT
 from tests.kernels.test_window_nhwc import CONVNEXT, nhwc_problem
 
 pytestmark = pytest.mark.slow
@@ -121,6 +122,7 @@ VARIANTS = {
     "window-direct": (problem_of("F.adaptive_max_pool2d(x.relu(), 3)", "torch.rand(2, 8, 100, 100)"), {"TEAM": 128}),
     "window_nhwc-sliding": (replace(CONVNEXT, dtype="bfloat16"), {"VARIANT": "sliding"}),
     "window_nhwc-direct": (nhwc_problem("AvgPool2d(9)", "2, 30, 30, 8", "x.relu()"), {"VARIANT": "direct", "TEAM": 4}),
+    "grouped": (RESNEXT, {}),
     "topk": (replace(problem_of("tuple(x.topk(8))", "torch.rand(64, 256)"), dtype="bfloat16"), {}),
     "scan-integers": (problem_of("(x > 0).cumsum(1)", "torch.rand(3, 2048)"), {}),
     "pointwise-resizing": (problem_of("F.interpolate(x, (9, 7), mode='bilinear')", "torch.rand(2, 3, 4, 5)"), {}),
