@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from autotune.backend.segment import Segment
 from autotune.backend.settings import budget_of
 from autotune.errors import InputError
+from autotune.frontend.live.attention import hide_unfused_attention, restore_attention
 from autotune.frontend.live.frozen import with_weights_folded
 from autotune.frontend.live.inputs import mark_inputs, model_name, unite_equal_sizes
 from autotune.frontend.live.resizing import resizing_kept_whole
@@ -32,6 +33,7 @@ def compile_graph(
     whole = functools.partial(with_segments, compile_segment=compile_segment)
 
     def forward(lowered: fx.GraphModule, fakes: Sequence[Any]) -> Any:
+        restore_attention(lowered)
         mark_inputs(lowered, names)
         with unset_fake_temporarily():  # the graph's constants are real
             return make_boxed_func(with_weights_folded(lowered, whole) if budget.settings.frozen else whole(lowered))
@@ -40,5 +42,7 @@ def compile_graph(
     compiler = aot_autograd(fw_compiler=forward, bw_compiler=boxed_nop, keep_inference_input_mutations=True)
     # A backward's sizes could not stay symbols.
     needs_backward = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in examples)
+    if not needs_backward:
+        hide_unfused_attention(module)
     with contextlib.nullcontext() if needs_backward else resizing_kept_whole():
         return compiler(module, examples)

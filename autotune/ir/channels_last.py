@@ -14,10 +14,25 @@ from torch import fx
 
 from autotune.ir.fakes import aten
 from autotune.ir.nodes import arguments_of, can_draw, name_of, origin_of, owners_in, shape_of, written_in
+from autotune.ir.recorder import rewrite
 from autotune.ir.strides import depends_on_strides, is_contiguous
 
 _KEEPS_LAYOUT = re.compile(r"conv2d|batch_norm|(max|avg)_pool2d|cat|constant_pad_nd|hardswish|leaky_relu")
 LAST = torch.channels_last
+
+
+def convolve_lines_as_images(graph: fx.Graph) -> None:
+    """A dense convolution in one dimension is one of an image with a single line."""
+
+    def as_image(given: dict[str, Any]) -> Any:
+        x, weight, bias, stride, padding, dilation, _ = given.values()
+        settings = [1, *stride], [0, *padding], [1, *dilation]
+        return aten.conv2d(x.contiguous().unsqueeze(2), weight.contiguous().unsqueeze(2), bias, *settings).squeeze(2)
+
+    for node in graph.find_nodes(op="call_function", target=aten.conv1d.default):
+        fake = node.meta["val"]
+        if fake.element_size() == 2 and fake.dim() == 3 and is_contiguous(fake) and arguments_of(node)["groups"] == 1:
+            rewrite(node, as_image)
 
 
 def choose_channels_last(graph: fx.Graph) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from autotune.ir.by_row import split_losses
-from autotune.ir.channels_last import choose_channels_last
+from autotune.ir.channels_last import choose_channels_last, convolve_lines_as_images
 from autotune.ir.channels_last_norms import keep_channels_last
 from autotune.ir.contractions import split_contractions
 from autotune.ir.fakes import aten
@@ -15,10 +15,11 @@ from autotune.ir.memory_order import into_memory_order
 from autotune.ir.nodes import are_alike, arguments_of, can_draw, is_view, name_of, owners_in, shape_of, written_in
 from autotune.ir.reader import Reader
 from autotune.ir.recognise import recognise_operators
-from autotune.ir.sharing import gather_siblings, merge_repeats
+from autotune.ir.sharing import gather_siblings, merge_repeats, split_gated_layers
 from autotune.ir.small_sizes import with_small_sizes_refused
 from autotune.ir.strides import depends_on_strides, is_contiguous, mark_strided, showing_strides
 from autotune.ir.transformer_layers import write_out_encoder_layers
+from autotune.ir.transposes import lay_out_biases, transpose_products, untranspose_residuals
 from autotune.ir.writes import count_last, functionalise, mark_hidden_writes, write_in_place
 
 _CONSTANTS = ("lift_fresh_copy", "zeros", "zeros_like", "new_zeros")
@@ -165,8 +166,13 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     drop_empty_pieces,
     stack_filled_rows,
     split_contractions,
+    split_gated_layers,
+    convolve_lines_as_images,
     choose_channels_last,
     keep_channels_last,
+    untranspose_residuals,
+    transpose_products,
+    lay_out_biases,
     into_memory_order,
     drop_unused,
     merge_repeats,
@@ -178,8 +184,13 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
 # They rely on the traced strides, or on inputs that share no memory, which only torch.compile guards.
 LIVE_ONLY = (
     drop_idle_copies,
+    split_gated_layers,
+    convolve_lines_as_images,
     choose_channels_last,
     keep_channels_last,
+    untranspose_residuals,
+    transpose_products,
+    lay_out_biases,
     into_memory_order,
     merge_repeats,
     count_last,

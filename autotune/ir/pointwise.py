@@ -161,6 +161,7 @@ _INTEGER_RULES: dict[str, _Rule] = {
     **dict.fromkeys(["clamp", "clamp_min", "clamp_max"], partial(_clamp, larger="larger", smaller="smaller")),
     **dict.fromkeys(["max", "maximum"], "larger({self}, {other})"),
     **dict.fromkeys(["min", "minimum"], "smaller({self}, {other})"),
+    **dict.fromkeys(["sign", "sgn"], "({self} > 0) - ({self} < 0)"),
     "abs": "larger({self}, -{self})",
     "floor_divide": "floored_quotient({self}, {other})",
     "div": lambda arguments: "floored_quotient({self}, {other})" if arguments["rounding_mode"] == "floor" else None,

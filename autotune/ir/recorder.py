@@ -168,6 +168,17 @@ def rewrite(node: fx.Node, function: Callable[[dict[str, Any]], Any]) -> fx.Node
     return last
 
 
+def insert(source: fx.Node, function: Callable[[Any], Any]) -> fx.Node:
+    """Adds what the function does with the node's result right after it, and returns the last of that."""
+    recorder, place = Recorder(source.graph, Fakes(source.meta["val"].fake_mode)), source.next
+    recorder.origin = origin_of(source)
+    while place.op == "placeholder":
+        place = place.next
+    with source.graph.inserting_before(place), recorder.recording():
+        result = function(recorder.tensors(source))
+    return recorder.nodes(result)  # type: ignore[no-any-return]
+
+
 @contextlib.contextmanager
 def _with_cuda_devices() -> Iterator[None]:
     """Indexing first switches to its tensor's device, and a build without CUDA has no code that switches to a GPU.

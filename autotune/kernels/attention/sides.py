@@ -39,6 +39,9 @@ def _behind(pattern: Pattern, around: Neighbourhood, names: set[str] | None) -> 
     def pays(op: Op) -> bool:
         if names is None or not around.can_join(op, pattern.ops[-1]):
             return False
+        is_by_key = op.name in COPIES and op.result.shape[-2:] == (pattern.queries, pattern.keys)
+        if is_by_key and around.graph.is_live and op.operands[0].strides[-1:] not in ((0,), (1,)):
+            return False  # the copy puts a row's keys side by side
         is_no_more_work = times(*op.result.shape) == scores and around.has_one_user(op.result)
         return (op.name in _CHEAP or is_no_more_work) if expression(op) else op.name in names
 

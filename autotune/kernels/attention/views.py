@@ -94,7 +94,8 @@ def _chain_behind(value: Value, last: Op, around: Neighbourhood, *, may_scale: b
     """The operations that only move or scale the value's elements, the nearest first."""
     chain: list[Op] = []
     while len(chain) < MAX_VIEWS and (op := around.producer(value)):
-        can_skip = op.name in _MOVES or (may_scale and _scale_of(op) is not None)
+        is_scale = may_scale and (scale := _scale_of(op)) and (around.graph.is_live or not _rounds(op, scale))
+        can_skip = op.name in _MOVES or is_scale
         if not (around.is_transparent(op) or (can_skip and around.can_join(op, last))):
             break
         chain.append(op)
@@ -103,13 +104,18 @@ def _chain_behind(value: Value, last: Op, around: Neighbourhood, *, may_scale: b
 
 
 def _scale_of(op: Op) -> float | None:
-    """The number by which it multiplies. In half precision only a power of two leaves PyTorch nothing to round."""
+    """The number by which it multiplies."""
     number = op.arguments.get("other") if op.name in ("mul", "div") and expression(op) else None
     if not isinstance(number, int | float) or not 1e-6 < number < 1e6 or op.arguments.get("rounding_mode"):
         return None
-    if op.result.dtype != op.operands[0].dtype or (op.result.dtype in HALVES and math.frexp(number)[0] != 0.5):
+    if op.result.dtype != op.operands[0].dtype:
         return None
     return number if op.name == "mul" else 1 / number
+
+
+def _rounds(op: Op, scale: float) -> bool:
+    """Whether PyTorch rounds the scaled elements. Only the accuracy gate lets a kernel leave that out."""
+    return op.result.dtype in HALVES and math.frexp(scale)[0] != 0.5
 
 
 def _routes_through(chain: Sequence[Op], value: Value) -> Iterator[Route]:

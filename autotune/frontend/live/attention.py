@@ -1,0 +1,46 @@
+"""Keeping attention whole where PyTorch has no fused kernel for its operands, as with T5's bias.
+
+AOTAutograd would trace PyTorch's fallback, which computes in float32 and writes out every score.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch.nn import functional as F
+
+_WHOLE = torch.ops.aten.scaled_dot_product_attention.default
+_LIBRARY = torch.library.Library("autotune_tracing", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY.define("attention" + str(_WHOLE._schema).removeprefix(_WHOLE.name()))  # type: ignore[no-untyped-call]
+_LIBRARY.impl("attention", F.scaled_dot_product_attention, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_OPAQUE = torch.ops.autotune_tracing.attention.default
+torch.library.register_fake(_OPAQUE, F.scaled_dot_product_attention, lib=_LIBRARY)
+
+
+def hide_unfused_attention(module: fx.GraphModule) -> None:
+    """In Dynamo's graph, such calls become an operator that AOTAutograd cannot take apart, and that has no backward."""
+    for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        if _is_unfused(node):
+            node.target = _OPAQUE
+            module.recompile()
+
+
+def restore_attention(module: fx.GraphModule) -> None:
+    for node in module.graph.find_nodes(op="call_function", target=_OPAQUE):
+        node.target = _WHOLE
+        module.recompile()
+
+
+def _is_unfused(node: fx.Node) -> bool:
+    names = (each.name for each in _WHOLE._schema.arguments)
+    given: Any = fx.map_arg(dict(zip(names, node.args, strict=False)) | node.kwargs, _example)
+    tensors = [each for each in given.values() if isinstance(each, torch.Tensor)]
+    is_cast = any(each.dtype not in (_example(node).dtype, torch.bool) for each in tensors)  # by autocast
+    if is_cast or given.get("dropout_p") or any(each.is_nested or not each.dim() for each in tensors):
+        return False
+    # A symbol's comparison would become a guard.
+    return given["query"].dim() != 4 or any(str(each.stride(-1)) != "1" for each in tensors)
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
