@@ -170,7 +170,8 @@ def epilogue_of(producer: Op, around: Neighbourhood, *, may_cast: bool = False, 
         # A view at the end is better left to its readers, unless it is one that changes nothing.
         can_end = not op.is_view or (_is_pointwise(op) and not around.is_read_through(op))
         if not open_uses and can_end and op.result.dtype in dtypes and op.result.name not in around.graph.strided:
-            can_store = not permutations or _can_store(Chain([], op.result, source, permutations), store_run)
+            stored = Chain([], op.result, source, permutations)
+            can_store = not permutations or _can_store(stored, store_run, may_cancel=around.graph.is_live)
             taken = len(ops) if can_store else taken
         open_uses |= around.users(op.result)
     result = ops[taken - 1].result if taken else source
@@ -217,9 +218,13 @@ def _is_scattered(place: Place | None) -> bool:
     return place is not None and place.distance(FLAT) == SECTOR
 
 
-def _can_store(epilogue: Chain, run: int) -> bool:
+def _can_store(epilogue: Chain, run: int, *, may_cancel: bool) -> bool:
+    assert epilogue.source
     with contextlib.suppress(UnfusableError):  # the index of many permutations grows too long
-        return bool(run) and epilogue.moves_runs_of(run)
+        if run or not may_cancel:
+            return bool(run) and epilogue.moves_runs_of(run)
+        place = epilogue.place({FLAT: len(epilogue.source.shape)})
+        return bool(place and place.offset == _flat(epilogue.source) and epilogue.result.is_contiguous)
     return False
 
 

@@ -1,4 +1,4 @@
-"""Passes over tensors whose last dimension is not the innermost in memory, which kernels would read sector by sector."""
+"""Passes over tensors whose last dimension is not the innermost in memory. Kernels read those slowly."""
 
 import functools
 from typing import Any

@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _WHOLE = torch.ops.aten.scaled_dot_product_attention.default
 _LIBRARY = torch.library.Library("autotune_tracing", "DEF")  # type: ignore[no-untyped-call]
@@ -31,15 +34,28 @@ def restore_attention(module: fx.GraphModule) -> None:
         module.recompile()
 
 
+class _Operators(TorchDispatchMode):
+    """Notes which operators are called."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.called: set[Any] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.called.add(func)
+        return func(*args, **(kwargs or {}))
+
+
 def _is_unfused(node: fx.Node) -> bool:
     names = (each.name for each in _WHOLE._schema.arguments)
     given: Any = fx.map_arg(dict(zip(names, node.args, strict=False)) | node.kwargs, _example)
-    tensors = [each for each in given.values() if isinstance(each, torch.Tensor)]
-    is_cast = any(each.dtype not in (_example(node).dtype, torch.bool) for each in tensors)  # by autocast
-    if is_cast or given.get("dropout_p") or any(each.is_nested or not each.dim() for each in tensors):
+    tensors, result = [each for each in given.values() if isinstance(each, torch.Tensor)], _example(node)
+    is_cast = any(each.dtype not in (result.dtype, torch.bool) for each in tensors)  # by autocast
+    if is_cast or given.get("dropout_p") or result.requires_grad or any(type(it) is not FakeTensor for it in tensors):
         return False
-    # A symbol's comparison would become a guard.
-    return given["query"].dim() != 4 or any(str(each.stride(-1)) != "1" for each in tensors)
+    with result.fake_mode, enable_python_dispatcher(), torch._C._DisableAutocast(), _Operators() as seen:
+        F.scaled_dot_product_attention(**given)
+    return torch.ops.aten._safe_softmax.default in seen.called
 
 
 def _example(node: fx.Node) -> Any:
