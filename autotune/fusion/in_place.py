@@ -1,16 +1,17 @@
 """Writes to a live graph's inputs that a kernel can make: rows of a cache, and counters."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.region import FLAT, MAX_ACCESSES, Region
 from autotune.ir.graph import Op, Value
-from autotune.ir.loops.index import Bound, Index, Place, flattened, unflattened
+from autotune.ir.loops.index import Bound, Formula, Index, Place, flattened, unflattened
 from autotune.ir.loops.lazy import Lazy, Point, Shape, in_memory
 from autotune.ir.loops.lowering import Lowered, lower
 from autotune.ir.loops.passes import Store
-from autotune.ir.loops.scalars import CHECKED, UNKNOWN, Loop, Scalar, UnfusableError, stored_as
+from autotune.ir.loops.scalars import CHECKED, UNKNOWN, Loop, Scalar, UnfusableError, spelled_out, stored_as
 from autotune.ir.pointwise import RESULT_TYPES, expression
 from autotune.ir.sizes import times
 
@@ -44,13 +45,11 @@ class RowWrite:
         whole = self.op.result.shape
         return (*whole[: self.dim], *self.positions.shape, *whole[self.dim + 1 :])
 
-    def store(self, lowered: Lowered, point: Point, named: Callable[[Scalar], str | Place | None]) -> Store:
+    def store(self, lowered: Lowered, point: Point, named: Callable[[Scalar], str | Place | Formula]) -> Store:
         """An element's store, which is left out where its position fails the check. `named` spells the position."""
         whole, size = self.op.result, self.op.result.shape[self.dim]
         position = _lazy(self.positions, lowered)(point.at([point.indices[self.dim]]))
-        if (spelled := named(position)) is None:
-            raise UnfusableError
-        row, lowest = Index.variable(spelled, UNKNOWN), size if self.wraps else 0
+        row, lowest = Index.variable(named(position), UNKNOWN), size if self.wraps else 0
         bound = Bound(row + lowest, times(1 + self.wraps, size))
         if self.wraps:
             _, row = bound.index.divided(size, 2)
@@ -73,7 +72,27 @@ def writes_ending_at(last: Op, around: Neighbourhood) -> Region | None:
         writes.insert(0, op)
     if not writes:
         return None
-    ops, loop = around.with_views(writes), Loop()
+    with contextlib.suppress(UnfusableError):
+        return _region_of(writes, _positions_before(writes, around), around)
+    return _region_of(writes, [], around)
+
+
+def _positions_before(writes: Sequence[Op], around: Neighbourhood) -> list[Op]:
+    """The arithmetic right before the writes that only gives their positions, such as `arange(rows) + length`."""
+    found, wanted = list[Op](), {write.positions for op in writes if (write := RowWrite.of(op, around))}
+    for op in reversed(around.graph.ops[: around.position(writes[0])]):
+        if op.is_view and not op.mutates:
+            continue
+        is_simple = op.result in wanted and op not in around.claimed and (op.name == "arange" or expression(op))
+        if not is_simple or around.is_needed_outside(op.result, [*found, *writes]):
+            break
+        found.append(op)
+        wanted.update(op.operands)
+    return found if are_independent([*found, *writes], around) else []
+
+
+def _region_of(writes: Sequence[Op], positions: Sequence[Op], around: Neighbourhood) -> Region:
+    ops, loop = around.with_views([*positions, *writes]), Loop()
     lowered = lower(op if op not in writes else replace(op, mutates=False) for op in ops if not RowWrite.of(op, around))
     stores = list[Store]()
     for op in writes:
@@ -81,7 +100,7 @@ def writes_ending_at(last: Op, around: Neighbourhood) -> Region | None:
         shape = write.shape if write else op.result.shape
         point = Point(loop, unflattened(flat := Index.variable(FLAT, times(*shape)), shape))
         if write:
-            stores.append(write.store(lowered, point, lambda position: position.place))
+            stores.append(write.store(lowered, point, lambda position: position.place or spelled_out(position)))
         else:
             stores.append((Place(op.result, flat), lowered[op.result.name](point)))
     return Region(frozenset(writes), ops, [op.result for op in writes], stores, None)

@@ -35,6 +35,30 @@ def convolve_lines_as_images(graph: fx.Graph) -> None:
             rewrite(node, as_image)
 
 
+def multiply_patches(graph: fx.Graph) -> None:
+    """Where an NCHW convolution's windows tile the image, a patch is a row of a linear layer, whose weights stay put.
+
+    That pays where the image has too few channels to be gathered, or is one patch, and so smaller than the weights.
+    """
+
+    def as_layer(given: dict[str, Any]) -> Any:
+        x, weight = given["input"], given["weight"]
+        patches = x.unflatten(3, (-1, weight.shape[3])).unflatten(2, (-1, weight.shape[2])).permute(0, 2, 4, 1, 3, 5)
+        rows = patches.contiguous().flatten(3)
+        return aten.linear(rows, weight.flatten(1), given["bias"]).permute(0, 3, 1, 2).contiguous()
+
+    for node in graph.find_nodes(op="call_function", target=aten.conv2d.default):
+        x, weight, _, stride, padding, dilation, groups = arguments_of(node).values()
+        is_nchw = all(is_contiguous(each.meta["val"]) for each in (node, x, weight))
+        sizes = (*x.meta["val"].shape[1:], *weight.meta["val"].shape[2:])
+        is_plain = groups == 1 and not any(padding) and set(dilation) == {1} and node.meta["val"].element_size() == 2
+        if is_nchw and is_plain and _is_image(x) and all(isinstance(size, int) for size in sizes):
+            channels, height, width, *kernel = sizes
+            tiles = list(stride) == kernel and not (height % kernel[0] or width % kernel[1])
+            if kernel != [1, 1] and ([height, width] == kernel or (tiles and channels < 8)):
+                rewrite(node, as_layer)
+
+
 def choose_channels_last(graph: fx.Graph) -> None:
     if depends_on_strides(graph):
         return

@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from autotune.ir.by_row import split_losses
-from autotune.ir.channels_last import choose_channels_last, convolve_lines_as_images
+from autotune.ir.channels_last import choose_channels_last, convolve_lines_as_images, multiply_patches
 from autotune.ir.channels_last_norms import keep_channels_last
 from autotune.ir.contractions import split_contractions
 from autotune.ir.fakes import aten
@@ -167,6 +167,7 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     stack_filled_rows,
     split_contractions,
     split_gated_layers,
+    multiply_patches,
     convolve_lines_as_images,
     choose_channels_last,
     keep_channels_last,
@@ -185,6 +186,7 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
 LIVE_ONLY = (
     drop_idle_copies,
     split_gated_layers,
+    multiply_patches,
     convolve_lines_as_images,
     choose_channels_last,
     keep_channels_last,

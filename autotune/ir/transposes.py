@@ -38,7 +38,8 @@ def untranspose_residuals(graph: fx.Graph) -> None:
             node.meta["val"] = node.meta["val"].new_empty(node.meta["val"].shape)
             for each in operands:
                 if not is_contiguous(each.meta["val"]):
-                    node.replace_input_with(each, contiguous(each))
+                    for reader in [node, *(it for it in each.users if it.target is _NORM)]:
+                        reader.replace_input_with(each, contiguous(each))
         elif node.target is not _NORM:
             for each in filter(changed.__contains__, operands):
                 node.replace_input_with(each, with_traced_strides(each))

@@ -90,6 +90,7 @@ def test_a_layer_is_one_launch_up_to_its_attention_and_all_counters_are_one(devi
 def test_siblings_are_one_launch_though_each_has_a_norm_of_its_own(device, plans):
     assert_same_steps(*decoder(device, 1, 1, normed_heads=True))
     assert outline(plans[0]).count("gemv") == 2 and "index_copy" not in outline(plans[0])
+    assert ["arange", "add"] not in [stage.op_names for stage in plans[0].tuned.stages]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

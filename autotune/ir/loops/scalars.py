@@ -82,7 +82,7 @@ class Loop:
 
     def row(self, row: Scalar, size: Size, *, wraps: bool) -> Index:
         """The scalar as an index of a table of that size. If it `wraps`, a negative one counts from the end."""
-        source = row.place or _spelled_out(row)
+        source = row.place or spelled_out(row)
         if wraps:
             source = Formula("({0} < 0 ? int64_t({0}) + {1} : {0})", (source, Index(constant=size)))
         return Index.variable(source, UNKNOWN)
@@ -100,11 +100,11 @@ class Loop:
         return self.scalar(result, dtype, self.scalar(reducer, None, term), *[count] * (result == MEAN))
 
 
-def _spelled_out(row: Scalar, depth: int = MAX_FORMULA_DEPTH) -> Formula:
+def spelled_out(row: Scalar, depth: int = MAX_FORMULA_DEPTH) -> Formula:
     """Short arithmetic on integers. Any other row has to be the output of an earlier stage."""
     if not depth or row.phase or row.dtype in ("float32", None) or row.code.startswith(CHECKED):
         raise UnfusableError
-    operands = (_spelled_out(each, depth - 1) if isinstance(each, Scalar) else each for each in row.operands)
+    operands = (spelled_out(each, depth - 1) if isinstance(each, Scalar) else each for each in row.operands)
     return Formula(f"{RESULT_TYPES[row.dtype or '']}({row.code})", tuple(operands))
 
 

@@ -108,8 +108,6 @@ def _addressed(pattern: Pattern, sides: Sequence[Op], around: Neighbourhood) -> 
     loads = sum(scalar.place is not None for scalar in needed_for([flat.term.score]))
     if loads > MAX_LOADS and not all(op.is_view for op in sides):
         raise UnfusableError
-    if any(element.tensor.dtype != flat.term.out.tensor.dtype for element in (flat.term.q, flat.term.k, flat.term.v)):
-        raise UnfusableError
     routes, found = Routes.of(flat.term, pattern.ops, around), list[tuple[_Reading, Views]]()
     for heads in dict.fromkeys(_head_counts(pattern, flat.term, routes)):
         reading = _Reading.of(pattern, sides, heads)

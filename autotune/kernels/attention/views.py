@@ -36,7 +36,7 @@ class Route:
             place = self.lazy(Point(Loop(), element.indices)).place
         except UnfusableError:  # the index of many reshapes grows too long
             return None
-        return place if place and not place.bounds and place.tensor.dtype == element.tensor.dtype else None
+        return place if place and not place.bounds else None
 
 
 class View(NamedTuple):
@@ -79,8 +79,9 @@ class Routes(NamedTuple):
 
     def views(self, term: Term) -> Views | None:
         """The best routes on which the kernel can address the term's elements."""
+        dtype = term.out.tensor.dtype
         q, k, v, out = (
-            [(at, view) for at, route in enumerate(routes) if (view := _view(route, element, row))]
+            [(at, view) for at, route in enumerate(routes) if (view := _view(route, element, row, dtype))]
             for routes, element, row in zip(self, term[:4], (QUERY, KEY, KEY, QUERY), strict=True)
         )
         pairs = [(at + other, key, value) for at, key in k for other, value in v if _share_a_group(key, value)]
@@ -95,12 +96,18 @@ def _chain_behind(value: Value, last: Op, around: Neighbourhood, *, may_scale: b
     chain: list[Op] = []
     while len(chain) < MAX_VIEWS and (op := around.producer(value)):
         is_scale = may_scale and (scale := _scale_of(op)) and (around.graph.is_live or not _rounds(op, scale))
-        can_skip = op.name in _MOVES or is_scale
+        can_skip = op.name in _MOVES or is_scale or (may_scale and _widens(op, last.result.dtype))
         if not (around.is_transparent(op) or (can_skip and around.can_join(op, last))):
             break
         chain.append(op)
         value = op.operands[0]
     return chain
+
+
+def _widens(op: Op, dtype: str | None) -> bool:
+    """Whether it casts from that type to float32, in which the tensor cores sum its products anyway."""
+    is_cast = op.name in ("to", "to_copy") and op.result.dtype == "float32"
+    return is_cast and dtype in HALVES and op.operands[0].dtype == dtype
 
 
 def _scale_of(op: Op) -> float | None:
@@ -138,8 +145,8 @@ def _routes_out(last: Op, around: Neighbourhood) -> list[Route]:
     return [Route(chain.ops, chain.as_source(in_memory(chain.result))) for chain, _ in ranked]
 
 
-def _view(route: Route, element: Element, row: str) -> View | None:
-    if (place := route.place(element)) is None:
+def _view(route: Route, element: Element, row: str, dtype: str | None) -> View | None:
+    if (place := route.place(element)) is None or place.tensor.dtype != dtype:
         return None
     strides: dict[object, Size] = {}
     group: Size | None = None
