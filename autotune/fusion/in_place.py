@@ -115,7 +115,7 @@ def are_independent(ops: Sequence[Op], around: Neighbourhood) -> bool:
 
 def _memory_of(values: Iterable[Value], around: Neighbourhood) -> list[str]:
     """For each value, the names of the tensors in whose memory it may lie."""
-    names = []
+    names = list[str]()
     for value in values:
         op = around.producer(value)
         if op and (op.is_view or op.mutates or op.name == "getitem"):
