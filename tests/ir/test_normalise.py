@@ -37,6 +37,12 @@ MODELS = {  # forward, inputs, layers, and an operation that one of its stages m
     "pools": ("F.max_pool2d(x.tanh(), 3, 2), F.adaptive_avg_pool2d(x, 3), F.avg_pool2d(x, 2)", IMAGE, "", "max_pool2d"),
     "depthwise": ("self.a(x).sigmoid()", IMAGE, "self.a = nn.Conv2d(4, 4, 3, groups=4)", "conv2d"),
     "channels last": ("F.max_pool2d(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1).exp()", IMAGE, "", "max_pool2d"),
+    "grouped": (
+        "F.conv2d(x.permute(0, 3, 1, 2), y.permute(0, 3, 1, 2), groups=2).permute(0, 2, 3, 1).exp()",
+        "torch.randn(2, 5, 5, 8).half(), torch.randn(8, 3, 3, 4).half()",
+        "",
+        "conv2d",
+    ),
     "instance norm": ("self.a(x).exp()", IMAGE, "self.a = nn.InstanceNorm2d(4, affine=True)", "instance_norm"),
     "top-k": ("tuple(x.exp().topk(2))", TOKENS, "", "topk"),
     "scan": ("(x * 2).cumsum(1).exp()", TOKENS, "", "cumsum"),

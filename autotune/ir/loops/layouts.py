@@ -155,8 +155,15 @@ def _roll(call: Call) -> Lazy:
         if not isinstance(size, int) or not isinstance(shift, int) or not size:
             raise UnfusableError
         shift %= size
-        x = _joined([sliced(x, dim, size - shift, shift), sliced(x, dim, 0, size - shift)], dim)
+        if dim % len(x.shape) < len(x.shape) - 1:
+            x = _rotated(x, dim % len(x.shape), size - shift)
+        else:  # each piece keeps its packs
+            x = _joined([sliced(x, dim, size - shift, shift), sliced(x, dim, 0, size - shift)], dim)
     return x.reshaped(call.result_shape)
+
+
+def _rotated(x: Lazy, dim: int, start: int) -> Lazy:
+    return x.viewed(x.shape, lambda point: point.moved(dim, (point.indices[dim] + start).divided(x.shape[dim], 2)[1]))
 
 
 @rule("repeat tile")

@@ -130,7 +130,7 @@ class Lazy:
 
         def element(point: Point) -> Scalar:
             if all(map(Index.lies_within, point.indices, rows.across)):  # then no bound along the row guards its loads
-                point = replace(point, bounds=tuple(each for each in point.bounds if STEP not in each.variables))
+                point = replace(point, bounds=tuple(each for each in point.bounds if each.variables != {STEP}))
             loop, which = point.loop, point.indices + point.bounds
             if loop.step is None or loop.length != times(*rows.along) or any(STEP in i.variables for i in which):
                 raise UnfusableError
