@@ -46,6 +46,7 @@ class Op:
     is_view: bool = False  # moves no data
     module: str = field(default="", repr=False)  # the path of the layer that calls it: "layers.0.conv"
     line: str = field(default="", repr=False)  # the innermost outside PyTorch: "model.py:12"
+    widens: bool = field(default=False, repr=False)  # attention that PyTorch computes wholly in float32
 
     @property
     def name(self) -> str:

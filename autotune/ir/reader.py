@@ -156,7 +156,9 @@ class Reader:
             counter = mean.name.replace("running_mean", "num_batches_tracked") if mean else "1"
             arguments["momentum"] = Code(f"1 / max(1, int({counter}))", counter)
         mutates = bool(written_by(node) or node.meta.get("keeps_its_place"))
-        op = Op(Value(""), function, arguments, positional, mutates, is_view(node), *_origin(node))
+        op = Op(
+            Value(""), function, arguments, positional, mutates, is_view(node), *_origin(node), "widens" in node.meta
+        )
         # These names are the same in training and eval, and whichever sizes vary.
         name = self._fresh("count_batch" if counts_a_batch(op) else op.name)
         return replace(op, result=self._value(name, node.meta.get("val")))

@@ -14,6 +14,7 @@ from autotune.ir.loops.index import SECTOR
 from autotune.ir.sizes import Size, quotient, times
 
 ONE_EACH = 256  # elements. For so few, all that counts is how long one thread takes.
+FEW_GATHERED = 1 << 17  # the same, where a pack would be loaded element by element
 
 
 def match(op: Op, around: Neighbourhood) -> Stage | None:
@@ -38,7 +39,8 @@ def space(stage: Stage, target: Target) -> Space:
     streams, widths = sum(load.step != 0 for load in sweep.loads), (1, 2, 4, 8) if sweep.has_halves else (1, 2, 4)
     vec = 8 if sweep.suits_packs_of_eight else 4
     count = stage.parameters["count"]
-    if sweep.has_halves and count.isdigit() and int(count) <= ONE_EACH and "row_length" not in stage.parameters:
+    few = FEW_GATHERED if any(load.step is None or load.pack == 1 for load in sweep.loads) else ONE_EACH
+    if sweep.has_halves and count.isdigit() and int(count) <= few and "row_length" not in stage.parameters:
         vec = 1
 
     def allows(config: Mapping[str, Any]) -> bool:

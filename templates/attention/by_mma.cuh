@@ -94,7 +94,7 @@ struct ByMma {
     for (int i = 1; i < STAGES; ++i) shift_in(ahead, fetch());
 
     const OwnRows<Tiles> rows(tiles, task, 16 * warp);
-    Fragments<Problem::HEAD_SIZE> q;
+    Fragments<Problem::HEAD_SIZE, PARTS> q;
     Sums<VALUE_SIZE> values;
     Softmax<false> softmax;
     values.clear();

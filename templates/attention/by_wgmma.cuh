@@ -81,7 +81,7 @@ struct ByWgmma {
     Cursor<STAGES> k{}, v{};
     Task task{};
     KeyTile tile{};
-    Fragments<Problem::HEAD_SIZE> queries;
+    Fragments<Problem::HEAD_SIZE, PARTS> queries;
     Fragments<KEYS> weights;
     Sums<VALUE_SIZE> values;
     Softmax<LAZY> softmax;

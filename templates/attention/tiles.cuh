@@ -3,14 +3,22 @@
 // A float32 value is split into a high and a low part in bfloat16, and a product takes three terms: low * high,
 // high * low and high * high. The small ones come first, since the tensor cores truncate as they add.
 constexpr bool IS_SPLIT = ARITHMETIC == Arithmetic::split_bf16;
-constexpr int HIGH = 0, LOW = 1, PARTS = IS_SPLIT ? 2 : 1, TERMS = IS_SPLIT ? 3 : 1;
-HOST_DEVICE constexpr int left_part(int term) { return IS_SPLIT && term == 0 ? LOW : HIGH; }
-HOST_DEVICE constexpr int right_part(int term) { return term == 1 ? LOW : HIGH; }
+constexpr int HIGH = 0, LOW = 1, PARTS = IS_SPLIT ? 2 : 1;
+
+// Where PyTorch keeps the weights of a half-precision attention in float32, they alone are split, and take two terms.
+constexpr int WEIGHT_PARTS = IS_SPLIT || Problem::SPLITS_WEIGHTS ? 2 : 1;
+HOST_DEVICE constexpr int left_part(int term, int parts) { return parts > 1 && term == 0 ? LOW : HIGH; }
+HOST_DEVICE constexpr int right_part(int term) { return IS_SPLIT && term == 1 ? LOW : HIGH; }
 
 using Words = Pack<uint32_t, 4>;
 
 // An infinity goes into the low part, over a finite high part, so that it never meets a low part.
 DEVICE Encoded encode_pair(float u, float v) {
+  if constexpr (!IS_SPLIT && WEIGHT_PARTS > 1) {  // both parts are positive, so an infinite value gives no NaN
+    using Part = Half<ARITHMETIC == Arithmetic::bfloat16>;
+    const uint32_t high = Part::pair(u * 0.984375f, v * 0.984375f);
+    return {high, Part::pair(u - Part::low(high), v - Part::high(high))};
+  }
   if constexpr (!IS_SPLIT) return encode<ARITHMETIC>(u, v);
   const uint32_t high = pack_saturated_bf16(u, v);
   return {high, pack_bf16(u - BFloat16::low(high), v - BFloat16::high(high))};
@@ -96,7 +104,7 @@ struct Sums {
 };
 
 // A warp's 16 rows as the left operand of a product.
-template <int COLUMNS>
+template <int COLUMNS, int PARTS = WEIGHT_PARTS>
 struct Fragments {
   static constexpr int STEPS = ceil_div(COLUMNS, 16);
   Words at[PARTS][STEPS];
@@ -113,7 +121,7 @@ struct Fragments {
     for (int i = 0; i < 4 * STEPS; ++i) {
       const Encoded pair = encode_pair(sums.at[i / 2][i % 2 * 2], sums.at[i / 2][i % 2 * 2 + 1]);
       at[HIGH][i / 4][i % 4] = pair.first;
-      if constexpr (IS_SPLIT) at[LOW][i / 4][i % 4] = pair.second;
+      if constexpr (PARTS > 1) at[LOW][i / 4][i % 4] = pair.second;
     }
   }
 
@@ -128,11 +136,12 @@ struct Fragments {
 // With mma.sync: sums += left * right, or left * right^T if ALONG_K. left(part, step) gives a fragment.
 template <bool ALONG_K, int COLUMNS, class Left, class Tile>
 DEVICE void add_product(Sums<COLUMNS>& sums, const Left& left, const Tile& right) {
+  constexpr int LEFT_PARTS = ALONG_K ? PARTS : WEIGHT_PARTS, TERMS = LEFT_PARTS + PARTS - 1;
 #pragma unroll
   for (int k = 0; k < (ALONG_K ? Tile::COLUMNS : Tile::ROWS); k += 16) {
-    Words a[PARTS], b[PARTS];
+    Words a[LEFT_PARTS], b[PARTS];
 #pragma unroll
-    for (int part = 0; part < PARTS; ++part) a[part] = left(part, k / 16);
+    for (int part = 0; part < LEFT_PARTS; ++part) a[part] = left(part, k / 16);
 #pragma unroll
     for (int n = 0; n < COLUMNS; n += 16) {
 #pragma unroll
@@ -141,7 +150,7 @@ DEVICE void add_product(Sums<COLUMNS>& sums, const Left& left, const Tile& right
       for (int i = 0; i < 2 * TERMS; ++i) {
         const Words& words = b[right_part(i / 2)];
         const int j = i % 2;
-        mma_k16<ARITHMETIC>(sums.at[n / 8 + j], a[left_part(i / 2)], words[ALONG_K ? j : 2 * j], words[ALONG_K ? j + 2 : 2 * j + 1]);
+        mma_k16<ARITHMETIC>(sums.at[n / 8 + j], a[left_part(i / 2, LEFT_PARTS)], words[ALONG_K ? j : 2 * j], words[ALONG_K ? j + 2 : 2 * j + 1]);
       }
     }
   }
@@ -150,14 +159,14 @@ DEVICE void add_product(Sums<COLUMNS>& sums, const Left& left, const Tile& right
 // The same with wgmma, as one batch that is only started. left(part, step) gives a fragment or a matrix.
 template <bool ALONG_K, bool ADDS, int COLUMNS, class Left, class Tile>
 DEVICE void start_product(Sums<COLUMNS>& sums, const Left& left, const Tile& right) {
-  constexpr int STEPS = (ALONG_K ? Tile::COLUMNS : Tile::ROWS) / 16;
+  constexpr int STEPS = (ALONG_K ? Tile::COLUMNS : Tile::ROWS) / 16, LEFT_PARTS = ALONG_K ? PARTS : WEIGHT_PARTS, TERMS = LEFT_PARTS + PARTS - 1;
   begin_wgmmas();
 #pragma unroll
   for (int i = 0; i < TERMS * STEPS; ++i) {
     const int term = i / STEPS, k = i % STEPS * 16;
     const uint64_t b = right.matrix(right_part(term), ALONG_K ? 0 : k, ALONG_K ? k : 0);
-    if (i) start_wgmma<true, ALONG_K>(sums.at, left(left_part(term), k / 16), b);
-    else start_wgmma<ADDS, ALONG_K>(sums.at, left(left_part(term), 0), b);
+    if (i) start_wgmma<true, ALONG_K>(sums.at, left(left_part(term, LEFT_PARTS), k / 16), b);
+    else start_wgmma<ADDS, ALONG_K>(sums.at, left(left_part(term, LEFT_PARTS), 0), b);
   }
   commit_wgmmas();
 }

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from autotune.backend import ready, tuning
 from autotune.codegen.live import live_text
@@ -78,3 +79,20 @@ def test_a_boolean_mask_as_cudnn_gets_it_hides_keys(device, plans, launched):
     [stage] = plans[0].tuned.stages
     assert launched["attention"] and stage.parameters["shape"].fill_is_finite
     assert stage.parameters["scoring"].floor == "(-32768.0f)"  # half the fill: its tiles are skipped
+
+
+@pytest.mark.parametrize("queries", [3, 80])
+@torch.no_grad()
+def test_attention_that_pytorch_writes_out_is_as_accurate_as_that(device, plans, launched, queries):
+    """Weights that are rounded to bfloat16 would add some 40% to the error."""
+    q, k, v = (torch.randn(size, device=device).bfloat16() for size in [(2, 4, queries, 32), *[(2, 1, 96, 32)] * 2])
+    v[1, 0, 5, 7] = torch.inf
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, scale=0.05)
+
+    with sdpa_kernel(SDPBackend.MATH):
+        got, eager = torch.compile(attend, backend="autotune")(q, k, v), attend(q, k, v)
+        exact = attend(q.float(), k.float(), v.float())
+    assert launched["attention"] and torch.equal(got.isposinf(), eager.isposinf())
+    assert (got - exact)[0].norm() < 1.05 * (eager - exact)[0].norm()

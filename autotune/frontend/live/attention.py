@@ -30,7 +30,7 @@ def hide_unfused_attention(module: fx.GraphModule) -> None:
 
 def restore_attention(module: fx.GraphModule) -> None:
     for node in module.graph.find_nodes(op="call_function", target=_OPAQUE):
-        node.target = _WHOLE
+        node.target, node.meta["widens"] = _WHOLE, True
         module.recompile()
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch._decomp.decompositions import upsample_compute_output_size
+from torch._prims_common import suggest_memory_format
 
 _DECOMPOSING = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
 _OPERATORS = (
@@ -34,7 +35,8 @@ def _by_size(overload: Any, x: torch.Tensor, size: Any, *others: Any) -> Any:
     """What the overload that takes a size or scales does in C++, where sizes cannot be symbols."""
     *flags, scales = others
     size = upsample_compute_output_size(x.shape, size, scales)  # type: ignore[no-untyped-call]
-    return overload(x, size, *flags, *(scales or ()))
+    # On a GPU, the trace of an image with few channels is contiguous where the operator's result is not.
+    return overload(x, size, *flags, *(scales or ())).contiguous(memory_format=suggest_memory_format(x))
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from autotune.ir.graph import Op
 from autotune.ir.loops.index import Index, unflattened
 from autotune.ir.loops.lowering import deep_recursion
 from autotune.ir.loops.scalars import UnfusableError, needed_for
-from autotune.ir.pointwise import FLOATS
+from autotune.ir.pointwise import FLOATS, HALVES
 from autotune.ir.sizes import Size, quotient, times
 from autotune.kernels.attention import knobs, sdpa, written_out
 from autotune.kernels.attention.folding import TIMES
@@ -81,6 +81,7 @@ def _stage(pattern: Pattern, sides: Sequence[Op], around: Neighbourhood) -> Stag
         only_scales=scoring.only_scales,
         mask_by_query=scoring.pair_reads[QUERY],
         keys_vary=not isinstance(pattern.keys, int),
+        splits_weights=dtype in HALVES and pattern.ops[-1].widens,
     )
     widest = max(shape.head_size, shape.value_size)  # a single row may have any stride but 0
     parameters = {

@@ -269,8 +269,11 @@ def _ring_bytes(shape: Shape, knobs: Knobs) -> int:
 
 
 def _registers(shape: Shape, knobs: Knobs) -> int:
-    """Those that a thread's tiles take: of the result, the scores, the weights and perhaps Q."""
+    """Those that a thread's tiles take: of the result, the scores, the weights and perhaps Q.
+
+    Split weights mostly come with a bias, whose loads need room too.
+    """
     parts = 2 if shape.dtype == "float32" else 1
     values = round_up(shape.value_size, 16) // 2 * (1 + _has_long_sums(shape))
     queries = parts * round_up(shape.head_size, 16) // 4 * (knobs["QUERIES"] == "registers")
-    return int(values + knobs["KEYS"] // 2 + parts * knobs["KEYS"] // 4 + queries)
+    return int(values + knobs["KEYS"] // 2 + (parts + 3 * shape.splits_weights) * knobs["KEYS"] // 4 + queries)

@@ -22,3 +22,4 @@ class Shape:
     only_scales: bool = True  # whether an unmasked score is the product times a constant
     mask_by_query: bool = True  # whether the mask's tensors differ from one query to the next
     keys_vary: bool = False  # whether a call may have more keys than `keys`
+    splits_weights: bool = False  # into two half-precision parts, where PyTorch has them in float32
