@@ -36,7 +36,7 @@ class Route:
             place = self.lazy(Point(Loop(), element.indices)).place
         except UnfusableError:  # the index of many reshapes grows too long
             return None
-        return place if place and not place.bounds and place.tensor.dtype == element.tensor.dtype else None
+        return place if place and not place.bounds else None
 
 
 class View(NamedTuple):
@@ -79,8 +79,9 @@ class Routes(NamedTuple):
 
     def views(self, term: Term) -> Views | None:
         """The best routes on which the kernel can address the term's elements."""
+        dtype = term.out.tensor.dtype
         q, k, v, out = (
-            [(at, view) for at, route in enumerate(routes) if (view := _view(route, element, row))]
+            [(at, view) for at, route in enumerate(routes) if (view := _view(route, element, row, dtype))]
             for routes, element, row in zip(self, term[:4], (QUERY, KEY, KEY, QUERY), strict=True)
         )
         pairs = [(at + other, key, value) for at, key in k for other, value in v if _share_a_group(key, value)]
@@ -94,7 +95,8 @@ def _chain_behind(value: Value, last: Op, around: Neighbourhood, *, may_scale: b
     """The operations that only move or scale the value's elements, the nearest first."""
     chain: list[Op] = []
     while len(chain) < MAX_VIEWS and (op := around.producer(value)):
-        can_skip = op.name in _MOVES or (may_scale and _scale_of(op) is not None)
+        is_scale = may_scale and (scale := _scale_of(op)) and (around.graph.is_live or not _rounds(op, scale))
+        can_skip = op.name in _MOVES or is_scale or (may_scale and _widens(op, last.result.dtype))
         if not (around.is_transparent(op) or (can_skip and around.can_join(op, last))):
             break
         chain.append(op)
@@ -102,14 +104,25 @@ def _chain_behind(value: Value, last: Op, around: Neighbourhood, *, may_scale: b
     return chain
 
 
+def _widens(op: Op, dtype: str | None) -> bool:
+    """Whether it casts from that type to float32, in which the tensor cores sum its products anyway."""
+    is_cast = op.name in ("to", "to_copy") and op.result.dtype == "float32"
+    return is_cast and dtype in HALVES and op.operands[0].dtype == dtype
+
+
 def _scale_of(op: Op) -> float | None:
-    """The number by which it multiplies. In half precision only a power of two leaves PyTorch nothing to round."""
+    """The number by which it multiplies."""
     number = op.arguments.get("other") if op.name in ("mul", "div") and expression(op) else None
     if not isinstance(number, int | float) or not 1e-6 < number < 1e6 or op.arguments.get("rounding_mode"):
         return None
-    if op.result.dtype != op.operands[0].dtype or (op.result.dtype in HALVES and math.frexp(number)[0] != 0.5):
+    if op.result.dtype != op.operands[0].dtype:
         return None
     return number if op.name == "mul" else 1 / number
+
+
+def _rounds(op: Op, scale: float) -> bool:
+    """Whether PyTorch rounds the scaled elements. Only the accuracy gate lets a kernel leave that out."""
+    return op.result.dtype in HALVES and math.frexp(scale)[0] != 0.5
 
 
 def _routes_through(chain: Sequence[Op], value: Value) -> Iterator[Route]:
@@ -132,8 +145,8 @@ def _routes_out(last: Op, around: Neighbourhood) -> list[Route]:
     return [Route(chain.ops, chain.as_source(in_memory(chain.result))) for chain, _ in ranked]
 
 
-def _view(route: Route, element: Element, row: str) -> View | None:
-    if (place := route.place(element)) is None:
+def _view(route: Route, element: Element, row: str, dtype: str | None) -> View | None:
+    if (place := route.place(element)) is None or place.tensor.dtype != dtype:
         return None
     strides: dict[object, Size] = {}
     group: Size | None = None
