@@ -66,7 +66,7 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
 def ranked(engine: str, work: Workload, dtype: str, target: Target) -> list[Config]:
     """The likely configurations of each tiling, by their estimated time."""
     knobs = _tiling_knobs(engine)
-    configs = (
+    configs: Iterator[dict[str, Any]] = (
         {"VARIANT": engine, "ARITHMETIC": dtype} | dict(zip(knobs, tiling, strict=False)) | buffers
         for tiling in filter(work.suits, (Tiling(*each) for each in product(*knobs.values())))
         for buffers in _buffers(tiling, work, target)
