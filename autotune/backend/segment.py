@@ -1,8 +1,11 @@
 """What torch.compile calls in place of a graph: a tuned program, from the first call on."""
 
+import importlib
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -36,15 +39,13 @@ class Segment:
         return self._call(*arguments)
 
     def _first_call(self, *arguments: Any) -> Any:
-        from autotune.backend.tuning import tune  # slow to import
-
         can_tune = all(size > 0 for size in arguments if isinstance(size, int))
         if not can_tune or (self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
             return self._module.forward(*arguments)
         with _TUNING:
             if self._call == self._first_call:
                 try:
-                    self._use(tune(self._live, arguments, self._budget, self._key))
+                    self._use(_tuning().tune(self._live, arguments, self._budget, self._key))
                 except NoKernelError as error:
                     self._leave_to_pytorch(str(error))
         return self._call(*arguments)
@@ -68,3 +69,9 @@ class Segment:
     def _leave_to_pytorch(self, reason: str) -> None:
         warnings.warn(f"autotune: a graph of {self._model} stays in PyTorch. {reason}", stacklevel=1)
         self._call = self._module.forward
+
+
+def _tuning() -> ModuleType:
+    """It is slow to import. Optuna then keeps tracebacks for good, which must not reach the caller's tensors."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(importlib.import_module, "autotune.backend.tuning").result()

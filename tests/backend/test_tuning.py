@@ -18,11 +18,15 @@ from tests.helpers.sandbox import wait_until
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
-import json, sys, torch
+import gc, json, sys, torch, weakref
 
 x = torch.randn(5, 201, device={device!r})
 fast = torch.compile(lambda x: -x, backend="autotune", options={options!r})
-print(json.dumps({{"right": torch.equal(fast(x), -x), "tuned": "optuna" in sys.modules}}))
+right, first = torch.equal(result := fast(x), -x), weakref.ref(result)
+del result
+gc.collect()
+assert first() is None, "tuning keeps the first call's result"
+print(json.dumps({{"right": right, "tuned": "optuna" in sys.modules}}))
 """
 
 

@@ -40,7 +40,9 @@ def test_it_agrees_and_keeps_a_nan_in_its_group(device, name):
     [x] = export.inputs
     x[1, 3, 3, 5] = torch.nan
     for each in (x, torch.cat([x, x.flip(1)])):
-        torch.testing.assert_close(export.run(each), export.model(each), atol=3e-2, rtol=2e-2, equal_nan=True)
+        with torch.backends.cudnn.flags(enabled=False):  # it merges narrow groups, and so spreads the NaN
+            wanted = export.model(each)
+        torch.testing.assert_close(export.run(each), wanted, atol=3e-2, rtol=2e-2, equal_nan=True)
 
 
 @pytest.mark.parametrize("width", [4, 24, 64, 232])

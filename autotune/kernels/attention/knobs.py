@@ -82,11 +82,13 @@ def launches(shape: Shape, config: Config) -> int:
 
 def _wgmma(shape: Shape, target: Target) -> Variant:
     is_split, is_masked = shape.dtype == "float32", shape.mask != "none"
+    is_causal = shape.mask == "indices" or (is_masked and shape.mask_by_query)
 
     def fits(knobs: Knobs) -> bool:
         rows = 64 * knobs["WARPGROUPS"]
         tiles = _query_stages(knobs) * _tile_bytes(shape, rows, shape.head_size) + _ring_bytes(shape, knobs)
-        registers = {1: 224, 2: 204 - 16 * is_split, 3: 132 - 8 * is_split}[knobs["WARPGROUPS"]]
+        of_three = 124 if is_split else 108 if shape.mask == "tensor" else 132
+        registers = {1: 224, 2: 204 - 16 * is_split, 3: of_three}[knobs["WARPGROUPS"]]
         return bool(
             tiles + 3 * BARRIER_BYTES <= target.shared_bytes
             and _registers(shape, knobs) <= registers
@@ -95,17 +97,17 @@ def _wgmma(shape: Shape, target: Target) -> Variant:
         )
 
     def cycles(knobs: Knobs) -> float:
-        """A guess that takes any mask for a causal one. A tile and a task each cost something beside their area."""
+        """A guess that takes a mask by query for a causal one. A tile and a task cost something beside their area."""
         rows, keys = 64 * knobs["WARPGROUPS"], knobs["KEYS"]
         tasks = shape.batches * shape.heads * ceil_div(shape.queries, rows)
         tiles = ceil_div(shape.keys, keys)
-        if is_masked:
+        if is_causal:
             tiles = min(tiles, (shape.keys + rows + keys * (rows % keys != 0)) / 2 / keys)
         products = (shape.head_size + shape.value_size) * (3 if is_split else 1) / 2048
         exposed = {1: 1.0, 2: 0.3, 3: 0.15}[knobs["WARPGROUPS"]] / 12  # of the softmax
         tile = rows * (keys * (products + exposed) + 2)
         stall = 1500 * (knobs["QUERIES"] == "shared_once") + 300
-        waves = max(1, tasks / SMS) if is_masked else ceil_div(tasks, SMS)
+        waves = max(1, tasks / SMS) if is_causal else ceil_div(tasks, SMS)
         return float(waves * (tiles * tile + stall))
 
     def suggested(warpgroups: int, keys: int, queries: str) -> dict[str, Any]:
@@ -122,7 +124,7 @@ def _wgmma(shape: Shape, target: Target) -> Variant:
 
     def completed(knobs: dict[str, Any]) -> dict[str, Any]:
         stages = max(each for each in (2, 3, 4) if fits(knobs | {"STAGES": each}))
-        return knobs | {"STAGES": stages, "SECTION": _section(shape, 64 * knobs["WARPGROUPS"]) if is_masked else 1}
+        return knobs | {"STAGES": stages, "SECTION": _section(shape, 64 * knobs["WARPGROUPS"]) if is_causal else 1}
 
     places = ("registers", "shared", "shared_once") if is_split else ("shared", "registers", "shared_once")
     values: dict[str, Sequence[Any]] = {"WARPGROUPS": (1, 2, 3), "KEYS": KEYS, "QUERIES": places}
