@@ -1,8 +1,9 @@
-"""Finding out how the reference rounds its convolutions and matrix products, and making it round as a kernel does."""
+"""Finding out how the reference rounds its products, and making it round as a kernel does."""
 
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from autotune.fusion.stage import PRODUCTS
 from autotune.measure.gate.compare import measure_errors
 from autotune.measure.gate.like_gpu import unaltered
 from autotune.measure.interception import Interception, name_of
+from autotune.measure.recurrence import Recurrence, Results
 
 Arithmetic = Mapping[tuple[int, ...], str]  # by layer, which is a weight's shape
 TF32 = ("tf32_away", "tf32_even")
@@ -72,14 +74,20 @@ class _Convolution(NamedTuple):
 class _Layers(TorchFunctionMode):
     """Hands `run` the ATen operations of each convolution and product that a model calls, however it spells them.
 
-    Those inside a recurrent layer or an attention are left alone, as no kernel declares how it rounds them.
+    A recurrent layer goes to `recur`, whole. The products inside an attention are left alone, as no kernel declares
+    how it rounds them.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not kwargs and (call := Recurrence.of(name_of(func), args)):
+            return self.recur(call, func(*args))
         with Interception(self.run) if name_of(func) in _WATCHED else contextlib.nullcontext():
             return func(*args, **(kwargs or {}))
 
     def run(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def recur(self, call: Recurrence, results: Results) -> Results:
         raise NotImplementedError
 
 
@@ -100,6 +108,10 @@ class Declared(_Layers):
             with without_tf32():
                 return operation(*args[:left], *factors, *args[left + 2 :], **kwargs)
         return operation(*args, **kwargs)
+
+    def recur(self, call: Recurrence, results: Results) -> Results:
+        declared = self.arithmetic.get(call.layer)
+        return call.step_by_step(partial(rounded, arithmetic=declared)) if declared else results
 
 
 @contextlib.contextmanager
@@ -133,6 +145,19 @@ class Probe(_Layers):
             self.arithmetic |= {PRODUCTS: "tf32_even"} if products_use_tf32() else {}
             self._count(result.numel() * args[_LEFT_FACTORS[name]].shape[-1], result, tf32=products_use_tf32())
         return result
+
+    def recur(self, call: Recurrence, results: Results) -> Results:
+        def distance(arithmetic: str) -> float:
+            _, last, *_ = call.first_layer().step_by_step(partial(rounded, arithmetic=arithmetic))
+            return float((last[0] - results[1][0]).norm())
+
+        found = TF32[0] if self._only_counts and call.x.is_cuda else None
+        if not self._only_counts and call.x.numel():
+            found = min(("float32", *TF32), key=distance)
+            if call.layer not in self.arithmetic or found not in TF32:
+                self.arithmetic[call.layer] = found
+        self._count(call.products, call.x, found in TF32)
+        return results
 
     def _convolve(self, call: _Convolution) -> torch.Tensor:
         result, layer, found = call.as_pytorch_does(), tuple(call.weight.shape), None
