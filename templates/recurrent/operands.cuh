@@ -102,7 +102,9 @@ struct Matrix {
         const int s = i / TILES, tile = i % TILES;
         const Words &high = columns[0], &low = columns[PLANES - 1], (&rows)[PLANES] = words[tile][step + s];
         const Encoded b[2] = {Encoded{high[2 * s], low[2 * s]}, Encoded{high[2 * s + 1], low[2 * s + 1]}};
-        multiply<NARROW, 2>(chains[tile][(step + s) % CHAINS], {rows[0], rows[PLANES - 1]}, b);
+        float (&chain)[4] = chains[tile][(step + s) % CHAINS];
+        if constexpr (IS_TF32 && !SCALED) mma_k16<NARROW>(chain, rows[1], b[0].second, b[1].second);  // makes it exact
+        multiply<NARROW, 2>(chain, {rows[0], rows[PLANES - 1]}, b);
       }
     }
 #pragma unroll
