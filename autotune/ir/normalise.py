@@ -15,7 +15,7 @@ from autotune.ir.memory_order import into_memory_order
 from autotune.ir.nodes import are_alike, arguments_of, can_draw, is_view, name_of, owners_in, shape_of, written_in
 from autotune.ir.reader import Reader
 from autotune.ir.recognise import recognise_operators
-from autotune.ir.recurrences import drop_unused_readers
+from autotune.ir.recurrences import drop_unused_heads, hoist_heads
 from autotune.ir.sharing import gather_siblings, merge_repeats
 from autotune.ir.small_sizes import with_small_sizes_refused
 from autotune.ir.strides import depends_on_strides, is_contiguous, mark_strided, showing_strides
@@ -165,7 +165,8 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     drop_idle_copies,
     drop_empty_pieces,
     stack_filled_rows,
-    drop_unused_readers,
+    drop_unused_heads,
+    hoist_heads,
     split_contractions,
     choose_channels_last,
     keep_channels_last,

@@ -23,6 +23,7 @@ SAMPLE_ELEMENTS = 1 << 20  # of a layer's input: one value in 8192 is a tie, and
 _LEFT_FACTORS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1}  # their positions
 _CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
 _WATCHED = {*_CONVOLUTIONS, "convolution", "matmul", "linear", "einsum", "mm", "bmm", "mv", "addmm", "baddbmm"}
+_WATCHED |= {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"}
 
 
 def rounded(tensor: torch.Tensor, arithmetic: str) -> torch.Tensor:

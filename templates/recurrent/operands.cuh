@@ -58,11 +58,11 @@ struct Matrix {
       const int tile = i / 2, half = i % 2, gate = SLOTS == 4 ? lane.g % 2 * 2 + half : 0;
       const int unit = first_unit + lane.unit(SLOTS == 4 ? tile : 2 * i);
       const bool exists = unit < HIDDEN && gate < Cell::GATES;
-      const Element* row = weights + (exists ? gate * HIDDEN + unit : 0) * PARTS * HIDDEN;
+      const Element* row = weights + (exists ? gate * HIDDEN + unit : 0) * (PARTS * HIDDEN + JOINED * FEATURES);
       const auto pair_at = [&](int eighth) {  // of columns, among the next 8
         const int k = 8 * eighth % DEPTH + 2 * lane.t;
         const Element* first = row + 8 * eighth / DEPTH * HIDDEN + k;
-        if constexpr (HIDDEN % 2 == 0) return HIDDEN == DEPTH || k < HIDDEN ? load_floats<2>(first) : spread<2>(0.f);
+        if constexpr ((HIDDEN | JOINED * FEATURES) % 2 == 0) return HIDDEN == DEPTH || k < HIDDEN ? load_floats<2>(first) : spread<2>(0.f);
         else return Pack<float, 2>{k < HIDDEN ? float(first[0]) : 0.f, k + 1 < HIDDEN ? float(first[1]) : 0.f};
       };
       float scale = 1.f;

@@ -5,7 +5,7 @@ constexpr int PROJECTED_TILE = 128;
 template <int TERMS>
 DEVICE Pack<float, 4> four_terms(const Element* row, int k) {
   Pack<float, 4> terms = spread<4>(0.f);
-  if constexpr (TERMS % 4 == 0) {
+  if constexpr ((TERMS | JOINED * HIDDEN) % 4 == 0) {
     if (k < TERMS) terms = load_floats<4>(row + k);
   } else {
 #pragma unroll
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(256, 2) project(const __grid_constant__ Proble
     const int line = i % 2 * 64 + threadIdx.x / 4, column = min(first_column + line, HIDDEN * SLOTS - 1);
     const int64_t weights_row = min(column % SLOTS, Cell::GATES - 1) * HIDDEN + column / SLOTS;
     sources[i] = i < 2 ? x + smaller(first_row + line, problem.rows() - 1) * TERMS
-                       : problem.weights[layer * DIRECTIONS + direction].input + weights_row * TERMS;
+                       : problem.weights[layer * DIRECTIONS + direction].input + weights_row * (TERMS + JOINED * HIDDEN);
     loaded[i] = four_terms<TERMS>(sources[i], 4 * lane.t);
   }
 

@@ -1,60 +1,57 @@
-"""`nn.LSTM`, `nn.GRU` and `nn.RNN`: all layers and directions of one call."""
+"""`nn.LSTM`, `nn.GRU` and `nn.RNN` with all their layers and directions, and loops over a cell."""
 
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
-from autotune.fusion.stage import Stage, StageBuilder
-from autotune.ir.graph import Op, Value
+from autotune.fusion.stage import PRODUCTS, Stage, StageBuilder
+from autotune.ir.graph import Op, values_in
 from autotune.ir.pointwise import FLOATS
 from autotune.kernels.recurrent import knobs
+from autotune.kernels.recurrent.layers import CELLS, GATES, whole_layers
+from autotune.kernels.recurrent.loops import rolled_up
 
-CELLS = {
-    "aten.lstm.input": "Lstm",
-    "aten.gru.input": "Gru",
-    "aten.rnn_tanh.input": "Elman<true>",
-    "aten.rnn_relu.input": "Elman<false>",
-}
 MOST_LAYERS = 32  # their pointers are a launch's parameters
+_WEIGHTS = ("input", "hidden", "input_bias", "hidden_bias")  # as Problem::Weights names them
 
 
 def match(op: Op, around: Neighbourhood) -> Stage | None:
-    if op.function not in CELLS:
+    found = whole_layers(op, around) or rolled_up(op, around)
+    if not (found and found.results and found.is_consistent and found.layers <= MOST_LAYERS):
         return None
-    given = op.arguments
-    x, weights, layers = given["input"], given["params"], given["num_layers"]
-    states: list[Value] = given["hx"] if isinstance(given["hx"], list) else [given["hx"]]
-    directions, each = 1 + given["bidirectional"], 2 + 2 * given["has_biases"]
-    has_projections = len(weights) != layers * directions * each or states[0].shape != states[-1].shape
-    drops_out = given["train"] and given["dropout"] and layers > 1
-    if has_projections or drops_out or layers > MOST_LAYERS or None in around.users(op.result):
-        return None
-    if x.dtype not in FLOATS or any(value.dtype != x.dtype for value in op.operands):
-        return None
-    _, *picks = around.inseparable(op)
-    used = {pick.arguments["1"]: pick.result for pick in picks if around.users(pick.result)}
-    if not used or len({pick.arguments["1"] for pick in picks}) < len(picks):
+    x, tensors = found.x, values_in([found.states, found.weights])
+    if x.dtype not in FLOATS or any(value.dtype != x.dtype for value in tensors):
         return None
 
-    stage, operands = StageBuilder("recurrent", around.graph), dict(zip(("x", "h0", "c0"), (x, *states), strict=False))
-    names = ("input_weights", "hidden_weights", "input_bias", "hidden_bias")[:each]
-    layer_fields = [[f"{name}{at}" for name in names] for at in range(layers * directions)]
-    for name, value in (*operands.items(), *zip(sum(layer_fields, []), weights, strict=True)):
-        stage.tensor(name, value)
-    results = {("out", "hn", "cn")[index]: f"out{at or ''}" for at, index in enumerate(used)}
-    steps, batch = x.shape[1::-1] if given["batch_first"] else x.shape[:2]
+    stage, fields = StageBuilder("recurrent", around.graph), {}
+    features, hidden = x.shape[2], around.graph.largest(found.states[0].shape[-1])
+    for name, state in zip(("x", "h0", "c0"), (x, *found.states), strict=False):
+        stage.tensor(name, state)
+        fields[name] = name
+    for at, weights in enumerate(found.weights):
+        for name, value in zip(_WEIGHTS, weights, strict=True):
+            if value:
+                stage.tensor(f"{name}{at}", value)
+                fields[f"weights[{at}].{name}"] = f"{name}{at}"
+    if found.joined == "input":
+        fields["weights[0].hidden"] += " + FEATURES"
+    if found.joined == "hidden":
+        fields["weights[0].input"] += " + HIDDEN"
+    steps, batch = x.shape[1::-1] if found.batch_first else x.shape[:2]
     parameters = {
-        "cell": CELLS[op.function],
-        "features": weights[0].shape[1],
-        "hidden": weights[1].shape[1],
-        "layers": layers,
-        "directions": directions,
-        "batch_first": given["batch_first"],
+        "cell": CELLS[found.kind],
+        "features": features,
+        "hidden": hidden,
+        "layers": found.layers,
+        "directions": found.directions,
+        "batch_first": found.batch_first,
+        "is_joined": bool(found.joined),
         "steps": stage.size(steps),
         "batch": stage.size(batch),
         "largest_batch": around.graph.largest(batch),
-        "layer_fields": layer_fields,
-        "tensor_fields": {name: name for name in operands} | results,
+        "pointers": fields | {name: f"out{at or ''}" for at, name in enumerate(found.results)},
     }
-    return stage.finish([op, *picks], parameters, outputs=list(used.values()), layer=weights[1].shape)
+    # A whole layer rounds as cuDNN does, and a loop as any matrix product.
+    layer = (GATES[found.kind] * hidden, hidden) if op.name in CELLS else PRODUCTS
+    return stage.finish(found.ops, parameters, outputs=list(found.results.values()), layer=layer)
 
 
 FAMILY = Family(match, knobs.space, rank=2, variables=knobs.variables, launches=knobs.launches)
