@@ -73,10 +73,14 @@ class Program:
     def step_lines(self, cover: Cover, rename: Mapping[str, str] | None = None) -> list[str]:
         functions = {kernel.stage.key: kernel.function for kernel in self.kernels}
         lines = step_lines(cover.steps, functions, keep=list(values_in(cover.graph.outputs)), rename=rename)
-        convolutions = {stage.key for stage in cover.stages if stage.layer not in (None, PRODUCTS)}
-        arithmetics = (str(each.config.get("ARITHMETIC")) for each in self.kernels if each.stage.key in convolutions)
-        # Products round to TF32 only where the user asked for it, but convolutions follow a default that may change.
-        if self.plan.tf32_convolutions and any(each.startswith("tf32") for each in arithmetics):
+        of_cudnn = {stage.key for stage in cover.stages if stage.layer not in (None, PRODUCTS)}
+        rounding = (each.stage for each in self.kernels if str(each.config.get("ARITHMETIC")).startswith("tf32"))
+        templates = {stage.template for stage in rounding if stage.key in of_cudnn}
+        # Products round to TF32 only where the user asked for it, but cuDNN follows defaults that may change.
+        if self.plan.tf32_recurrences and "recurrent" in templates:
+            is_allowed = f"{DEVICE.text}.index is None or torch.backends.cudnn.rnn.fp32_precision == 'tf32'"
+            lines = [f"require({is_allowed}, 'TF32 to be allowed in recurrent layers, as it was in tuning')", *lines]
+        if self.plan.tf32_convolutions and templates - {"recurrent"}:
             return [f"require_tf32_convolutions({DEVICE.text})", *lines]
         return lines
 

@@ -80,6 +80,7 @@ class Plan(Covered):
     # The same two for inputs as KernelBench's evaluator hands them over, where it casts any: masks become floats.
     cast: tuple[Cover, ...] = ()
     tf32_convolutions: bool = False  # whether PyTorch's flag allowed them, as it does by default
+    tf32_recurrences: bool = False
 
     @property
     def covers(self) -> tuple[Cover, ...]:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from autotune.errors import InputError
 from autotune.frontend.fake_call import Varying
 from autotune.frontend.plan import Forward, Plan, covers_of
-from autotune.frontend.precision import convolutions_use_tf32
+from autotune.frontend.precision import convolutions_use_tf32, recurrences_use_tf32
 from autotune.frontend.problem.helpers import helpers_of, sources_of
 from autotune.frontend.problem.loaded import META, LoadedProblem, shapes_of, tensors_in, with_batch
 from autotune.frontend.problem.ranges import described, gated_sizes, model_signature, require_run_time_sizes
@@ -93,8 +93,8 @@ class Planner:
         shrunk = {name: value for name, value in small.settings.items() if name not in problem.settings}
         tuned, other, *cast = covers_of(graphs)
         arguments = _constructor_arguments(loaded)
-        tf32 = convolutions_use_tf32()
-        return Plan(small, shrunk, tuned, other, arguments, shapes_vary, helpers, forwards, tuple(cast), tf32)
+        tf32 = convolutions_use_tf32(), recurrences_use_tf32()
+        return Plan(small, shrunk, tuned, other, arguments, shapes_vary, helpers, forwards, tuple(cast), *tf32)
 
 
 def _draws(loaded: LoadedProblem) -> list[list[Any]]:

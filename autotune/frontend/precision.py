@@ -36,10 +36,14 @@ def convolutions_use_tf32() -> bool:
     return bool(_CUDNN.conv.fp32_precision == "tf32")
 
 
+def recurrences_use_tf32() -> bool:
+    return bool(_CUDNN.rnn.fp32_precision == "tf32")
+
+
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """Switches TF32 off for matrix products and convolutions."""
-    flags = [flag for flag in (_MATMUL, _CUDNN.conv) if flag.fp32_precision == "tf32"]
+    """Switches TF32 off for matrix products, convolutions and recurrent layers."""
+    flags = [flag for flag in (_MATMUL, _CUDNN.conv, _CUDNN.rnn) if flag.fp32_precision == "tf32"]
     for flag in flags:
         flag.fp32_precision = "ieee"
     try:

@@ -30,7 +30,9 @@ def hoist_heads(graph: fx.Graph) -> None:
     """A linear layer on each state of a loop, whose results are stacked, becomes one on the stacked states."""
     for node in graph.find_nodes(op="call_function", target=aten.stack.default):
         heads = list(node.args[0])
-        if len(heads) < FEWEST_STEPS or not all(it.target is aten.linear.default and len(it.users) == 1 for it in heads):
+        if len(heads) < FEWEST_STEPS or not all(
+            it.target is aten.linear.default and len(it.users) == 1 for it in heads
+        ):
             continue
         states, layers = [head.args[0] for head in heads], {(*arguments_of(head).values(),)[1:] for head in heads}
         is_loop = all(name_of(b) in _ENDS_OF_A_STEP and _follows(b, a) for a, b in itertools.pairwise(states))

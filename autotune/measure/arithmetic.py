@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from autotune.frontend.precision import convolutions_use_tf32, products_use_tf32, without_tf32
+from autotune.frontend.precision import convolutions_use_tf32, products_use_tf32, recurrences_use_tf32, without_tf32
 from autotune.fusion.stage import PRODUCTS
 from autotune.measure.gate.compare import measure_errors
 from autotune.measure.gate.like_gpu import unaltered
@@ -150,9 +150,9 @@ class Probe(_Layers):
     def recur(self, call: Recurrence, results: Results) -> Results:
         def distance(arithmetic: str) -> float:
             _, last, *_ = call.first_layer().step_by_step(partial(rounded, arithmetic=arithmetic))
-            return float((last[0] - results[1][0]).norm())
+            return float((last[0] - results[1][0]).detach().norm())
 
-        found = TF32[0] if self._only_counts and call.x.is_cuda else None
+        found = TF32[0] if recurrences_use_tf32() else None
         if not self._only_counts and call.x.numel():
             found = min(("float32", *TF32), key=distance)
             if call.layer not in self.arithmetic or found not in TF32:

@@ -1,4 +1,10 @@
 // How states travel. Neither way needs a fence, which would cost as much as a step.
+DEVICE void expect(Barrier& landed, int bytes) {
+#if __CUDA_ARCH__ >= 900 || !defined(__CUDACC__)
+  landed.arrive_expecting(bytes);
+#endif
+}
+
 #ifdef __CUDACC__
 // To the same place in a block of the cluster, whose barrier counts the bytes.
 DEVICE void send(Words* to, const Words& words, Barrier& landed, int block) {

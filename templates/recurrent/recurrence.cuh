@@ -149,7 +149,7 @@ DEVICE void run_steps(const Problem& problem, const Workspace& work, const Task&
     input.next(steps_after, shared, from_input);
     if constexpr (CLUSTER > 1) {
       if (step) shared.landed[now].wait((step - 1) >> 1 & 1);
-      if (threadIdx.x == 0) shared.landed[then].arrive_expecting(CLUSTER * WARPS * SENT * sizeof(Words));
+      if (threadIdx.x == 0) expect(shared.landed[then], CLUSTER * WARPS * SENT * sizeof(Words));
       __syncwarp();
     } else {
       __syncthreads();  // the state is whole

@@ -46,7 +46,7 @@ def test_library_calls_and_kernels_work_together_at_any_batch(device):
     export.agrees(export.inputs[0].repeat(3, 1, 1, 1))
 
 
-@pytest.mark.parametrize("layer", ["LSTM(3, 4, 2, bidirectional=True, proj_size=2)", "GRU(3, 600, batch_first=True)"])
+@pytest.mark.parametrize("layer", ["LSTM(3, 4, 2, bidirectional=True, proj_size=2)", "GRU(3, 700, batch_first=True)"])
 def test_a_recurrent_layer_is_one_call(layer):
     export = Export(problem_of("self.f(x)[0] * 2", "torch.randn(5, 6, 3)", f"self.f = nn.{layer}"), "cpu")
     assert export.plan.library_ops == [layer.partition("(")[0].lower()]

@@ -14,6 +14,7 @@ from autotune.runtime import CUDA_FLAGS
 from tests.helpers.harness import PROBLEMS, candidates_of, plan_of, problem_of
 from tests.helpers.operations import every_operation
 from tests.kernels.test_attention_variants import CASES as ATTENTIONS
+from tests.kernels.test_recurrent import CASES as RECURRENCES
 from tests.kernels.test_window_nhwc import CONVNEXT, nhwc_problem
 
 pytestmark = pytest.mark.slow
@@ -103,6 +104,7 @@ VARIANTS = {
         replace(problem_of("x.T @ x", "torch.rand(640, 99)"), dtype="float16"),
         {"VARIANT": "mma", "TILE_N": 64, "M_TILES": 1},
     ),
+    **{f"recurrent-{name}": RECURRENCES[name] for name in ("lstm-wavefront", "relu", "half")},
     "reduce-columns": (Problem.read(PROBLEMS / "23.py"), {"TEAM": 2}),
     "reduce-split": (problem_of("x.exp().sum()", "torch.rand(64, 4096)"), {"SPLIT": 4}),
     "reduce-cluster": (problem_of("x.softmax(1), x.max(1)", "torch.rand(64, 65535)"), {"CLUSTER": 4}),

@@ -8,6 +8,7 @@ from autotune.measure.results import Setup
 from autotune.measure.standalone import Standalone
 from tests.helpers.harness import Export, problem_of
 from tests.kernels.test_attention_variants import CASES as ATTENTIONS
+from tests.kernels.test_recurrent import CASES as RECURRENCES
 from tests.kernels.test_window_nhwc import CONVNEXT
 
 pytestmark = pytest.mark.gpu
@@ -57,6 +58,7 @@ CASES = {
         {"VARIANT": "mma", "STAGES": 1, "WAVES": 1, "WEIGHTS": "shared", "ARITHMETIC": "tf32_away"},
     ),
     "conv-direct-fma": ("conv", NORMED, {"VARIANT": "fma", "WAVES": 1}),
+    **{f"recurrent-{name}": ("recurrent", *RECURRENCES[name]) for name in ("lstm-wavefront", "gru-fused", "half")},
     "reduce-and-pointwise": ("reduce pointwise", SUMS, {}),
     "reduce-cluster": ("reduce", STATISTICS, {"THREADS": 64, "TEAM": 64, "CLUSTER": 2}),
     "reduce-split": ("reduce", STATISTICS, {"TEAM": 64, "SPLIT": 4}),

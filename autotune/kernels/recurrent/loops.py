@@ -57,7 +57,7 @@ def rolled_up(op: Op, around: Neighbourhood) -> Recurrence | None:
 def _loop_up_to(last: _Step, around: Neighbourhood) -> list[_Step]:
     """All steps in order, if they take one slice after another of a whole tensor."""
     (x, dim, position), slicing = _slice_of(last.x, around)
-    if not (slicing and dim < 2 and isinstance(count := x.shape[dim], int) and FEWEST_STEPS <= count):
+    if not (slicing and dim < 2 and isinstance(count := x.shape[dim], int) and count >= FEWEST_STEPS):
         return []
     steps = [last] * (position == count - 1)
     while 0 < len(steps) < count:
@@ -92,18 +92,18 @@ def _steps_that_give(h: Value, around: Neighbourhood) -> Iterator[_Step]:
     if op and op.name.endswith("_cell") and (kind := op.name.removesuffix("_cell")) in CELLS:
         ops, given = around.inseparable(op), op.arguments
         cell = _Cell(kind, tuple(given[name] for name in ("w_ih", "w_hh", "b_ih", "b_hh")))
-        after = [each.result for each in ops if each.result.dtype]
-        if len(after) == len(before := list(values_in(given["hx"]))):
+        before, after = list(values_in(given["hx"])), [each.result for each in ops if each.result.dtype]
+        if len(after) == len(before):
             yield _Step(cell, ops, given["input"], before, after)
     if not (op and op.name in ("tanh", "relu")):
         return
     kind, linear, add = f"rnn_{op.name}", made_by(op.operands[0], "linear"), made_by(op.operands[0], "add")
     if linear and (cat := made_by(linear.operands[0], "cat")) and len(cat.operands) == 2 and cat.arguments["dim"] % 2:
         weights = linear.operands[1], linear.operands[1], linear.arguments["bias"], None
-        for joined, (x, before) in (("input", cat.operands), ("hidden", cat.operands[::-1])):
-            yield _Step(_Cell(kind, weights, joined), [cat, linear, op], x, [before], [h])
+        for joined, (x, state) in (("input", cat.operands), ("hidden", cat.operands[::-1])):
+            yield _Step(_Cell(kind, weights, joined), [cat, linear, op], x, [state], [h])
     terms = [made_by(each, "linear") for each in add.operands] if add and add.arguments.get("alpha") == 1 else []
     if add and len(linears := list(filter(None, terms))) == 2:
         for pair in (linears, linears[::-1]):
-            x, before, *tensors = (each.arguments[name] for name in ("input", "weight", "bias") for each in pair)
-            yield _Step(_Cell(kind, tuple(tensors)), [*pair, add, op], x, [before], [h])
+            x, state, *tensors = (each.arguments[name] for name in ("input", "weight", "bias") for each in pair)
+            yield _Step(_Cell(kind, tuple(tensors)), [*pair, add, op], x, [state], [h])
