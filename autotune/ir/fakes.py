@@ -130,8 +130,9 @@ def _on_meta(tensors: Sequence[Any]) -> Iterator[None]:
 def _recurrence(steps: torch.Tensor, hidden: Any, *settings: Any) -> tuple[torch.Tensor, ...]:
     """PyTorch would run each step of each layer: minutes for a long sequence."""
     states, is_bidirectional = hidden if isinstance(hidden, list) else [hidden], settings[-2]
-    output = steps.new_empty(*steps.shape[:2], states[0].shape[-1] * (1 + is_bidirectional))
-    return output, *map(torch.empty_like, states)
+    time = int(settings[-1])  # it is the outermost dimension in memory, also under batch_first
+    output = steps.new_empty(steps.shape[time], steps.shape[1 - time], states[0].shape[-1] * (1 + is_bidirectional))
+    return output.transpose(0, time), *map(torch.empty_like, states)
 
 
 def _by_label(loss: Any) -> Callable[..., Any]:

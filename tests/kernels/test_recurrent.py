@@ -69,10 +69,12 @@ def test_it_agrees_with_a_reference_that_rounds_as_it_does(name, device):
         export.agrees(tolerance=1e-2 if name == "half" else 1e-4)
 
 
-def test_any_batch(device):
+@torch.no_grad()
+def test_any_batch_with_pytorchs_strides(device):
     export = export_of("tanh-one-block", device).reset()
     for batch in (1, 17):
-        export.agrees(torch.randn(batch, 5, 5, device=device))
+        export.agrees(x := torch.randn(batch, 5, 5, device=device))
+    assert export.run(x)[0].stride() == export.model(x)[0].stride()
 
 
 def test_any_number_of_steps(device):
@@ -155,3 +157,16 @@ def test_only_a_kernel_that_rounds_to_tf32_needs_it_to_be_allowed_still(name):
     program = replace(program, plan=replace(program.plan, tf32_recurrences=True))
     first, *_ = program.step_lines(program.plan.tuned)
     assert ("cudnn.rnn.fp32_precision == 'tf32'" in first) == (name == "lstm-wavefront")
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_wavefront_of_more_clusters_than_the_gpu_holds_replays_from_a_graph():
+    export, graph = export_of("tanh-one-block", "cuda").reset(), torch.cuda.CUDAGraph()
+    export.agrees(x := torch.randn(40_003, 5, 5, device="cuda"))
+    with torch.cuda.graph(graph):
+        results = export.run(x)
+    for _ in range(3):  # each replay finds the workspace as the last one left it
+        x.normal_()
+        graph.replay()
+        torch.testing.assert_close(results, export.model(x), atol=1e-4, rtol=1e-4)
