@@ -40,6 +40,12 @@ MODELS = {  # forward, inputs, layers, and an operation that one of its stages m
     "instance norm": ("self.a(x).exp()", IMAGE, "self.a = nn.InstanceNorm2d(4, affine=True)", "instance_norm"),
     "top-k": ("tuple(x.exp().topk(2))", TOKENS, "", "topk"),
     "scan": ("(x * 2).cumsum(1).exp()", TOKENS, "", "cumsum"),
+    "loop": (
+        "for t in range(6):\n    y = self.a(torch.cat((x[:, t], y), 1)).tanh()\nreturn y",
+        f"{TOKENS}, torch.randn(2, 4)",
+        "self.a = nn.Linear(12, 4)",
+        "cat",
+    ),
     "norms": ("self.a(x + 1).log_softmax(1)", TOKENS, "self.a = nn.LayerNorm(8)", "layer_norm"),
     "batch norm": ("self.a(x)", TOKENS, "self.a = nn.BatchNorm1d(6)", "batch_norm"),
     "loss": ("F.cross_entropy(x, y)", "torch.randn(5, 7), torch.randint(7, (5,))", "", "cross_entropy_loss"),

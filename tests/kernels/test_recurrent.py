@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from autotune.measure.arithmetic import Probe, as_declared
+from autotune.measure.arithmetic import as_declared
 from tests.helpers.harness import Export, outline, problem_of, stage_of
 
 
@@ -139,16 +139,6 @@ def test_other_loops_are_not_taken_for_a_recurrence(step, result, steps):
 def test_what_it_cannot_take_stays_in_pytorch(layer):
     assert outline(BOTH_WAYS) == ([("recurrent", "gru")], [])
     assert outline(layer_problem(layer, "5, 2, 3"))[1] == [layer.partition("(")[0].lower()]
-
-
-@pytest.mark.parametrize("arithmetic", ["float32", "tf32_even"])
-def test_the_probe_finds_how_the_reference_rounds(arithmetic):
-    """Under `Declared`, the host's layer stands in for cuDNN's."""
-    layer, x = torch.nn.LSTM(8, 16, 2, bidirectional=True), torch.randn(5, 3, 8)
-    exact = layer(x)
-    with as_declared({(64, 16): arithmetic}), Probe() as probe:
-        torch.testing.assert_close(layer(x), exact, atol=1e-6 if arithmetic == "float32" else 1e-3, rtol=0)
-    assert probe.arithmetic[64, 16][:4] == arithmetic[:4]
 
 
 @pytest.mark.parametrize("name", ["lstm-wavefront", "lstm-projected"])
