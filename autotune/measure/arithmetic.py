@@ -20,6 +20,8 @@ Arithmetic = Mapping[tuple[int, ...], str]  # by layer, which is a weight's shap
 TF32 = ("tf32_away", "tf32_even")
 SAMPLE_ELEMENTS = 1 << 20  # of a layer's input: one value in 8192 is a tie, and only ties tell the roundings apart
 
+# How the products with the input and with the state round. For few sequences, cuDNN's LSTM keeps the latter exact.
+_OF_RECURRENCES = {each: (each, each) for each in ("float32", *TF32)} | {"tf32_inputs": ("tf32_even", "float32")}
 _LEFT_FACTORS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1}  # their positions
 _CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
 _WATCHED = {*_CONVOLUTIONS, "convolution", "matmul", "linear", "einsum", "mm", "bmm", "mv", "addmm", "baddbmm"}
@@ -33,6 +35,11 @@ def rounded(tensor: torch.Tensor, arithmetic: str) -> torch.Tensor:
     bits = tensor.view(torch.int32)
     half = 0x1000 if arithmetic == "tf32_away" else 0xFFF + (bits >> 13 & 1)
     return torch.where(tensor.isnan(), tensor, ((bits + half) & ~0x1FFF).view(torch.float32))
+
+
+def _recurrence_in(arithmetic: str, call: Recurrence) -> Results:
+    roundings = _OF_RECURRENCES.get(arithmetic, _OF_RECURRENCES["float32"])
+    return call.step_by_step(*(partial(rounded, arithmetic=each) for each in roundings))
 
 
 class _Convolution(NamedTuple):
@@ -112,7 +119,7 @@ class Declared(_Layers):
 
     def recur(self, call: Recurrence, results: Results) -> Results:
         declared = self.arithmetic.get(call.layer)
-        return call.step_by_step(partial(rounded, arithmetic=declared)) if declared else results
+        return _recurrence_in(declared, call) if declared else results
 
 
 @contextlib.contextmanager
@@ -149,13 +156,13 @@ class Probe(_Layers):
 
     def recur(self, call: Recurrence, results: Results) -> Results:
         def distance(arithmetic: str) -> float:
-            _, last, *_ = call.first_layer().step_by_step(partial(rounded, arithmetic=arithmetic))
+            _, last, *_ = _recurrence_in(arithmetic, call.first_layer())
             return float((last[0] - results[1][0]).detach().norm())
 
         found = TF32[0] if recurrences_use_tf32() else None
         if not self._only_counts and call.x.numel():
-            found = min(("float32", *TF32), key=distance)
-            if call.layer not in self.arithmetic or found not in TF32:
+            found = min(_OF_RECURRENCES, key=distance)
+            if call.layer not in self.arithmetic or found == "float32":
                 self.arithmetic[call.layer] = found
         self._count(call.products, call.x, found in TF32)
         return results

@@ -10,6 +10,7 @@ from torch.nn.functional import linear
 from autotune.frontend.precision import without_tf32
 
 Results = tuple[Tensor, ...]  # the output, and the last states
+Rounding = Callable[[Tensor], Tensor]
 
 
 def _lstm(from_input: Tensor, from_state: Tensor, h: Tensor, c: Tensor) -> Results:
@@ -65,13 +66,14 @@ class Recurrence(NamedTuple):
         return self._replace(weights=self.weights[:1], directions=1)
 
     @without_tf32()
-    def step_by_step(self, rounded: Callable[[Tensor], Tensor]) -> Results:
+    def step_by_step(self, for_input: Rounding, for_state: Rounding) -> Results:
+        """The results, with the operands of either kind of product rounded in its way."""
         x, outputs, last = self.x.transpose(0, int(self.batch_first)), [], []
         for at, (input_weights, hidden_weights, *biases) in enumerate(self.weights):
             order = slice(None, None, -1 if at % self.directions else 1)
-            state, steps, matrix = tuple(each[at] for each in self.states), [], rounded(hidden_weights)
-            for from_input in linear(rounded(x), rounded(input_weights), *biases[:1]).unbind()[order]:
-                state = self.cell(from_input, linear(rounded(state[0]), matrix, *biases[1:]), *state)
+            state, steps, matrix = tuple(each[at] for each in self.states), [], for_state(hidden_weights)
+            for from_input in linear(for_input(x), for_input(input_weights), *biases[:1]).unbind()[order]:
+                state = self.cell(from_input, linear(for_state(state[0]), matrix, *biases[1:]), *state)
                 steps.append(state[0])
             outputs.append(torch.stack(steps[order]))
             last.append(state)

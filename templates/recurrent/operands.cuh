@@ -2,35 +2,42 @@
 //
 // TF32 has the 11 significant bits of float16. So where the state is bounded, a power of two brings it, and each row of
 // weights, into float16's range: the same products as in TF32, in half the registers and half the time.
-// All other float32 is two planes of bfloat16, high and low.
+// What is to be more exact, or has no bound, is two planes, high and low: of float16 where it is scaled, else of bfloat16.
 constexpr bool IS_TF32 = ARITHMETIC == Arithmetic::tf32_away || ARITHMETIC == Arithmetic::tf32_even, SCALED = IS_TF32 && Cell::BOUNDED;
 constexpr Arithmetic NARROW = SCALED ? Arithmetic::float16 : is_half(ARITHMETIC) ? ARITHMETIC : Arithmetic::split_bf16;
-constexpr int PLANES = NARROW == Arithmetic::split_bf16 ? 2 : 1;
+constexpr int INPUT_PLANES = is_half(NARROW) ? 1 : 2, STATE_PLANES = IS_TF32 && !ROUNDS_STATE ? 2 : INPUT_PLANES;
+static_assert(!FUSED || SCALED || ROUNDS_STATE == IS_TF32, "the upper layer needs the state in TF32");
 
-constexpr int SLOTS = Cell::SLOTS, TILE_UNITS = 16 / SLOTS, WARP_UNITS = TILES * TILE_UNITS, CELLS = TILES * 4 / SLOTS;
-constexpr int DEPTH = round_up(HIDDEN, 32), UNITS = round_up(CLUSTER * WARPS * WARP_UNITS, 32);
-static_assert(UNITS >= DEPTH);
+constexpr int SLOTS = Cell::SLOTS, WARP_UNITS = TILES * 16 / SLOTS, CELLS = TILES * 4 / SLOTS;  // cells a lane
+constexpr int BLOCK_UNITS = WARPS * WARP_UNITS, DEPTH = round_up(HIDDEN, 32), UNITS = round_up(CLUSTER * BLOCK_UNITS, 32);
+static_assert(UNITS >= DEPTH && BLOCK_UNITS % 8 == 0);
 
-using Words = Pack<uint32_t, 4>;  // one plane of one unit's state in the 8 sequences, or a lane's share of a tile
+// 8 units of one sequence, or a lane's share of a tile. A plane of a state is [unit / 8][sequence] of them.
+using Words = Pack<uint32_t, 4>;
+HOST_DEVICE constexpr int words_of(int units) { return units / 8 * GROUP; }
 
 // The power of two that takes this magnitude just under 2^15.
 DEVICE float scale_for(float largest) { return __uint_as_float(min(268u - (__float_as_uint(largest) >> 23), 220u) << 23); }
-DEVICE float finite_magnitude(float v) { return fabsf(v) < INFINITY ? fabsf(v) : 0.f; }
+DEVICE float unless_infinite(float v) { return fabsf(v) == INFINITY ? 0.f : v; }
 
+template <int PLANES>
 DEVICE Encoded narrow(float u, float v, float scale) {
-  if constexpr (SCALED && ARITHMETIC == Arithmetic::tf32_even) return encode<NARROW>(u * scale, v * scale);
-  // With its last bit set, a value is no tie, and lies on the far side of one.
-  const auto beyond = [](float value) { return __uint_as_float(__float_as_uint(value) | (fabsf(value) < INFINITY)); };
-  if constexpr (SCALED) return encode<NARROW>(beyond(u * scale), beyond(v * scale));
-  if constexpr (IS_TF32) return encode<NARROW>(rounded<ARITHMETIC>(u), rounded<ARITHMETIC>(v));
-  return encode<NARROW>(u, v);
+  if constexpr (SCALED && PLANES == 2) {  // an infinity goes into the low part, as in `encode`
+    const uint32_t high = pack_f16(unless_infinite(u) * scale, unless_infinite(v) * scale);
+    return {high, pack_f16(fmaf(u, scale, -Float16::low(high)), fmaf(v, scale, -Float16::high(high)))};
+  } else if constexpr (SCALED) {  // with its last bit set, a tie rounds away from zero
+    const auto untied = [](float value) { return __uint_as_float(__float_as_uint(value) | (ARITHMETIC == Arithmetic::tf32_away && fabsf(value) < INFINITY)); };
+    return encode<NARROW>(untied(u * scale), untied(v * scale));
+  } else {
+    return ROUNDS_STATE ? encode<NARROW>(rounded<ARITHMETIC>(u), rounded<ARITHMETIC>(v)) : encode<NARROW>(u, v);
+  }
 }
 
-template <int STRIDE>
-DEVICE void put_state(Words (&planes)[PLANES][STRIDE], int unit, int sequence, float h, float scale) {
-  const Encoded bits = narrow(h, 0.f, scale);
-  reinterpret_cast<uint16_t*>(&planes[0][unit])[sequence] = bits.first;
-  if constexpr (PLANES == 2) reinterpret_cast<uint16_t*>(&planes[1][unit])[sequence] = bits.second;
+DEVICE void put_state(Words (&planes)[STATE_PLANES][words_of(UNITS)], int unit, int sequence, float h, float scale) {
+  const Encoded bits = narrow<STATE_PLANES>(h, 0.f, scale);
+#pragma unroll
+  for (int plane = 0; plane < STATE_PLANES; ++plane)
+    reinterpret_cast<uint16_t*>(&planes[plane][words_of(unit) + sequence])[unit % 8] = plane ? bits.second : bits.first;
 }
 
 // A lane's cells, as a unit of its warp and a sequence of its cluster. The lane is 4g + t of an mma.
@@ -45,9 +52,10 @@ using Sums = Pack<float, SLOTS>[CELLS];
 
 // A warp's rows of a matrix whose columns are the units of PARTS states, as the A operands of mma.sync.
 // With four slots, rows 2u + {0, 8, 1, 9} of a tile are the gates of unit u.
-template <int PARTS>
+template <int PARTS, int PLANES>
 struct Matrix {
   static constexpr int STEPS = PARTS * DEPTH / 16, CHAINS = TILES == 1 ? 4 : 2;  // independent sums hide an mma's latency
+  static constexpr int PRODUCTS = PLANES == 1 ? 1 : 3 + ROUNDS_STATE;  // low * low is dropped, unless TF32 is to be exact
   Words words[TILES][STEPS][PLANES];
   float unscale[TILES][2], bias[TILES][2];
 
@@ -71,7 +79,7 @@ struct Matrix {
 #pragma unroll 16
         for (int eighth = 0; eighth < 2 * STEPS; ++eighth) {
           const Pack<float, 2> pair = pair_at(eighth);
-          largest = fmaxf(largest, fmaxf(finite_magnitude(pair[0]), finite_magnitude(pair[1])));
+          largest = fmaxf(largest, fmaxf(fabsf(unless_infinite(pair[0])), fabsf(unless_infinite(pair[1]))));
         }
         for (int distance = 1; distance < 4; distance *= 2) largest = fmaxf(largest, __shfl_xor_sync(0xFFFFFFFFu, largest, distance));
         scale = scale_for(largest);
@@ -79,7 +87,7 @@ struct Matrix {
 #pragma unroll
       for (int eighth = 0; eighth < 2 * STEPS; ++eighth) {
         const Pack<float, 2> pair = pair_at(eighth);
-        const Encoded bits = narrow(pair[0], pair[1], scale);
+        const Encoded bits = narrow<PLANES>(pair[0], pair[1], scale);
 #pragma unroll
         for (int plane = 0; plane < PLANES; ++plane) words[tile][eighth / 2][plane][eighth % 2 * 2 + half] = plane ? bits.second : bits.first;
       }
@@ -88,23 +96,21 @@ struct Matrix {
     }
   }
 
-  // sums = this * state + bias. The planes of the state are STRIDE units apart.
-  template <int STRIDE>
-  DEVICE void times(const Words (&state)[PLANES][STRIDE], Sums& sums) const {
+  // sums = this * state + bias. An mma has 8 columns, and those beyond GROUP repeat the last.
+  template <int WORDS>
+  DEVICE void times(const Words (&state)[PLANES][WORDS], Sums& sums) const {
+    const int row = words_of(threadIdx.x % 32) + min(int(threadIdx.x % 8), GROUP - 1);
     float chains[TILES][CHAINS][4] = {};
 #pragma unroll
     for (int step = 0; step < STEPS; step += 2) {
       Words columns[PLANES];
 #pragma unroll
-      for (int plane = 0; plane < PLANES; ++plane) columns[plane] = load_matrices<true>(&state[plane][16 * step + threadIdx.x % 32]);
+      for (int plane = 0; plane < PLANES; ++plane) columns[plane] = load_matrices(&state[plane][words_of(16 * step) + row]);
 #pragma unroll
-      for (int i = 0; i < 2 * TILES; ++i) {
-        const int s = i / TILES, tile = i % TILES;
-        const Words &high = columns[0], &low = columns[PLANES - 1], (&rows)[PLANES] = words[tile][step + s];
-        const Encoded b[2] = {Encoded{high[2 * s], low[2 * s]}, Encoded{high[2 * s + 1], low[2 * s + 1]}};
-        float (&chain)[4] = chains[tile][(step + s) % CHAINS];
-        if constexpr (IS_TF32 && !SCALED) mma_k16<NARROW>(chain, rows[1], b[0].second, b[1].second);  // makes it exact
-        multiply<NARROW, 2>(chain, {rows[0], rows[PLANES - 1]}, b);
+      for (int i = 0; i < PRODUCTS * 2 * TILES; ++i) {
+        const int product = i / (2 * TILES), s = i / TILES % 2, tile = i % TILES;
+        const Words& b = columns[product / 2];
+        mma_k16<NARROW>(chains[tile][(2 * product + step + s) % CHAINS], words[tile][step + s][product % 2], b[2 * s], b[2 * s + 1]);
       }
     }
 #pragma unroll

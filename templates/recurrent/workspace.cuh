@@ -1,6 +1,6 @@
 // What goes from one launch or layer to the next, and the launch that prepares it.
 constexpr int COLUMNS = round_up(HIDDEN * SLOTS, 2);  // of a projection: the gates of a unit are neighbours
-constexpr int HANDED = PLANES * DIRECTIONS * DEPTH, PREPARED_WORDS = 2048;
+constexpr int HANDED = INPUT_PLANES * DIRECTIONS * words_of(DEPTH), PREPARED_WORDS = 2048;
 constexpr uint32_t UNWRITTEN = ~0u;  // a NaN that no conversion gives
 
 struct Workspace {
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(256) prepare(const Problem problem, const Work
   for (int i = threadIdx.x; i < count; i += 256)
 #pragma unroll
     for (int state = 0; state < LAYERS * DIRECTIONS; ++state)
-      largest = fmaxf(largest, finite_magnitude(problem.h0[(state * problem.batch + blockIdx.x * GROUP) * HIDDEN + i]));
+      largest = fmaxf(largest, fabsf(problem.h0[(state * problem.batch + blockIdx.x * GROUP) * HIDDEN + i]));
   for (int distance = 16; distance; distance /= 2) largest = fmaxf(largest, __shfl_xor_sync(0xFFFFFFFFu, largest, distance));
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = largest;
   __syncthreads();

@@ -51,12 +51,12 @@ def test_exact_products_count_three_times(compute, products):
     assert probe.bfloat16_operations == 3 * 2 * products
 
 
-@pytest.mark.parametrize("rounding", ["float32", "tf32_even"])
+@pytest.mark.parametrize("rounding", ["float32", "tf32_inputs", "tf32_even"])
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_the_probe_finds_how_a_recurrent_layer_rounds(kind, rounding):
-    """Under `Declared`, the host's layer stands in for cuDNN's. With so few values, none is a tie."""
+    """Under `Declared`, the host's layer stands in for cuDNN's. So few values may have no tie."""
     layer, x = kind(8, 16, 2, bidirectional=True, batch_first=True), torch.randn(5, 3, 8)
     exact, shape = layer(x), tuple(layer.weight_hh_l0.shape)
     with Declared({shape: rounding}), Probe() as probe:
         torch.testing.assert_close(layer(x), exact, atol=1e-6 if rounding == "float32" else 2e-3, rtol=0)
-    assert (probe.arithmetic[shape] == "float32") == (rounding == "float32")
+    assert probe.arithmetic[shape].replace("away", "even") == rounding
