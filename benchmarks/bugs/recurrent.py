@@ -13,7 +13,12 @@ SUBJECTS = {
     ),
 }
 MUTANTS = (
-    Mutant("A step does not wait for the state", "lstm-wavefront", "if (CLUSTER > 1 && step) shared.landed[now].wait(", "(void)("),
+    Mutant(
+        "A step does not wait for the state",
+        "lstm-wavefront",
+        "if (CLUSTER > 1 && step) shared.landed[now].wait(",
+        "(void)(",
+    ),
     Mutant("The state is sent before it is whole", "lstm-wavefront", "__syncthreads();  // the block's", "//"),
     Mutant("The reset gate is left out", "gru-both-ways", "fmaf(sigmoid(input[0] + hidden[0]),", "fmaf(0.5f,"),
     Mutant("Both directions start from one state", "gru-both-ways", "states = task.index() *", "states = task.layer *"),

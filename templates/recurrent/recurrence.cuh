@@ -112,8 +112,9 @@ struct FusedInput {
   }
 
   DEVICE void next(int steps_after, Shared& shared, Sums& sums) {
+    if (TOGETHER == 1 && steps_after) stage(steps_after - 1, shared);  // copies need time to land
     weights.times(shared.below[steps_after & 1], sums);
-    if (steps_after) stage(steps_after - 1, shared);
+    if (TOGETHER > 1 && steps_after) stage(steps_after - 1, shared);  // and so did what was peeked
   }
 };
 

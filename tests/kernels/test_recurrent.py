@@ -31,7 +31,10 @@ JOINED = "self.f, self.g = nn.Linear(19, 12), nn.Linear(12, 3)"
 WRITTEN_OUT = "h = self.f(torch.cat((row, h), 1)).tanh()"
 CASES = {
     "lstm-wavefront": (STACK, {"ARITHMETIC": "tf32_inputs", "GROUP": 5, "CLUSTER": 4, "TILES": 1, "INPUTS": "fused"}),
-    "lstm-projected": (STACK, {"ARITHMETIC": "split_bf16", "GROUP": 8, "CLUSTER": 2, "TILES": 2, "INPUTS": "projected"}),
+    "lstm-projected": (
+        STACK,
+        {"ARITHMETIC": "split_bf16", "GROUP": 8, "CLUSTER": 2, "TILES": 2, "INPUTS": "projected"},
+    ),
     "gru-fused": (BOTH_WAYS, {"ARITHMETIC": "tf32_away", "GROUP": 2, "CLUSTER": 4, "TILES": 1, "INPUTS": "fused"}),
     "tanh-one-block": (PLAIN, {"ARITHMETIC": "split_bf16", "CLUSTER": 1, "TILES": 1, "INPUTS": "fused"}),
     "relu": (RECTIFIED, {"ARITHMETIC": "tf32_even", "CLUSTER": 2, "TILES": 1, "INPUTS": "fused"}),

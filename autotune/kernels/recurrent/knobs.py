@@ -63,7 +63,9 @@ class _Layout:
 
         in_flight = (self.cluster > 1) * (300 + self.state_planes * self.group * self.depth // 6)
         inputs = self.directions * product(self.input_planes)
-        step = product(self.state_planes) + 300 + 20 * self.cells * turns + max(in_flight, self.is_fused * (inputs + 150))
+        step = (
+            product(self.state_planes) + 300 + 20 * self.cells * turns + max(in_flight, self.is_fused * (inputs + 150))
+        )
         at_once = SMS // self.cluster - (self.cluster > 4)  # a cluster does not span GPCs
         waves = ceil_div(self.groups * self.directions * self.together, at_once)
         projection = self.groups * self.group * self.directions * self.cluster * inputs / SMS / 2 + 30
