@@ -118,7 +118,7 @@ def test_what_is_not_used_is_not_made():
 def test_a_head_on_each_step_is_one_product(device):
     steps = "(x[t] for t in range(len(x)))"
     problem = loop_problem(JOINED, WRITTEN_OUT, "torch.stack(kept)", steps, "self.g(h)")
-    assert [family for family, *_ in outline(problem)[0]] == ["recurrent", "matmul"]
+    assert outline(problem)[0] == [("recurrent", "select", "cat", "linear", "tanh", "stack"), ("matmul", "linear")]
     Export(problem, device, family="recurrent matmul").agrees()
 
 

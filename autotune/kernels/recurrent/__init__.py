@@ -13,6 +13,13 @@ MOST_LAYERS = 32  # their pointers are a launch's parameters
 _WEIGHTS = ("input", "hidden", "input_bias", "hidden_bias")  # as Problem::Weights names them
 
 
+class _Rolled(Stage):
+    @property
+    def op_names(self) -> list[str]:
+        """Those of one step: reports would list hundreds."""
+        return list(dict.fromkeys(super().op_names))
+
+
 def match(op: Op, around: Neighbourhood) -> Stage | None:
     found = whole_layers(op, around) or rolled_up(op, around)
     if not (found and found.results and found.is_consistent and found.layers <= MOST_LAYERS):
@@ -51,7 +58,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     }
     # A whole layer rounds as cuDNN does, and a loop as any matrix product.
     layer = (GATES[found.kind] * hidden, hidden) if op.name in CELLS else PRODUCTS
-    return stage.finish(found.ops, parameters, outputs=list(found.results.values()), layer=layer)
+    return _Rolled(**vars(stage.finish(found.ops, parameters, outputs=list(found.results.values()), layer=layer)))
 
 
 FAMILY = Family(match, knobs.space, rank=2, variables=knobs.variables, launches=knobs.launches)
