@@ -35,15 +35,21 @@ def hoist_heads(graph: fx.Graph) -> None:
         ):
             continue
         states, layers = [head.args[0] for head in heads], {(*arguments_of(head).values(),)[1:] for head in heads}
-        is_loop = all(name_of(b) in _ENDS_OF_A_STEP and _follows(b, a) for a, b in itertools.pairwise(states))
+        weights = {_weights_between(*pair) for pair in itertools.pairwise(states)}
+        is_loop = len(weights) == 1 and all(weights) and name_of(states[-1]) in _ENDS_OF_A_STEP
         if is_loop and len(layers) == 1 and node.meta["val"].dim() == 3 and arguments_of(node)["dim"] % 3 < 2:
             owners = owners_in(graph)
             if written_in(owners).isdisjoint(owners[each] for head in heads for each in (head, *head.all_input_nodes)):
                 _hoist(node, heads, states)
 
 
-def _follows(node: fx.Node, earlier: fx.Node, within: int = _LONGEST_STEP) -> bool:
-    return within > 0 and any(each is earlier or _follows(each, earlier, within - 1) for each in node.all_input_nodes)
+def _weights_between(earlier: fx.Node, node: fx.Node) -> frozenset[fx.Node]:
+    """The model's tensors that the operations on a short way from one state to the next take beside it."""
+    ways = [[node]]
+    for _ in range(_LONGEST_STEP):
+        ways = [[*way, each] for way in ways for each in ([earlier] if way[-1] is earlier else way[-1].all_input_nodes)]
+    between = {each for way in ways if way[-1] is earlier for each in way} - {earlier}
+    return frozenset(operand for each in between for operand in each.all_input_nodes if operand.op == "placeholder")
 
 
 def _hoist(stack: fx.Node, heads: list[fx.Node], states: list[Any]) -> None:

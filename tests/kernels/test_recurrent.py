@@ -163,3 +163,14 @@ def test_a_wavefront_of_more_clusters_than_the_gpu_holds_replays_from_a_graph():
         x.normal_()
         graph.replay()
         torch.testing.assert_close(results, export.model(x), atol=1e-4, rtol=1e-4)
+
+
+def test_a_head_on_layers_that_share_no_weights_stays_where_it_is():
+    def heads(cells):
+        layers = f"self.f, self.g = nn.ModuleList({cells}), nn.Linear(12, 3)"
+        step = "h = self.f[len(kept)](torch.cat((row, h), 1)).relu()"
+        stages, _ = outline(loop_problem(layers, step, "torch.stack(kept)", kept="self.g(h)"))
+        return stages[0][0] == "recurrent", sum(family == "matmul" and "relu" not in ops for family, *ops in stages)
+
+    assert heads("[nn.Linear(19, 12)] * 5") == (True, 1)
+    assert heads("nn.Linear(19, 12) for _ in range(5)") == (False, 5)
