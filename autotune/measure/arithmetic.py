@@ -1,26 +1,31 @@
-"""Finding out how the reference rounds its convolutions and matrix products, and making it round as a kernel does."""
+"""Finding out how the reference rounds its products, and making it round as a kernel does."""
 
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from autotune.frontend.precision import convolutions_use_tf32, products_use_tf32, without_tf32
+from autotune.frontend.precision import convolutions_use_tf32, products_use_tf32, recurrences_use_tf32, without_tf32
 from autotune.fusion.stage import PRODUCTS
 from autotune.measure.gate.compare import measure_errors
 from autotune.measure.gate.like_gpu import unaltered
 from autotune.measure.interception import Interception, name_of
+from autotune.measure.recurrence import Recurrence, Results
 
 Arithmetic = Mapping[tuple[int, ...], str]  # by layer, which is a weight's shape
 TF32 = ("tf32_away", "tf32_even")
 SAMPLE_ELEMENTS = 1 << 20  # of a layer's input: one value in 8192 is a tie, and only ties tell the roundings apart
 
+# How the products with the input and with the state round. For few sequences, cuDNN's LSTM keeps the latter exact.
+_OF_RECURRENCES = {each: (each, each) for each in ("float32", *TF32)} | {"tf32_inputs": ("tf32_even", "float32")}
 _LEFT_FACTORS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1}  # their positions
 _CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
 _WATCHED = {*_CONVOLUTIONS, "convolution", "matmul", "linear", "einsum", "mm", "bmm", "mv", "addmm", "baddbmm"}
+_WATCHED |= {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"}
 
 
 def rounded(tensor: torch.Tensor, arithmetic: str) -> torch.Tensor:
@@ -30,6 +35,11 @@ def rounded(tensor: torch.Tensor, arithmetic: str) -> torch.Tensor:
     bits = tensor.view(torch.int32)
     half = 0x1000 if arithmetic == "tf32_away" else 0xFFF + (bits >> 13 & 1)
     return torch.where(tensor.isnan(), tensor, ((bits + half) & ~0x1FFF).view(torch.float32))
+
+
+def _recurrence_in(arithmetic: str, call: Recurrence) -> Results:
+    roundings = _OF_RECURRENCES.get(arithmetic, _OF_RECURRENCES["float32"])
+    return call.step_by_step(*(partial(rounded, arithmetic=each) for each in roundings))
 
 
 class _Convolution(NamedTuple):
@@ -72,14 +82,20 @@ class _Convolution(NamedTuple):
 class _Layers(TorchFunctionMode):
     """Hands `run` the ATen operations of each convolution and product that a model calls, however it spells them.
 
-    Those inside a recurrent layer or an attention are left alone, as no kernel declares how it rounds them.
+    A recurrent layer goes to `recur`, whole. The products inside an attention are left alone, as no kernel declares
+    how it rounds them.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not kwargs and (call := Recurrence.of(name_of(func), args)):
+            return self.recur(call, func(*args))
         with Interception(self.run) if name_of(func) in _WATCHED else contextlib.nullcontext():
             return func(*args, **(kwargs or {}))
 
     def run(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def recur(self, call: Recurrence, results: Results) -> Results:
         raise NotImplementedError
 
 
@@ -100,6 +116,10 @@ class Declared(_Layers):
             with without_tf32():
                 return operation(*args[:left], *factors, *args[left + 2 :], **kwargs)
         return operation(*args, **kwargs)
+
+    def recur(self, call: Recurrence, results: Results) -> Results:
+        declared = self.arithmetic.get(call.layer)
+        return _recurrence_in(declared, call) if declared else results
 
 
 @contextlib.contextmanager
@@ -133,6 +153,19 @@ class Probe(_Layers):
             self.arithmetic |= {PRODUCTS: "tf32_even"} if products_use_tf32() else {}
             self._count(result.numel() * args[_LEFT_FACTORS[name]].shape[-1], result, tf32=products_use_tf32())
         return result
+
+    def recur(self, call: Recurrence, results: Results) -> Results:
+        def distance(arithmetic: str) -> float:
+            _, last, *_ = _recurrence_in(arithmetic, call.first_layer())
+            return float((last[0] - results[1][0]).detach().norm())
+
+        found = TF32[0] if recurrences_use_tf32() else None
+        if not self._only_counts and call.x.numel():
+            found = min(_OF_RECURRENCES, key=distance)
+            if call.layer not in self.arithmetic or found == "float32":
+                self.arithmetic[call.layer] = found
+        self._count(call.products, call.x, found in TF32)
+        return results
 
     def _convolve(self, call: _Convolution) -> torch.Tensor:
         result, layer, found = call.as_pytorch_does(), tuple(call.weight.shape), None
