@@ -39,7 +39,7 @@ class ProblemStages(Stages[Plan]):
         arithmetic: Mapping[tuple[int, ...], str],
         template: Template | None = None,
     ) -> None:
-        plan = with_template(plan, template) if template else plan.on(target_of(device))
+        plan = with_template(plan, template) if template else plan.on(target_of(device, options))
         _require_something_to_tune(name, plan, options)
         super().__init__(name, plan, device, options, conditions, arithmetic, template)
 

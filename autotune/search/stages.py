@@ -114,7 +114,7 @@ class Stages(ABC, Generic[AnyPlan]):
 
     def _target_of(self, stage: Stage) -> Target:
         reference = self._arithmetic.get(stage.layer or (), "float32")
-        return replace(target_of(self._device), split=self.options.split, reference_arithmetic=reference)
+        return replace(target_of(self._device, self.options), reference_arithmetic=reference)
 
     def _key(self, stage: Stage) -> str:
         """Names a stage's trials. It holds all that decides them, and nothing else of the model."""
@@ -137,8 +137,8 @@ class Stages(ABC, Generic[AnyPlan]):
         return f"{stage.template}-{digest(parts)}"
 
 
-def target_of(device: Device) -> Target:
-    return Target(device.shared_bytes, int(device.arch) if device.is_gpu else Target.capability)
+def target_of(device: Device, options: Options) -> Target:
+    return Target(device.shared_bytes, int(device.arch) if device.is_gpu else Target.capability, options.split)
 
 
 def _run_time_sizes(plan: Covered, shapes: Sequence[Sequence[int]]) -> dict[str, tuple[int, int | None]]:

@@ -8,7 +8,7 @@ import torch
 
 from autotune.codegen.cuda import Candidate
 from autotune.fusion.stage import Stage
-from tests.helpers.harness import Export, nearest, outline, passes_the_audit, problem_of, stage_of
+from tests.helpers.harness import Export, autotune, nearest, outline, passes_the_audit, problem_of, stage_of
 
 LENGTH = 70
 SMALL_TILES = {"VARIANT": "mma", "WARPS": 1, "KEYS": 16, "SPLIT": 1}
@@ -267,6 +267,13 @@ def test_an_operand_that_has_no_aligned_strides_is_copied_first(device, keys):
     export = Export(attention(f"(q @ {keys}.mT / 4).softmax(-1) @ v.repeat_interleave(2, 1)", inputs=GROUPED), device)
     assert export.plan.tuned.stages[-1].template == "attention"
     export.agrees()
+
+
+@pytest.mark.slow
+def test_without_split_products_other_families_take_it(tmp_path):
+    (tmp_path / "p.py").write_text(attention(softmax_of("s"), inputs="*torch.randn(3, 1, 9, 16)").text)
+    report = autotune("search", "p.py", "--trials", 1, "--no-split", "--device", "cpu", cwd=tmp_path)
+    assert {stage["name"].partition("_")[0] for stage in report["stages"]} == {"matmul", "reduce"}
 
 
 def test_a_layer_recomputes_only_so_much_of_a_long_mask():
