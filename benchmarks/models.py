@@ -141,6 +141,7 @@ class Turns:
     def __init__(self, context, count):
         self.alone, self.tuned, self.timed = context.Lock(), context.Event(), context.Event()
         self._loaded, self._meeting = context.Barrier(3 * count), context.Barrier(count)
+        self.loading = context.Semaphore(10)  # a model is made in float32, and all of those would not fit
         self.meetings_left = 2
 
     def wait_for_all(self):
@@ -157,10 +158,11 @@ def work(role, name, options, cache, turns, rows):
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "2"
     torch.set_grad_enabled(False)
     try:
-        model, inputs = workloads.build(name)
-        torch.cuda.reset_peak_memory_stats()
-        row = {"eager_peak_mb": peak_megabytes(model, inputs)} if role is start_under_aot_eager else {}
-        torch.cuda.empty_cache()
+        with turns.loading:
+            model, inputs = workloads.build(name)
+            torch.cuda.reset_peak_memory_stats()
+            row = {"eager_peak_mb": peak_megabytes(model, inputs)} if role is start_under_aot_eager else {}
+            torch.cuda.empty_cache()
         rows.put((name, row | role(model, inputs, options, turns)))
     except BaseException as error:
         rows.put((name, {f"{role.__name__}_failed": repr(error)[:300]}))
