@@ -35,7 +35,7 @@ MUTANTS = (
     Mutant(
         "A split product leaves out low * high",
         "attention-mma",
-        "a[left_part(i / 2)], words",
+        "a[left_part(i / 2, LEFT_PARTS)], words",
         "i < 2 ? Words{} : a[HIGH], words",
     ),
     Mutant(

@@ -155,7 +155,7 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
     assert "instructions are serialized" not in done.stdout + done.stderr
 
 
-EARLY = "attention-wgmma-cluster attention-decode-causal gemv-gated matmul-half-windows pointwise-tiles"
+EARLY = "attention-wgmma-cluster attention-decode-causal gemv-gated grouped matmul-half-windows pointwise-tiles"
 EARLY += " reduce-batch-norm scan-rows topk window-half window-direct window_nhwc-sliding window_nhwc-direct"
 
 
