@@ -18,13 +18,16 @@ from tests.helpers.sandbox import autotune as command
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="no Ray")]
 
 # The head does nothing while it is held, so the other node gets work. Where that is doomed, its inputs stop coming
-# in the selection: a trial has its kernel, and draws them once.
+# in the selection: a trial has its kernel, and draws them once. The profile may fall to either node, and all
+# trials wait for it, so it is never held.
 FATE = """
-import os, pathlib, time
+import os, pathlib, time, traceback
 
 draws = []
 
 def meet(x):
+    if any(frame.name == "profile" for frame in traceback.extract_stack()):
+        return x
     if "DOOMED" in os.environ and list(pathlib.Path("cache").glob("received/*/kernel.so")):
         draws.append(x)
     if len(draws) > 1:
