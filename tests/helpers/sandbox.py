@@ -201,7 +201,7 @@ class Sandbox:
         mark, folder = self.environment["SANDBOX"], str(self.folder.resolve())
         return [
             process
-            for process in psutil.process_iter(["environ", "cwd", "status"])
+            for process in psutil.process_iter(["environ", "cwd", "status", "cmdline"])
             if (process.info["environ"] or {}).get("SANDBOX") == mark or process.info["cwd"] == folder
             if process.info["status"] != "zombie"
         ]

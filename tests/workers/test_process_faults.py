@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 def is_compiling(sandbox):
-    return any("cc1plus" in " ".join(process.as_dict(["cmdline"])["cmdline"] or []) for process in sandbox.processes())
+    return any("cc1plus" in " ".join(process.info["cmdline"] or []) for process in sandbox.processes())
 
 
 def test_kill_9_loses_nothing_and_leaves_nothing(host_sandbox):
