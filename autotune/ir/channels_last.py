@@ -13,7 +13,16 @@ import torch
 from torch import fx
 
 from autotune.ir.fakes import aten
-from autotune.ir.nodes import arguments_of, can_draw, name_of, origin_of, owners_in, shape_of, written_in
+from autotune.ir.nodes import (
+    arguments_of,
+    can_draw,
+    is_tagged_pointwise,
+    name_of,
+    origin_of,
+    owners_in,
+    shape_of,
+    written_in,
+)
 from autotune.ir.recorder import rewrite
 from autotune.ir.strides import depends_on_strides, is_contiguous
 
@@ -116,7 +125,7 @@ def _follows(node: Any) -> bool:
     is_grouped = node.target is aten.conv2d.default and given["groups"] != 1 and shape_of(given["weight"])[1] != "1"
     if is_grouped and not groups_fill_packs(given["weight"].meta["val"].shape, given["groups"]):
         return False
-    takes_either = torch.Tag.pointwise in getattr(node.target, "tags", ()) or _KEEPS_LAYOUT.fullmatch(name_of(node))
+    takes_either = is_tagged_pointwise(node) or _KEEPS_LAYOUT.fullmatch(name_of(node))
     is_plain = "memory_format" not in node.kwargs and not (can_draw(node) or given.get("training"))
     is_nchw = is_contiguous(node.meta["val"]) and not is_contiguous(node.meta["val"].permute(0, 2, 3, 1))
     return bool(takes_either and is_plain and is_nchw and not node.target._schema.is_mutable)

@@ -18,6 +18,7 @@ from autotune.ir.loops.lowering import RULES
 from autotune.ir.nodes import (
     arguments_of,
     can_draw,
+    is_tagged_pointwise,
     is_view,
     name_of,
     origin_of,
@@ -52,9 +53,7 @@ def into_memory_order(graph: fx.Graph) -> None:
                 node.replace_all_uses_with(build.permuted_back(base, order))
                 graph.erase_node(node)
             elif readers := [each for each in node.users if _stores_in_memory_order(node) or not _reads_no_view(each)]:
-                view = build.permuted_back(build.permuted(node, order), order)
-                for reader in readers:
-                    reader.replace_input_with(node, view)
+                build.show_order(node, order, readers)
 
 
 class _Builder:
@@ -85,6 +84,12 @@ class _Builder:
         view.meta["permuted_back_from"] = list(order)
         return view
 
+    def show_order(self, node: fx.Node, order: Order, readers: Sequence[fx.Node]) -> None:
+        """Those readers get the node's result through its contiguous view."""
+        view = self.permuted_back(self.permuted(node, order), order)
+        for reader in readers:
+            reader.replace_input_with(node, view)
+
     def contiguous(self, source: fx.Node) -> fx.Node:
         if is_contiguous(fake := source.meta["val"]):
             return source
@@ -104,7 +109,7 @@ def inverse(order: Order) -> list[int]:
 
 
 def is_pointwise(node: Any) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or name_of(node) in _UNTAGGED
+    return is_tagged_pointwise(node) or name_of(node) in _UNTAGGED
 
 
 def _convolves_one_pixel(node: Any) -> bool:
@@ -143,10 +148,7 @@ def _is_padding_of_convolution(node: Any) -> bool:
 
 def _between_permutations(build: _Builder, taker: Any, node: fx.Node, order: Order) -> None:
     """No operator has its channels last. So this one stays, between two views that its family takes into the stage."""
-    readers = list(node.users)
-    view = build.permuted_back(build.permuted(node, order), order)
-    for reader in readers:
-        reader.replace_input_with(node, view)
+    build.show_order(node, order, list(node.users))
     with node.graph.inserting_before(taker):
         taker.update_arg(0, build.permuted_back(build.permuted(taker.args[0], order), order))
 

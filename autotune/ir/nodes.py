@@ -124,3 +124,7 @@ def _storages(nodes: Iterable[fx.Node]) -> set[int]:
 
 def _nodes_in(nested: Any) -> list[fx.Node]:
     return [leaf for leaf in leaves_of(nested) if isinstance(leaf, fx.Node)]
+
+
+def is_tagged_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())

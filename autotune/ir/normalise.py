@@ -154,6 +154,18 @@ def drop_copies_into_scatters(graph: fx.Graph) -> None:
     drop_unused(graph)
 
 
+_OF_LAYOUTS = (
+    split_gated_layers,
+    multiply_patches,
+    convolve_lines_as_images,
+    choose_channels_last,
+    keep_channels_last,
+    untranspose_residuals,
+    transpose_products,
+    lay_out_biases,
+    into_memory_order,
+)
+_OF_SHARING = (merge_repeats, count_last, gather_siblings)
 PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     drop_assertions,
     recognise_operators,
@@ -169,35 +181,11 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     drop_unused_heads,
     hoist_heads,
     split_contractions,
-    split_gated_layers,
-    multiply_patches,
-    convolve_lines_as_images,
-    choose_channels_last,
-    keep_channels_last,
-    untranspose_residuals,
-    transpose_products,
-    lay_out_biases,
-    into_memory_order,
+    *_OF_LAYOUTS,
     drop_unused,
-    merge_repeats,
-    count_last,
-    gather_siblings,
+    *_OF_SHARING,
     mark_hidden_writes,
     mark_strided,
 )
 # They rely on the traced strides, or on inputs that share no memory, which only torch.compile guards.
-LIVE_ONLY = (
-    drop_idle_copies,
-    split_gated_layers,
-    multiply_patches,
-    convolve_lines_as_images,
-    choose_channels_last,
-    keep_channels_last,
-    untranspose_residuals,
-    transpose_products,
-    lay_out_biases,
-    into_memory_order,
-    merge_repeats,
-    count_last,
-    gather_siblings,
-)
+LIVE_ONLY = (drop_idle_copies, *_OF_LAYOUTS, *_OF_SHARING)

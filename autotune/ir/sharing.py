@@ -11,7 +11,17 @@ import torch
 from torch import fx
 
 from autotune.ir.fakes import aten
-from autotune.ir.nodes import can_draw, is_view, name_of, owners_in, shape_of, updated_by, written_by, written_in
+from autotune.ir.nodes import (
+    can_draw,
+    is_tagged_pointwise,
+    is_view,
+    name_of,
+    owners_in,
+    shape_of,
+    updated_by,
+    written_by,
+    written_in,
+)
 from autotune.ir.recorder import rewrite
 
 FEW_ROWS = 16  # a product of no more takes as long as its weights take to read
@@ -85,7 +95,7 @@ def _halves_of(node: fx.Node) -> list[Any]:
         return []
     halves, (*rows, columns) = list(split.users), shape_of(node)
     are_halves = columns.isdigit() and all(shape_of(each) == [*rows, f"{int(columns) / 2:.0f}"] for each in halves)
-    is_pointwise = all(_is_pointwise(user) for each in halves for user in each.users)
+    is_pointwise = all(is_tagged_pointwise(user) for each in halves for user in each.users)
     return halves if len(halves) == 2 and are_halves and int(columns) % 2 == 0 and is_pointwise else []
 
 
@@ -97,12 +107,8 @@ def _half_of_layer(number: int, given: dict[str, Any]) -> Any:
     return aten.linear(given["input"], weight, bias)
 
 
-def _is_pointwise(node: fx.Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
 def _pointwise_after(node: fx.Node, steps: int = 8) -> set[fx.Node]:
-    users = set(filter(_is_pointwise, node.users)) if steps else set()
+    users = set(filter(is_tagged_pointwise, node.users)) if steps else set()
     return users.union(*(_pointwise_after(user, steps - 1) for user in users))
 
 

@@ -22,15 +22,17 @@ torch.library.register_fake(_OPAQUE, F.scaled_dot_product_attention, lib=_LIBRAR
 
 def hide_unfused_attention(module: fx.GraphModule) -> None:
     """In Dynamo's graph, such calls become an operator that AOTAutograd cannot take apart, and that has no backward."""
-    for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
-        if _is_unfused(node):
+    calls = module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+    if unfused := list(filter(_is_unfused, calls)):
+        for node in unfused:
             node.target = _OPAQUE
-            module.recompile()
+        module.recompile()
 
 
 def restore_attention(module: fx.GraphModule) -> None:
-    for node in module.graph.find_nodes(op="call_function", target=_OPAQUE):
-        node.target, node.meta["widens"] = _WHOLE, True
+    if hidden := module.graph.find_nodes(op="call_function", target=_OPAQUE):
+        for node in hidden:
+            node.target, node.meta["widens"] = _WHOLE, True
         module.recompile()
 
 
