@@ -4,14 +4,8 @@ from collections import Counter
 import pytest
 import torch
 
-from autotune import runtime
-from autotune.backend import ready, tuning
-from autotune.codegen.cuda import Candidate
-from autotune.codegen.live import live_text
-from autotune.frontend.live.plan import LivePlan
-from autotune.fusion.space import Target
-from autotune.kernels.families import space_of
 from autotune.runtime.live import native, program
+from tests.helpers.training import default_kernels
 
 
 @pytest.fixture(autouse=True)
@@ -42,17 +36,8 @@ def launched(monkeypatch):
 
 
 @pytest.fixture
-def plans(monkeypatch):
+def plans():
     """Leaves the search and the gate out: each stage gets its default kernel. Lists the plans as they are made."""
     made = []
-
-    def with_defaults(live, arguments, budget, key):
-        made.append(plan := LivePlan.of(live, Target()))
-        libraries = {native.LAUNCHER_NAME: runtime.library_for(native.LAUNCHER, torch.device("cpu"))}
-        for name, stage in plan.stages.items():
-            kernel = Candidate(name, stage, space_of(stage, Target()).defaults()[0])
-            libraries[name] = runtime.library_for(kernel.source(live.device.type), live.device)
-        return ready.Ready(live_text(plan, list(plan.stages)), libraries, replayed=live.can_replay)
-
-    monkeypatch.setattr(tuning, "tune", with_defaults)
-    return made
+    with default_kernels(made.append):
+        yield made

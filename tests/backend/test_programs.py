@@ -202,7 +202,7 @@ def test_dropout_draws_as_the_model_does(device, launched):
     assert launched["reduce"]
 
 
-def test_the_backward_is_pytorchs_and_right(device, launched):
+def test_the_backward_is_tuned_and_right(device, launched):
     model, x = mlp(device), torch.randn(2, 5, 16, device=device, requires_grad=True)
     fast, sources = compiled(model), [x, *model.parameters()]
     with torch.enable_grad():

@@ -26,16 +26,23 @@ def unite_equal_sizes(examples: Sequence[Any]) -> None:
             bool(first == other)
 
 
-def mark_inputs(module: fx.GraphModule, from_dynamo: Sequence[str]) -> None:
-    """Notes on each placeholder its `label`, if it `is_weight`, and if it `is_static`: always at one address."""
+def mark_inputs(module: fx.GraphModule, from_dynamo: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Notes on each placeholder its `label`, if it `is_weight`, and if it `is_static`: always at one address.
+
+    Returns those marks, by the placeholders' names.
+    """
     metadata: Any = torch._guards.TracingContext.get().fw_metadata
-    static = set(metadata.static_input_indices)
+    static, marks = set(metadata.static_input_indices), {}
     for at, node in enumerate(module.graph.find_nodes(op="placeholder")):
         position = getattr(node.meta.get("desc"), "idx", None)
         name = "" if position is None else from_dynamo[position]
-        node.meta["is_static"] = at in static
-        node.meta["is_weight"] = at in static and bool(re.search("_(parameters|buffers)_", name))
-        node.meta["label"] = re.sub(r"^[lg]_(kwargs_)?|_$", "", name)
+        marks[node.name] = {
+            "is_static": at in static,
+            "is_weight": at in static and bool(re.search("_(parameters|buffers)_", name)),
+            "label": re.sub(r"^[lg]_(kwargs_)?|_$", "", name),
+        }
+        node.meta |= marks[node.name]
+    return marks
 
 
 def model_name() -> str:

@@ -1,0 +1,25 @@
+"""The joint graph of a training step, which holds both passes, and its cut into a forward and a backward."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+# What AOTAutograd traces in place of an operator, wherever a backward is needed. Autograd has already chosen its
+# formula by then. The partitioner sees the parts, and so may recompute them in place of saving them.
+DECOMPOSITIONS: dict[torch._ops.OpOverload, Callable[..., Any]] = {}
+
+# They run before the cut, and so decide what is saved. Each node needs a fake `meta["val"]`, and takes the
+# `meta["partitioner_tag"]` of the one that it replaces. Each half then goes through ir/normalise.py.
+JOINT_PASSES: tuple[Callable[[fx.Graph], None], ...] = ()
+
+
+def partition(joint: fx.GraphModule, inputs: Sequence[Any], **given: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """PyTorch's min-cut partitioner saves the fewest bytes from which the backward can cheaply recompute the rest."""
+    joint.graph.eliminate_dead_code()
+    for joint_pass in JOINT_PASSES:
+        joint_pass(joint.graph)
+    joint.recompile()
+    return min_cut_rematerialization_partition(joint, inputs, **given)
