@@ -4,7 +4,7 @@ Every producer finds both here, and gets them as C++ functions of its coordinate
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -48,6 +48,11 @@ class Chain:
     result: Value
     source: Value | None = None
     permutations: Permutations = ()  # on the way from the source to the result
+    others: Sequence["Chain"] = ()  # an epilogue's further results, which its operations make too
+
+    @property
+    def results(self) -> list[Value]:
+        return [each.result for each in (self, *self.others)]
 
     def function(
         self, stage: StageBuilder, coordinates: Coordinates, *, stored: bool = False, **others: Value
@@ -76,18 +81,25 @@ class Chain:
         lines = writer.lines(scalar for scalar in scalars if scalar not in loads)
         return Function(tuple(lines), writer.name(last), str(STORAGE_TYPES[last.dtype or ""]), streamed)
 
-    def sweep(self, writer: Writer, coordinates: Coordinates, outer: str) -> tuple[Pass, tuple[Access, ...]]:
-        """An epilogue over packs, with its store, and those of its loads that do not depend on the `outer` coordinate.
+    def sweep(
+        self, writer: Writer, coordinates: Coordinates, outer: str, unrounded: Collection[Op] = ()
+    ) -> tuple[Pass, tuple[Access, ...]]:
+        """An epilogue over packs, with its stores, and those of its loads that do not depend on the `outer` coordinate.
 
         It gets the source, already rounded, as `value[e]`.
         """
-        loop, place = Loop(), self.place(coordinates)
-        assert self.source and place
+        assert self.source
+        loop, stores = Loop(), []
         scalar = loop.scalar("float(value[e])", "float32")
         scalar.fits = frozenset([self.source.dtype or ""])
         given = {self.source.name: Lazy(self.source.shape, "float32", lambda point: scalar)}
-        last = stored_as(self._element(self._lowered(given), coordinates, loop), self.result.dtype)
-        sweep, places = writer.elementwise([(place, last)]), (each.place for each in needed_for([last]) if each.place)
+        lowered = lower(self.ops, given, unrounded)
+        for each in (self, *self.others):
+            place, element = each.place(coordinates), each._element(lowered[each.result.name], coordinates, loop)
+            assert place
+            stores.append((place, stored_as(element, each.result.dtype)))
+        sweep = writer.elementwise(stores)
+        places = (each.place for each in needed_for(last for _, last in stores) if each.place)
         return sweep, tuple(load for load, at in zip(sweep.loads, places, strict=True) if outer not in at.variables)
 
     def scalar(self, coordinates: Coordinates, loop: Loop, source: Scalar | None = None) -> Scalar:
@@ -161,7 +173,7 @@ def epilogue_of(producer: Op, around: Neighbourhood, *, may_cast: bool = False, 
     ops, taken, open_uses = list[Op](), 0, around.users(source)
     while open_uses and None not in open_uses and len(ops) < MAX_OPERATIONS:
         op = around.in_order(filter(None, open_uses))[0]
-        permutations = _permutations_after(op, made, around) if around.is_free_beside(op, producer) else None
+        permutations = permutations_after(op, made, around) if around.is_free_beside(op, producer) else None
         if permutations is None:
             break
         ops.append(op)
@@ -171,7 +183,7 @@ def epilogue_of(producer: Op, around: Neighbourhood, *, may_cast: bool = False, 
         can_end = not op.is_view or (_is_pointwise(op) and not around.is_read_through(op))
         if not open_uses and can_end and op.result.dtype in dtypes and op.result.name not in around.graph.strided:
             stored = Chain([], op.result, source, permutations)
-            can_store = not permutations or _can_store(stored, store_run, may_cancel=around.graph.is_live)
+            can_store = not permutations or can_store_in_runs(stored, store_run, may_cancel=around.graph.is_live)
             taken = len(ops) if can_store else taken
         open_uses |= around.users(op.result)
     result = ops[taken - 1].result if taken else source
@@ -218,7 +230,7 @@ def _is_scattered(place: Place | None) -> bool:
     return place is not None and place.distance(FLAT) == SECTOR
 
 
-def _can_store(epilogue: Chain, run: int, *, may_cancel: bool) -> bool:
+def can_store_in_runs(epilogue: Chain, run: int, *, may_cancel: bool) -> bool:
     assert epilogue.source
     with contextlib.suppress(UnfusableError):  # the index of many permutations grows too long
         if run or not may_cancel:
@@ -232,7 +244,7 @@ def _is_pointwise(op: Op) -> bool:
     return bool(expression(op)) or op.name in ("alias", "detach")
 
 
-def _permutations_after(op: Op, made: Mapping[str, Permutations], around: Neighbourhood) -> Permutations | None:
+def permutations_after(op: Op, made: Mapping[str, Permutations], around: Neighbourhood) -> Permutations | None:
     """The result's permutations, or None unless each of its elements comes from one of the producer's."""
     operands = [value for value in op.operands if value.name in made]
     before, *others = {made[value.name] for value in operands}

@@ -9,6 +9,7 @@ from autotune.ir.by_row import split_losses
 from autotune.ir.channels_last import choose_channels_last, convolve_lines_as_images, multiply_patches
 from autotune.ir.channels_last_norms import keep_channels_last
 from autotune.ir.contractions import split_contractions
+from autotune.ir.epilogues import gather_epilogues
 from autotune.ir.fakes import aten
 from autotune.ir.graph import AsTraced, Graph, attribute_path
 from autotune.ir.memory_order import into_memory_order
@@ -165,7 +166,7 @@ _OF_LAYOUTS = (
     lay_out_biases,
     into_memory_order,
 )
-_OF_SHARING = (merge_repeats, count_last, gather_siblings)
+_OF_SHARING = (merge_repeats, count_last, gather_siblings, gather_epilogues)
 PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     drop_assertions,
     recognise_operators,

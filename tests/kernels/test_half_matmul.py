@@ -37,6 +37,10 @@ CASES = {
     ),
     "odd-batches": ("x @ y", "(3, 70, 131), (3, 131, 141)", WGMMA | {"TILE_N": 192, "FINISHERS": 3, "CLUSTER": 2}),
     "split": ("torch.addmm(y[0], x[:, 8:-3], y).relu()", "(9, 216), (205, 42)", WGMMA | {"SPLIT": 3}),
+    "three-warpgroups": ("x.T @ y", "(330, 200), (330, 200)", WGMMA | {"WARPGROUPS": 3, "TILE_N": 192, "SPLIT": 5}),
+    "vocabulary": ("F.linear(x, self.k) * 2", "(70, 72), (1,)", WGMMA | {"TILE_N": 64, "FINISHERS": 3}),
+    "saved": ("h = x @ y\nreturn h, h.relu() * 3, (h.T * 2).T.float()", "(70, 40), (40, 72)", WGMMA),
+    "gate-split": ("h = x @ y\nreturn h * x[:, :1], h * y[:1]", "(70, 136), (136, 72)", WGMMA | {"SPLIT": 2}),
     "scaled": ("torch.addmm(x[:, :1] + y[:1], x, y, alpha=0.5, beta=2)", "(70, 24), (24, 36)", WGMMA | {"BLOCKS": 2}),
     "broadcast": ("x @ y.mT + x[..., :1]", "(2, 1, 50, 6), (3, 19, 6)", MMA),
     "mma-transposed": ("x.T @ y[:, ::2]", "(200, 136), (200, 140)", MMA | {"TILE_N": 128, "M_TILES": 2, "STAGES": 2}),
@@ -68,6 +72,18 @@ def test_exact_sums_are_rounded_as_pytorch_rounds_them(device, case, dtype):
         found, wanted = export.run(left, right), export.model.cpu()(left.cpu(), right.cpu())
         exactly = {} if "gelu" in forward else {"atol": 0, "rtol": 0}
         torch.testing.assert_close(found, wanted, check_device=False, **exactly)
+
+
+@pytest.mark.parametrize(
+    ("forward", "expected"),
+    [
+        ("h = x @ y\nreturn h, h.relu()", [("matmul", "matmul", "relu")]),
+        ("(x @ y).float()", [("matmul", "matmul", "to")]),
+        ("(x @ y).float().softmax(1)", [("matmul", "matmul"), ("reduce", "to", "softmax")]),
+    ],
+)
+def test_an_epilogue_stores_only_what_has_to_be_in_memory_anyway(forward, expected):
+    assert outline(product(forward, "(70, 72), (72, 40)"))[0] == expected
 
 
 @torch.no_grad()

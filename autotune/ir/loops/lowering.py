@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +31,7 @@ _ROUNDS_NUMBERS = {
 }
 
 
-def lower(ops: Iterable[Op], given: Mapping[str, Lazy] | None = None) -> Lowered:
+def lower(ops: Iterable[Op], given: Mapping[str, Lazy] | None = None, unrounded: Collection[Op] = ()) -> Lowered:
     """The operations' lazy results. Operands that are neither given nor made by `ops` are read from memory."""
     known: Lowered = dict(given or {})
 
@@ -44,7 +44,8 @@ def lower(ops: Iterable[Op], given: Mapping[str, Lazy] | None = None) -> Lowered
 
     for op in ops:
         result = _lowered(op, {name: lazy(argument) for name, argument in op.arguments.items()})
-        known[op.result.name] = result.rounded(op.result.dtype) if isinstance(result, Lazy) else result
+        is_kept = not isinstance(result, Lazy) or op in unrounded
+        known[op.result.name] = result if is_kept else result.rounded(op.result.dtype)  # type: ignore[union-attr]
     return known
 
 

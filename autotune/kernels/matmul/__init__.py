@@ -46,7 +46,7 @@ def _in_float32(reading: Reading, around: Neighbourhood) -> Stage:
 def _in_half_precision(group: Sequence[Reading], around: Neighbourhood) -> Stage:
     stage, first = StageBuilder("matmul", around.graph), group[0].product
     batches, rows, depth = map(first.size, (first.batch, first.m, first.k))
-    outputs = [each.epilogue.result for each in group]
+    outputs = [result for each in group for result in each.epilogue.results]
 
     def lines(field: str, place: Place, count: Size) -> Lines:
         return Lines.of(field, place, count, depth, stage, along_k=is_along_k(place))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from autotune.fusion.space import SMS, ceil_div
 from autotune.fusion.stage import Stage
 from autotune.kernels.matmul.float_knobs import ROW_BYTES
+from autotune.kernels.matmul.half_products import Product
 
 TILE_K = 64
 INTO_AN_SM, FROM_L2, FROM_MEMORY = 85, 10_000, 1400  # bytes a cycle
@@ -52,12 +53,10 @@ class Workload:
         self.is_gathered = bool(stage.parameters["window"])
         self.outputs = self.batches * self.rows * sum(self.columns)
         # Of an element's epilogue, with its share of a pack's addresses.
-        self.instructions: int = max(
-            64 // each.vec - 5 + sum(map(_instructions, each.sweep.lines)) for each in products
-        )
+        self.instructions: int = max(_addressing(each) + sum(map(_instructions, each.sweep.lines)) for each in products)
         lines = left.largest_rows * self.batches**left.is_batched
         lines += sum(each.right.largest_rows * (self.batches * taps) ** each.right.is_batched for each in products)
-        streams = 1 + max(len(each.element_loads) for each in products)
+        streams = max(len(each.sweep.stores) + len(each.element_loads) for each in products)
         # Of an element's operands, which a thread shares among the packs of one step.
         self.fetching = max(8 * len(each.column_loads) + 23 * len(each.element_loads) for each in products)
         self.bytes: int = 2 * (lines * largest["depth"] + streams * self.outputs)
@@ -72,6 +71,7 @@ class Workload:
         shares_left = max(self.columns) > tiling.columns and tiling.cluster > 1 and not self.is_gathered
         return (
             tiling.m_tiles * tiling.columns <= 256
+            and (tiling.warpgroups < 3 or (tiling.split > 1 and tiling.m_tiles == 1 and self.rows > 128))
             and (tiling.columns < 2 * max(self.columns) or tiling.columns == 64)
             and (tiling.m_tiles == 1 or tiling.rows < 2 * self.rows)
             and (shares_left if tiling.multicast == "left" else tiling.cluster == 1 or self.rows > tiling.rows)
@@ -106,6 +106,10 @@ class Workload:
 def _slowest(*times: float) -> float:
     """A little over the longest, as work never overlaps perfectly."""
     return float(sum(each**4 for each in times) ** 0.25)
+
+
+def _addressing(product: Product) -> int:
+    return 10 if product.shifts_packs else len(product.sweep.stores) * (64 // product.vec - 5)
 
 
 def _instructions(line: str) -> int:

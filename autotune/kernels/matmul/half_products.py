@@ -14,6 +14,7 @@ from autotune.ir.sizes import Size, known_factor
 from autotune.kernels.matmul.operand import stride_along
 
 PACK = 8  # elements in 16 bytes
+FEW_ROUNDINGS = 4
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,17 @@ class Product:
     column_loads: tuple[Access, ...]  # those of its loads that are the same in every row
     vec: int  # elements a pack
     multiples: tuple[str, ...]  # run-time sizes that `vec` must divide
+    is_dense: bool  # whether the result has the product's own order
 
     @property
     def element_loads(self) -> list[Access]:
         return [load for load in self.sweep.loads if load not in self.column_loads]
+
+    @property
+    def shifts_packs(self) -> bool:
+        """Whether rows that start anywhere are stored in whole packs, each row's from its first aligned element on."""
+        [store, *others] = self.sweep.stores
+        return self.vec < 4 and store.step == 1 and store.is_half and not (others or self.sweep.loads) and self.is_dense
 
 
 @dataclass(frozen=True)
@@ -76,7 +84,7 @@ class Ending:
 
     def after(self, right: Lines, columns: Size, stage: StageBuilder, outputs: Sequence[Value]) -> Product:
         writer = stage.writer("n", outputs, half=True)
-        sweep, of_column = self.epilogue.sweep(writer, self.coordinates, "m")
+        sweep, of_column = self.epilogue.sweep(writer, self.coordinates, "m", self._unrounded(stage))
         is_fixed = isinstance(columns, int)
         multiples = [*writer.multiples, *([] if is_fixed or _are_packed(columns) else [stage.size(columns)])]
         return Product(
@@ -87,7 +95,14 @@ class Ending:
             column_loads=of_column,
             vec=math.gcd(PACK, known_factor(columns)) if is_fixed else PACK,
             multiples=tuple(dict.fromkeys(multiples)),
+            is_dense=not self.epilogue.permutations,
         )
+
+    def _unrounded(self, stage: StageBuilder) -> list[Op]:
+        """A live model's long epilogue stays in float32 between its casts, or it would hold up the tensor cores."""
+        steps = (op for op in self.epilogue.ops if not op.is_view and op.name not in ("to", "to_copy", "type_as"))
+        inner = [op for op in steps if op.result not in self.epilogue.results]
+        return inner if stage.graph.is_live and len(inner) > FEW_ROUNDINGS else []
 
 
 def biased(coordinates: Coordinates, bias: Value | None, views: Sequence[Op], epilogue: Chain) -> Ending:

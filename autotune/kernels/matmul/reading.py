@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from autotune.fusion.chain import Chain, epilogue_of
 from autotune.fusion.neighbourhood import Neighbourhood
+from autotune.fusion.stored_results import with_stored_results
 from autotune.ir.graph import Op, Value
 from autotune.ir.loops.index import Place
-from autotune.ir.pointwise import element_bytes, has_one_float_type
+from autotune.ir.pointwise import HALVES, element_bytes, has_one_float_type
 from autotune.ir.sizes import known_factor
 from autotune.kernels.matmul.contraction import Contraction, after_product, as_einsum, readings_of
 from autotune.kernels.matmul.operand import is_strided
@@ -39,6 +40,8 @@ class Reading:
             views = []
         product = next((each for each in readings if is_strided(each.place(each.left, views), "row")), readings[0])
         epilogue = epilogue_of(op, around, store_run=STORE_BYTES // element_bytes(op.result.dtype))
+        if op.result.dtype in HALVES:
+            epilogue = with_stored_results(epilogue, op, around)
         return cls(op, product, bias, views, epilogue)
 
     @property
@@ -97,5 +100,6 @@ def _rows(reading: Reading) -> object:
 def _are_independent(group: Sequence[Reading], around: Neighbourhood) -> bool:
     work = [op for each in group for op in each.ops if not around.is_transparent(op)]
     end = max(around.position(op) for each in group for op in each.ops)
-    readers = (reader for each in group for reader in around.readers(each.epilogue.result))
+    results = ((each.ops, result) for each in group for result in each.epilogue.results)
+    readers = (reader for own, result in results for reader in around.readers(result) if reader not in own)
     return len(set(work)) == len(work) and all(around.position(reader) > end for reader in readers)

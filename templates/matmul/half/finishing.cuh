@@ -97,9 +97,33 @@ DEVICE void finish_in_packs(Panels& panels, Cursor<PANELS>& cursor, const Argume
   }
 }
 
+// Rows of an odd length, such as a vocabulary's, start anywhere. A panel's row is then seven packs that are aligned in
+// memory, and eight single elements around those. Eight threads take it.
+template <class Product>
+DEVICE void finish_in_shifted_packs(Panels& panels, Cursor<PANELS>& cursor, const Arguments& args, const Tile& tile) {
+  const unsigned thread = threadIdx.x - COMPUTING, own = thread % 8, rows = min(Sizes(args).rows - tile.row, TILE_M);
+#pragma unroll 1
+  for (int n = tile.column; n < tile.column + TILE_N; n += PANEL, cursor.advance()) {
+    panels.full[cursor.stage].wait(cursor.parity);
+#pragma unroll 2
+    for (unsigned row = thread / 8; row < rows; row += FINISHING / 8) {
+      const unsigned m = tile.row + row, shift = -unsigned(Product::offset(args, tile.batch, m, n)) % 8;
+      const unsigned single = own < shift ? own : PANEL - 8 + own, first = shift + 8 * min(own, 6u);
+      float pack[8];
+#pragma unroll
+      for (int e = 0; e < 8; ++e) pack[e] = *panels.at(cursor.stage, row, first + e);
+      Product::template finish<1>(args, tile.batch, m, n + single, load<1>(panels.at(cursor.stage, row, single)), {}, {});
+      if (own < 7) Product::template finish<8>(args, tile.batch, m, n + first, convert<Element>(pack), {}, {});
+    }
+    panels.empty[cursor.stage].arrive();
+  }
+}
+
 DEVICE void finish(Panels& panels, Cursor<PANELS>& cursor, const Arguments& args, const Tile& tile) {
   with_product(tile.product, [&](auto product) {
     using Product = decltype(product);
+    if constexpr (Product::SHIFTS_PACKS)
+      if (tile.column + TILE_N <= Product::columns(args)) return finish_in_shifted_packs<Product>(panels, cursor, args, tile);
     if (Product::packs_fit(args)) finish_in_packs<Product, Product::VEC>(panels, cursor, args, tile);
     else finish_in_packs<Product, 1>(panels, cursor, args, tile);
   });
