@@ -9,10 +9,12 @@ import ctypes
 import hashlib
 import itertools
 import os
+import shlex
 import shutil
+import subprocess
 import sysconfig
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +22,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils.cpp_extension import get_default_build_root, load_inline
+from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, CUDA_HOME, include_paths, load_inline
 
-CUDA_FLAGS = ["-O3", "-Xptxas=-v", "-Xcompiler=-fvisibility=hidden"]
+CUDA_FLAGS = ["-O1", "-Xptxas=-v", "-Xcompiler=-fvisibility=hidden"]  # -O is for the host's code alone
 CUDA_FLAGS += ["-D_GLIBCXX_BITS_SPECFUN_H"]  # skips <cmath>'s Bessel functions, a quarter of the build time
 HOST_FLAGS = ["-O1", "-w", "-fvisibility=hidden", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
 HOST_FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # as strict as a GPU
@@ -85,47 +87,124 @@ def architecture(device: torch.device) -> str:
     return "{}{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else "host"
 
 
-def compile_library(source: str, arch: str, folder: str, verbose: bool = False) -> str:
-    """Without torch's headers this takes seconds, not most of a minute. Returns the library's path."""
-    on_host = arch == "host"
+def compiler_flags(source: str, arch: str) -> list[str]:
+    if arch == "host":
+        return ["-std=c++17", *HOST_FLAGS]
+    arch = "90a" if arch == "90" else arch  # Hopper's own instructions, such as wgmma
+    flags = ["-std=c++17", *CUDA_FLAGS, f"-gencode=arch=compute_{arch},code=sm_{arch}"]
+    if "#include <cuda_runtime.h>" in source:
+        return [*flags, *(f"-isystem={path}" for path in include_paths())]
+    return [*flags, "-D__CUDA_RUNTIME_H__"]  # nvcc would include it unasked: cuda.cuh takes just the parts it needs
+
+
+def _translation_unit(source: str) -> str:
+    """In ASCII, as torch writes it in the locale's encoding."""
+    return f"{PYTHON_ENTRY}#line 1\n{source}".encode("ascii", "backslashreplace").decode()
+
+
+def prepare_build(source: str, arch: str, folder: Path) -> None:
+    """Writes the source, and the `build.sh` that makes `kernel.so` of it.
+
+    These are load_inline's commands, less its checks of versions, its list of headers and its link against torch.
+    """
+    cxx, flags = shlex.split(os.environ.get("CXX", "c++")), compiler_flags(source, arch)
+    if arch == "host":
+        file, compiler, libraries = "main.cpp", [*cxx, "-fPIC"], []
+    else:
+        home = CUDA_HOME or "/usr/local/cuda"
+        compiler = shlex.split(os.environ.get("PYTORCH_NVCC", "")) or [f"{home}/bin/nvcc"]
+        compiler += ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []
+        compiler += [*COMMON_NVCC_FLAGS, "-Xcompiler=-fPIC"]
+        file, libraries = "cuda.cu", [f"-L{home}/lib64", f"-L{home}/lib", "-lcudart"]
+    compiling = shlex.join([*compiler, *flags, "-c", file, "-o", "main.o"])
+    linking = shlex.join([*cxx, "main.o", "-shared", *libraries, "-o", "kernel.so"])
+    (folder / file).write_text(_translation_unit(source))
+    (folder / "build.sh").write_text(f"{compiling} && {linking} && : > done\n")
+
+
+def _build_inline(source: str, arch: str, folder: str) -> Path:
+    """Without torch's headers this takes a second or two, not most of a minute."""
     if not shutil.which("ninja"):  # pip puts it beside Python, which is on the PATH only in an activated environment
         os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
-    arch = "90a" if arch == "90" else arch  # Hopper's own instructions, such as wgmma
-    source = source.encode("ascii", "backslashreplace").decode()  # torch writes it in the locale's encoding
+    on_host, flags = arch == "host", compiler_flags(source, arch)
     path = load_inline(
         "kernel_" + hashlib.sha256(folder.encode()).hexdigest()[:16],
-        cpp_sources=PYTHON_ENTRY + source * on_host,
-        cuda_sources=None if on_host else source,
-        extra_cflags=HOST_FLAGS if on_host else ["-O1"],
-        extra_cuda_cflags=[*CUDA_FLAGS, f"-gencode=arch=compute_{arch},code=sm_{arch}"],
+        cpp_sources=_translation_unit(source) * on_host,
+        cuda_sources=None if on_host else _translation_unit(source),
+        extra_cflags=flags if on_host else None,
+        extra_cuda_cflags=list(map(shlex.quote, flags)),
         build_directory=folder,
-        verbose=verbose,
         is_python_module=False,
         no_implicit_headers=True,
     )
-    return str(path)
+    return Path(str(path))
+
+
+def library_name(source: str, arch: str) -> str:
+    """How a library's file name starts. It ends in a checksum: loading one that was cut short would kill a process."""
+    recipe = (source, arch, PYTHON_ENTRY, CUDA_FLAGS, HOST_FLAGS, str(torch.__version__))
+    return hashlib.sha256(repr(recipe).encode()).hexdigest()[:24]
+
+
+def _library_folder() -> Path:
+    """Unless torch is given a folder for its builds, this is autotune's cache, which holds what searches have built."""
+    if extensions := os.environ.get("TORCH_EXTENSIONS_DIR"):
+        return Path(extensions, "autotune")
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "autotune")
+    return Path(os.environ.get("AUTOTUNE_CACHE") or default).absolute()
+
+
+def _ending_of(library: Path) -> str:
+    return f"-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
+
+
+def _find_library(name: str) -> Path | None:
+    return next((path for path in _library_folder().glob(f"{name}-*.so") if path.name.endswith(_ending_of(path))), None)
+
+
+def _private_folder() -> "tempfile.TemporaryDirectory[str]":
+    """Libraries are built in one of these and then renamed, so that a killed build leaves no lock."""
+    _library_folder().mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(dir=_library_folder())
+
+
+def _keep_library(library: Path, name: str) -> Path:
+    return library.replace(_library_folder() / f"{name}{_ending_of(library)}")
 
 
 def library_for(source: str, device: torch.device) -> str:
-    """The library's path. It is built in a private folder and renamed, so that a killed build leaves no lock.
-
-    Its name ends in its checksum: loading a library that was cut short would kill the process.
-    """
+    """The path of the source's library, which is built if it is missing."""
     arch = architecture(device)
-    root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root(), "autotune")
-    recipe = (source, arch, PYTHON_ENTRY, CUDA_FLAGS, HOST_FLAGS, torch.__version__)
-    name = hashlib.sha256(repr(recipe).encode()).hexdigest()[:24]
+    if found := _find_library(name := library_name(source, arch)):
+        return str(found)
+    with _private_folder() as folder:
+        return str(_keep_library(_build_inline(source, arch, folder), name))
 
-    def path_for(library: Path) -> Path:
-        return root / f"{name}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
 
-    for library in root.glob(f"{name}-*.so"):
-        if path_for(library) == library:
-            return str(library)
-    root.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=root) as folder:
-        library = Path(compile_library(source, arch, folder))
-        return str(library.replace(path_for(library)))
+def build_all(sources: Iterable[str], device: torch.device) -> None:
+    """Builds the missing libraries side by side. A lone one is left to `library_for`, and so is telling of errors."""
+    arch = architecture(device)
+    missing = {name: source for source in sources if not _find_library(name := library_name(source, arch))}
+    if len(missing) < 2:
+        return
+    names = sorted(missing, key=lambda name: -len(missing[name]))  # the slowest should not start last
+    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    with _private_folder() as folder:
+        for name in names:
+            Path(folder, name).mkdir()
+            prepare_build(missing[name], arch, Path(folder, name))
+        command = ["xargs", "-P", jobs, "-I{}", "sh", "-c", "cd {} && sh build.sh"]
+        subprocess.run(command, input="\n".join(names).encode(), cwd=folder, capture_output=True, check=False)
+        for done in Path(folder).glob("*/done"):
+            _keep_library(done.with_name("kernel.so"), done.parent.name)
+
+
+def load_all(kernels: Iterable["Kernel"], device: torch.device) -> None:
+    """Loads kernels ahead of their first calls, at which they would be built one after another."""
+    waiting = [kernel for kernel in kernels if device not in kernel.entries]
+    build_all([kernel.source_for(device) for kernel in waiting], device)
+    for kernel in waiting:
+        kernel.load(device)
 
 
 class Checked:
@@ -161,13 +240,14 @@ class Kernel:
         self.operands = Checked()
         self._last: tuple[Any, ...] = (None,) * 4  # a device, its index and its entries, which are slow to look up
 
+    def source_for(self, device: torch.device) -> str:
+        require(device.type in self.preludes, f"tensors on {' or '.join(self.preludes)}, not on {device}")
+        if device.type == "cuda":
+            self.require_architecture(int(architecture(device)))
+        return self.preludes[device.type] + self.body
+
     def load(self, device: torch.device, path: str | None = None) -> ctypes.CDLL:
-        if path is None:
-            require(device.type in self.preludes, f"tensors on {' or '.join(self.preludes)}, not on {device}")
-            if device.type == "cuda":
-                self.require_architecture(int(architecture(device)))
-            path = library_for(self.preludes[device.type] + self.body, device)
-        library = ctypes.PyDLL(path)
+        library = ctypes.PyDLL(path or library_for(self.source_for(device), device))
         library.python_entry.restype = ctypes.py_object
         workspace_bytes = getattr(library, "workspace_bytes", None)
         entry = library.python_entry

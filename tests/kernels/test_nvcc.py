@@ -10,7 +10,7 @@ from autotune.frontend.problem.source import Problem
 from autotune.kernels.families import families
 from autotune.measure.build.result import first_error
 from autotune.measure.build.toolchain import output_of
-from autotune.runtime import CUDA_FLAGS
+from autotune.runtime import compiler_flags
 from tests.helpers.harness import PROBLEMS, candidates_of, plan_of, problem_of
 from tests.helpers.operations import every_operation
 from tests.kernels.test_attention_variants import CASES as ATTENTIONS
@@ -146,10 +146,10 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
     _, knobs = VARIANTS[variant]
     (tmp_path / "kernel.cu").write_text(candidate_of(variant).source("cuda"))
     has_wgmma = "wgmma" in str(knobs) or knobs.get("VARIANT") == "wide"
-    targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in ("90a" if has_wgmma else "80 90a").split()]
+    older = ["-gencode=arch=compute_80,code=sm_80"] * (not has_wgmma)
     # Optimising takes most of the time, and decides nothing here but whether wgmmas overlap.
     quick = ["--Ofast-compile=max"] * (not has_wgmma and "--Ofast-compile" in output_of("nvcc", "--help"))
-    command = ["nvcc", "-std=c++17", *CUDA_FLAGS, *quick, *targets, "-c", "kernel.cu"]
+    command = ["nvcc", *compiler_flags("", "90"), *quick, *older, "-c", "kernel.cu"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, first_error(done.stdout + done.stderr)
     assert "instructions are serialized" not in done.stdout + done.stderr
@@ -164,7 +164,7 @@ EARLY += " reduce-batch-norm scan-rows topk window-half window-direct window_nhw
 def test_a_kernel_that_starts_early_touches_no_memory_before_its_wait(tmp_path, variant):
     """Nor has it a load through the read-only path, which the assembler would be free to move there."""
     (tmp_path / "kernel.cu").write_text(candidate_of(variant).source("cuda"))
-    subprocess.run(["nvcc", "-std=c++17", *CUDA_FLAGS, "-arch=sm_90a", "-ptx", "kernel.cu"], cwd=tmp_path, check=True)
+    subprocess.run(["nvcc", *compiler_flags("", "90"), "-ptx", "kernel.cu"], cwd=tmp_path, check=True)
     _, *kernels = (tmp_path / "kernel.ptx").read_text().split(".entry ")
     assert kernels
     for kernel in kernels:

@@ -1,17 +1,15 @@
 """One builder process: compiles in a private folder, and publishes to the cache by a rename."""
 
 import contextlib
+import ctypes
 import hashlib
 import json
 import os
 import shutil
 import struct
-import sys
-from collections.abc import Iterator
+import subprocess
 from dataclasses import replace
 from pathlib import Path
-
-import torch
 
 from autotune import runtime
 from autotune.digest import digest
@@ -31,8 +29,7 @@ class Builder:
         os.nice(5)  # the worker's launches come first
 
     def build(self, source: str, arch: str, compiler: str) -> Build:
-        recipe = (runtime.PYTHON_ENTRY, runtime.CUDA_FLAGS, runtime.HOST_FLAGS)
-        entry = cache_folder() / digest(source, arch, compiler, str(torch.__version__), *recipe)
+        entry = cache_folder() / f"{runtime.library_name(source, arch)}-{digest(compiler)[:8]}"  # where exports look
         with writing_to_cache():
             return _cached(entry) or _publish(source, arch, entry)
 
@@ -66,19 +63,21 @@ def _cached(entry: Path) -> Build | None:
 
 def compile_in(folder: Path, source: str, arch: str) -> Build:
     """Compiles in that folder, past the cache. Raises OSError where the disk is full."""
-    log_path = folder / "log"
+    runtime.prepare_build(source, arch, folder)
+    done = subprocess.run(["sh", "build.sh"], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
+    log, library = done.stdout.decode(errors="replace"), folder / "kernel.so"
+    if done.returncode:
+        if cause := next((text for text in _OUT_OF_SPACE if text in log), None):
+            raise OSError(cause)
+        if shutil.disk_usage(folder).free < 1 << 20:  # not every compiler says so
+            raise OSError(_OUT_OF_SPACE[0])
+        return Build(None, first_error(log))
     try:
-        with _output_to(log_path):
-            library = runtime.compile_library(source, arch, str(folder), verbose=True)
-    except (RuntimeError, OSError) as error:
-        log = log_path.read_text(errors="replace")
-        if cause := next((text for text in _OUT_OF_SPACE if text in f"{log}{error}"), None):
-            raise OSError(cause) from None
-        if shutil.disk_usage(folder).free < 1 << 20:  # then the log could not be written either
-            raise OSError(_OUT_OF_SPACE[0]) from None
-        return Build(None, first_error(log if isinstance(error, RuntimeError) else str(error.__cause__ or error)))
-    registers, spill_bytes = resources(log_path.read_text(errors="replace"))
-    return Build(library, registers=registers, spill_bytes=spill_bytes, binary=_fingerprint(Path(library)))
+        ctypes.CDLL(str(library))  # only this finds an undefined symbol
+    except OSError as error:
+        return Build(None, first_error(str(error)))
+    registers, spill_bytes = resources(log)
+    return Build(str(library), registers=registers, spill_bytes=spill_bytes, binary=_fingerprint(library))
 
 
 def _publish(source: str, arch: str, entry: Path) -> Build:
@@ -112,19 +111,3 @@ def _fingerprint(library: Path) -> str:
         data[at : at + size] for name, at, size in sections if names[name : names.index(0, name)] in _PROGRAM_SECTIONS
     )
     return hashlib.sha256(b"".join(program)).hexdigest()[:16]
-
-
-@contextlib.contextmanager
-def _output_to(path: Path) -> Iterator[None]:
-    """Redirects standard output and error by their descriptors, to which ninja writes."""
-    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with path.open("w") as log:
-        try:
-            for descriptor in saved:
-                os.dup2(log.fileno(), descriptor)
-            yield
-        finally:
-            sys.stdout.flush()
-            for descriptor, original in saved.items():
-                os.dup2(original, descriptor)
-                os.close(original)

@@ -11,7 +11,7 @@ from autotune.errors import InputError
 from autotune.measure.build.result import Build
 from autotune.workers.remote import Host, LostError, NodeLostError, Remote
 
-BUILDS_PER_PROCESS = 100  # load_inline also loads each library into its caller
+BUILDS_PER_PROCESS = 100  # a builder also loads each library
 
 Job = tuple[str, ...]  # a method of Builder, and its arguments
 _Request = tuple[int, int, Job, Future[Build]]  # after its priority and its number, by which requests sort
