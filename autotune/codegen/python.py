@@ -198,8 +198,8 @@ def call_of(op: Op, rename: Mapping[str, str]) -> str:
     ]
     # A kernel's output is contiguous where PyTorch's may not have been, so a view may no longer fit.
     name = _ANY_STRIDES.get(op.function, op.function)
-    prefix = "" if op.is_python else "torch.ops."
-    return f"{prefix}{name}({', '.join([*texts[: op.positional], *keywords])})"
+    name = name if op.is_python else f"torch.ops.{name}".replace("torch.ops.runtime.", "")
+    return f"{name}({', '.join([*texts[: op.positional], *keywords])})"
 
 
 def call_parameters(stage: Stage) -> list[str]:

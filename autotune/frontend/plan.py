@@ -8,6 +8,7 @@ from typing import Any
 from autotune.frontend.guard_specs import Assumptions
 from autotune.frontend.problem.source import Problem
 from autotune.fusion.cover import HOPPER, Cover, cover
+from autotune.fusion.joins import joined_in_place
 from autotune.fusion.space import Target
 from autotune.fusion.stage import Stage
 from autotune.ir.graph import Graph, Op
@@ -100,7 +101,7 @@ class Plan(Covered):
 def covers_of(graphs: Sequence[Graph], target: Target = HOPPER) -> list[Cover]:
     """A cover of each graph. Where forward does not ask for its mode, two share their operations and stages."""
     found = {graph.ops: graph for graph in graphs}
-    steps = {ops: cover(graph, families(), target).steps for ops, graph in found.items()}
+    steps = {ops: cover(joined_in_place(graph), families(), target).steps for ops, graph in found.items()}
     return [Cover(graph, steps[graph.ops]) for graph in graphs]
 
 

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from autotune.fusion.joins import WRITE
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.region import FLAT, MAX_ACCESSES, Region
 from autotune.ir.graph import Op, Value
@@ -129,6 +130,8 @@ def written_shape(op: Op, around: Neighbourhood) -> Shape | None:
     """The shape of what the operation writes, if a kernel can make that write."""
     if write := RowWrite.of(op, around):
         return write.shape
+    if op.function == WRITE:
+        return op.operands[1].shape
     counts = op.function == "aten.add_.Tensor" and len(op.operands) == 1 and op.result.dtype in ("int32", "int64")
     return (
         op.result.shape if counts and _writes_an_input(op, around) and expression(replace(op, mutates=False)) else None

@@ -5,6 +5,7 @@ from typing import Any
 
 from autotune.fusion.family import Family
 from autotune.fusion.in_place import writes_ending_at, written_shape
+from autotune.fusion.joins import WRITE, copying
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.region import Region, grow
 from autotune.fusion.space import Knob, Space, Target, Variant
@@ -18,12 +19,12 @@ FEW_GATHERED = 1 << 17  # the same, where a pack would be loaded element by elem
 
 
 def match(op: Op, around: Neighbourhood) -> Stage | None:
-    writes = writes_ending_at(op, around) if op.mutates else None
+    writes = writes_ending_at(op, around) if op.mutates else copying(op, around) if op.function == WRITE else None
     region = writes or grow(op, around, with_statistics=False)
     if region is None:
         return None
     stage = StageBuilder("pointwise", around.graph)
-    buffers = [stage.write_in_place(each) for each in region.ops if writes and each.mutates]
+    buffers = [stage.write_in_place(each) for each in region.ops if writes and each.result in region.outputs]
     writer = stage.writer(region.lane, region.outputs, half=region.has_halves)
     sweep = writer.elementwise(region.stores)
     count = stage.size(times(*(written_shape(op, around) or () if writes else region.outputs[0].shape)))

@@ -38,7 +38,8 @@ class Audit:
             if name not in self.kernels or name in self.failures or (first_only and visit.occurrence):
                 return
             announce("checking")
-            stage = StageCheck(define(reference.code)["reference"], operands, reference.updated, self.device, self.gate)
+            eager = define(reference.code)["reference"]
+            stage = StageCheck(eager, operands, reference.updated, self.device, self.gate, reference.channels)
             try:
                 with blaming_candidate():
                     errors, _ = stage.run(self.kernels[name], like_evaluator=like_evaluator)

@@ -40,7 +40,7 @@ class Bench:
     ) -> None:
         self._operands, self._updated, self._device, self._in_series = operands, stage.updated, device, in_series
         self._eager: Callable[..., list[torch.Tensor]] = define(stage.code)["reference"]
-        self._check = StageCheck(self._eager, operands, stage.updated, device, gate)
+        self._check = StageCheck(self._eager, operands, stage.updated, device, gate, stage.channels)
         self._checksum = checksum((operands, self._check.outputs))
 
     def measure(self, kernel: BuiltKernel, timer: Timer, best_ms: float | None) -> TrialResult:

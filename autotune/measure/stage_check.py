@@ -1,6 +1,7 @@
 """The check of one stage on one set of operands, under either gate."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,23 +9,33 @@ import torch
 
 from autotune.frontend.problem.loaded import tensors_in
 from autotune.measure.gate.accuracy import check_accuracy, explain, once
-from autotune.measure.gate.compare import Errors, Reference
+from autotune.measure.gate.compare import Errors, Reference, identical
 from autotune.measure.gate.guard_bands import run_guarded
 from autotune.measure.gate.like_gpu import like_gpu
 from autotune.measure.gate.structure import Copies, cast_copies
 from autotune.measure.gate.ties import settle_ties
 from autotune.measure.gate.wide import run_wide, wide_type
-from autotune.measure.results import ACCURACY, RejectedError
+from autotune.measure.results import ACCURACY, Cause, RejectedError
 
 Eager = Callable[..., list[torch.Tensor]]
 
 
 class StageCheck:
-    """Holds PyTorch's results for the operands, which it never writes to. `updated` are those that the stage does."""
+    """Holds PyTorch's results for the operands, which it never writes to. `updated` are those that the stage does.
+
+    Where it writes some `channels` of a joined tensor, those are its result, and the others must stay as they are.
+    """
 
     def __init__(
-        self, eager: Eager, operands: Sequence[Any], updated: Sequence[int], device: torch.device, gate: str
+        self,
+        eager: Eager,
+        operands: Sequence[Any],
+        updated: Sequence[int],
+        device: torch.device,
+        gate: str,
+        channels: slice | None = None,
     ) -> None:
+        self._channels, eager = channels, functools.partial(_channels_of, eager, channels) if channels else eager
         self._eager, self._operands, self._updated, self._device, self._gate = eager, operands, updated, device, gate
         self._sources = tensors_in(operands)
         self.outputs = self._run_eager()
@@ -34,6 +45,7 @@ class StageCheck:
 
     def run(self, kernel: Callable[..., Any], *, like_evaluator: bool = True) -> tuple[Errors, Copies]:
         """Runs a kernel between guard bands, and returns its errors and its operands. Raises RejectedError."""
+        kernel = functools.partial(self._run_on_channels, kernel) if self._channels else kernel
         returned, copies = run_guarded(kernel, self._operands, self._device, may_write=list(map(str, self._updated)))
         outputs = tensors_in(returned)
         if self._gate == ACCURACY:
@@ -43,6 +55,16 @@ class StageCheck:
         except RejectedError as miss:
             explain(miss, lambda: self._accurately(outputs, like_evaluator))
             raise
+
+    def _run_on_channels(self, kernel: Callable[..., Any], *operands: Any) -> torch.Tensor:
+        assert self._channels
+        before, joined = self._operands[self._updated[-1]], operands[self._updated[-1]]
+        joined[:, self._channels] = math.nan
+        kernel(*operands)
+        for others in (slice(self._channels.start), slice(self._channels.stop, None)):
+            if not identical(joined[:, others], before[:, others]):
+                raise RejectedError(Cause.STRAY_WRITE, "it writes to channels of a joined tensor that are not its own")
+        return joined[:, self._channels].contiguous()  # type: ignore[no-any-return]
 
     @functools.cached_property
     def _reference(self) -> Reference:
@@ -63,6 +85,10 @@ class StageCheck:
 def scratch(operands: Sequence[Any], updated: Sequence[int]) -> list[Any]:
     """The operands, with copies of those that are written to."""
     return [value.clone() if at in updated else value for at, value in enumerate(operands)]
+
+
+def _channels_of(eager: Eager, channels: slice, *operands: Any) -> list[torch.Tensor]:
+    return [joined[:, channels].contiguous() for joined in eager(*operands)]
 
 
 def _in_float64(eager: Eager, operands: Sequence[Any]) -> list[torch.Tensor]:

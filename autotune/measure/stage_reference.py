@@ -14,6 +14,7 @@ from autotune.codegen.python import (
     step_lines,
 )
 from autotune.fusion.cover import Cover
+from autotune.fusion.joins import WRITE
 from autotune.fusion.stage import Stage
 from autotune.ir.graph import Op
 
@@ -22,6 +23,7 @@ from autotune.ir.graph import Op
 class StageReference:
     code: str  # of `reference(*operands)`, which takes what the kernel's function takes, and lists the outputs
     updated: tuple[int, ...]  # positions of the operands that the stage writes to
+    channels: slice | None = None  # of the last of those, where that is a joined tensor and the stage makes one piece
 
 
 @dataclass(frozen=True)
@@ -63,4 +65,8 @@ def stage_reference(stage: Stage) -> StageReference:
     outputs = list(stage.outputs.values())
     reference = [*step_lines(stage.ops, {}, keep=outputs, rename=fields), f"return [{names_of(outputs)}]"]
     code = function("reference", parameters, reference)
-    return StageReference(code, tuple(call_parameters(stage).index(name) for name in stage.updated))
+    updated, last = tuple(call_parameters(stage).index(name) for name in stage.updated), stage.ops[-1].arguments
+    is_piece = stage.ops[-1].function == WRITE
+    return StageReference(
+        code, updated, slice(last["start"], last["start"] + last["piece"].shape[1]) if is_piece else None
+    )

@@ -14,6 +14,7 @@ from autotune.fusion.chain import Chain, prologue_of
 from autotune.fusion.epilogue import BYTES_PER_MS, Needs, described
 from autotune.fusion.epilogue_links import SPATIAL, Link, links_after
 from autotune.fusion.family import Family
+from autotune.fusion.joins import write_after
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import Config, Space, Target
 from autotune.fusion.stage import Stage, StageBuilder
@@ -73,7 +74,14 @@ def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | No
     }
     linked = (each for link in links for each in (*around.inseparable(link.op), *link.chain.ops))
     ops = around.in_order([*views.ops, *filter(None, [padding]), *linked])
-    made = stage.finish(ops, parameters, outputs=[epilogue.output], layer=weight.shape)
+    is_dense = epilogue.norm or epilogue.reduction or links[-1].chain.result.shape != op.result.shape
+    if found_write := None if is_dense else write_after(epilogue.output, around):
+        ops.append(found_write[0])
+        stage.write_in_place(ops[-1])
+        parameters["gaps"] = [stage.size(size) for size in found_write[1]]
+    made = stage.finish(
+        ops, parameters, outputs=[ops[-1].result if found_write else epilogue.output], layer=weight.shape
+    )
     return replace(made, launches=direct.launches(made) if _is_direct_first(made) else _gemm_launches(made))
 
 

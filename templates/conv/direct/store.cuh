@@ -29,7 +29,7 @@ struct Store {
     Pack<float, N> results;
 #pragma unroll
     for (int e = 0; e < N; ++e) results[e] = finish(args, state, values[e], run.image, run.channel, run.clamped(e));
-    Element* to = args.out + (run.image * CHANNELS + run.channel) * run.volume + (run.first + run.pixel);
+    Element* to = output(args, run.image) + (run.image * CHANNELS + run.channel) * run.volume + (run.first + run.pixel);
     if (run.whole) return store_global(to, results.values);
 #pragma unroll
     for (int e = 0; e < N; ++e)
