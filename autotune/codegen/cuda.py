@@ -60,6 +60,10 @@ def shared_header(name: str) -> str:
     return (TEMPLATES / "include" / name).read_text(encoding="utf-8-sig") + "\n"
 
 
+def launcher_source() -> str:
+    return (TEMPLATES / "launcher.cpp").read_text(encoding="utf-8-sig")
+
+
 def template_digest(family: str) -> str:
     """A digest of a family's CUDA alone: a knob that gains a value does not outdate a timing."""
     paths = [path for folder in (family, "include") for path in sorted((TEMPLATES / folder).rglob("*"))]

@@ -3,19 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from autotune.codegen.buffers import Lifetime, planned
+from autotune.codegen.launch_table import LaunchTable
 from autotune.codegen.python import allocation, call_of, function, literal
 from autotune.codegen.schedule import Group, scheduled
 from autotune.frontend.live.plan import LivePlan
 from autotune.fusion.stage import Stage
-from autotune.ir.graph import DEVICE, Code, Graph, Op, Value, values_in
-from autotune.ir.pointwise import element_bytes
-from autotune.ir.sizes import Expression, Size, times
+from autotune.ir.graph import DEVICE, Graph, Op, Value, values_in
+from autotune.ir.sizes import Expression
 
 
 def live_text(plan: LivePlan, stages: Sequence[str]) -> str:
     """Defines `unmet`, `forward` and REPLAY. Those stages run our kernels, and all else runs in PyTorch."""
-    graph, names = plan.tuned.graph, {plan.stages[name].key: name for name in stages}
+    graph, names = plan.tuned.graph, {plan.stages[name].key: repr(name) for name in stages}
     steps = scheduled(plan.tuned, names)
     literals = {value.name for step in steps for value in step.operands if value.constant is not None}
     rename = {text: f"_constant_{at}" for at, text in enumerate(sorted(literals))}
@@ -30,11 +29,11 @@ def live_text(plan: LivePlan, stages: Sequence[str]) -> str:
             made = [step.result]
             lines.append(f"{step.result.name} = {call_of(step, rename)}")
         else:
-            made = [value for name, value in step.made.items() if name == value.name and name in last_use]
+            made = step.results(last_use)
             made += [step.stages[-1].outputs[name] for name in step.stages[-1].restrided]
-            writer = _GroupWriter(step, made := list(dict.fromkeys(made)), graph)
-            definitions.append(f"LAUNCHES_{at} = {writer.definition(names)}\n")
-            lines += writer.lines(f"LAUNCHES_{at}", rename)
+            table = LaunchTable(step, made := list(dict.fromkeys(made)), graph)
+            definitions.append(f"LAUNCHES_{at} = Launches([{', '.join(table.launches(names))}], {table.counts})\n")
+            lines += _group_lines(f"LAUNCHES_{at}", step.stages[-1], table, made, rename)
         for value in made:  # each goes as soon as it can, as it would in the model's own forward
             dying[last_use.get(value.name, at)].append(value.name)
         lines += [f"del {', '.join(dict.fromkeys(dying[at]))}"] * bool(dying[at])
@@ -44,56 +43,15 @@ def live_text(plan: LivePlan, stages: Sequence[str]) -> str:
     return "\n\n".join(["".join(definitions), _unmet(plan), forward, f"REPLAY = {_replay_arguments(plan)}\n"])
 
 
-class _GroupWriter:
-    """The words of a group's call are its operands, what it writes, its sizes, and the bytes of each buffer."""
-
-    def __init__(self, group: Group, results: Sequence[Value], graph: Graph) -> None:
-        self._stages, self.results = group.stages, results
-        lifetimes: dict[str, Lifetime] = {}
-        for at, stage in enumerate(group.stages):
-            for value in (value for name, value in stage.outputs.items() if name not in stage.in_place):
-                lifetimes[value.name] = Lifetime(times(element_bytes(value.dtype), *value.shape), at, at)
-            for name in {group.memory_of(value).name for value in stage.inputs.values()} & lifetimes.keys():
-                lifetimes[name] = lifetimes[name]._replace(last=at)
-        kept = {value.name: lifetimes.pop(value.name)._replace(last=len(group.stages)) for value in results}
-        buffers = planned(lifetimes, kept, graph.largest)
-        self._buffers = [buffer for buffer in buffers if buffer.result is None]
-
-        updated = {stage.inputs[name].name for stage in group.stages for name in stage.updated}
-        self._operands = [value for value in group.operands if value.name not in updated]
-        self._written = [*(value for value in group.operands if value.name in updated), *results]
-        self._sizes = list(dict.fromkeys(number for stage in group.stages for number in _numbers_of(stage)))
-        words: list[object] = [*(value.name for value in (*self._operands, *self._written)), *self._sizes]
-        position = {word: at for at, word in enumerate(words, 1)}
-        for buffer in buffers:
-            at = position[buffer.result] if buffer.result else len(words) + 1 + self._buffers.index(buffer)
-            position |= dict.fromkeys(buffer.tensors, at)
-        self._words = len(words) + len(self._buffers)
-        numbered = list(enumerate(self._buffers, len(words) + 1))  # the largest first
-        self._idle = [next((n for n, it in numbered if it.is_free(at, at)), 0) for at in range(len(group.stages))]
-        self._positions = [
-            [position[group.memory_of(value).name] for value in (*stage.inputs.values(), *stage.outputs.values())]
-            + [position[number] for number in _numbers_of(stage)]
-            for stage in group.stages
-        ]
-
-    def definition(self, names: Mapping[str, str]) -> str:
-        launches = list(zip((names[stage.key] for stage in self._stages), self._idle, self._positions, strict=True))
-        return f"Launches({launches}, words={self._words}, buffers={len(self._buffers)})"
-
-    def lines(self, name: str, rename: Mapping[str, str]) -> Iterator[str]:
-        yield from (f"{value.name} = {allocation(value)}" for value in self.results)
-        bytes_ = [Code(f"max({sizes})") if len(sizes := each.sizes) > 1 else sizes[0] for each in self._buffers]
-        arguments = tuple(self._operands), tuple(self._written), (*self._sizes, *bytes_)
-        yield f"{name}{literal(arguments, rename)}"
-        for value in map(self._stages[-1].outputs.__getitem__, self._stages[-1].restrided):
-            yield f"{value.name} = {allocation(value, as_traced=True)}.copy_({value.name})"
-        for output, given in self._stages[-1].in_place.items():
-            yield f"{self._stages[-1].outputs[output].name} = {self._stages[-1].inputs[given].name}"
-
-
-def _numbers_of(stage: Stage) -> list[Size]:
-    return [*stage.sizes.values(), *stage.flags.values()]
+def _group_lines(
+    name: str, last: Stage, table: LaunchTable, results: Sequence[Value], rename: Mapping[str, str]
+) -> Iterator[str]:
+    yield from (f"{value.name} = {allocation(value)}" for value in results)
+    yield f"{name}{literal((tuple(table.operands), (*table.updated, *results), table.numbers), rename)}"
+    for value in map(last.outputs.__getitem__, last.restrided):
+        yield f"{value.name} = {allocation(value, as_traced=True)}.copy_({value.name})"
+    for output, given in last.in_place.items():
+        yield f"{last.outputs[output].name} = {last.inputs[given].name}"
 
 
 def _operands_of(steps: Sequence[Group | Op]) -> set[str]:

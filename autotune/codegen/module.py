@@ -49,10 +49,9 @@ def module_text(program: Program, header: str = "") -> str:
     graphs = [cover.graph for cover in covers]
     for graph in graphs:
         _require_operator(graph)
-    bodies = (
-        [*input_lines(cover.graph), *program.step_lines(cover), f"return {literal([*values_in(cover.graph.outputs)])}"]
-        for cover in covers
-    )
+    bodies = [input_lines(cover.graph) + program.flag_lines(cover) + program.step_lines(cover) for cover in covers]
+    for body, graph in zip(bodies, graphs, strict=True):
+        body.append(f"return {literal([*values_in(graph.outputs)])}")
     kernels = f"{program.kernels_source()}\n\n{function('run_kernels', ['self', *graphs[0].inputs], by_mode(*bodies))}"
     taken = program.global_names | {"run_kernels", "OPERATOR", "ModelNew", "guards"}
     code = UserCode(plan, taken, as_model_new=False)

@@ -23,6 +23,7 @@ _USES = {
     "guards": "Guard(",
     "model_guard": "Guard(",
     "layouts": "Layouts(|dense_strides(",
+    "launches": "StageGroup(",
     "helpers": "HelperModules(",
     "operator": "Operator(",
 }
@@ -72,16 +73,19 @@ class Program:
 
     def step_lines(self, cover: Cover, rename: Mapping[str, str] | None = None) -> list[str]:
         functions = {kernel.stage.key: kernel.function for kernel in self.kernels}
-        lines = step_lines(cover.steps, functions, keep=list(values_in(cover.graph.outputs)), rename=rename)
+        return step_lines(cover.steps, functions, keep=list(values_in(cover.graph.outputs)), rename=rename)
+
+    def flag_lines(self, cover: Cover) -> list[str]:
+        """Checks cuDNN's flags, whose defaults may change. Products round to TF32 only where the user asked for it."""
         of_cudnn = {stage.key for stage in cover.stages if stage.layer not in (None, PRODUCTS)}
         rounding = (each.stage for each in self.kernels if str(each.config.get("ARITHMETIC")).startswith("tf32"))
         templates = {stage.template for stage in rounding if stage.key in of_cudnn}
-        # Products round to TF32 only where the user asked for it, but cuDNN follows defaults that may change.
+        lines = []
+        if self.plan.tf32_convolutions and templates - {"recurrent"}:
+            lines.append(f"require_tf32_convolutions({DEVICE.text})")
         if self.plan.tf32_recurrences and "recurrent" in templates:
             is_allowed = f"{DEVICE.text}.index is None or torch.backends.cudnn.rnn.fp32_precision == 'tf32'"
-            lines = [f"require({is_allowed}, 'TF32 to be allowed in recurrent layers, as it was in tuning')", *lines]
-        if self.plan.tf32_convolutions and templates - {"recurrent"}:
-            return [f"require_tf32_convolutions({DEVICE.text})", *lines]
+            lines.append(f"require({is_allowed}, 'TF32 to be allowed in recurrent layers, as it was in tuning')")
         return lines
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from autotune.codegen.cuda import Candidate
 from autotune.fusion.stage import Stage
@@ -11,6 +11,21 @@ from autotune.ir.sizes import Expression, times
 
 INPUT_LAYOUT = "_layout"  # the strides and run-time sizes of the inputs
 _ANY_STRIDES = {"aten.view.default": "aten.reshape.default", "aten.view_as.default": "aten.reshape_as.default"}
+
+
+class Call(NamedTuple):
+    results: Sequence[Value]
+    text: str
+    operands: Sequence[Value]
+
+    @classmethod
+    def of_stage(cls, stage: Stage, function: str, rename: Mapping[str, str]) -> "Call":
+        text = f"{function}({', '.join(call_arguments(stage, rename))})"
+        return cls(list(stage.outputs.values()), text, list(stage.inputs.values()))
+
+    @classmethod
+    def of_op(cls, op: Op, rename: Mapping[str, str]) -> "Call":
+        return cls([op.result], call_of(op, rename), op.operands)
 
 
 def launch_code(candidate: Candidate, runs_on: Sequence[tuple[int, int | None]] = ()) -> str:
@@ -131,16 +146,17 @@ def step_lines(
     rename: Mapping[str, str] | None = None,
 ) -> list[str]:
     """The lines that run the steps. A stage whose key is in `kernels` calls that function; all else calls PyTorch."""
-    calls: list[tuple[list[Value], str, list[Value]]] = []
+    calls: list[Call] = []
     for step in steps:
         if isinstance(step, Stage) and step.key in kernels:
-            call = f"{kernels[step.key]}({', '.join(call_arguments(step, rename))})"
-            calls.append((list(step.outputs.values()), call, list(step.inputs.values())))
+            calls.append(Call.of_stage(step, kernels[step.key], rename or {}))
         else:
-            ops = step.ops if isinstance(step, Stage) else [step]
-            calls += [([op.result], call_of(op, rename or {}), op.operands) for op in ops]
+            calls += (Call.of_op(op, rename or {}) for op in (step.ops if isinstance(step, Stage) else [step]))
+    return call_lines(calls, keep)
 
-    # Each intermediate goes as soon as it can, as it would in the original forward.
+
+def call_lines(calls: Sequence[Call], keep: Sequence[Value]) -> list[str]:
+    """Each intermediate goes as soon as it can, as it would in the original forward."""
     last_use: dict[str, int] = {}
     for position, (results, _, operands) in enumerate(calls):
         last_use.update((value.name, position) for value in results)

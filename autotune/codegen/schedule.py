@@ -1,8 +1,9 @@
-"""Grouping a live program's steps, so that stages that follow each other are launched by one native call."""
+"""Grouping a program's steps, so that stages that follow each other are launched by one native call."""
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from autotune.frontend.plan import stays_dense
 from autotune.fusion.cover import Cover
 from autotune.fusion.stage import Stage
 from autotune.ir.graph import Op, Value, values_in
@@ -13,6 +14,8 @@ from autotune.ir.sizes import times
 class Group:
     stages: list[Stage] = field(default_factory=list)
     made: dict[str, Value] = field(default_factory=dict)  # by its own name, and by those of its reshaped views
+    read: set[Value] = field(default_factory=set)  # the tensors behind its stages' operands
+    updated: set[Value] = field(default_factory=set)
 
     def memory_of(self, value: Value) -> Value:
         return self.made.get(value.name, value)
@@ -21,6 +24,10 @@ class Group:
     def operands(self) -> list[Value]:
         given = (value for stage in self.stages for value in stage.inputs.values() if value.name not in self.made)
         return list({value.name: value for value in given}.values())
+
+    def results(self, needed: Collection[str]) -> list[Value]:
+        """Those of its tensors that outlive it, given the names that any step takes and the graph returns."""
+        return [value for name, value in self.made.items() if name == value.name and name in needed]
 
 
 def scheduled(cover: Cover, keys: Collection[str]) -> list[Group | Op]:
@@ -31,6 +38,7 @@ def scheduled(cover: Cover, keys: Collection[str]) -> list[Group | Op]:
     steps: list[Group | Op] = []
     views: dict[str, Op] = {}  # that have not been taken yet
     taken: set[str] = set()
+    viewed = {op.result.name: op for op in cover.graph.ops if op.is_view}
 
     def behind(values: Iterable[Value]) -> Iterator[Op]:
         for value in values:
@@ -44,23 +52,37 @@ def scheduled(cover: Cover, keys: Collection[str]) -> list[Group | Op]:
 
     def reshaped(value: Value, group: Group) -> Value | None:
         """The group's tensor that this is, but for its shape."""
-        if value.name in group.made:
-            return group.made[value.name] if value.is_contiguous else None
-        while (view := views.get(value.name)) and view.result.dtype == view.operands[0].dtype:
-            if view.name in ("as_strided", "neg_view") or times(*view.result.shape) != times(*view.operands[0].shape):
+        chain, source = [], value
+        while source.name not in group.made:
+            view = views.get(source.name)
+            if not view or view.result.dtype != (source := view.operands[0]).dtype:
                 return None
-            if (source := group.made.get((value := view.operands[0]).name)) and source.is_contiguous:
-                return source
-        return None
+            if view.name in ("as_strided", "neg_view") or times(*view.result.shape) != times(*source.shape):
+                return None
+            chain.append(view)
+        keeps_order = all(map(stays_dense, chain)) or (value.is_contiguous and source.is_contiguous)
+        return group.made[source.name] if keeps_order else None
+
+    def owner(value: Value) -> Value:
+        view = viewed.get(value.name)
+        return owner(view.operands[0]) if view else value
+
+    def memory_of(stage: Stage) -> tuple[set[Value], set[Value]]:
+        return set(map(owner, stage.inputs.values())), {owner(stage.inputs[name]) for name in stage.updated}
+
+    def is_apart(stage: Stage, group: Group) -> bool:
+        """An operand that has to be copied is so before the first launch, and must not miss a later write.
+
+        One that is written to cannot be copied, so no other stage may take it for aligned.
+        """
+        read, updated = memory_of(stage)
+        return read.isdisjoint(group.updated) and updated.isdisjoint(group.read)
 
     def add(stage: Stage) -> None:
         inputs, group = list(stage.inputs.values()), steps[-1] if steps else None
-        if isinstance(group, Group) and not group.stages[-1].restrided:
-            inner = {it.name: it.is_contiguous and reshaped(it, group) for it in inputs if reaches(it, group)}
-            # An operand that has to be copied is so before the first launch, and must not miss a later write.
-            # One that is written to cannot be copied, so no earlier stage may take it for aligned.
-            is_apart = all(stage.inputs[name] not in group.operands for name in stage.in_place.values())
-            if all(inner.values()) and is_apart and not any(each.updated for each in group.stages):
+        if isinstance(group, Group) and not (group.stages[-1].restrided or group.stages[-1].in_place):
+            inner = {it.name: reshaped(it, group) for it in inputs if reaches(it, group)}
+            if all(inner.values()) and is_apart(stage, group):
                 group.made |= inner  # type: ignore[arg-type]
                 steps[-1:] = [*behind(it for it in inputs if it.name not in inner), group]
             else:
@@ -70,6 +92,9 @@ def scheduled(cover: Cover, keys: Collection[str]) -> list[Group | Op]:
         if group is None:
             steps.extend([*behind(inputs), group := Group()])
         group.stages.append(stage)
+        read, updated = memory_of(stage)
+        group.read |= read
+        group.updated |= updated
         group.made |= {value.name: value for value in stage.outputs.values()}
         group.made |= {stage.outputs[name].name: stage.inputs[given] for name, given in stage.in_place.items()}
 

@@ -6,10 +6,12 @@ import re
 import textwrap
 from collections.abc import Callable, Sequence
 
+from autotune.codegen.cuda import launcher_source
+from autotune.codegen.groups import grouped_lines
 from autotune.codegen.guards import guard_source
 from autotune.codegen.layouts import has_layouts, layout_lines, layouts_source
 from autotune.codegen.program import Program, by_mode, in_mode_order, indented, runtime_source
-from autotune.codegen.python import eager_input_lines, function, literal, local_names
+from autotune.codegen.python import eager_input_lines, function, literal, local_names, text_block
 from autotune.codegen.user_code import UserCode
 from autotune.fusion.cover import Cover
 from autotune.ir.graph import DEVICE, Graph, Value, attribute_path, values_in
@@ -20,13 +22,21 @@ _WITHOUT_TEMPLATE = "ModelNew runs built-in kernels, as its template was written
 
 def submission_text(program: Program) -> str:
     kernels, model = program.kernels_source(), forward_source(program)
+    if has_groups(model):
+        kernels += f"\n\nLAUNCHER = Kernel(PRELUDES, {text_block(launcher_source())})\n"
     return "\n\n".join([runtime_source(kernels + model), kernels, model])
+
+
+def has_groups(text: str) -> bool:
+    return " = StageGroup(\n" in text
 
 
 def forward_source(program: Program) -> str:
     """ModelNew, and all that it needs but the runtime and the kernels."""
     plan = program.plan
-    taken = program.global_names | {"GUARDS", "INPUTS", "LAYOUTS", "guards", "ops"}
+    taken = program.global_names | {"GUARDS", "INPUTS", "LAYOUTS", "guards", "ops", "LAUNCHER", "GROUP", "run_group"}
+    numbers = range(sum(len(cover.stages) + 3 for cover in plan.covers))
+    taken |= {f"{kind}_{number}" for kind in ("GROUP", "run_group") for number in numbers}
     writer = _ForwardWriter(program, UserCode(plan, taken, as_model_new=True))
     lines = writer.both_modes([plan.tuned, plan.other])
     if is_cast := plan.cast and _is_cast(plan.tuned.graph, plan.cast[0].graph):
@@ -75,7 +85,8 @@ class _ForwardWriter:
         check = f"{guards}.checked({', '.join(['self', *graph.inputs])})"
         lines = eager_input_lines(graph, self._table("INPUTS", functools.partial(_inputs_definition, graph)))
         lines += [f"[{', '.join(weights.values())}] = {check}" if weights else check]
-        lines += self._program.step_lines(cover, weights)
+        lines += self._program.flag_lines(cover)
+        lines += grouped_lines(self._program, cover, weights, functools.partial(self._table, "GROUP"))
         leaves = [literal(output, weights) for output in graph.outputs]
         if has_layouts(graph):
             lines += layout_lines(graph, self._table("LAYOUTS", lambda name: layouts_source(cover, name)), weights)

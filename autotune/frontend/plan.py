@@ -61,7 +61,7 @@ class Covered:
         for op in reversed([step for step in self.tuned.steps if isinstance(step, Op)]):
             if op.is_view and self.tuned.graph.is_live and op.result.is_contiguous:  # whose strides are guarded
                 continue
-            if op.is_view and op.result.name in taken and _stays_dense(op):
+            if op.is_view and op.result.name in taken and stays_dense(op):
                 taken.add(op.operands[0].name)
             elif op.result.name in taken if op.is_view else not op.is_python:
                 names.append(op.name)
@@ -105,6 +105,6 @@ def covers_of(graphs: Sequence[Graph], target: Target = HOPPER) -> list[Cover]:
     return [Cover(graph, steps[graph.ops]) for graph in graphs]
 
 
-def _stays_dense(view: Op) -> bool:
+def stays_dense(view: Op) -> bool:
     is_whole = view.name == "slice" and view.result.shape == view.operands[0].shape  # the `:` of t[:, :, None]
     return is_whole or view.name in _DENSE_VIEWS or view.name == "getitem"

@@ -152,7 +152,8 @@ class Worker(Machine):
                 arithmetic = probed if options.arithmetic is None else options.arithmetic
                 with self._problems_fault():
                     gate = Gate(self._problem, submission, arithmetic, setup.seed, setup.gate, audit)
-                    errors = gate.run() if options.whole_gate else gate.run_first_check()
+                    has_groups = "LAUNCHER" in namespace
+                    errors = gate.run(has_groups=has_groups) if options.whole_gate else gate.run_first_check()
             models: list[Any] = [submission, gate.model] if beside_eager or options.against_compile else [submission]
             inputs = self._problem.inputs(setup.seed)
             if options.against_compile:

@@ -237,6 +237,7 @@ class Kernel:
         """`runs_on` holds ranges of compute capabilities, with both their ends."""
         self.preludes, self.body, self.runs_on = preludes, body, runs_on
         self.entries: dict[torch.device, tuple[Any, Any]] = {}
+        self.libraries: dict[torch.device, ctypes.CDLL] = {}
         self.operands = Checked()
         self._last: tuple[Any, ...] = (None,) * 4  # a device, its index and its entries, which are slow to look up
 
@@ -247,7 +248,7 @@ class Kernel:
         return self.preludes[device.type] + self.body
 
     def load(self, device: torch.device, path: str | None = None) -> ctypes.CDLL:
-        library = ctypes.PyDLL(path or library_for(self.source_for(device), device))
+        library = self.libraries[device] = ctypes.PyDLL(path or library_for(self.source_for(device), device))
         library.python_entry.restype = ctypes.py_object
         workspace_bytes = getattr(library, "workspace_bytes", None)
         entry = library.python_entry

@@ -7,12 +7,11 @@ from autotune.codegen.live import live_text
 from autotune.digest import digest
 from autotune.frontend.live.plan import LivePlan
 from autotune.fusion.space import Config
-from autotune.measure.build.pool import Job
 from autotune.measure.build.result import Build
 from autotune.measure.client import WorkerClient
 from autotune.measure.results import ModelResult, TrialResult
 from autotune.measure.tour import audit_tour
-from autotune.runtime.live.native import LAUNCHER, LAUNCHER_NAME
+from autotune.runtime.live.native import LAUNCHER_NAME
 from autotune.search.builds import Builds
 from autotune.search.stages import Gated, Stages
 from autotune.search.store.records import Trial, Winner
@@ -24,9 +23,6 @@ class LiveStages(Stages[LivePlan]):
 
     def renders(self, winner: Winner) -> bool:
         return live_text(self.plan, list(winner.kernels)) == winner.submission
-
-    def launcher_job(self) -> Job:
-        return "build", LAUNCHER, "host", ""
 
     def built(self, builds: Builds, configs: Mapping[str, Config]) -> dict[str, Build]:
         """All that a program with these kernels loads."""

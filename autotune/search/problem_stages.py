@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from autotune.codegen.groups import FEWEST_STAGES
 from autotune.codegen.program import Program, all_stages, with_untuned
-from autotune.codegen.submission import forward_source, split_header, submission_text, with_header
+from autotune.codegen.submission import forward_source, has_groups, split_header, submission_text, with_header
 from autotune.digest import digest
 from autotune.errors import InputError, NoKernelError
 from autotune.frontend.custom.stage import with_template
@@ -24,6 +25,8 @@ from autotune.search.header import header
 from autotune.search.stages import Gated, Stages, target_of
 from autotune.search.store.records import Trial, Winner
 from autotune.workers.devices import Device
+
+HOST_MS = 0.01  # for an operation of PyTorch's, and for one more group
 
 
 class ProblemStages(Stages[Plan]):
@@ -56,7 +59,9 @@ class ProblemStages(Stages[Plan]):
     def gate(self, client: WorkerClient, builds: Builds, choice: Mapping[str, Trial], **how: bool) -> Gated:
         program = self._program({name: trial.config for name, trial in choice.items()})
         kernels, text = program.kernels, submission_text(program)
-        built = dict(zip(program.configs, builds.all(map(self._job, kernels)), strict=True))
+        jobs = {kernel.name: self._job(kernel) for kernel in kernels}
+        jobs |= {"launcher": self.launcher_job()} if has_groups(text) else {}
+        built = dict(zip(jobs, builds.all(jobs.values()), strict=True))
         if failed := [build for build in built.values() if build.library is None]:
             return Gated(ModelResult(TrialResult.of_failed(failed[0])), text, program.configs)
         declared = {each.stage.layer: str(each.config["ARITHMETIC"]) for each in kernels if each.stage.layer}
@@ -65,6 +70,10 @@ class ProblemStages(Stages[Plan]):
         result = client.gate(text, Path("<submission>"), built, arithmetic=arithmetic, audit=self._audit, **how)
         lines = header(self.name, self.plan, self.conditions, choice, result)
         return Gated(result, with_header(lines, text), program.configs)
+
+    def library_overhead_ms(self, stage: str) -> float:
+        is_grouped = len(self.plan.tuned.stages) >= FEWEST_STAGES
+        return is_grouped * HOST_MS * (1 + sum(not op.is_view for op in self.plan.stages[stage].ops))
 
     @functools.cached_property
     def _audit(self) -> Tour | None:

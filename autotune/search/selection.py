@@ -157,8 +157,9 @@ class Selection:
         reserves = _reserves(passed[len(retimed) :], RETIMED + RESERVES - len(retimed))
         contenders = sorted(retimed, key=lambda trial: ms[trial.number]) + reserves
         fastest = contenders[0]
-        if eager_ms is not None and self._subject.pytorch_competes:
-            contenders = [trial for trial in contenders if ms[trial.number] <= TIE * eager_ms]
+        if eager_ms is not None and isinstance(self._subject, Stages) and self._subject.pytorch_competes:
+            bound = TIE * eager_ms + self._subject.library_overhead_ms(name)
+            contenders = [trial for trial in contenders if ms[trial.number] <= bound]
         return _Ranking(contenders, ms, eager_ms, fastest)
 
     def _is_allowed(self, trial: Trial) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from autotune.codegen.cuda import Candidate, template_digest
+from autotune.codegen.cuda import Candidate, launcher_source, prelude, template_digest
 from autotune.digest import digest
 from autotune.frontend.custom.template import Template
 from autotune.frontend.plan import Covered
@@ -28,7 +28,7 @@ from autotune.workers.devices import Device
 
 # Those of a run's conditions that change a stage's times or verdicts, whichever model it is part of.
 _OF_ANY_STAGE = ("device_type", "device", "flags", "compiler", "torch", "tf32")
-ALL_RETIMING_MS = 4000.0  # which the stages of a large model share
+ALL_RETIMING_MS = 1200.0  # which the stages of a large model share
 
 AnyPlan = TypeVar("AnyPlan", bound=Covered)
 
@@ -88,11 +88,18 @@ class Stages(ABC, Generic[AnyPlan]):
     def gate(self, client: WorkerClient, builds: Builds, choice: Mapping[str, Trial], **how: bool) -> Gated:
         """Puts the very text that would ship through the gate. A stage with no trial is left to PyTorch."""
 
+    def library_overhead_ms(self, stage: str) -> float:
+        """What leaving a stage to PyTorch costs the host, and its timing hides."""
+        return 0.0
+
     def profile(self, client: WorkerClient) -> list[Part]:
         return client.profile(self.plan)
 
     def job(self, stage: str, config: Config) -> Job:
         return self._job(self._candidate(stage, config))
+
+    def launcher_job(self) -> Job:
+        return "build", prelude(self._device.type) + launcher_source(), self._device.arch, self.conditions["compiler"]
 
     def measure(
         self, client: WorkerClient, stage: str, config: Config, build: Build, best_ms: float | None

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from autotune.codegen.buffers import Lifetime, planned
 from autotune.frontend.live.plan import LiveGraph, copies_little
 from autotune.ir.sizes import Expression, times
-from autotune.runtime.live import native
+from autotune.runtime import launches
 
 pytestmark = pytest.mark.usefixtures("plans")
 
@@ -265,8 +265,8 @@ def test_a_workspace_lies_in_a_buffer_that_is_idle(device, launched, monkeypatch
     layers = nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 3), nn.AdaptiveAvgPool2d(1)
     layout = {"dtype": torch.bfloat16, "memory_format": torch.channels_last}
     model, x = nn.Sequential(*layers).to(device, **layout), torch.randn(1, 3, 18, 18).to(device, **layout)
-    blocks, allocate = [], native.uninitialised
-    monkeypatch.setattr(native, "uninitialised", lambda shape, *rest: blocks.append(shape) or allocate(shape, *rest))
+    blocks, allocate = [], launches.uninitialised
+    monkeypatch.setattr(launches, "uninitialised", lambda shape, *rest: blocks.append(shape) or allocate(shape, *rest))
     assert_same(compiled(model)(x), model(x), 2e-2)
     assert launched["matmul"] and set(blocks) == {(2 * 32 * 16 * 16 + 12800,)}
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autotune import backend, runtime
 from autotune.backend import ready, tuning
-from autotune.codegen.cuda import Candidate
+from autotune.codegen.cuda import Candidate, launcher_source
 from autotune.codegen.live import live_text
 from autotune.frontend.live.plan import LiveGraph, LivePlan
 from autotune.fusion.space import Target
@@ -52,7 +52,7 @@ def default_kernels(note, choose=None):
 
     def built(live, arguments, budget, key):
         note(plan := LivePlan.of(live, Target()))
-        libraries = {native.LAUNCHER_NAME: runtime.library_for(native.LAUNCHER, torch.device("cpu"))}
+        libraries = {native.LAUNCHER_NAME: runtime.library_for(launcher_source(), torch.device("cpu"))}
         for name, stage in plan.stages.items():
             config = (choose and choose(stage)) or space_of(stage, Target()).defaults()[0]
             libraries[name] = runtime.library_for(Candidate(name, stage, config).source(live.device.type), live.device)

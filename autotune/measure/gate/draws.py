@@ -22,6 +22,10 @@ def signed(inputs: Sequence[Any], scale: float) -> list[Any]:
     return list(tree_map_only(torch.Tensor, changed, list(inputs)))
 
 
+def halved(inputs: Sequence[Any]) -> list[Any]:
+    return list(tree_map_only(torch.Tensor, lambda tensor: tensor / 2 if is_data(tensor) else tensor, list(inputs)))
+
+
 def redrawn(tensor: torch.Tensor, may_flip: bool) -> torch.Tensor:
     """New values of about the same size. Zeros move too, or a bias that is ignored would never show."""
     start = tensor if tensor.any() else torch.full_like(tensor, 0.3)

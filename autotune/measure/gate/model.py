@@ -25,7 +25,7 @@ from autotune.measure.gate.compare import (
     identical,
     measure_errors,
 )
-from autotune.measure.gate.draws import is_data, redrawn, signed
+from autotune.measure.gate.draws import halved, is_data, redrawn, signed
 from autotune.measure.gate.evaluator import CANNOT, cast_inputs, random_state
 from autotune.measure.gate.guard_bands import run_guarded
 from autotune.measure.gate.indices import CheckedIndices
@@ -75,9 +75,9 @@ class Gate:
         self.notes: list[str] = []
         self._state = SharedState(self.model, submission)
         self._buffers = {name for name, _ in self.model.named_buffers()}
-        self._is_random = False
+        self._is_random, self._is_guarded = False, True
 
-    def run(self) -> Errors:
+    def run(self, *, has_groups: bool = False) -> Errors:
         """Runs all checks, and returns the errors on the problem's own inputs. The first miss raises RejectedError."""
         initial = self._state.snapshot(with_parameters=True)
         if self._audit:
@@ -100,6 +100,9 @@ class Gate:
         with self._check("repeated runs"):
             for _ in range(2):
                 self._compare(inputs, like_evaluator=True)
+        if has_groups:
+            self._native_calls(inputs)
+            self._state.restore(initial)
         precision = self.problem.dtype or torch.float32
         if any(torch.is_tensor(value) and value.dtype != precision for value in inputs):
             del inputs  # which may be gigabytes
@@ -178,8 +181,8 @@ class Gate:
                 self._compare_and_audit(inputs)
             self._other_mode(" with redrawn parameters", inputs)
 
-    def _other_batches(self, inputs: Sequence[Any]) -> None:
-        for batch in OTHER_BATCHES:
+    def _other_batches(self, inputs: Sequence[Any], batches: Sequence[int] = OTHER_BATCHES) -> None:
+        for batch in batches:
             resized = with_batch(inputs, batch)
             if shapes_of(resized) == shapes_of(inputs):
                 continue
@@ -192,8 +195,18 @@ class Gate:
                 with self._check("other batch sizes", f": {batch}"):
                     self._compare(resized, buffer_bound=FLOAT_TOLERANCE)
             except RaisedError as refusal:
-                self.notes.append(f"It refuses a batch of {batch}: {refusal.detail.partition('it raises ')[2]}")
+                note = f"It refuses a batch of {batch}: {refusal.detail.partition('it raises ')[2]}"
+                self.notes += [note] * (note not in self.notes)
             self._state.restore(before)  # state may have taken this batch's size
+
+    def _native_calls(self, inputs: Sequence[Any]) -> None:
+        """Under guard bands a group goes stage by stage, so that each tensor has its own."""
+        self._is_guarded = False
+        with self._check("groups launched natively"):
+            self._compare(inputs, like_evaluator=True)
+        self._other_mode(" with groups launched natively", inputs)
+        self._other_batches(inputs, OTHER_BATCHES[-1:])
+        self._is_guarded = True
 
     def _as_evaluator_casts(self, precision: torch.dtype) -> None:
         inputs, notes = cast_inputs(self.problem.inputs(self.seed), precision)
@@ -320,11 +333,22 @@ class Gate:
         seed_everything(self.seed)
         try:
             with blaming_candidate(), like_gpu(self.problem.device, self._sources(inputs)):
-                returned, copies = run_guarded(self.submission, inputs, self.problem.device, may_write=written)
+                if self._is_guarded:
+                    returned, copies = run_guarded(self.submission, inputs, self.problem.device, may_write=written)
+                else:
+                    returned, copies = self._run_twice(inputs)
         except RaisedError:
             model_before.restore()  # or it would be one call ahead
             raise
         return _Call(Structure(returned), {name: copies.tensors[name] for name in written}, copies.containers())
+
+    def _run_twice(self, inputs: Sequence[Any]) -> tuple[Any, Copies]:
+        """The second of two calls. The first, which a group needs, has other values and leaves no state."""
+        before = Snapshot(self.submission)
+        self.submission(*Copies(halved(inputs)).arguments)
+        before.restore()
+        seed_everything(self.seed)
+        return self.submission(*(copies := Copies(inputs)).arguments), copies
 
     def _run_spare(
         self, inputs: Sequence[Any], before: Snapshot, dtype: torch.dtype | None = None
