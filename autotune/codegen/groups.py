@@ -28,10 +28,10 @@ def grouped_lines(program: Program, cover: Cover, rename: Mapping[str, str], def
     for step in steps:
         if isinstance(step, Op):
             calls.append(Call.of_op(step, rename))
-        elif len(step.stages) < FEWEST_STAGES or not (results := step.results(needed)):
+        elif len(step.stages) < FEWEST_STAGES or not (results := [*step.results(needed), *step.continued]):
             calls += _stage_calls(step, kernels, rename)
         else:
-            table = LaunchTable(step, results, graph)
+            table = LaunchTable(step, step.results(needed), graph)
             name = define(functools.partial(_definition, step, table, results, kernels, graph))
             operands = [literal(it, rename) + ".contiguous()" * (not it.is_contiguous) for it in table.operands]
             operands += (literal(value, rename) for value in table.updated)
@@ -54,7 +54,8 @@ def _stage_calls(group: Group, kernels: Mapping[str, Candidate], rename: Mapping
         memory = {value: group.memory_of(value) for value in stage.inputs.values()}
         views = {it.name: f"{source.name}.view({it.shape})" for it, source in memory.items() if source != it}
         call = Call.of_stage(stage, kernels[stage.key].function, {**rename, **views})
-        yield call._replace(operands=list(memory.values()))
+        yield from (Call.of_op(group.empties[value], rename) for value in memory if value in group.empties)
+        yield call._replace(results=list(map(group.memory_of, call.results)), operands=list(memory.values()))
 
 
 def _definition(
@@ -78,4 +79,6 @@ def _definition(
         "],",
         f"{table.counts},",
     ]
+    if continued := list(map([*table.operands, *table.updated].index, group.continued)):
+        arguments.append(f"continued={continued},")
     return f"{by_stages}\n\n{name} = StageGroup(\n" + "".join(f"    {line}\n" for line in arguments) + ")\n"

@@ -17,7 +17,8 @@ class LaunchTable:
         self._stages = group.stages
         lifetimes: dict[str, Lifetime] = {}
         for at, stage in enumerate(group.stages):
-            for value in (value for name, value in stage.outputs.items() if name not in stage.in_place):
+            made = (value for name, value in stage.outputs.items() if name not in stage.in_place)
+            for value in (*made, *(value for value in stage.inputs.values() if value in group.empties)):
                 lifetimes[value.name] = Lifetime(times(element_bytes(value.dtype), *value.shape), at, at)
             for name in {group.memory_of(value).name for value in stage.inputs.values()} & lifetimes.keys():
                 lifetimes[name] = lifetimes[name]._replace(last=at)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.region import FLAT, Region
+from autotune.fusion.stage import Stage
 from autotune.ir.graph import DEVICE, Code, Graph, Op, Value, counts_a_batch
 from autotune.ir.loops.index import Index, Place, flattened, unflattened
 from autotune.ir.loops.lazy import Point, in_memory
@@ -22,7 +23,7 @@ from autotune.ir.loops.scalars import Loop
 from autotune.ir.pointwise import FLOATS, element_bytes, expression
 from autotune.ir.sizes import Size, known_factor, times
 
-WRITE = "runtime.write_channels"
+EMPTY, WRITE = "torch.empty", "runtime.write_channels"
 SECTOR_BYTES = 32
 _CONVOLUTION = re.compile(r"conv(_transpose)?[123]d")
 _READS_A_SLICE = re.compile(r"conv(_transpose)?[123]d|(batch|group|instance)_norm|\w+_pool[123]d|relu|cat")
@@ -50,6 +51,11 @@ def write_after(value: Value, around: Neighbourhood) -> tuple[Op, Gaps] | None:
         return None
     gaps = Gaps.of(value, write.arguments["start"], write.result)
     return (write, gaps) if gaps else None
+
+
+def joined_by(stage: Stage) -> Value | None:
+    """The tensor of which the stage writes some channels, as it is before that."""
+    return stage.ops[-1].arguments["joined"] if stage.ops[-1].function == WRITE else None
 
 
 def copying(write: Op, around: Neighbourhood) -> Region:
@@ -132,7 +138,7 @@ class _Join:
     def _empty(self, name: str) -> tuple[Value, Op]:
         value = replace(self._whole, name=name)
         arguments = {"size": list(value.shape), "dtype": Code(f"torch.{value.dtype}"), "device": DEVICE}
-        return value, Op(value, "torch.empty", arguments, 1)
+        return value, Op(value, EMPTY, arguments, 1)
 
     def _is_convolved(self, piece: Value) -> bool:
         """Whether pointwise work leads from a convolution to the piece, and only once to this tensor."""

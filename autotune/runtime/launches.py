@@ -70,6 +70,7 @@ class StageGroup:
     """Stages in a row. A call goes `by_stages`, which checks each operand, and later ones like it are one native call.
 
     `numbers` gives, for the run-time sizes, the words that follow the pointers to the operands and the results.
+    The operands at the positions `continued` are joined tensors that it adds pieces to, and returns after its results.
     """
 
     def __init__(
@@ -78,10 +79,11 @@ class StageGroup:
         by_stages: Callable[..., list[Tensor]],
         numbers: Callable[..., tuple[int, ...]],
         launches: Sequence[tuple[Kernel, int, Sequence[int]]],
+        continued: Sequence[int] = (),
         **counts: int,
     ) -> None:
         self._launcher, self._by_stages, self._numbers = launcher, by_stages, numbers
-        self._launches, self._counts = launches, counts
+        self._launches, self._continued, self._counts = launches, continued, counts
         self._kernels = list(dict.fromkeys(kernel for kernel, _, _ in launches))
         self._known: dict[object, _KnownCall] = {}
 
@@ -95,6 +97,7 @@ class StageGroup:
             if not functools.reduce(operator.or_, pointers, 0) % 16:
                 results = [uninitialised(shape, strides, dtype, device) for shape, strides, dtype in known.results]
                 known.native(device, (known.native.address, *pointers, *map(Tensor.data_ptr, results), *known.numbers))
+                results += [operands[at].data for at in self._continued]
                 return [forward_only(each, *operands) for each in results] if torch.is_grad_enabled() else results
         load_all([self._launcher, *self._kernels], device)
         results = self._by_stages(device, *sizes, *operands)
@@ -102,7 +105,10 @@ class StageGroup:
         if are_dense and (known or len(self._known) < MOST_KNOWN_CALLS):
             self._known[device, sizes] = _KnownCall(
                 _TensorGuards(*operands, dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
-                [(tuple(each.shape), each.stride(), each.dtype) for each in results],
+                [
+                    (tuple(each.shape), each.stride(), each.dtype)
+                    for each in results[: len(results) - len(self._continued)]
+                ],
                 self._numbers(*sizes),
                 known.native if known else self._native_call(device),
             )

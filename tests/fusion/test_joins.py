@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from autotune.codegen.program import Program
+from autotune.codegen.schedule import scheduled
 from autotune.codegen.submission import submission_text
 from autotune.measure.results import RejectedError
-from tests.helpers.harness import Export, nearest, outline, passes_the_audit, problem_of
+from tests.helpers.harness import Export, nearest, outline, passes_the_audit, plan_of, problem_of
 
 FIRE = problem_of(
     "torch.cat([self.a(x).relu(), self.b(x).relu()], 1)",
@@ -63,11 +64,21 @@ def test_any_stage_of_a_dense_block_can_be_left_to_pytorch(device):
     export.agrees()
     passes_the_audit(export)
     configs = export.program.configs
-    for left_out in configs:
+    for left_out in (None, *configs):
         kept = {name: config for name, config in configs.items() if name != left_out}
         exec(submission_text(Program.of(export.plan, kept, device)), namespace := {})
         ours = export.problem.construct(namespace["ModelNew"], 0)
-        torch.testing.assert_close(ours(*export.inputs), export.problem.model()(*export.inputs), atol=1e-4, rtol=1e-4)
+        for x in (export.inputs[0], -export.inputs[0]):  # the second call is native
+            result = ours(x)
+            torch.testing.assert_close(result, export.problem.model()(x), atol=1e-4, rtol=1e-4)
+            with pytest.raises(RuntimeError, match="no backward"):
+                result.sum().backward()
+
+
+def test_a_dense_block_is_one_group():
+    cover = plan_of(dense_block(GROWING["of the last"])).tuned
+    group, alias = scheduled(cover, {stage.key for stage in cover.stages})
+    assert (group.stages, alias.name) == (cover.stages, "alias")
 
 
 @pytest.mark.parametrize(
