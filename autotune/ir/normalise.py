@@ -9,6 +9,7 @@ from autotune.ir.by_row import split_losses
 from autotune.ir.channels_last import choose_channels_last, convolve_lines_as_images, multiply_patches
 from autotune.ir.channels_last_norms import keep_channels_last
 from autotune.ir.contractions import split_contractions
+from autotune.ir.convolution_gradients import split_convolution_gradients
 from autotune.ir.epilogues import gather_epilogues
 from autotune.ir.fakes import aten
 from autotune.ir.graph import AsTraced, Graph, attribute_path
@@ -156,6 +157,7 @@ def drop_copies_into_scatters(graph: fx.Graph) -> None:
 
 
 _OF_LAYOUTS = (
+    split_convolution_gradients,
     split_gated_layers,
     multiply_patches,
     convolve_lines_as_images,

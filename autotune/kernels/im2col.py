@@ -2,6 +2,8 @@
 
 TMA gathers the windows, 64 channels of one tap at a time. An image with few channels would leave those k-tiles nearly
 empty, so the taps of one axis, or of both, are first laid out as further channels.
+
+The gradient of the weights is the same product the other way round: a pixel is a term, and a tap's channel a column.
 """
 
 from collections.abc import Sequence
@@ -20,6 +22,7 @@ from autotune.ir.loops.scalars import Loop
 from autotune.ir.pointwise import HALVES, has_one_float_type
 from autotune.ir.sizes import Size, times
 from autotune.kernels import matmul
+from autotune.kernels.matmul.half_estimate import TILE_K
 from autotune.kernels.matmul.half_products import PACK, Lines, biased, parameters_of
 
 FEW_CHANNELS = 32
@@ -52,6 +55,8 @@ class _Axis:
 
 
 def match(op: Op, around: Neighbourhood) -> Stage | None:
+    if op.function == "aten.convolution_backward.default":
+        return _weight_gradient(op, around)
     is_plain = op.function == "aten.conv2d.default" and op.arguments["groups"] == 1 and has_one_float_type(op)
     result = around.sole_user(op) if is_plain and op.result.dtype in HALVES else None
     if not (result and result.name == "permute" and list(result.arguments["dims"]) == [0, 2, 3, 1]):
@@ -81,6 +86,7 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     products, window = [ending.after(weight_lines, columns, stage, [epilogue.result])], None
     if any(axis.gathered != Window() for axis in axes):
         window = {
+            "side": "left",
             "across": across.gathered[:4],
             "down": down.gathered[:4],
             "sizes": tuple(map(stage.size, reversed(pixels))),
@@ -89,6 +95,49 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     sizes = 1, times(images, *outputs), times(*depth)
     parameters = parameters_of(stage, image_lines, products, *sizes, window=window, taps=times(*taps))
     return stage.finish(around.in_order([*views, op, result, *epilogue.ops]), parameters, outputs=[epilogue.result])
+
+
+def _weight_gradient(op: Op, around: Neighbourhood) -> Stage | None:
+    given = op.arguments
+    dy, x, weight = (given[name] for name in ("grad_output", "input", "weight"))
+    is_plain = list(given["output_mask"]) == [False, True, False] and given["groups"] == 1 and not given["transposed"]
+    pick = around.sole_user(op) if is_plain and x.dtype in HALVES and len(x.shape) == 4 else None
+    result = pick and around.sole_user(pick)
+    if not (pick and result and result.name == "permute" and list(result.arguments["dims"]) == [0, 2, 3, 1]):
+        return None
+    (images, channels, *inputs), (_, rows, *outputs) = x.shape, dy.shape
+    windows = windows_of(op, 2) if isinstance(channels, int) and channels % TILE_K == 0 else []  # a box has one tap
+    if not windows or any(_unfolded(windows, TILE_K)) or 0 in (*x.shape, *dy.shape):
+        return None
+    views = around.with_views([op], [weight])[:-1]
+
+    def pixels_of(value: Value) -> Place | None:
+        sizes = (images, *value.shape[2:])
+        image, *pixel = unflattened(Index.variable("k", times(*sizes)), sizes)
+        return _place(value, views, (image, Index.variable("row", value.shape[1]), *pixel))
+
+    left, right = pixels_of(dy), pixels_of(x)
+    if not (left and right):
+        return None
+    stage, epilogue = StageBuilder("matmul", around.graph), epilogue_of(result, around, store_run=PACK)
+    depth, columns = times(images, *outputs), times(*weight.shape[1:])
+    gradient_lines = Lines.of("left", left, rows, depth, stage, along_k=False)
+    image_lines = Lines.of("right", right, columns, depth, stage, along_k=False)
+    if not image_lines.is_aligned:
+        return None
+    ending = biased({"batch": 0, "m": 1, "n": 3}, None, views, epilogue)
+    window = {
+        "side": "right",
+        "across": windows[1][:4],
+        "down": windows[0][:4],
+        "sizes": tuple(map(stage.size, (*inputs[::-1], images))),
+        "outputs": tuple(map(stage.size, reversed(outputs))),
+        "channels": channels,
+    }
+    products = [ending.after(image_lines, columns, stage, [epilogue.result])]
+    parameters = parameters_of(stage, gradient_lines, products, 1, rows, depth, window=window)
+    ops = around.in_order([*views, op, pick, result, *epilogue.ops])
+    return stage.finish(ops, parameters, outputs=[epilogue.result])
 
 
 def _unfolded(windows: Sequence[Window], channels: int) -> list[bool]:

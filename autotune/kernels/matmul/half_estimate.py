@@ -50,12 +50,15 @@ class Workload:
         self.products = products
         self.columns: list[int] = [each.right.largest_rows for each in products]
         self.k_tiles: int = taps * ceil_div(largest["depth"], TILE_K)
-        self.is_gathered = bool(stage.parameters["window"])
+        window = stage.parameters["window"]
+        self.gathered: str | None = window and window["side"]  # no block can fetch windows for another
         self.outputs = self.batches * self.rows * sum(self.columns)
         # Of an element's epilogue, with its share of a pack's addresses.
         self.instructions: int = max(_addressing(each) + sum(map(_instructions, each.sweep.lines)) for each in products)
         lines = left.largest_rows * self.batches**left.is_batched
         lines += sum(each.right.largest_rows * (self.batches * taps) ** each.right.is_batched for each in products)
+        if self.gathered == "right":
+            lines = left.largest_rows + window["channels"]
         streams = max(len(each.sweep.stores) + len(each.element_loads) for each in products)
         # Of an element's operands, which a thread shares among the packs of one step.
         self.fetching = max(8 * len(each.column_loads) + 23 * len(each.element_loads) for each in products)
@@ -68,13 +71,14 @@ class Workload:
         return self.batches * ceil_div(self.rows, down * tiling.rows) * columns * tiling.cluster
 
     def suits(self, tiling: Tiling) -> bool:
-        shares_left = max(self.columns) > tiling.columns and tiling.cluster > 1 and not self.is_gathered
+        shares_left = max(self.columns) > tiling.columns and tiling.cluster > 1 and self.gathered != "left"
+        shares_right = self.rows > tiling.rows and self.gathered != "right"
         return (
             tiling.m_tiles * tiling.columns <= 256
             and (tiling.warpgroups < 3 or (tiling.split > 1 and tiling.m_tiles == 1 and self.rows > 128))
             and (tiling.columns < 2 * max(self.columns) or tiling.columns == 64)
             and (tiling.m_tiles == 1 or tiling.rows < 2 * self.rows)
-            and (shares_left if tiling.multicast == "left" else tiling.cluster == 1 or self.rows > tiling.rows)
+            and (shares_left if tiling.multicast == "left" else tiling.cluster == 1 or shares_right)
             and (tiling.split == 1 or tiling.split <= min(self.k_tiles, 8 * SMS / self.tiles(tiling)))
         )
 
@@ -86,11 +90,11 @@ class Workload:
         side_by_side = min(tiling.blocks, waves)
         k_tile = _slowest(
             tiling.rows * max(columns, 48 + columns / 2) / 32,
-            (rows * (1 + 0.3 * self.is_gathered) + columns) * ROW_BYTES / INTO_AN_SM,
+            (rows + columns + 0.3 * {None: 0, "left": rows, "right": columns}[self.gathered]) * ROW_BYTES / INTO_AN_SM,
             (rows / across + columns / down) * ROW_BYTES * min(tiles, SMS) / FROM_L2,
             TRIP_TO_L2 / (stages - 1) / side_by_side,
         )
-        k_tile *= 1 + 0.025 * (across > 1) + 0.18 * (self.is_gathered and tiling.cluster > 1)
+        k_tile *= 1 + 0.025 * (across > 1) + 0.18 * (bool(self.gathered) and tiling.cluster > 1)
         products = k_tile * ceil_div(self.k_tiles, tiling.split) + 500 + 5 * tiling.m_tiles * columns
         if tiling.split == 1:
             an_element = (self.instructions + self.fetching / packs) * (0.3 + 6.7 / tiling.finishers / side_by_side)
