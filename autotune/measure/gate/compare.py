@@ -196,6 +196,21 @@ def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
     )
 
 
+def differ(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[bool]:
+    """Whether each pair differs in type, shape or value. A network has hundreds, so this waits for the GPU once."""
+
+    def differs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | bool:
+        if (a.dtype, a.shape) != (b.dtype, b.shape):
+            return True
+        if a.numel() > CHUNK or not a.is_cuda:
+            return not identical(a, b)
+        return ((a != b) & ((a == a) | (b == b))).any()
+
+    found = [differs(a, b) for a, b in pairs]
+    flags = iter(torch.stack(on_gpu).tolist() if (on_gpu := tensors_in(found)) else ())
+    return [each if isinstance(each, bool) else next(flags) for each in found]
+
+
 def checksum(values: Any) -> int:
     """A sum over the bits of all tensors among the values."""
     parts = (part for tensor in tensors_in(values) for (part,) in chunks(tensor))

@@ -1,6 +1,7 @@
 """What a model and a submission carry from call to call. `forward` may assign it anew, so it is found by name."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -8,13 +9,16 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from autotune.frontend.problem.loaded import tensors_in
-from autotune.measure.gate.compare import RELATIVE, identical, measure_errors, root_mean_square
+from autotune.measure.gate.compare import RELATIVE, differ, identical, measure_errors, root_mean_square
 from autotune.measure.gate.structure import Structure
 from autotune.measure.results import Cause, RejectedError
+from autotune.measure.timing import synchronize
 
 # Whether a tensor that misses the bound will do: from its name, its position, and the two values.
 Otherwise = Callable[[str, int, torch.Tensor, torch.Tensor], bool]
+_Pair = tuple[str, int, torch.Tensor, torch.Tensor]  # such a name and position, the submission's and the model's
 
+SMALL = 1 << 14  # elements
 _SCALARS = frozenset((bool, int, float, str, type(None)))
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
@@ -50,22 +54,20 @@ class Snapshot:
     def changed(self, ignoring: Collection[str] = ()) -> set[str]:
         """The attributes that have since been assigned, added, deleted or written to."""
         now = attributes_of(self._model)
-        return {
-            name
-            for name in (now.keys() | self._bound.keys()).difference(ignoring)
-            if self._is_rebound(name, now) or not all(_are_same(*pair) for pair in self._copies[name])
-        }
+        names = (now.keys() | self._bound.keys()).difference(ignoring)
+        return {name for name in names if self._is_rebound(name, now)} | {name for name, *_ in self._written(names)}
 
     def restore(self, names: Collection[str] | None = None) -> None:
         now = attributes_of(self._model)
-        for name in now.keys() | self._bound.keys() if names is None else names:
+        names = now.keys() | self._bound.keys() if names is None else names
+        for name in names:
             if self._is_rebound(name, now):
                 self._bind(self._model, name, _with_new_containers)
-            for tensor, saved in self._copies.get(name, ()):
-                if (tensor.shape, tensor.dtype) != (saved.shape, saved.dtype):
-                    tensor.data = saved.clone()
-                elif not identical(tensor, saved):
-                    tensor.detach().copy_(saved)
+        for _, tensor, saved in self._written(names):
+            if (tensor.shape, tensor.dtype) != (saved.shape, saved.dtype):
+                tensor.data = saved.clone()
+            else:
+                tensor.detach().copy_(saved)
 
     def rewind_copy(self, spare: torch.nn.Module) -> None:
         """Makes a deep copy of the present model one of the model as it was."""
@@ -77,6 +79,11 @@ class Snapshot:
 
         for name in self.changed():
             self._bind(spare, name, lambda value: tree_map_only(torch.Tensor, as_it_was, value))
+
+    def _written(self, names: Collection[str]) -> list[tuple[str, torch.Tensor, torch.Tensor]]:
+        """The tensors of those attributes that no longer equal their copies, with the names and the copies."""
+        kept = [(name, *pair) for name in names for pair in self._copies.get(name, ())]
+        return list(itertools.compress(kept, differ([(tensor, saved) for _, tensor, saved in kept])))
 
     def _is_rebound(self, name: str, now: dict[str, Any]) -> bool:
         if name not in now or name not in self._bound:
@@ -137,7 +144,7 @@ class SharedState:
 
     def check(self, bound: float, *, half: bool, otherwise: Otherwise | None = None) -> None:
         """Compares the state. `bound` is for the state_dict, except in half precision, where a rounding exceeds it."""
-        for name, at, our, their in self._differing():
+        for name, at, our, their in _small_on_host(self._differing()):
             our, most = our.to(their.device), 1.0 if half or name in self._changed else bound / RELATIVE
             errors = measure_errors(our, their, root_mean_square(their), half=half)
             # The reference's own mean is only as exact as the spread of its data allows.
@@ -151,8 +158,11 @@ class SharedState:
             with contextlib.suppress(RuntimeError):  # an expanded tensor takes no copy
                 our.detach().copy_(their)
 
-    def _differing(self) -> Iterator[tuple[str, int, torch.Tensor, torch.Tensor]]:
-        """Each attribute's name, a position among its tensors, and the two there, unless their values are equal."""
+    def _differing(self) -> list[_Pair]:
+        pairs = list(self._all_pairs())
+        return list(itertools.compress(pairs, differ([(our.to(their.device), their) for *_, our, their in pairs])))
+
+    def _all_pairs(self) -> Iterator[_Pair]:
         theirs, ours = attributes_of(self._model), attributes_of(self._submission)
         others = {name: name for name in sorted(self._changed & ours.keys()) if tensors_in(theirs.get(name))}
         for name, our_name in (self._names | others).items():
@@ -162,8 +172,7 @@ class SharedState:
                 if our.shape != their.shape or our.is_floating_point() != their.is_floating_point():
                     layouts = (f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in (our, their))
                     raise RejectedError(Cause.WRONG, f"afterwards {name} is {', not '.join(layouts)}")
-                if not _are_same(our.to(their.device), their):
-                    yield name, at, our, their
+                yield name, at, our, their
 
 
 def cast_wholly(model: torch.nn.Module, dtype: torch.dtype) -> None:
@@ -227,5 +236,13 @@ def _with_new_containers(value: Any) -> Any:
     return tree_map(lambda leaf: leaf, value) if isinstance(value, list | dict) else value
 
 
-def _are_same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.dtype == other.dtype and identical(one, other)
+def _small_on_host(pairs: list[_Pair]) -> list[_Pair]:
+    """Comparing a tensor on a GPU waits for it several times, which takes longer than a small one's copy."""
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to("cpu", non_blocking=True) if tensor.numel() <= SMALL else tensor
+
+    found = [(name, at, moved(our), moved(their)) for name, at, our, their in pairs]
+    for device in {tensor.device for *_, our, their in pairs for tensor in (our, their)}:
+        synchronize(device)
+    return found

@@ -60,7 +60,9 @@ class WideCall:
 
     def accepts_state(self, name: str, at: int, ours: torch.Tensor, theirs: torch.Tensor) -> bool:
         wide = self._part(lambda left: Structure(left.state.get(name)).tensors[at : at + 1])()
-        return bool(wide and wide[0].shape == theirs.shape and accuracy_ratio(ours, theirs, wide[0])[0] <= 1)
+        if not wide or wide[0].shape != theirs.shape:
+            return False
+        return accuracy_ratio(ours, theirs, wide[0].to(theirs.device))[0] <= 1
 
     def _part(self, pick: Callable[[_Left], list[torch.Tensor]]) -> Callable[[], list[torch.Tensor] | None]:
         return lambda: pick(left) if (left := self._left()) else None
