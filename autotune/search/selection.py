@@ -15,6 +15,7 @@ from autotune.search.stages import Gated, Stages
 from autotune.search.store.records import Run, StageResult, Trial, Winner
 
 RETIMED, RESERVES = 5, 7  # a stage's fastest trials, and those that stand in where they fail the whole gate
+MOST_GATED = 24  # whole models, after which no more halves are tried: an unsteady one fails with nearly any kernel
 
 Choice = Mapping[str, Trial]  # by stage
 
@@ -90,7 +91,10 @@ class Selection:
             if not failed:
                 names.sort(key=lambda name: result.stage_errors.get(name, 0.0))
                 for half in (names[: len(names) // 2], names[len(names) // 2 :]):
-                    passed = self._joined(passed, {name: waiting[name] for name in half}, rejected)
+                    if len(self._gated) < MOST_GATED:
+                        passed = self._joined(passed, {name: waiting[name] for name in half}, rejected)
+                    else:
+                        rejected |= {waiting[name][0].number: result.verdict.detail for name in half}
                 break
         return passed
 
