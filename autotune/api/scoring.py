@@ -25,6 +25,7 @@ def suite(
     paths: PathLike | Sequence[PathLike],
     *,
     trials: int = SUITE_TRIALS,
+    each_stage: bool = False,
     study: PathLike | None = None,
     settings: Settings = None,
     timeout: float | None = None,
@@ -41,7 +42,7 @@ def suite(
 
     `study` is the suite's folder. A problem's finished row there is kept unless more is asked of it, its export has
     changed, it has no submission and `retry` is set, or older templates made it and `refresh` is set.
-    `on_progress` gets each new row.
+    With `each_stage`, `trials` come on top of one for each distinct stage. `on_progress` gets each new row.
     """
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     if trials < 1:
@@ -71,7 +72,7 @@ def suite(
             standings.warnings.append(f"Left out, having neither Model nor get_inputs: {', '.join(map(str, skipped))}")
         if compile and not on_gpu:
             standings.warnings.append("--compile is left out on the host, where its time would say nothing.")
-        demand = Demand(trials=trials, compile=compile and on_gpu)
+        demand = Demand(trials=trials, compile=compile and on_gpu, each_stage=each_stage)
         work = standings.unfinished(demand, retry=retry, refresh=refresh)
         left = {problem.key for problem, _ in work}
 

@@ -96,6 +96,7 @@ def export(
 def suite(
     paths: Annotated[list[Path], Argument(metavar="PATH...", help="Problem files, and folders of them.")],
     trials: Annotated[int, Option(min=1, help="Finished trials that each problem should have.")] = SUITE_TRIALS,
+    each_stage: Annotated[bool, Option("--each-stage", help="Besides, one trial for each distinct stage.")] = False,
     timeout: Timeout = None,
     compile: Annotated[bool, Option("--compile", help="Also time torch.compile.")] = False,
     retry: Annotated[bool, Option("--retry", help="Run the problems that have no submission again.")] = False,
@@ -112,7 +113,7 @@ def suite(
     from autotune.cli.display import suite_progress
 
     shared |= {"trials": trials, "timeout": timeout, "compile": compile, "retry": retry, "refresh": refresh}
-    shared |= {"csv": csv, "markdown": markdown, "record": record, "study": study}
+    shared |= {"csv": csv, "markdown": markdown, "record": record, "study": study, "each_stage": each_stage}
     return autotune.suite(paths, on_progress=suite_progress, **shared)
 
 

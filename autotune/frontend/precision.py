@@ -41,6 +41,17 @@ def recurrences_use_tf32() -> bool:
 
 
 @contextlib.contextmanager
+def with_tf32_products() -> Iterator[None]:
+    before, _MATMUL.fp32_precision = _MATMUL.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        _MATMUL.fp32_precision = "none"  # it may have had its value from a more general flag
+        if _MATMUL.fp32_precision != before:
+            _MATMUL.fp32_precision = before
+
+
+@contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
     """Switches TF32 off for matrix products, convolutions and recurrent layers."""
     flags = [flag for flag in (_MATMUL, _CUDNN.conv, _CUDNN.rnn) if flag.fp32_precision == "tf32"]

@@ -110,6 +110,7 @@ class Baseline:
     arithmetic: Mapping[tuple[int, ...], str] = field(default_factory=dict)  # by layer
     floor_ms: float | None = None
     floor_by: str | None = None
+    tf32_share: float | None = None  # of eager's time that is left with TF32 in its matrix products
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ import torch.utils.cpp_extension
 from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.frontend.lost_arguments import keeping_arguments
+from autotune.frontend.precision import with_tf32_products
 from autotune.frontend.problem.loaded import LoadedProblem, seed_everything, tensors_in
 from autotune.frontend.problem.ranges import Sizes, described, require_run_time_sizes, timed_sizes
 from autotune.frontend.problem.source import blaming, describe_error
@@ -73,10 +74,14 @@ class Worker(Machine):
         with self._problems_fault():
             model = self._problem.model(setup.seed)
             is_constant = has_constant_output(self._problem, model, setup.seed)
-            [eager_ms] = self._time(setup, [model], self._problem.inputs(setup.seed), budget_ms=BASELINE_BUDGET_MS)
+            models = [model, with_tf32_products()(model.__call__)] if self._on_gpu else [model]
+            inputs = self._problem.inputs(setup.seed)
+            times = self._time(setup, models, inputs, budget_ms=BASELINE_BUDGET_MS, least_pairs=4)
+            del inputs
         if not self._on_gpu:
-            return Baseline(eager_ms, is_constant)
-        return Baseline(eager_ms, is_constant, self._survey(setup, model).arithmetic, *self._floor(setup))
+            return Baseline(times[0], is_constant)
+        arithmetic = self._survey(setup, model).arithmetic
+        return Baseline(times[0], is_constant, arithmetic, *self._floor(setup), tf32_share=times[1] / times[0])
 
     def eager_and_compiled(self, setup: Setup) -> list[float]:
         self._use(setup)
@@ -225,7 +230,7 @@ class Worker(Machine):
             raise InputError(f"torch.compile fails on {describe_error(error, self._problem.path)}") from None
         return compiled
 
-    def _time(self, setup: Setup, models: Sequence[Any], inputs: Sequence[Any], **budget: float) -> list[float]:
+    def _time(self, setup: Setup, models: Sequence[Any], inputs: Sequence[Any], **budget: Any) -> list[float]:
         """The models' times on `inputs`, and under --vary at the other sizes of the range too."""
         announce("timing")
         cases = [inputs, *(self._problem.at(sizes).inputs(setup.seed) for sizes in timed_sizes(self._problem)[1:])]

@@ -17,7 +17,7 @@ CSV_COLUMNS = (
     *("problem", "status", "device", "mode", "eager_ms", "compile_ms", "ms", "floor_ms", "speedup", "arithmetic"),
     *("launches", "library_call", "library_ops", "constant_output", "slower_than_eager", "error", "trials"),
     *("seconds", "torch", "reason", "compile_failure", "notes", "export", "peak_bytes", "eager_peak_bytes"),
-    "outdated",
+    *("outdated", "eager_tf32_ms"),
 )
 
 
@@ -73,6 +73,7 @@ _SUMMARIES = (
     _figure("fast_1", "fast_1", "{:.0%}"),
     _figure("fast_2", "fast_2", "{:.0%}"),
     _figure("over eager", "speedup", "{:.2f}x"),
+    _mean("over eager with TF32", "over_tf32", "with_tf32", "gpu"),
     _mean("over compile", "over_compile", "with_compile", "compile"),
     _mean("compile over eager", "compile_speedup", "with_compile", "compile"),
     _mean("floor over eager", "floor_speedup", "with_floor", "gpu"),

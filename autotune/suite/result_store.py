@@ -108,7 +108,7 @@ def _checksum(export: str) -> str:
 
 
 def _sound(row: Row) -> Row:
-    times = (row.ms, row.eager_ms, row.compile_ms, row.floor_ms or None)
+    times = (row.ms, row.eager_ms, row.compile_ms, row.tf32_share, row.floor_ms or None)
     if not all(ms is None or 1e-100 < ms < 1e100 for ms in times):
         raise ValueError("a time is no positive number")
     if Status(row.status) == Status.PENDING or (row.status == Status.TUNED) != (row.ms is not None):

@@ -25,6 +25,10 @@ class Demand:
 
     trials: int
     compile: bool = False
+    each_stage: bool = False  # whether each distinct stage gets a trial besides
+
+    def with_all_of(self, other: "Demand") -> "Demand":
+        return Demand(**{name: max(value, getattr(other, name)) for name, value in vars(self).items()})
 
 
 @dataclass(kw_only=True)
@@ -37,6 +41,7 @@ class Row:
     torch: str | None = None
     ms: float | None = None
     eager_ms: float | None = None
+    tf32_share: float | None = None  # of eager's time that is left with TF32 in its matrix products
     compile_ms: float | None = None
     compile_failure: str = ""
     floor_ms: float | None = None
@@ -61,6 +66,8 @@ class Row:
     def meets(self, demand: Demand, *, retry: bool = False) -> bool:
         """Whether measuring it again would add nothing that is asked for."""
         lacks_trials = self.stopped == "trials" and self.trials < demand.trials
+        if demand.each_stage and self.stopped == "trials":
+            lacks_trials = not self.asked.each_stage or self.asked.trials < demand.trials
         lacks_compile = demand.compile and self.eager_ms is not None and not self.asked.compile
         is_retried = retry and (self.status != Status.TUNED or bool(self.compile_failure))
         return not (lacks_trials or lacks_compile or is_retried)

@@ -143,10 +143,11 @@ class _DeviceLoop:
             with runner.writing:
                 storage = held.enter_context(open_study(runner.results.study(task.problem.key), writing=True))
                 driver = Driver(stages, held.clients, storage)
-            if len(stages.spaces) > task.demand.trials:  # or no build could start before its turn on the device
+            trials = task.demand.trials + task.demand.each_stage * len(stages.spaces)
+            if len(stages.spaces) > trials:  # or no build could start before its turn on the device
                 driver.profile()
             with runner.writing:
-                driver.start(held.builds, task.demand.trials, runner.table)
+                driver.start(held.builds, trials, runner.table)
             for job in stages.untuned_jobs():
                 held.builds.start(job)
             held.driver = driver
@@ -160,6 +161,7 @@ class _DeviceLoop:
         held.row.constant_output = baseline.is_constant
         if self._device.is_gpu:
             held.row.note_baseline(baseline)
+            held.row.tf32_share = baseline.tf32_share
         return baseline
 
     def _tune(self, held: _Held, deadline: float) -> None:

@@ -10,8 +10,8 @@ from autotune.measure.results import TIE
 from autotune.report.summaries import Report
 from autotune.suite.row import Row, Status
 
-_GPU_ONLY = ("fast_1", "fast_2", "speedup", "over_compile", "compile_speedup", "floor_speedup")
-_NOT_SHOWN = ("asked", "known", "families", "made_by", "checksum")
+_GPU_ONLY = ("fast_1", "fast_2", "speedup", "over_tf32", "over_compile", "compile_speedup", "floor_speedup")
+_NOT_SHOWN = ("asked", "known", "families", "made_by", "checksum", "tf32_share")
 
 
 def scoreboard(rows: Mapping[str, Row], *, on_gpu: bool, outdated: Collection[str] = ()) -> Report:
@@ -39,6 +39,7 @@ def _line(name: str, row: Row, on_gpu: bool) -> Report:
     return {
         "problem": name,
         **stored,
+        "eager_tf32_ms": row.eager_ms and row.tf32_share and row.eager_ms * row.tf32_share,
         "library_call": None if row.status == Status.PENDING else not is_tuned or bool(row.library_ops),
         "speedup": speedup if on_gpu else None,
         "slower_than_eager": TIE * speedup < 1 if on_gpu else None,
@@ -49,6 +50,7 @@ def _summary(lines: Sequence[Report], on_gpu: bool) -> Report:
     statuses = Counter(line["status"] for line in lines)
     compiled = [line for line in lines if line["compile_ms"] and line["eager_ms"]]
     floored = [line for line in lines if line["floor_ms"] and line["eager_ms"]]
+    with_tf32 = [line for line in lines if line["eager_tf32_ms"]]
     counts = {
         "problems": len(lines),
         **{status.value: statuses[status] for status in Status},
@@ -56,6 +58,7 @@ def _summary(lines: Sequence[Report], on_gpu: bool) -> Report:
         "constant_output": sum(bool(line["constant_output"]) for line in lines),
         "outdated": sum(line["outdated"] for line in lines),
         "devices": sorted({line["device"] for line in lines if line["device"]}),
+        "with_tf32": len(with_tf32),
         "with_compile": len(compiled),
         "with_floor": len(floored),
     }
@@ -64,6 +67,7 @@ def _summary(lines: Sequence[Report], on_gpu: bool) -> Report:
     return counts | {
         **{f"fast_{bar}": sum(line["speedup"] > bar for line in lines) / len(lines) for bar in (1, 2)},
         "speedup": _mean(line["speedup"] for line in lines),
+        "over_tf32": _mean(line["speedup"] * line["eager_tf32_ms"] / line["eager_ms"] for line in with_tf32),
         "over_compile": _mean(line["speedup"] * line["compile_ms"] / line["eager_ms"] for line in compiled),
         "compile_speedup": _mean(line["eager_ms"] / line["compile_ms"] for line in compiled),
         "floor_speedup": _mean(line["eager_ms"] / line["floor_ms"] for line in floored),

@@ -52,9 +52,7 @@ class Standings:
             old = self._rows.get(problem.key)
             is_void = problem.key in self._damaged or (refresh and old and self.results.is_outdated(old))
             if self._distinct.get(problem.key) is problem and (is_void or not (old and old.meets(demand, retry=retry))):
-                before = old.asked if old else demand
-                both = Demand(trials=max(demand.trials, before.trials), compile=demand.compile or before.compile)
-                work.append((problem, both))
+                work.append((problem, demand.with_all_of(old.asked) if old else demand))
         return work
 
     def keep(self, problem: SuiteProblem, row: Row, submission: str | None) -> None:

@@ -47,9 +47,9 @@ def read(folder, options=GPU, **arguments):
 
 def test_every_problem_counts_each_against_its_own_baseline():
     rows = {
-        "a/1.py": tuned(1.0, 8.0, compile_ms=4.0, floor_ms=0.5),
+        "a/1.py": tuned(1.0, 8.0, compile_ms=4.0, floor_ms=0.5, tf32_share=0.25),
         "a/2.py": tuned(4.0, 2.0, library_ops=["matmul"]),
-        "a/3.py": Row(status="eager_wins", eager_ms=3.0, compile_ms=1.5, floor_ms=3.0, device="H100"),
+        "a/3.py": Row(status="eager_wins", eager_ms=3.0, tf32_share=0.5, compile_ms=1.5, floor_ms=3.0, device="H100"),
         "b/1.py": tuned(5.0, 10.0, "H200", constant_output=True),
         "b/2.py": Row(status="failed", device="H200"),
         "b/3.py": Row(),
@@ -61,6 +61,7 @@ def test_every_problem_counts_each_against_its_own_baseline():
     wanted = {"problems": 6, "tuned": 3, "failed": 1, "pending": 1, "no_library_call": 2, "constant_output": 1}
     wanted |= {"fast_1": 2 / 6, "fast_2": 1 / 6, "speedup": 8 ** (1 / 6), "floor_speedup": 4}
     wanted |= {"with_compile": 2, "compile_speedup": 2, "over_compile": (4 * 0.5) ** 0.5}
+    wanted |= {"with_tf32": 2, "over_tf32": (2 * 0.5) ** 0.5}
     assert {key: board["summary"][key] for key in wanted} == pytest.approx(wanted)
     assert board["by_folder"]["b/"]["speedup"] == pytest.approx(2 ** (1 / 3))
     by_device = {name: summary["speedup"] for name, summary in board["by_device"].items()}
@@ -98,6 +99,7 @@ def test_a_row_is_measured_again_only_where_more_is_asked(tmp_path):
     assert again(trials=4, compile=True) == dict.fromkeys(
         ["plain", "spent", "uncovered"], Demand(trials=16, compile=True)
     )
+    assert again(trials=4, each_stage=True)["plain"] == Demand(trials=16, each_stage=True)
     assert list(again(trials=16, retry=True)) == ["compiled", "uncovered", "hung"]
 
 

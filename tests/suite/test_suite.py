@@ -257,3 +257,13 @@ def test_whoever_waits_for_a_build_learns_that_the_pool_was_closed():
         assert type(running.exception(0)) is type(waiting.exception(0)) is CancelledError
         with pytest.raises(CancelledError):
             pool.submit(0, ("c",))
+
+
+def test_each_stage_gets_a_trial_on_top_of_those_asked_for(tmp_path, device):
+    forward = "F.max_pool1d(x.cumsum(2), 2).cumsum(1)"
+    problems = write_all(tmp_path / "problems", {"a.py": problem_text(forward, "torch.rand(3, 4, 50)")})
+    how = {"trials": 1, "study": tmp_path / "suite", "options": autotune.Options(device=device, library=False)}
+    [row] = autotune.suite(problems, each_stage=True, **how)["rows"]
+    assert (row["status"], row["trials"], row["library_call"]) == ("tuned", 4, False)
+    assert "StageGroup(" in Path(row["export"]).read_text()
+    assert autotune.suite(problems, each_stage=True, **how)["new_rows"] == 0

@@ -30,7 +30,8 @@ def migrate(storage: "Storage") -> None:
 
 def suite_row(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A suite's row with every field. One that does not say what made it counts as outdated."""
-    return {"families": [], **dict.fromkeys(("peak_bytes", "eager_peak_bytes", "made_by", "checksum")), **stored}
+    unknown = dict.fromkeys(("peak_bytes", "eager_peak_bytes", "tf32_share", "made_by", "checksum"))
+    return {"families": [], **unknown, **stored, "asked": {"each_stage": False, **stored["asked"]}}
 
 
 def family_name(stored: str) -> str:
