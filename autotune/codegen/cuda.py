@@ -15,7 +15,7 @@ from autotune.fusion.stage import Stage
 from autotune.ir.pointwise import HALF_TYPES, STORAGE_TYPES
 from autotune.kernels.families import TEMPLATES, families
 
-_PLATFORM_HEADERS = {"cuda": ["cuda.cuh"], "cpu": ["host.h", "host_pipeline.h"]}
+_PLATFORM_HEADERS = {"cuda": ["cuda_headers.h", "cuda.cuh"], "cpu": ["host.h", "host_pipeline.h"]}
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from autotune.ir.fakes import aten
+from autotune.ir.graph import FEW_ROWS
 from autotune.ir.nodes import (
     can_draw,
     is_tagged_pointwise,
@@ -24,7 +25,6 @@ from autotune.ir.nodes import (
 )
 from autotune.ir.recorder import rewrite
 
-FEW_ROWS = 16  # a product of no more takes as long as its weights take to read
 _PRODUCT = re.compile(r"conv|^linear$|matmul|mm$")  # it takes its operands from memory, and leaves its result there
 
 

@@ -9,6 +9,7 @@ import ctypes
 import hashlib
 import itertools
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -29,6 +30,13 @@ CUDA_FLAGS += ["-D_GLIBCXX_BITS_SPECFUN_H"]  # skips <cmath>'s Bessel functions,
 HOST_FLAGS = ["-O1", "-w", "-fvisibility=hidden", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
 HOST_FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # as strict as a GPU
 HOST_FLAGS += ["-D_GLIBCXX_BITS_SPECFUN_H"]
+# The include guards of long headers, and the names for which a source needs them.
+_RARE_HEADERS = {
+    "__SM_32_INTRINSICS_H__": r"__ld[cl]|__st[cw]|__funnel|(char|short|int|long|double)[24]\b|\bfloat2\b",
+    "__SM_60_ATOMIC_FUNCTIONS_H__": "atomic[A-Z]",
+}
+# The compilers spend much of their short lives in page faults.
+_LARGE_PAGES = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=33554432"
 
 # The public spellings of these take longer than a small kernel runs. torch.compile's own code calls the same.
 _current_gpu: Any = getattr(torch._C, "_cuda_getDevice", lambda: None)
@@ -94,7 +102,8 @@ def compiler_flags(source: str, arch: str) -> list[str]:
     flags = ["-std=c++17", *CUDA_FLAGS, f"-gencode=arch=compute_{arch},code=sm_{arch}"]
     if "#include <cuda_runtime.h>" in source:
         return [*flags, *(f"-isystem={path}" for path in include_paths())]
-    return [*flags, "-D__CUDA_RUNTIME_H__"]  # nvcc would include it unasked: cuda.cuh takes just the parts it needs
+    unused = (guard for guard, names in _RARE_HEADERS.items() if not re.search(names, source))
+    return [*flags, *(f"-D{guard}" for guard in ("__CUDA_RUNTIME_H__", *unused))]  # see cuda_headers.h
 
 
 def _translation_unit(source: str) -> str:
@@ -113,13 +122,15 @@ def prepare_build(source: str, arch: str, folder: Path) -> None:
     else:
         home = CUDA_HOME or "/usr/local/cuda"
         compiler = shlex.split(os.environ.get("PYTORCH_NVCC", "")) or [f"{home}/bin/nvcc"]
-        compiler += ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []
+        compiler += ["-ccbin", os.environ["CC"]] if "CC" in os.environ else ["-Xcompiler=-ftrack-macro-expansion=0"]
         compiler += [*COMMON_NVCC_FLAGS, "-Xcompiler=-fPIC"]
         file, libraries = "cuda.cu", [f"-L{home}/lib64", f"-L{home}/lib", "-lcudart"]
+    if "CXX" not in os.environ and shutil.which("ld.gold"):  # it takes half as long to read libstdc++
+        libraries.append("-fuse-ld=gold")
     compiling = shlex.join([*compiler, *flags, "-c", file, "-o", "main.o"])
     linking = shlex.join([*cxx, "main.o", "-shared", *libraries, "-o", "kernel.so"])
     (folder / file).write_text(_translation_unit(source))
-    (folder / "build.sh").write_text(f"{compiling} && {linking} && : > done\n")
+    (folder / "build.sh").write_text(f"{_LARGE_PAGES} {compiling} && {linking} && : > done\n")
 
 
 def _build_inline(source: str, arch: str, folder: str) -> Path:

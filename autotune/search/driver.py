@@ -112,6 +112,8 @@ class Driver:
         try:
             if time.monotonic() < deadline:
                 self.profile()
+            if self._asked != self._finished and self._stages_in_budget():
+                self.store.prepare()  # while the first builds run
             stop = self._measure_all(deadline, further_deadline, on_trial, hangs)
         except KeyboardInterrupt:
             for worker in self._clients.workers:  # or the next call would get the answer to the one in flight

@@ -9,6 +9,7 @@ from autotune.frontend.custom.template import Template
 from autotune.frontend.plan import Plan
 from autotune.frontend.problem.helpers import helpers_digest, helpers_of
 from autotune.frontend.problem.source import MODES, Problem
+from autotune.kernels.families import families
 from autotune.measure.build.cache import private_folder
 from autotune.measure.client import WorkerClient
 from autotune.measure.results import Setup
@@ -32,9 +33,11 @@ def prepare(
     template = Template.read(Path(options.template)) if options.template else None
     fork_server = stack.enter_context(ForkServer())
     meanwhile()
-    device_pool = open_device_pool(stack, fork_server, options).with_compiler()
-    name, device = str(problem.path), device_pool.device
+    families()  # for their imports
     with contextlib.closing(Remote(fork_server, PLANNER)) as planner:
+        with planner.starting():
+            device_pool = open_device_pool(stack, fork_server, options).with_compiler()
+        name, device = str(problem.path), device_pool.device
         as_run, shapes = sized_for(device, problem, planner)
         clients = Clients(device_pool.workers, setup_of(as_run, device, options), options)
         conditions = conditions_of(problem, as_run, shapes, device_pool)

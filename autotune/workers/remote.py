@@ -8,7 +8,7 @@ import struct
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
 from multiprocessing.connection import Connection
 from typing import Any, Protocol, Self
@@ -144,6 +144,14 @@ class Remote:
         if self._is_dismissed:
             self.close()
             raise CancelledError
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Has the child do its imports and make its object, while the caller does something else."""
+        self.begin("__repr__")
+        yield
+        with contextlib.suppress(LostError):  # the next call starts another
+            self.result()
 
     def result(self, timeout: float | None = None, phases: Mapping[str, float] | None = None) -> Any:
         """The call's result. `phases` gives the time-out that begins anew whenever the child announces one."""

@@ -1,22 +1,4 @@
 // What only a GPU can do. host.h gives every name here a second life on the CPU.
-#ifndef CUDART_VERSION
-// The build has kept cuda_runtime.h out, since parsing it takes longer than compiling a small kernel. This is all of it
-// but its C++ wrappers, textures, surfaces, launches from the device and glibc's functions of _Float32 and the like.
-#define __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__
-#define __CUDA_DEVICE_RUNTIME_API_H__
-#define __TEXTURE_INDIRECT_FUNCTIONS_H__
-#define __SURFACE_INDIRECT_FUNCTIONS_H__
-#define _BITS_FLOATN_H
-#include <crt/host_config.h>
-#include <cuda_runtime_api.h>
-#include <vector_functions.h>
-#include <crt/common_functions.h>
-#include <crt/device_functions.h>
-#include <device_launch_parameters.h>
-#endif
-#include <assert.h>
-#include <stdint.h>
-
 using Stream = cudaStream_t;
 using Error = const char*;  // null where all went well
 [[maybe_unused]] constexpr bool ON_GPU = true;

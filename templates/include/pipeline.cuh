@@ -1,7 +1,9 @@
 // Copies that run beside the arithmetic, and the barriers that say when they have landed.
 // host_pipeline.h gives these names a second life on the CPU.
 #ifdef __CUDACC__
+#ifndef LEAN_HEADERS
 #include <cuda.h>
+#endif
 
 // Swizzled tiles start at multiples of 1024 bytes.
 template <class T>

@@ -141,7 +141,8 @@ def test_help_imports_next_to_nothing():
 def test_the_api_is_whole_and_imports_neither_torch_nor_optuna():
     script = """import importlib, sys, autotune.suite.row, autotune.search.driver
 autotune.show, importlib.reload(autotune)
-import autotune.report.html
+import autotune.report.html, autotune.kernels.families
+autotune.kernels.families.families()
 print(all(callable(getattr(autotune, name)) for name in autotune.__all__), {"torch", "optuna"} & sys.modules.keys())"""
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "True set()\n"
 

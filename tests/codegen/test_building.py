@@ -8,8 +8,9 @@ import torch
 
 from autotune import runtime
 from autotune.codegen.cuda import prelude
-from autotune.measure.build.builder import Builder
+from autotune.measure.build.builder import Builder, _fingerprint
 from autotune.runtime import Kernel, compiler_flags, library_for, load_all
+from tests.kernels.test_nvcc import candidate_of
 
 
 def kernel_writing(value, device):
@@ -63,3 +64,16 @@ def test_a_source_that_asks_for_cudas_header_gets_all_of_it(tmp_path):
         return "tex2D" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
 
     assert not has_textures(prelude("cuda")) and has_textures(prelude("cuda") + "#include <cuda_runtime.h>\n")
+
+
+@pytest.mark.slow
+@pytest.mark.nvcc
+@pytest.mark.parametrize("variant", ["matmul-half-windows", "conv-direct-73-mma"])
+def test_the_lean_headers_give_the_same_program_as_cudas_own(tmp_path, variant):
+    source, programs = candidate_of(variant).source("cuda"), []
+    for name, text in (("lean", source), ("whole", f"{source}#include <cuda_runtime.h>\n")):
+        (folder := tmp_path / name).mkdir()
+        runtime.prepare_build(text, "90", folder)
+        subprocess.run(["sh", "build.sh"], cwd=folder, check=True)
+        programs.append(_fingerprint(folder / "kernel.so"))
+    assert programs[0] == programs[1]

@@ -41,6 +41,9 @@ class SpaceSampler(optuna.samplers.BaseSampler):
         """Puts these allowed configurations before all others."""
         self._defaults = itertools.chain(configs, self._defaults)
 
+    def prepare(self) -> None:
+        """Does now, while the caller has time, what would hold up a later choice."""
+
     def suggest(self, handle: optuna.Trial) -> Config:
         """Gives a trial its knobs."""
         names = [name for name, (stored, _) in self.parameters.items() if stored in handle.relative_params]

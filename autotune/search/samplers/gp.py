@@ -31,6 +31,10 @@ class GPSampler(SpaceSampler):
     _near_until = 0  # trials, at which the neighbours are drawn again
     _fitted = 0  # results at the last fit
 
+    def prepare(self) -> None:
+        if len(self._tried) >= 2 * FIRST_RESULTS:  # else the search may be over before it needs a model
+            _ = self._listed, _libraries()
+
     def _choose(self) -> Config | None:
         if len(self._results) >= FIRST_RESULTS and any(ms for _, ms in self._results):
             with _libraries().limit(limits=1, user_api="blas"):  # the other cores are compiling

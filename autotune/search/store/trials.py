@@ -112,6 +112,10 @@ class TrialStore:
     def start_with(self, stage: str, configs: Iterable[Config]) -> None:
         self._samplers[stage].start_with(configs)
 
+    def prepare(self) -> None:
+        for sampler in self._samplers.values():
+            sampler.prepare()
+
     def has_more(self, stage: str) -> bool:
         return not self._samplers[stage].is_spent
 
