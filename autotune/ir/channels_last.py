@@ -6,13 +6,13 @@ which a loop reads through for nothing.
 
 import functools
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from autotune.ir.fakes import aten
+from autotune.ir.limits import groups_fill_packs
 from autotune.ir.nodes import (
     arguments_of,
     can_draw,
@@ -96,15 +96,6 @@ def choose_channels_last(graph: fx.Graph) -> None:
         else:
             for image in filter(changed.__contains__, node.all_input_nodes):
                 node.replace_input_with(image, copy(image, torch.contiguous_format))
-
-
-def groups_fill_packs(weight_shape: Sequence[Any], groups: Any) -> bool:
-    """Whether a grouped convolution has its channels in packs of 8: whole packs a group, or whole groups a pack."""
-    columns, channels = weight_shape[:2]
-    if not all(isinstance(size, int) for size in (columns, channels, groups)) or groups == 1 or not columns * channels:
-        return False
-    is_narrow = channels in (2, 4) and columns == groups * channels
-    return bool(columns % 8 == 0 if is_narrow else channels % 8 == 0 and columns // groups % 8 == 0)
 
 
 def _is_image(node: fx.Node) -> bool:

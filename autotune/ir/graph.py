@@ -9,7 +9,6 @@ from typing import Any
 
 from autotune.ir.sizes import Function, Size, symbols_in, value_at
 
-FEW_ROWS = 16  # a product of no more takes as long as its weights take to read
 VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}  # as the strides allow
 
 

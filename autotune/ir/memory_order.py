@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from autotune.ir.channels_last import groups_fill_packs
 from autotune.ir.fakes import aten
+from autotune.ir.limits import groups_fill_packs
 from autotune.ir.loops.lowering import RULES
 from autotune.ir.nodes import (
     arguments_of,

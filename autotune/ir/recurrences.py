@@ -6,10 +6,10 @@ from typing import Any
 from torch import fx
 
 from autotune.ir.fakes import RECURRENCES, aten
+from autotune.ir.limits import FEWEST_STEPS
 from autotune.ir.nodes import arguments_of, is_view, name_of, origin_of, owners_in, written_in
 from autotune.ir.recorder import rewrite
 
-FEWEST_STEPS = 4  # of a loop that counts as a recurrence
 _LONGEST_STEP = 3  # operations from one state to the next
 _ENDS_OF_A_STEP = ("tanh", "relu", "getitem", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell")
 

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from autotune.ir.fakes import aten
-from autotune.ir.graph import FEW_ROWS
+from autotune.ir.limits import FEW_ROWS
 from autotune.ir.nodes import (
     can_draw,
     is_tagged_pointwise,

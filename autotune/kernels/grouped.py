@@ -12,8 +12,8 @@ from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import REGISTERS_PER_SM, SMS, Config, Knob, Space, Target, Variant, ceil_div, round_up
 from autotune.fusion.stage import Stage, StageBuilder
 from autotune.fusion.windows import Window, windows_of
-from autotune.ir.channels_last import groups_fill_packs
 from autotune.ir.graph import Op
+from autotune.ir.limits import groups_fill_packs
 from autotune.ir.pointwise import HALVES, has_one_float_type
 
 PACK = 8  # channels in 16 bytes

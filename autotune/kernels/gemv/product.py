@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from autotune.fusion.neighbourhood import Neighbourhood
-from autotune.ir.graph import FEW_ROWS, Op, Value
+from autotune.ir.graph import Op, Value
+from autotune.ir.limits import FEW_ROWS
 from autotune.ir.loops.index import Index
 from autotune.ir.pointwise import HALVES, has_one_float_type
 from autotune.ir.sizes import times

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.ir.graph import Op, Value, values_in
-from autotune.ir.recurrences import FEWEST_STEPS
+from autotune.ir.limits import FEWEST_STEPS
 from autotune.kernels.recurrent.layers import CELLS, Recurrence, Weights
 
 
