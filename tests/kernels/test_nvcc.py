@@ -144,12 +144,12 @@ def candidate_of(variant):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
     _, knobs = VARIANTS[variant]
-    (tmp_path / "kernel.cu").write_text(candidate_of(variant).source("cuda"))
+    (tmp_path / "kernel.cu").write_text(source := candidate_of(variant).source("cuda"))
     has_wgmma = "wgmma" in str(knobs) or knobs.get("VARIANT") == "wide"
     older = ["-gencode=arch=compute_80,code=sm_80"] * (not has_wgmma)
     # Optimising takes most of the time, and decides nothing here but whether wgmmas overlap.
     quick = ["--Ofast-compile=max"] * (not has_wgmma and "--Ofast-compile" in output_of("nvcc", "--help"))
-    command = ["nvcc", *compiler_flags("", "90"), *quick, *older, "-c", "kernel.cu"]
+    command = ["nvcc", *compiler_flags(source, "90"), *quick, *older, "-c", "kernel.cu"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, first_error(done.stdout + done.stderr)
     assert "instructions are serialized" not in done.stdout + done.stderr
@@ -163,8 +163,8 @@ EARLY += " reduce-batch-norm scan-rows topk window-half window-direct window_nhw
 @pytest.mark.parametrize("variant", EARLY.split())
 def test_a_kernel_that_starts_early_touches_no_memory_before_its_wait(tmp_path, variant):
     """Nor has it a load through the read-only path, which the assembler would be free to move there."""
-    (tmp_path / "kernel.cu").write_text(candidate_of(variant).source("cuda"))
-    subprocess.run(["nvcc", *compiler_flags("", "90"), "-ptx", "kernel.cu"], cwd=tmp_path, check=True)
+    (tmp_path / "kernel.cu").write_text(source := candidate_of(variant).source("cuda"))
+    subprocess.run(["nvcc", *compiler_flags(source, "90"), "-ptx", "kernel.cu"], cwd=tmp_path, check=True)
     _, *kernels = (tmp_path / "kernel.ptx").read_text().split(".entry ")
     assert kernels
     for kernel in kernels:
