@@ -26,6 +26,7 @@ class Options:
     gate: str = GATES[0]
     library: bool = True  # whether PyTorch may keep a stage at which it is faster
     split: bool = True  # whether split bfloat16 products are candidates
+    deterministic: bool = False  # whether only kernels that give the same bits on each run are
     template: Path | None = None  # tune this file and not the built-in templates
     submission: Path | None = None  # or the constants of this ModelNew file
     knobs: Mapping[str, Sequence[int | float | str]] = field(default_factory=dict)  # in place of their own values

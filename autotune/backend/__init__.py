@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from autotune.backend.segment import Segment
@@ -16,10 +15,10 @@ from autotune.backend.settings import budget_of
 from autotune.errors import InputError
 from autotune.frontend.live.attention import hide_unfused_attention, restore_attention
 from autotune.frontend.live.frozen import with_weights_folded
-from autotune.frontend.live.inputs import mark_inputs, model_name, unite_equal_sizes
+from autotune.frontend.live.inputs import mark_backward, mark_inputs, model_name, unite_equal_sizes
 from autotune.frontend.live.joint import DECOMPOSITIONS, partition
 from autotune.frontend.live.resizing import resizing_kept_whole
-from autotune.frontend.live.segments import with_segments
+from autotune.frontend.live.segments import Boxed, with_segments
 
 
 def compile_graph(
@@ -31,21 +30,28 @@ def compile_graph(
     budget, names = budget_of(options), [node.name for node in module.graph.find_nodes(op="placeholder")]
     model, marks = model_name(), dict[str, Any]()
 
-    def compiled(lowered: fx.GraphModule, name: str) -> Any:
+    def compiled(lowered: fx.GraphModule, name: str) -> Boxed:
         return with_segments(lowered, functools.partial(Segment, name, budget))
 
     def forward(lowered: fx.GraphModule, fakes: Sequence[Any]) -> Any:
         restore_attention(lowered)
         marks.update(mark_inputs(lowered, names))
+        _donate_nothing()
         whole = functools.partial(compiled, name=model)
         with unset_fake_temporarily():  # the graph's constants are real
-            return make_boxed_func(with_weights_folded(lowered, whole) if budget.settings.frozen else whole(lowered))
+            call = with_weights_folded(lowered, whole) if budget.settings.frozen else whole(lowered)
+        return _marked_as_boxed(lambda arguments: call(arguments))
 
     def backward(lowered: fx.GraphModule, fakes: Sequence[Any]) -> Any:
-        for node in lowered.graph.find_nodes(op="placeholder"):  # a saved input keeps its name
-            node.meta |= marks.get(node.name, {})
+        mark_backward(lowered, marks)
         with unset_fake_temporarily():
-            return make_boxed_func(compiled(lowered, f"{model}.backward"))
+            call = compiled(lowered, f"{model}.backward")
+
+        def without_autocast(arguments: list[Any]) -> Any:
+            with torch._C._DisableAutocast():  # around `backward()`, it would hand our kernels other types
+                return call(arguments)
+
+        return _marked_as_boxed(without_autocast)
 
     unite_equal_sizes(examples)
     needs_backward = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in examples)
@@ -61,3 +67,14 @@ def compile_graph(
     # A backward's sizes could not stay symbols.
     with contextlib.nullcontext() if needs_backward else resizing_kept_whole():
         return compiler(module, examples)
+
+
+def _marked_as_boxed(function: Any) -> Any:
+    function._boxed_call = True
+    return function
+
+
+def _donate_nothing() -> None:
+    """AOTAutograd would refuse `retain_graph`, as Inductor may overwrite saved tensors. No kernel of ours does."""
+    metadata: Any = torch._guards.TracingContext.get().fw_metadata
+    metadata.bw_donated_idxs = []

@@ -3,7 +3,6 @@
 import importlib
 import threading
 import warnings
-from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
@@ -15,6 +14,7 @@ from autotune.backend import ready
 from autotune.backend.settings import Budget
 from autotune.errors import NoKernelError
 from autotune.frontend.live.plan import LiveGraph
+from autotune.frontend.live.segments import Boxed, in_pytorch
 from autotune.runtime.live.program import LiveProgram
 
 _TUNING = threading.Lock()  # two searches would disturb each other's timings
@@ -24,9 +24,9 @@ class Segment:
     """It is tuned at its first call, because only that has the real values of its operands."""
 
     def __init__(self, model: str, budget: Budget, module: fx.GraphModule, device: torch.device) -> None:
-        self._model, self._budget, self._module, self._device = model, budget, module, device
+        self._model, self._budget, self._device, self._in_pytorch = model, budget, device, in_pytorch(module)
         self._key = ready.key_of(module, device, budget.settings)
-        self._call: Callable[..., Any] = self._first_call
+        self._call: Boxed = self._first_call
         if found := ready.find(self._key, budget.settings.study):
             self._use(found)
             return
@@ -35,40 +35,40 @@ class Segment:
         except RuntimeError as error:
             self._leave_to_pytorch(str(error))
 
-    def __call__(self, *arguments: Any) -> Any:
-        return self._call(*arguments)
+    def __call__(self, arguments: list[Any]) -> Any:
+        return self._call(arguments)
 
-    def _first_call(self, *arguments: Any) -> Any:
+    def _first_call(self, arguments: list[Any]) -> Any:
         can_tune = all(size > 0 for size in arguments if isinstance(size, int))
         if not can_tune or (self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-            return self._module.forward(*arguments)
+            return self._in_pytorch(arguments)
         with _TUNING:
             if self._call == self._first_call:
                 try:
                     self._use(_tuning().tune(self._live, arguments, self._budget, self._key))
                 except NoKernelError as error:
                     self._leave_to_pytorch(str(error))
-        return self._call(*arguments)
+        return self._call(arguments)
 
     def _use(self, found: ready.Ready) -> None:
         if found.text is None:
-            self._call = self._module.forward
+            self._call = self._in_pytorch
             return
         self._program = LiveProgram.load(found.text, found.libraries, self._device, replayed=found.replayed)
         self._call = self._run
 
-    def _run(self, *arguments: Any) -> Sequence[Any]:
+    def _run(self, arguments: list[Any]) -> Any:
         if unmet := self._program.unmet(*arguments):
             warnings.warn(f"autotune: this call of {self._model} runs in PyTorch, as it lacks {unmet}.", stacklevel=1)
-            return self._module.forward(*arguments)  # type: ignore[no-any-return]
+            return self._in_pytorch(arguments)
         if (index := self._device.index) is not None and index != torch._C._cuda_getDevice():
             with torch.cuda.device(index):
-                return self._program.forward(*arguments)
-        return self._program.forward(*arguments)
+                return self._program.boxed(arguments)
+        return self._program.boxed(arguments)
 
     def _leave_to_pytorch(self, reason: str) -> None:
         warnings.warn(f"autotune: a graph of {self._model} stays in PyTorch. {reason}", stacklevel=1)
-        self._call = self._module.forward
+        self._call = self._in_pytorch
 
 
 def _tuning() -> ModuleType:

@@ -51,9 +51,13 @@ RESERVE = 0.25  # of the time that is left: further trials leave it to the first
 def tune(live: LiveGraph, arguments: Sequence[Any], budget: Budget, key: str) -> Ready:
     """The best program that the budget allows. Raises NoKernelError where the graph cannot run in a worker."""
     settings, fork_server = budget.settings, _fork_server()
-    plan = LivePlan.of(live, _target_of(live.device))
+    plan = LivePlan.of(live, target_of(live.device))
     if not plan.stages:
         return Ready(None, {})
+    if live.device.type == "cuda":
+        # Before the study's lock: a collective that is under way may need a rank that is about to wait for it.
+        torch.cuda.synchronize(live.device)
+        torch.cuda.empty_cache()
     with contextlib.ExitStack() as stack:
         stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         storage = stack.enter_context(open_study(settings.study, writing=True, waiting=_say_waiting))
@@ -90,7 +94,8 @@ class _Search:
         self, plan: LivePlan, problem: Problem, pool: DevicePool, settings: Settings, watch: _Stopwatch
     ) -> None:
         self._plan, self._pool, self._settings, self._watch = plan, pool, settings, watch
-        self._options = Options(gate=settings.gate, tf32=products_use_tf32())
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        self._options = Options(gate=settings.gate, tf32=products_use_tf32(), deterministic=deterministic)
         setup = setup_of(replace(problem, tf32=self._options.tf32), pool.device, self._options)
         self._setup = replace(setup, in_series=pool.device.is_gpu)
         self._clients = Clients(pool.workers, self._setup, self._options)
@@ -180,11 +185,12 @@ def _fork_server() -> ForkServer:
     return ForkServer()
 
 
-def _target_of(device: torch.device) -> Target:
+def target_of(device: torch.device) -> Target:
+    target = Target(deterministic=torch.are_deterministic_algorithms_enabled())
     if device.type != "cuda":
-        return Target()
+        return target
     gpu: Any = torch.cuda.get_device_properties(device)
-    return Target(gpu.shared_memory_per_block_optin, 10 * gpu.major + gpu.minor)
+    return replace(target, shared_bytes=gpu.shared_memory_per_block_optin, capability=10 * gpu.major + gpu.minor)
 
 
 def _saved(arguments: Sequence[Any], folder: Path) -> Path:

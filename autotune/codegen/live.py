@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from autotune.codegen.launch_table import LaunchTable
+from autotune.codegen.peak import group_starts
 from autotune.codegen.python import allocation, call_of, function, literal
 from autotune.codegen.schedule import Group, scheduled
 from autotune.frontend.live.plan import LivePlan
@@ -13,9 +14,13 @@ from autotune.ir.sizes import Expression
 
 
 def live_text(plan: LivePlan, stages: Sequence[str]) -> str:
-    """Defines `unmet`, `forward` and REPLAY. Those stages run our kernels, and all else runs in PyTorch."""
+    """Defines `unmet`, `forward` and REPLAY. Those stages run our kernels, and all else runs in PyTorch.
+
+    `forward` empties its list of arguments, so that a backward's saved tensors go as soon as they have been read.
+    """
     graph, names = plan.tuned.graph, {plan.stages[name].key: repr(name) for name in stages}
-    steps = scheduled(plan.tuned, names)
+    starts = group_starts(plan.tuned, plan.live.static) if plan.live.gradients else []
+    steps = scheduled(plan.tuned, names, starts)
     literals = {value.name for step in steps for value in step.operands if value.constant is not None}
     rename = {text: f"_constant_{at}" for at, text in enumerate(sorted(literals))}
     definitions = [f"{name} = {text}\n" for text, name in rename.items()]
@@ -23,6 +28,8 @@ def live_text(plan: LivePlan, stages: Sequence[str]) -> str:
     last_use = {value.name: at for at, step in enumerate(steps) for value in step.operands}
     last_use |= {value.name: len(steps) for value in values_in(graph.outputs)}
     lines, dying = size_lines(graph), defaultdict(list)
+    for name in (*plan.live.saved, *plan.live.gradients):
+        dying[last_use.get(name, 0)].append(name)
     lines += [f"{name} = {name}.to({DEVICE.text})" for name in sorted(plan.live.on_host & _operands_of(steps))]
     for at, step in enumerate(steps):
         if isinstance(step, Op):
@@ -39,7 +46,7 @@ def live_text(plan: LivePlan, stages: Sequence[str]) -> str:
         lines += [f"del {', '.join(dict.fromkeys(dying[at]))}"] * bool(dying[at])
     results = map(_as_traced, graph.outputs, graph.as_traced.outputs)
     lines.append(f"return [{', '.join(results)}]")
-    forward = function("forward", list(graph.inputs), lines)
+    forward = function("forward", ["_given"], [f"[{', '.join(graph.inputs)}] = _given", "_given.clear()", *lines])
     return "\n\n".join(["".join(definitions), _unmet(plan), forward, f"REPLAY = {_replay_arguments(plan)}\n"])
 
 

@@ -38,11 +38,12 @@ class Group:
         return [value for name, value in self.made.items() if name == value.name and name in needed]
 
 
-def scheduled(cover: Cover, keys: Collection[str]) -> list[Group | Op]:
+def scheduled(cover: Cover, keys: Collection[str], starts: Iterable[Stage] = ()) -> list[Group | Op]:
     """The steps, with those stages in groups and the others as PyTorch's operations.
 
-    A view is taken only when it is needed, so that it parts no group.
+    A view is taken only when it is needed, so that it parts no group. Each of `starts` begins a new one.
     """
+    firsts = set(map(id, starts))
     steps: list[Group | Op] = []
     views: dict[str, Op] = {}  # that have not been taken yet
     taken: set[str] = set()
@@ -90,7 +91,7 @@ def scheduled(cover: Cover, keys: Collection[str]) -> list[Group | Op]:
     def add(stage: Stage) -> None:
         inputs, group, joined = list(stage.inputs.values()), steps[-1] if steps else None, joined_by(stage)
         empty = views.pop(joined.name) if joined and getattr(views.get(joined.name), "function", "") == EMPTY else None
-        if isinstance(group, Group) and not _ends_a_group(group.stages[-1]):
+        if isinstance(group, Group) and id(stage) not in firsts and not _ends_a_group(group.stages[-1]):
             inner = {it.name: reshaped(it, group) for it in inputs if reaches(it, group)}
             if all(inner.values()) and is_apart(stage, group):
                 group.made |= inner  # type: ignore[arg-type]

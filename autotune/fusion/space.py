@@ -36,6 +36,7 @@ class Target:
     capability: int = 90
     split: bool = True
     reference_arithmetic: str = "float32"
+    deterministic: bool = False  # whether each run must give the same bits, which atomic sums of floats do not
 
     @property
     def largest_cluster(self) -> int:

@@ -1,7 +1,9 @@
 """The worker of a live graph, whose trials are those of any problem."""
 
 from pathlib import Path
+from typing import Any
 
+from autotune.frontend.problem.loaded import LoadedProblem
 from autotune.measure.audit import Audit
 from autotune.measure.bench import load
 from autotune.measure.failures import blaming_candidate
@@ -12,7 +14,16 @@ from autotune.runtime.live.program import LiveProgram
 from autotune.workers.fork_server import announce
 
 
+class _LiveProblem(LoadedProblem):
+    def inputs(self, seed: int = 0) -> list[Any]:
+        """Each stays on its device: PyTorch may keep a seed on the host, whatever its trace says."""
+        given = enumerate(self.namespace["get_inputs"]())
+        return [each.to(self.device) if at in self.namespace["ON_HOST"] else each for at, each in given]
+
+
 class LiveWorker(Worker):
+    _problem_class = _LiveProblem
+
     def gate(self, setup: Setup, text: str, path: Path, options: GateOptions) -> ModelResult:
         """Gates a live program, and times it beside its graph: as it is, and replayed from a CUDA graph."""
         announce("checking")

@@ -18,8 +18,10 @@ HOST = torch.device("cpu")
 
 
 def room_on(device: torch.device) -> float:
-    """The bytes that may be held for stages other than the one on the bench: a quarter of a GPU."""
-    return torch.cuda.mem_get_info(device)[1] // 4 if device.type == "cuda" else math.inf
+    """The bytes that may be held for stages that are not on the bench: a quarter of what others leave of a GPU."""
+    if device.type != "cuda":
+        return math.inf
+    return (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)) // 4
 
 
 class OperandStore:

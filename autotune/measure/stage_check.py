@@ -48,6 +48,10 @@ class StageCheck:
         kernel = functools.partial(self._run_on_channels, kernel) if self._channels else kernel
         returned, copies = run_guarded(kernel, self._operands, self._device, may_write=list(map(str, self._updated)))
         outputs = tensors_in(returned)
+        if torch.are_deterministic_algorithms_enabled():
+            again = tensors_in(kernel(*scratch(self._operands, self._updated)))
+            if not all(map(identical, outputs, again)):
+                raise RejectedError(Cause.WRONG, "two runs differ, and PyTorch is set to deterministic algorithms")
         if self._gate == ACCURACY:
             return self._accurately(outputs, like_evaluator), copies
         try:

@@ -59,6 +59,8 @@ class _Survey(NamedTuple):
 class Worker(Machine):
     """What a worker process serves. WorkerClient makes the calls, and says what each is for."""
 
+    _problem_class = LoadedProblem
+
     def __init__(self) -> None:
         torch.set_grad_enabled(False)
         self._setup: Setup | None = None
@@ -264,7 +266,7 @@ class Worker(Machine):
             torch.set_num_threads(1)  # the other cores are compiling
         if setup.helpers:
             sys.path.append(str(keep_files({name: text.encode() for name, text in setup.helpers.items()})))
-        self._problem = LoadedProblem(setup.problem, device, weights_on_device=setup.weights_on_device)
+        self._problem = self._problem_class(setup.problem, device, weights_on_device=setup.weights_on_device)
         self._timer, self._on_gpu = _timer_of(device), device.type == "cuda"
         self._setup, self._operands = setup, None
 

@@ -137,6 +137,7 @@ class Stages(ABC, Generic[AnyPlan]):
             self._target_of(stage).reference_arithmetic,
             [conditions.get(name) for name in _OF_ANY_STAGE],
             *self.options.gate_conditions.values(),
+            *["deterministic"] * self.options.deterministic,
             *["in series"] * ("live" in conditions),
         ]
         if self.template:  # its CUDA does not follow from the operations that it is checked against
@@ -145,7 +146,8 @@ class Stages(ABC, Generic[AnyPlan]):
 
 
 def target_of(device: Device, options: Options) -> Target:
-    return Target(device.shared_bytes, int(device.arch) if device.is_gpu else Target.capability, options.split)
+    capability = int(device.arch) if device.is_gpu else Target.capability
+    return Target(device.shared_bytes, capability, options.split, deterministic=options.deterministic)
 
 
 def _run_time_sizes(plan: Covered, shapes: Sequence[Sequence[int]]) -> dict[str, tuple[int, int | None]]:

@@ -51,10 +51,11 @@ def default_kernels(note, choose=None):
     """Leaves the search and the gate out. `choose(stage)` may give a configuration, and `note` gets each plan."""
 
     def built(live, arguments, budget, key):
-        note(plan := LivePlan.of(live, Target()))
+        target = Target(deterministic=torch.are_deterministic_algorithms_enabled())
+        note(plan := LivePlan.of(live, target))
         libraries = {native.LAUNCHER_NAME: runtime.library_for(launcher_source(), torch.device("cpu"))}
         for name, stage in plan.stages.items():
-            config = (choose and choose(stage)) or space_of(stage, Target()).defaults()[0]
+            config = (choose and choose(stage)) or space_of(stage, target).defaults()[0]
             libraries[name] = runtime.library_for(Candidate(name, stage, config).source(live.device.type), live.device)
         return ready.Ready(live_text(plan, list(plan.stages)), libraries, replayed=live.can_replay)
 
@@ -99,7 +100,7 @@ def planned_step(model, *inputs, target=None, **keywords):
     def segment(name, budget, module, device):
         step.add(LivePlan.of(LiveGraph.of(name, module, device), target or Target()))
         fakes = torch.fx.map_arg(module.graph.output_node().args[0], lambda node: node.meta["val"])
-        return lambda *arguments: [_untouched(each) if torch.is_tensor(each) else each for each in fakes]
+        return lambda arguments: [_untouched(each) if torch.is_tensor(each) else each for each in fakes]
 
     def on_host(tensor):
         return _untouched(tensor).requires_grad_(tensor.requires_grad) if tensor.is_meta else tensor

@@ -26,4 +26,13 @@ def flag_lines() -> list[str]:
         *(f"torch.backends.{name} = {value!r}" for name, value in values.items()),
         *(f"torch.backends.cuda.enable_{name}_sdp({value})" for name, value in attentions.items()),
         f"torch.set_default_dtype({torch.get_default_dtype()})",
+        *(_deterministic_lines() if torch.are_deterministic_algorithms_enabled() else ()),
+    ]
+
+
+def _deterministic_lines() -> list[str]:
+    fills = torch._C._get_deterministic_fill_uninitialized_memory()
+    return [
+        f"torch.use_deterministic_algorithms(True, warn_only={torch.is_deterministic_algorithms_warn_only_enabled()})",
+        f"torch.utils.deterministic.fill_uninitialized_memory = {fills}",
     ]

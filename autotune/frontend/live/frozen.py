@@ -7,13 +7,11 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from autotune.frontend.live.segments import extracted, is_pure
+from autotune.frontend.live.segments import Boxed, extracted, is_pure
 from autotune.ir.nodes import owners_in, written_in
 
 
-def with_weights_folded(
-    module: fx.GraphModule, compile_rest: Callable[[fx.GraphModule], Callable[..., Any]]
-) -> Callable[..., Any]:
+def with_weights_folded(module: fx.GraphModule, compile_rest: Callable[[fx.GraphModule], Boxed]) -> Boxed:
     """A function like the module. The rest of its graph takes the folded values as further weights."""
     graph, owners = module.graph, owners_in(module.graph)
     placeholders = graph.find_nodes(op="placeholder")
@@ -47,11 +45,11 @@ def with_weights_folded(
 class _Folded:
     """Folds again for other weights: torch.compile gives all instances of a class one graph."""
 
-    def __init__(self, fold: fx.GraphModule, positions: Sequence[int], rest: Callable[..., Any]) -> None:
+    def __init__(self, fold: fx.GraphModule, positions: Sequence[int], rest: Boxed) -> None:
         self._fold, self._positions, self._rest = fold, positions, rest
         self._latest: tuple[object, object, Sequence[torch.Tensor]] = (None, None, ())
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, arguments: list[Any]) -> Any:
         weights = [arguments[at] for at in self._positions]
         key = [(each.data_ptr(), each.is_inference() or each._version) for each in weights]
         known, _, values = self._latest
@@ -60,4 +58,4 @@ class _Folded:
             if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):  # or they are empty yet
                 # Holding their memory keeps other weights from getting the same addresses.
                 self._latest = key, [each.untyped_storage() for each in weights], values
-        return self._rest(*arguments, *values)
+        return self._rest([*arguments, *values])

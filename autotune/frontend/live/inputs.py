@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,6 +43,18 @@ def mark_inputs(module: fx.GraphModule, from_dynamo: Sequence[str]) -> dict[str,
         }
         node.meta |= marks[node.name]
     return marks
+
+
+def mark_backward(module: fx.GraphModule, of_forward: Mapping[str, Mapping[str, Any]]) -> None:
+    """Notes if a node `is_gradient`, or else `is_saved`: by the forward, or recomputed from what that saved.
+
+    An input that was saved keeps its name, and gets the marks that it has in the forward.
+    """
+    for node in module.graph.nodes:
+        is_tangent = node.op == "placeholder" and node.name.startswith("tangents")
+        is_gradient = is_tangent or any(each.meta["is_gradient"] for each in node.all_input_nodes)
+        marks = {**of_forward.get(node.name, {}), "is_gradient": is_gradient, "is_saved": not is_gradient}
+        node.meta = node.meta | marks  # the two passes may share the old one
 
 
 def model_name() -> str:

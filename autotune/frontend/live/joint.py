@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 # What AOTAutograd traces in place of an operator, wherever a backward is needed. Autograd has already chosen its
@@ -22,4 +23,5 @@ def partition(joint: fx.GraphModule, inputs: Sequence[Any], **given: Any) -> tup
     for joint_pass in JOINT_PASSES:
         joint_pass(joint.graph)
     joint.recompile()
-    return min_cut_rematerialization_partition(joint, inputs, **given)
+    with config.patch(recompute_views=True):  # type: ignore[attr-defined]  # a kernel reads through a view that it sees
+        return min_cut_rematerialization_partition(joint, inputs, **given)

@@ -35,6 +35,8 @@ class LiveGraph:
     on_host: frozenset[str]  # 0-d CPU tensors among a GPU's inputs
     can_replay: bool  # from a CUDA graph
     flags: tuple[str, ...]  # conditions on PyTorch's settings, as Python
+    saved: tuple[str, ...] = ()  # the inputs of a backward that come from its forward, but for weights
+    gradients: tuple[str, ...] = ()  # its other inputs
 
     @classmethod
     def of(cls, model: str, module: fx.GraphModule, device: torch.device) -> "LiveGraph":
@@ -63,7 +65,9 @@ class LiveGraph:
             if fake.dim() and not inputs[name].meta.get("is_static")
         )
         name = f"{model} ({first})" if (first := next(shown, None)) else model
-        return cls(model, name, graph, device, frozenset(static), on_host, can_replay, flags)
+        varying = {name: inputs[name].meta for name in tensors if not inputs[name].meta.get("is_static")}
+        kinds = (tuple(name for name in varying if varying[name].get(mark)) for mark in ("is_saved", "is_gradient"))
+        return cls(model, name, graph, device, frozenset(static), on_host, can_replay, flags, *kinds)
 
 
 @dataclass(frozen=True)

@@ -12,22 +12,25 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.graph import _BoxedCodeGen
 
 from autotune.ir.graph import leaves_of
 from autotune.ir.nodes import can_draw, updated_by, written_by
 from autotune.ir.recorder import SYMBOLIC
 
-Compiler = Callable[[fx.GraphModule, torch.device], Callable[..., Any]]
+# It takes its arguments as one list, which it may empty: a caller's references would keep saved tensors alive.
+Boxed = Callable[[list[Any]], Any]
+Compiler = Callable[[fx.GraphModule, torch.device], Boxed]
 _LIFT = torch.ops.aten.lift_fresh_copy.default
 
 
-def with_segments(module: fx.GraphModule, compile_segment: Compiler) -> Callable[..., Any]:
+def with_segments(module: fx.GraphModule, compile_segment: Compiler) -> Boxed:
     """A function like the module, which calls what `compile_segment` makes of each segment."""
     nodes = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
     devices = Counter(tensor.device for node in nodes for tensor in _tensors([node]))
     device = max(devices, key=lambda each: (each.type == "cuda", devices[each]), default=None)
     if device is None or device.type not in ("cuda", "cpu"):
-        return module.forward
+        return in_pytorch(module)
     foreign: set[fx.Node] = set()
     for node in nodes:
         if (node.target is operator.getitem and node.args[0] in foreign) or not _suits(node, device):
@@ -35,6 +38,13 @@ def with_segments(module: fx.GraphModule, compile_segment: Compiler) -> Callable
     if not foreign and all(_suits(node, device) for node in module.graph.find_nodes(op="placeholder")):
         return compile_segment(module, device)
     return _joined(module, _cut(nodes, foreign), lambda segment: compile_segment(segment, device))
+
+
+def in_pytorch(module: fx.GraphModule) -> Boxed:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    graph.set_codegen(_BoxedCodeGen())  # type: ignore[no-untyped-call]
+    return fx.GraphModule(module, graph).forward
 
 
 def extracted(
@@ -101,7 +111,7 @@ def _cut(nodes: Sequence[fx.Node], foreign: set[fx.Node]) -> list[fx.Node | list
 
 def _joined(
     module: fx.GraphModule, steps: Sequence[fx.Node | list[fx.Node]], compile_segment: Callable[[fx.GraphModule], Any]
-) -> Callable[..., Any]:
+) -> Boxed:
     graph, placeholders = fx.Graph(), module.graph.find_nodes(op="placeholder")
     copies = {node: graph.node_copy(node) for node in placeholders}
     sizes = [node for node in placeholders if isinstance(node.meta.get("val"), torch.SymInt)]
@@ -114,17 +124,17 @@ def _joined(
         inputs = list(dict.fromkeys([*sizes, *operands]))
         outputs = [node for node in step if not inside.issuperset(node.users)]
         compiled = _named(compile_segment(extracted(module, inputs, step, outputs)))
-        results = graph.call_function(compiled, tuple(copies[node] for node in inputs))
+        results = graph.call_function(compiled, (graph.call_function(list, ([copies[node] for node in inputs],)),))
         copies |= {node: graph.call_function(operator.getitem, (results, at)) for at, node in enumerate(outputs)}
     graph.node_copy(module.graph.output_node(), copies.__getitem__)
-    return fx.GraphModule(module, graph).forward
+    return in_pytorch(fx.GraphModule(module, graph))
 
 
-def _named(compiled: Callable[..., Any]) -> Callable[..., Any]:
+def _named(compiled: Boxed) -> Boxed:
     """torch.fx calls only what has a name."""
 
-    def segment(*arguments: Any) -> Any:
-        return compiled(*arguments)
+    def segment(arguments: list[Any]) -> Any:
+        return compiled(arguments)
 
     return segment
 

@@ -36,6 +36,18 @@ def _run_checked(operation: Any, *args: Any, **kwargs: Any) -> Any:
     return operation(*args, **kwargs)
 
 
+def _places_in_windows(rank: int, given: dict[str, Any]) -> Iterator[tuple[torch.Tensor, int, int]]:
+    """A pool's saved indices mean nothing at another size of its input. One outside its window has no one result."""
+    settings = given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"], given["dilation"]
+    places = given["indices"]
+    for dim in range(-1, -rank - 1, -1):
+        window, stride, padding, dilation = (each[dim % len(each)] for each in settings)
+        size, starts = given["self"].size(dim), torch.arange(places.size(dim), device=places.device) * stride - padding
+        yield places % size - starts.view(-1, *[1] * (-1 - dim)), 0, dilation * (window - 1)
+        places = places // size
+    yield places, 0, 0
+
+
 def _ranges(name: str, given: dict[str, Any]) -> Iterator[tuple[torch.Tensor, int, int]]:
     """Each argument whose values are limited, with the lowest and the highest that the operation takes."""
     x: Any = given.get("self")
@@ -55,7 +67,11 @@ def _ranges(name: str, given: dict[str, Any]) -> Iterator[tuple[torch.Tensor, in
         yield given["indices"], 0, len(given.get("weight", x)) - 1
         if "offsets" in given:
             yield given["offsets"], 0, given["indices"].numel()
-    elif name in ("nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss"):
+    elif name == "embedding_dense_backward":
+        yield given["indices"], 0, given["num_weights"] - 1
+    elif name.startswith("max_pool") and name.endswith("backward"):
+        yield from _places_in_windows(int(name[len("max_pool")]), given)
+    elif name.startswith("nll_loss") or name == "multi_margin_loss":
         labels = given["target"]
         counted = labels[labels != given["ignore_index"]] if "ignore_index" in given else labels
         yield counted, 0, x.size(1 if x.dim() > 1 else 0) - 1

@@ -1,6 +1,7 @@
 """The whole gate of a live program: the audit of its stages, and then the program beside the graph as it was traced."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,13 +10,13 @@ import torch
 from autotune.frontend.problem.loaded import LoadedProblem, seed_everything, tensors_in
 from autotune.measure.audit import Audit
 from autotune.measure.failures import blaming_candidate
-from autotune.measure.gate.accuracy import check_accuracy, explain, once
-from autotune.measure.gate.compare import Errors, Reference, checksum
+from autotune.measure.gate.accuracy import check_accuracy, explain
+from autotune.measure.gate.compare import Errors, Reference, checksum, root_mean_square
 from autotune.measure.gate.draws import is_data, redrawn
 from autotune.measure.gate.indices import CheckedIndices
 from autotune.measure.gate.like_gpu import like_gpu
 from autotune.measure.gate.structure import Structure, cast_copies
-from autotune.measure.gate.wide import run_wide, wide_type
+from autotune.measure.gate.wide import wide_type, widen, widened
 from autotune.measure.results import ACCURACY, Cause, RejectedError
 from autotune.measure.timing import synchronize
 from autotune.runtime.layouts import copy_with_strides
@@ -39,7 +40,10 @@ class LiveGate:
 
     def __init__(self, problem: LoadedProblem, program: LiveProgram, audit: Audit) -> None:
         self._problem, self._program, self._audit = problem, program, audit
-        self._written, self._static = problem.namespace["WRITTEN"], problem.namespace["STATIC"]
+        names = ("WRITTEN", "STATIC", "SAVED", "GRADIENTS", "UNDEFINED")
+        self._written, self._static, self._saved, self._gradients, self._undefined = map(
+            problem.namespace.__getitem__, names
+        )
         self.model, self.inputs = problem.model(), problem.inputs()
         self.checks: list[str] = []
         self.notes: list[str] = []
@@ -49,11 +53,13 @@ class LiveGate:
         with self._check("the call's own inputs"):
             self._audit_on(self.inputs)
             errors = self._compare(forwards, self.inputs)
-        others = [each if at in self._static else _other_draw(each) for at, each in enumerate(self.inputs)]
+        others = [each if at in self._static else self._redrawn(at, each) for at, each in enumerate(self.inputs)]
         with self._check("other inputs", may_be_refused=True):
             self._compare(forwards, others, like_evaluator=False)
         with self._check("redrawn weights", may_be_refused=True):
-            self._audit_on([_other_draw(each, may_flip=False) for each in others], first_only=True)
+            others = [self._redrawn(at, each, may_flip=False) for at, each in enumerate(others)]
+            self._audit_on(others, first_only=True)
+        del others
         for sizes in self._other_sizes():
             with self._check(" ".join(f"{name}={size}" for name, size in sizes.items()), may_be_refused=True):
                 self._audit_on(inputs := self._inputs_at(sizes), first_only=True)
@@ -73,6 +79,15 @@ class LiveGate:
 
         return call
 
+    def _redrawn(self, at: int, given: Any, *, may_flip: bool = True) -> Any:
+        """A backward is linear in its gradients, so any will do. What was saved has to fit together, and stays."""
+        if at in self._gradients and given.is_floating_point() and 0 not in given.stride():
+            size = root_mean_square(given) or 1.0
+            if given.numel() == 1:  # a loss's, which is most often 1
+                return torch.full_like(given, size * (-1.7 if may_flip else 0.4))
+            return copy_with_strides(given).normal_(0, size)
+        return given if at in self._saved and given.any() else _other_draw(given, may_flip=may_flip)
+
     def _audit_on(self, inputs: Sequence[Any], *, first_only: bool = False) -> None:
         if first_only:  # a look-up that the model itself cannot do must not reach a kernel
             with CheckedIndices():
@@ -85,23 +100,19 @@ class LiveGate:
         sources, before = tensors_in(inputs), checksum(inputs)
         with CheckedIndices(), like_gpu(self._problem.device, sources):
             eager = self._call(self.model, inputs)
-        wide = once(lambda: run_wide(self._call_on_copies, inputs, wide_type([*sources, *eager.tensors])).tensors)
-        worst = Errors()
+        worst, wanted = Errors(), Structure(eager)
         for forward in forwards:
             announce("checking")
             with blaming_candidate(), like_gpu(self._problem.device, sources):
-                ours = self._call(forward, inputs)
+                results = self._call(forward, inputs)
                 synchronize(self._problem.device)
-            ours.require_like(eager)
-
-            def accurately(got: Sequence[torch.Tensor] = ours.tensors) -> Errors:
-                return check_accuracy(got, eager.tensors, wide, sources, like_evaluator=like_evaluator)
-
+            (ours := Structure(results)).require_like(wanted)
+            accurately = functools.partial(self._accurately, results, eager, inputs, like_evaluator=like_evaluator)
             if self._audit.gate == ACCURACY:
                 errors = accurately()
             else:
                 reference = Reference(
-                    eager.tensors, lambda: self._call_on_copies(*cast_copies(inputs, torch.float64)).tensors, sources
+                    wanted.tensors, lambda: self._call_on_copies(*cast_copies(inputs, torch.float64)).tensors, sources
                 )
                 try:
                     errors = reference.check(ours.tensors, like_evaluator=like_evaluator)
@@ -113,16 +124,58 @@ class LiveGate:
             raise RejectedError(Cause.STRAY_WRITE, "it changes an input or a weight")
         return worst
 
-    def _call(self, forward: Forward, inputs: Sequence[Any]) -> Structure:
+    def _accurately(
+        self, ours: Sequence[Any], eager: Sequence[Any], inputs: Sequence[Any], *, like_evaluator: bool
+    ) -> Errors:
+        """Each result that needs its wide version is compared as soon as that has been made."""
+        sources, found = tensors_in(inputs), {}
+
+        def check(at: int, wide: list[torch.Tensor] | None = None) -> None:
+            got, wanted = Structure(ours[at]).tensors, Structure(eager[at]).tensors
+            name = f"output {at}" if len(eager) > 1 else "the output"
+            found[at] = check_accuracy(got, wanted, lambda: wide, sources, like_evaluator=like_evaluator, name=name)
+
+        for at in range(len(eager)):
+            with contextlib.suppress(RejectedError):
+                check(at)
+        if len(found) < len(eager):
+            for at, wide in self._wide_results(inputs, wide_type([*sources, *tensors_in(eager)])):
+                if at not in found:
+                    check(at, Structure(wide).tensors)
+        for at in range(len(eager)):
+            if at not in found:  # with no wide result, its miss stands
+                check(at)
+        return max(found.values(), key=lambda errors: (errors.evaluator, errors.largest), default=Errors())
+
+    def _wide_results(self, inputs: Sequence[Any], dtype: torch.dtype) -> Iterator[tuple[int, Any]]:
+        """It ends early where the wide run does not fit, or the graph refuses it."""
+        results = self._problem.namespace["results_as_made"](functools.partial(widen, dtype=dtype), *inputs)
+        seed_everything(0)
+        while True:
+            try:
+                with widened(dtype):
+                    result = next(results)
+            except Exception:
+                return
+            yield result
+
+    def _call(self, forward: Forward, inputs: Sequence[Any]) -> list[Any]:
         """The results of a call, and what it leaves in its inputs. Those are then put back, at the same addresses."""
+        restored = {inputs[at].untyped_storage() for at in self._written}
         with self._restoring(inputs):
             seed_everything(0)
-            results = forward(*inputs)
-            return Structure([*map(_copied, results), *(inputs[at].clone() for at in self._written)])
+            results = self._defined([*forward(*inputs), *(inputs[at] for at in self._written)])
+            is_restored = (torch.is_tensor(each) and each.untyped_storage() in restored for each in results)
+            return [
+                copy_with_strides(each) if copied else each for each, copied in zip(results, is_restored, strict=True)
+            ]
 
     def _call_on_copies(self, *inputs: Any) -> Structure:
         seed_everything(0)
-        return Structure([*self.model(*inputs), *(inputs[at] for at in self._written)])
+        return Structure(self._defined([*self.model(*inputs), *(inputs[at] for at in self._written)]))
+
+    def _defined(self, results: Sequence[Any]) -> list[Any]:
+        return [None if at in self._undefined else each for at, each in enumerate(results)]
 
     @contextlib.contextmanager
     def _restoring(self, inputs: Sequence[Any]) -> Iterator[None]:
@@ -170,11 +223,6 @@ class LiveGate:
             self.notes.append(f"Not checked with {name}, which the model refuses: {str(refusal).splitlines()[0]}")
         else:
             self.checks.append(name)
-
-
-def _copied(result: Any) -> Any:
-    """A result may be a view of an input that is about to be put back."""
-    return copy_with_strides(result) if torch.is_tensor(result) else result
 
 
 def _other_draw(given: Any, *, may_flip: bool = True) -> Any:

@@ -22,7 +22,8 @@ _FLOATS = (*HALVES, torch.float32, torch.float64)
 _ONLY_HALVES = {
     name
     for kind in ("flash", "cudnn")
-    for name in (f"scaled_dot_product_{kind}_attention", f"{kind}_attention_forward")
+    for whole in (f"scaled_dot_product_{kind}_attention",)
+    for name in (whole, f"{whole}_backward", f"{kind}_attention_forward", f"{kind}_attention_backward")
 }
 # The type that a wide tensor would have had in the model.
 _own_types: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.dtype] = weakref.WeakKeyDictionary()

@@ -16,7 +16,10 @@ from autotune.runtime.live.replay import Replayed
 
 class LiveProgram(NamedTuple):
     unmet: Callable[..., str | None]  # given the arguments, the first of its conditions that does not hold
-    forward: Callable[..., Sequence[Any]]  # its device must be the current one
+    boxed: Callable[[list[Any]], Sequence[Any]]  # it may empty that list. Its device must be the current one
+
+    def forward(self, *arguments: Any) -> Sequence[Any]:
+        return self.boxed(list(arguments))
 
     @classmethod
     def load(cls, text: str, libraries: Mapping[str, str], device: torch.device, *, replayed: bool) -> "LiveProgram":
@@ -26,8 +29,11 @@ class LiveProgram(NamedTuple):
         namespace["with_strides"] = with_strides
         with torch.inference_mode(False):
             exec(compile(text, "<autotune program>", "exec"), namespace)
-        forward = Replayed(namespace["forward"], device, **namespace["REPLAY"]) if replayed else namespace["forward"]
-        return cls(namespace["unmet"], forward)
+        program = cls(namespace["unmet"], namespace["forward"])
+        if not replayed:
+            return program
+        replay = Replayed(program.forward, device, **namespace["REPLAY"])
+        return cls(program.unmet, lambda arguments: replay(*arguments))
 
 
 def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:

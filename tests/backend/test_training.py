@@ -1,0 +1,166 @@
+"""A compiled training step does what eager's does. These tests leave the search out."""
+
+import copy
+import threading
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from autotune.codegen import peak
+from autotune.runtime.live import native
+from tests.helpers.training import agreeing_step, planned_step
+
+pytestmark = pytest.mark.usefixtures("plans")
+
+
+def compiled(function, **keywords):
+    return torch.compile(function, backend="autotune", **keywords)
+
+
+def layers(device, count=2, between=nn.Tanh):
+    made = (layer for _ in range(count) for layer in (nn.Linear(16, 16, bias=False), between()))
+    return nn.Sequential(*made).to(device)
+
+
+def gradients_of(model):
+    return {name: each.grad for name, each in model.named_parameters()}
+
+
+def assert_same(got, wanted, tolerance=1e-4):
+    torch.testing.assert_close(got, wanted, atol=tolerance, rtol=tolerance, check_stride=True)
+
+
+def test_gradients_accumulate_over_steps_on_another_thread_and_a_retained_graph(device, plans):
+    model, inputs = layers(device), torch.randn(3, 8, 16, device=device)
+    twin = copy.deepcopy(model)
+    for call in (compiled(model), twin):
+        (thread := threading.Thread(target=call(inputs[0]).square().sum().backward)).start()
+        thread.join()
+        (loss := call(inputs[1]).square().sum()).backward(retain_graph=True)
+        with torch.autocast(device, torch.bfloat16, enabled=call is not twin):
+            loss.backward()
+    assert_same(gradients_of(model), gradients_of(twin))
+    assert [plan.live.model for plan in plans] == ["Sequential", "Sequential.backward"] and plans[1].stages
+
+
+def test_a_gradient_becomes_the_parameters_without_a_copy(device):
+    model, addresses = layers(device), {}
+    for name, weight in model.named_parameters():
+        weight.register_hook(lambda gradient, name=name: addresses.update({name: gradient.data_ptr()}))
+    compiled(model)(torch.randn(8, 16, device=device)).square().sum().backward()
+    assert addresses == {name: each.data_ptr() for name, each in gradients_of(model).items()}
+
+
+@torch.library.custom_op("autotune_tests::halved", mutates_args=())
+def halved(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+
+
+halved.register_fake(torch.empty_like)
+halved.register_autograd(lambda context, gradient: halved(gradient))
+
+
+@pytest.mark.parametrize("first", [torch.positive, halved], ids=["one segment", "two segments"])
+def test_saved_tensors_go_during_the_backward(device, monkeypatch, first):
+    model, saved, alive = layers(device, 6), [], []
+    monkeypatch.setattr(peak, "FEW_BYTES", 0)
+
+    def note(tensor):
+        saved.extend([weakref.ref(tensor.untyped_storage())] * (tensor.shape == (40, 16)))
+        return tensor.detach()
+
+    def counted(self, *arguments, launch=native.Launches.__call__):
+        alive.append(sum(each() is not None for each in saved))
+        launch(self, *arguments)
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss = compiled(lambda x: first(model(x)).square().sum())(torch.randn(40, 16, device=device))
+    monkeypatch.setattr(native.Launches, "__call__", counted)
+    loss.backward()
+    assert alive[0] >= 6 and alive[-1] <= alive[0] / 2 + 1 and alive[-1] < alive[0] - 1
+
+
+def test_unused_outputs_tied_weights_and_checkpoints(device):
+    class Tied(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.block, self.head = nn.Embedding(16, 16), layers("cpu"), nn.Linear(16, 16, bias=False)
+            self.head.weight, self.unused = self.embedding.weight, nn.Parameter(torch.ones(3))
+
+        def forward(self, ids):
+            hidden = checkpoint(self.block, self.embedding(ids), use_reentrant=False)
+            return F.cross_entropy(self.head(hidden), ids), hidden
+
+    model, ids = Tied().to(device), torch.randint(16, (8,), device=device)
+    twin = copy.deepcopy(model)
+    for call in (compiled(model), twin):
+        call(ids)[0].backward()
+    assert_same(gradients_of(model), gradients_of(twin))
+
+
+def test_a_checkpoint_saves_only_its_input():
+    block, x = layers("meta", 4), torch.empty(40, 16, device="meta", requires_grad=True)
+
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[0], x, use_reentrant=False)
+
+    assert len(planned_step(Checkpointed(block), x).backward.live.saved) == 1
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_dropout_has_one_mask_in_both_passes_which_follows_from_the_seed(device, is_checkpointed):
+    def dropped(x):
+        return F.dropout(x.exp(), 0.5) * 3
+
+    fast = compiled((lambda x: checkpoint(dropped, x, use_reentrant=False)) if is_checkpointed else dropped)
+    x, results = torch.randn(8, 16, device=device, requires_grad=True), []
+    for call, seed in ((fast, 1), (fast, 2), (fast, 1), (dropped, 1)):
+        torch.manual_seed(seed)
+        results.append(y := call(x))
+        assert_same(torch.autograd.grad(y.sum(), x)[0], y)
+    assert_same(results[2:], results[:1] * 2)
+    assert not torch.equal(results[0] == 0, results[1] == 0)
+
+
+@pytest.mark.slow
+def test_autocast_gives_float32_weights_their_gradients(device):
+    class Mixed(nn.Sequential):
+        def forward(self, x):
+            with torch.autocast(device, torch.bfloat16):
+                return super().forward(x)
+
+    step = agreeing_step(Mixed(*layers(device)), torch.randn(8, 16, device=device), tolerance=2e-2)
+    assert {each.dtype for each in step.gradients} == {torch.float32}
+    assert {stage.dtype for stage in step.backward.stages.values() if stage.template == "matmul"} == {"bfloat16"}
+
+
+@pytest.mark.slow
+def test_batch_norm_updates_its_buffers_once_a_step(device):
+    model = nn.Sequential(nn.Conv2d(8, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU()).to(device)
+    twin, inputs = copy.deepcopy(model), torch.randn(2, 2, 8, 5, 5, device=device)
+    for call in (compiled(model), twin):
+        for x in inputs:
+            call(x).square().mean().backward()
+    assert_same((model.state_dict(), gradients_of(model)), (twin.state_dict(), gradients_of(twin)))
+
+
+@pytest.mark.slow
+def test_one_backward_serves_all_sizes(device, plans):
+    twin = copy.deepcopy(model := layers(device))
+    for call in (compiled(model, dynamic=True), twin):
+        for shape in ((3, 5), (2, 9), (4, 7)):
+            call(torch.linspace(-1, 1, 16 * shape[0] * shape[1], device=device).view(*shape, 16)).mean().backward()
+    assert_same(gradients_of(model), gradients_of(twin))
+    assert len(plans) == 2 and plans[1].tuned.graph.sizes and plans[1].stages
+
+
+def test_a_second_derivative_is_refused():
+    x = torch.randn(8, 16, requires_grad=True)
+    [gradient] = torch.autograd.grad(compiled(torch.sin)(x).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        gradient.sum().backward()
