@@ -151,16 +151,17 @@ def merged(old: Iterable[Entry], new: Iterable[Entry]) -> list[Entry]:
 
 
 def starts(table: Sequence[Entry], gpu: str, workload: Workload, space: Space) -> list[Config]:
-    """A stage's first trials: an entry for this very GPU and workload, the defaults, and then the nearest entries."""
+    """A stage's first trials: an entry for this very workload, the defaults, and then the nearest other entries."""
 
     def distance(entry: Entry) -> float:
         return workload.distance(entry.workload) + OTHER_GPU * (entry.gpu != gpu)
 
     defaults = space.defaults()
-    configs, found = list(defaults), 0
+    configs, found, has_exact = list(defaults), 0, False
     for entry in sorted((entry for entry in table if workload.is_akin(entry.workload)), key=distance):
-        config, is_exact = _mapped(entry.config, space, defaults), (entry.gpu, entry.workload) == (gpu, workload)
+        config, is_exact = _mapped(entry.config, space, defaults), entry.workload == workload and not has_exact
         if config and (is_exact or config not in configs):
+            has_exact |= is_exact
             configs = [config, *(other for other in configs if other != config)] if is_exact else [*configs, config]
             if (found := found + 1) == NEAREST:
                 break

@@ -36,6 +36,7 @@ def test_an_exact_entry_goes_before_the_default_and_the_nearest_others_after_it(
     ]
     first = starts(table, "H100", WORK, SPACE)
     assert first == [table[4].config, DEFAULT, table[3].config, table[1].config]
+    assert starts(table[:4], "H100", WORK, SPACE)[:2] == [table[1].config, DEFAULT]
     assert starts([], "H100", WORK, SPACE) == [DEFAULT]
 
     with open_study(tmp_path / "s.db", writing=True) as storage:
