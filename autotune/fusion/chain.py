@@ -55,12 +55,19 @@ class Chain:
         return [each.result for each in (self, *self.others)]
 
     def function(
-        self, stage: StageBuilder, coordinates: Coordinates, *, stored: bool = False, **others: Value
+        self,
+        stage: StageBuilder,
+        coordinates: Coordinates,
+        *,
+        stored: bool = False,
+        streams: bool = False,
+        **others: Value,
     ) -> Function:
         """The chain in C++. The function gets the source as `value`, and `others` by their names.
 
         Floats come and go as `float`, and are rounded wherever PyTorch holds them in half precision. That is spared
         for the result if it will only be `stored` in its own tensor. A prologue's caller does the loads at `FLAT`.
+        An epilogue's caller, if it `streams`, does those at the element's own place.
         """
         loop, writer = Loop(), stage.writer()
 
@@ -73,8 +80,9 @@ class Chain:
         }
         last = self._element(self._lowered(given), coordinates, loop)
         last = stored_as(last, self.result.dtype) if stored else last
-        scalars, flat = list(needed_for([last])), _flat(self.result)
-        loads = {each: each.place.tensor for each in scalars if not given and each.place and each.place.offset == flat}
+        scalars, own = list(needed_for([last])), self.place(coordinates) if streams else None
+        at = own.offset if own else None if given else _flat(self.result)
+        loads = {it: it.place.tensor for it in scalars if it.place and it.place.offset == at and not it.place.bounds}
         for scalar, tensor in loads.items():
             writer.call(scalar, writer.field(tensor))
         streamed = {writer.field(tensor): STORAGE_TYPES[tensor.dtype or ""] for tensor in loads.values()}

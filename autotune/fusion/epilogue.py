@@ -9,7 +9,7 @@ from autotune.fusion.epilogue_links import SPATIAL, Link, Triple
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import Knob, ceil_div
 from autotune.fusion.stage import StageBuilder
-from autotune.ir.graph import Value
+from autotune.ir.graph import Op, Value
 from autotune.ir.loops.index import SECTOR
 from autotune.ir.loops.statistics import Tracking
 from autotune.ir.pointwise import HALVES, float_literal
@@ -125,7 +125,8 @@ def described(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder)
         before, shape = shape, _shape(links[: number + 1], around, stage)
         if link.kind == "norm":
             fits_in_output = links[-1].value.result.shape == link.op.result.shape and links[-1].kind != "reduction"
-            norm = _norm(link, around, stage) | {"shape": shape, "fits_in_output": fits_in_output}
+            norm = norm_described(link.op, around, stage) | {"shape": shape, "fits_in_output": fits_in_output}
+            norm["chain"] = link.chain.function(stage, dict.fromkeys(link.axes, 1), unnormed=link.op.operands[0])
         else:
             (later_steps if norm else steps).extend(_steps(link, before, shape, stage))
     norm_launches = (3 if stage.flags.get("training", True) else 1) if norm else 0
@@ -173,19 +174,20 @@ def _steps(link: Link, before: Shape, after: Shape, stage: StageBuilder) -> list
     return steps
 
 
-def _norm(link: Link, around: Neighbourhood, stage: StageBuilder) -> dict[str, Any]:
-    """The parameters of a norm, whose tensors go to the stage."""
-    norm, given, channels = link.op, link.op.arguments, stage.graph.largest(link.op.result.shape[1])
+def norm_described(norm: Op, around: Neighbourhood, stage: StageBuilder, prefix: str = "") -> dict[str, Any]:
+    """The parameters of include/norm.cu.j2. The norm's tensors go to the stage, in fields that start with `prefix`."""
+    given, channels = norm.arguments, stage.graph.largest(norm.result.shape[1])
     tracking, counter = Tracking.of(given.get), around.counter_for(norm)
     for field_name, name in (("gamma", "weight"), ("beta", "bias")):
         if given[name] is not None:
-            stage.tensor(field_name, given[name])
+            stage.tensor(prefix + field_name, given[name])
     for name, buffer in zip(("running_mean", "running_var"), tracking.buffers, strict=False):
-        stage.tensor(name, buffer, updated=True)
-        stage.flags["training"] = int(tracking.measures)
+        stage.tensor(prefix + name, buffer, updated=True)
+        stage.flags[f"{prefix}training"] = int(tracking.measures)
     if counter:
-        stage.tensor("num_batches_tracked", counter, updated=True)
+        stage.tensor(f"{prefix}num_batches_tracked", counter, updated=True)
     return {
+        "prefix": prefix,
         "eps": float_literal(given["eps"]),
         "momentum": "1.0 / *args.num_batches_tracked" if tracking.momentum is None else repr(float(tracking.momentum)),
         "scales": given["weight"] is not None,
@@ -195,7 +197,6 @@ def _norm(link: Link, around: Neighbourhood, stage: StageBuilder) -> dict[str, A
         "over_batch": norm.name == "batch_norm",
         "group_size": channels // given.get("num_groups", channels),
         "needs_two_values": norm.name != "group_norm",
-        "chain": link.chain.function(stage, dict.fromkeys(link.axes, 1), unnormed=norm.operands[0]),
     }
 
 

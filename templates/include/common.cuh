@@ -14,6 +14,9 @@ Error launch_early(void (*kernel)(Parameters...), dim3 grid, dim3 block, int64_t
   return launch<CLUSTER, true>(kernel, grid, block, shared_bytes, stream, parameters...);
 }
 
+// For kernels that several templates share: they start early in those that include early.cuh.
+#define STARTS_EARLY false
+
 // Dividing an index is cheaper where the compiler knows that it is not negative.
 DEVICE uint32_t natural(int32_t index) { return index; }
 DEVICE uint64_t natural(int64_t index) { return index; }

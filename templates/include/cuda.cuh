@@ -32,6 +32,13 @@ __device__ __forceinline__ void cluster_sync() {
 #endif
 }
 
+// Before a block leaves, so that others can read its shared memory until then. It waits for no store.
+__device__ __forceinline__ void leave_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
 // The same place in the shared memory of another block of the cluster.
 template <class T>
 __device__ __forceinline__ const T* in_block(const T* shared, int block) {

@@ -231,6 +231,7 @@ template <class T> const T* in_block(const T* shared, int block) {
   return reinterpret_cast<const T*>(host::shared[block] + (reinterpret_cast<const char*>(shared) - shared_memory<char>()));
 }
 inline void cluster_sync() { host::wait(host::AT_CLUSTER_BARRIER); }
+inline void leave_cluster() { cluster_sync(); }
 // The block runs to its end, and then the launch returns the message.
 inline void fail(Error message) { host::failure = host::failure ? host::failure : message; }
 inline int afresh(int v) { return v; }

@@ -156,6 +156,11 @@ namespace host {
 // The 8 words along k of one row of a matrix in shared memory, by the fields of its descriptor.
 inline void read_row(uint32_t (&words)[8], uint64_t matrix, bool along_k, int row) {
   const auto field = [&](int bit) { return int(matrix >> bit & 0x3FFF) * 16; };
+  if (!(matrix >> 62)) {
+    const char* first = shared_memory<char>() + field(0) + row / 8 * field(32) + row % 8 * 16;
+    memcpy(words, first, 16), memcpy(words + 4, first + field(16), 16);
+    return;
+  }
   const int line_bytes = 128 / int(matrix >> 62);
   const auto at = [&](int line, int byte) {
     return swizzled(shared_memory<char>() + field(0) + line / 8 * field(32) + line % 8 * line_bytes + byte, line_bytes);

@@ -14,6 +14,7 @@ __global__ void __launch_bounds__(MERGE_THREADS) merge(const Arguments args, con
   const bool exists = result < shape.outer * shape.inner;
   const int64_t first = result / shape.inner * shape.parts * shape.inner + result % shape.inner;
   typename Job::Total total;
+  if (STARTS_EARLY) await_earlier_launches();
 #pragma unroll 8
   for (int64_t part = member; part < (exists ? shape.parts : 0); part += team) total.add(job.part(first + part * shape.inner));
 
@@ -34,5 +35,5 @@ Error run_merge(const Arguments& args, const Job& job, const Merging& shape, Str
   int team = 1;
   while (team < MERGE_THREADS && 4 * team < shape.parts && results * team < ENOUGH_THREADS) team *= 2;
   const dim3 grid(ceil_div(results, MERGE_THREADS / team));
-  return launch(merge<Job>, grid, MERGE_THREADS, MERGE_THREADS * sizeof(typename Job::Total), stream, args, job, shape, team);
+  return launch<1, STARTS_EARLY>(merge<Job>, grid, MERGE_THREADS, MERGE_THREADS * sizeof(typename Job::Total), stream, args, job, shape, team);
 }

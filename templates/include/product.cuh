@@ -3,7 +3,7 @@
 //
 // A, the large operand, is handed over as floats in registers and is encoded here. B is encoded on every call by
 // `pack_k_tiles`, into the very bytes that the tensor cores read from shared memory, so a plain copy loads it.
-constexpr int STEP_K = 16, PACKED_K = 2 * STEP_K;
+[[maybe_unused]] constexpr int STEP_K = 16, PACKED_K = 2 * STEP_K;
 
 #ifdef __CUDACC__
 // An infinity becomes the largest finite value.
@@ -86,6 +86,7 @@ __global__ void __launch_bounds__(PACK_THREADS) pack(const Source source, Packed
   const int first_k = blockIdx.x % depth_in_tiles * PACKED_K + step * STEP_K + 2 * h;
   constexpr int ROUNDS = ceil_div(4 * ROWS, PACK_THREADS);
   float values[ROUNDS][4][2];
+  if (STARTS_EARLY) await_earlier_launches();
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
     const int row = min((round * PACK_THREADS + int(threadIdx.x)) / 4, ROWS - 1);
@@ -111,7 +112,7 @@ __global__ void __launch_bounds__(PACK_THREADS) pack(const Source source, Packed
 template <class Code, int ROWS, class Source>
 Error pack_k_tiles(Source source, PackedTile<Code, ROWS>* k_tiles, int64_t tiles, int depth_in_tiles, Stream stream) {
   if (tiles * depth_in_tiles >> 31) return "cannot launch: an operand is too large";
-  return launch(pack<Code, ROWS, Source>, dim3(tiles * depth_in_tiles), PACK_THREADS, 0, stream, source, k_tiles, depth_in_tiles);
+  return launch<1, STARTS_EARLY>(pack<Code, ROWS, Source>, dim3(tiles * depth_in_tiles), PACK_THREADS, 0, stream, source, k_tiles, depth_in_tiles);
 }
 
 template <class Code, int M_TILES, int COLUMNS>

@@ -9,6 +9,13 @@ DEVICE uint64_t matrix_at(const void* start) {
   return SWIZZLE << 62 | EIGHT_LINES << 32 | ROWS_APART / 16 << 16 | (shared_address(start) / 16 % (1 << 14));
 }
 
+// Without a swizzle: rows of 16 bytes, one after another. Their next 16 bytes along k lie HALVES_APART bytes on.
+template <int HALVES_APART>
+DEVICE uint64_t unswizzled_matrix_at(const void* start) {
+  constexpr uint64_t EIGHT_ROWS = 8;
+  return EIGHT_ROWS << 32 | HALVES_APART / 16 << 16 | (shared_address(start) / 16 % (1 << 14));
+}
+
 #ifdef __CUDACC__
 // The macro of wgmma.cu.j2 defines it for one shape.
 template <Arithmetic, int COLUMNS, bool A_IN_SHARED>

@@ -1,6 +1,7 @@
 """Dense, grouped and transposed convolution in 1 to 3 dimensions, with its epilogue fused in.
 
-The variants are those of an implicit GEMM (knobs.py) and, for few input channels, those of a direct kernel (direct.py).
+The variants are those of an implicit GEMM (knobs.py), of a kernel for small images and 1x1 layers (flat.py) and, for
+few input channels, of a direct one (direct.py).
 """
 
 import math
@@ -11,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from autotune.fusion.chain import Chain, prologue_of
-from autotune.fusion.epilogue import BYTES_PER_MS, Needs, described
+from autotune.fusion.epilogue import Needs, described
 from autotune.fusion.epilogue_links import SPATIAL, Link, links_after
 from autotune.fusion.family import Family
 from autotune.fusion.joins import write_after
@@ -19,9 +20,12 @@ from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.space import Config, Space, Target
 from autotune.fusion.stage import Stage, StageBuilder
 from autotune.fusion.windows import Window, windows_of, zero_padding
-from autotune.ir.graph import Op
+from autotune.ir.graph import Op, Value
 from autotune.ir.pointwise import has_one_float_type
-from autotune.kernels.conv import direct
+from autotune.kernels.conv import direct, flat
+from autotune.kernels.conv.estimate import LAUNCH_MS, floor_ms, moving_ms
+from autotune.kernels.conv.flat_tiling import FlatLayer
+from autotune.kernels.conv.input_norm import InputNorm, image_stride
 from autotune.kernels.conv.knobs import Tilings, engines_of, gemm_variants, tilings_of
 from autotune.kernels.conv.layer import Axis, Layer
 
@@ -29,7 +33,8 @@ FUNCTION = re.compile(r"aten\.conv(_transpose)?([123])d\.(?:default|padding|inpu
 MOST_STRIDE_PHASES = 4096
 # Where the packed weights borrow the end of the output: the most terms a sum, and the least outputs a borrowed one.
 BORROWING_TERMS, BORROWING_RATIO = 512, 64
-LAUNCH_MS, ESTIMATE_MARGIN = 0.02, 1.1
+ESTIMATE_MARGIN = 1.1
+EARLY_MS = 0.15  # a longer layer keeps its loads through the read-only path, and so cannot start early
 
 
 def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | None:
@@ -43,6 +48,9 @@ def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | No
     layer = _layer_of(op, transposed, windows_of(op, rank, padding), around) if len(x.shape) == rank + 2 else None
     if layer is None:
         return None
+    may_normalise = has_gemm and not transposed and not padding and not direct.goes_first(layer, rank)
+    input_norm = InputNorm.before(op, around) if may_normalise else None
+    x = input_norm.op.operands[0] if input_norm else x
     views, width = prologue_of(x, around) if has_gemm else Chain([], x), x.shape[-1]
     place = views.place(dict.fromkeys(("image", "channel", *SPATIAL[-rank:]), 1)) if views.ops else None
     runs = (run for run in (4, 2) if isinstance(width, int) and width % run == 0)
@@ -51,8 +59,12 @@ def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | No
         return None
 
     offered = list(links_after(op, around))
+    flat_layer = _flat_layer(layer, x, offered, input_norm, around) if has_gemm else None
+    if flat_layer and flat.leaves_the_rest(flat_layer):
+        offered = [*flat.links_taken(offered)]
     links = _worth_fusing(offered, layer, around) if has_gemm else direct.links_taken(offered)
-    has_direct = direct.takes(layer) and not padding and direct.links_taken(links) == links
+    has_flat = flat_layer and flat.links_taken(offered) == links
+    has_direct = direct.takes(layer) and not padding and not input_norm and direct.links_taken(links) == links
     stage = StageBuilder("conv", around.graph)
     stage.tensor("x", place.tensor if place else x)
     stage.tensor("weight", weight)
@@ -71,9 +83,14 @@ def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | No
         "norm": epilogue.norm,
         "has_gemm": has_gemm,
         "direct": direct.described(layer, links, around, stage) if has_direct else None,
+        "flat": flat.described(flat_layer, links, stage) if flat_layer and has_flat else None,
+        "x_stride": image_stride(x, around),
+        "input_norm": input_norm and input_norm.described(around, stage),
     }
     linked = (each for link in links for each in (*around.inseparable(link.op), *link.chain.ops))
-    ops = around.in_order([*views.ops, *filter(None, [padding]), *linked])
+    ops = around.in_order(
+        [*views.ops, *filter(None, [padding]), *(input_norm.ops(around) if input_norm else ()), *linked]
+    )
     is_dense = epilogue.norm or epilogue.reduction or links[-1].chain.result.shape != op.result.shape
     if found_write := None if is_dense else write_after(epilogue.output, around):
         ops.append(found_write[0])
@@ -82,14 +99,17 @@ def match(op: Op, around: Neighbourhood, *, has_gemm: bool = True) -> Stage | No
     made = stage.finish(
         ops, parameters, outputs=[ops[-1].result if found_write else epilogue.output], layer=weight.shape
     )
-    return replace(made, launches=direct.launches(made) if _is_direct_first(made) else _gemm_launches(made))
+    return replace(made, launches=launches(made, {"VARIANT": _first_variant(made)}))
 
 
 def space(stage: Stage, target: Target) -> Space:
     layer, epilogue = stage.parameters["layer"], stage.parameters["epilogue"]
     gemms = gemm_variants(layer, epilogue, target, stage.dtype) if stage.parameters["has_gemm"] else ()
     directs = direct.variants(stage, target) if stage.parameters["direct"] else ()
-    return Space((*directs, *gemms) if _is_direct_first(stage) else (*gemms, *directs))
+    flats = flat.variants(stage, target) if stage.parameters["flat"] else ()
+    if _is_direct_first(stage):
+        return Space((*directs, *gemms, *flats))
+    return Space((*flats, *gemms, *directs) if _first_variant(stage) == flat.VARIANT else (*gemms, *directs, *flats))
 
 
 def has_config(stage: Stage, target: Target) -> bool:
@@ -101,20 +121,28 @@ def has_config(stage: Stage, target: Target) -> bool:
 def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     if config["VARIANT"] in direct.VARIANTS:
         return {**config, "kernel": "direct"}
+    if config["VARIANT"] == flat.VARIANT:
+        return {**config, **flat.variables(stage, config), "kernel": "flat"}
     tiling = _tilings(stage).of(config)
     assert tiling
     of_tiling = tiling.variables(int(config["MIN_BLOCKS"]), int(config["SHARED_KB"]) << 10)
-    return {**config, **of_tiling, "kernel": "gemm", "least_ratio": BORROWING_RATIO * _borrows(stage)}
+    own = {"least_ratio": BORROWING_RATIO * _borrows(stage), "starts_early": floor_ms(tiling.layer) < EARLY_MS}
+    return {**config, **of_tiling, **own, "kernel": "gemm"}
 
 
 def launches(stage: Stage, config: Config) -> int:
-    return direct.launches(stage) if config["VARIANT"] in direct.VARIANTS else _gemm_launches(stage)
+    if config["VARIANT"] in direct.VARIANTS:
+        return direct.launches(stage)
+    own = flat.launches(stage, config) if config["VARIANT"] == flat.VARIANT else _gemm_launches(stage)
+    return own + bool(stage.parameters["input_norm"])
 
 
 def launches_on(stage: Stage, config: Config, target: Target) -> bool:
     """Whether one block fits the target, with as many k-tiles of weights as were compiled in."""
     if config["VARIANT"] in direct.VARIANTS:
         return Space(direct.variants(stage, target)).allows({**config, "MIN_BLOCKS": 1})
+    if config["VARIANT"] == flat.VARIANT:
+        return Space(flat.variants(stage, target)).allows(config)
     tiling = _tilings(stage).of(config)
     assert tiling
     k_tiles = tiling.stages(int(config["MIN_BLOCKS"]), int(config["SHARED_KB"]) << 10)
@@ -139,6 +167,17 @@ def _layer_of(op: Op, transposed: bool, windows: Sequence[Window], around: Neigh
     return Layer(axes, around.graph.largest(images), groups, inputs, outputs) if has_few_phases else None
 
 
+def _flat_layer(
+    layer: Layer, x: Value, links: Sequence[Link], input_norm: InputNorm | None, around: Neighbourhood
+) -> FlatLayer | None:
+    """The layer as the flat kernel sees it, if that can compute it."""
+    if x.dtype != "float32" or len(x.shape) > 4 or not (stride := image_stride(x, around)):
+        return None
+    sizes, has_norm = tuple(map(around.graph.largest, (1, *x.shape[2:])[-2:])), len(flat.links_taken(links)) > 1
+    found = FlatLayer(layer, sizes, stride, has_norm, bool(input_norm))
+    return found if flat.takes(found) else None
+
+
 def _worth_fusing(links: Sequence[Link], layer: Layer, around: Neighbourhood) -> Sequence[Link]:
     """The most links whose needs some tiling meets.
 
@@ -157,7 +196,7 @@ def _worth_fusing(links: Sequence[Link], layer: Layer, around: Neighbourhood) ->
     for shorter in filter(is_possible, starts):
         if Needs.of(shorter) != Needs.of(chosen):
             size = math.prod(map(around.graph.largest, shorter[-1].chain.result.shape))
-            another_stage = LAUNCH_MS + 2 * 4 * size / BYTES_PER_MS
+            another_stage = LAUNCH_MS + moving_ms(2 * 4 * size)
             saving = tilings_of(layer, Needs.of(chosen)).least_ms() / ESTIMATE_MARGIN - another_stage
             if saving > 0 and tilings_of(layer, Needs.of(shorter)).least_ms() < saving:
                 chosen = shorter
@@ -166,6 +205,13 @@ def _worth_fusing(links: Sequence[Link], layer: Layer, around: Neighbourhood) ->
 
 def _tilings(stage: Stage) -> Tilings:
     return tilings_of(stage.parameters["layer"], stage.parameters["epilogue"].needs)
+
+
+def _first_variant(stage: Stage) -> str:
+    """A variant of the kernel that is likeliest to win on Hopper."""
+    if _is_direct_first(stage):
+        return direct.VARIANTS[0]
+    return flat.VARIANT if stage.parameters["flat"] and flat.goes_first(stage.parameters["flat"].layer) else "single"
 
 
 def _is_direct_first(stage: Stage) -> bool:

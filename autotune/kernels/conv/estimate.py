@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 from autotune.fusion.epilogue import BYTES_PER_MS
 from autotune.fusion.space import SMS, ceil_div
+from autotune.kernels.conv.layer import Layer
 from autotune.kernels.conv.tiling import ROW_BYTES, STEP_K, Tiling
 
 CLOCKS_PER_MS = 1.7e6
+LAUNCH_MS = 0.003
+L2_BYTES, L2_BYTES_PER_MS = 30e6, 5e9
 SHORT_RUN = 18  # floats: memory moves runs of this length at half its speed
 
 
@@ -71,6 +74,18 @@ def load_of(tiling: Tiling, blocks: int, stages: int) -> Load:
         patch_bytes=share * sum(map(bool, tiling.k_tiles)) * 4 * tiling.chunk * tiling.patch_words,
         outputs=math.prod(tiling.box) * tiling.oc_tile,
     )
+
+
+def floor_ms(layer: Layer) -> float:
+    """The time of the layer's products in TF32, or of its bytes."""
+    outputs = layer.images * layer.groups * layer.outputs * math.prod(axis.outputs for axis in layer.axes)
+    products = outputs * layer.inputs * sum(layer.taps) / len(layer.taps)
+    return max(products / (1024 * SMS * CLOCKS_PER_MS), (layer.input_bytes + 4 * outputs) / BYTES_PER_MS)
+
+
+def moving_ms(size: float) -> float:
+    """The time to move that many bytes, of tensors that the launches before and after have too."""
+    return size / (L2_BYTES_PER_MS if size < L2_BYTES else BYTES_PER_MS)
 
 
 def _slowdown(run: int) -> float:

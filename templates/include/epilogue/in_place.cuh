@@ -11,6 +11,7 @@ map_in_place(const Arguments args, const Function function, const int64_t planes
   const int plane = extent.volume();
   // Backwards, since what was stored last may still be in the L2.
   const int64_t item = planes * chunks_of(plane) - 1 - (int64_t(blockIdx.x) * (IN_PLACE_THREADS / 32) + threadIdx.x / 32);
+  if (STARTS_EARLY) await_earlier_launches();
   if (item < 0) return;
   const uint64_t which = uint64_t(item) / chunks_of(plane);
   Element* values = args.out + which * plane;
@@ -42,5 +43,5 @@ template <class Function>
 Error run_in_place(const Arguments& args, const Function& function, Stream stream) {
   const int64_t planes = images(args) * CHANNELS, warps = planes * chunks_of(normed_extent(args).volume());
   const dim3 grid(ceil_div(warps, IN_PLACE_THREADS / 32));
-  return launch(map_in_place<Function>, grid, IN_PLACE_THREADS, 0, stream, args, function, planes);
+  return launch<1, STARTS_EARLY>(map_in_place<Function>, grid, IN_PLACE_THREADS, 0, stream, args, function, planes);
 }

@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(THREADS) reload(const Arguments args, const El
   const int channel = planes % CHANNEL_TILES * Normed::C;
   const Int3 place{int(box / boxes.w / boxes.h), int(box / boxes.w % boxes.h), int(box % boxes.w)};
   const Normed view{shared_memory<float>(), {planes / CHANNEL_TILES, channel, min(Normed::C, CHANNELS - channel), place}, extent};
+  if (STARTS_EARLY) await_earlier_launches();
   if (Normed::VEC == 4 && extent.w % 4 == 0) copy_box<Normed::VEC>(view, tensor);
   else if (Normed::VEC >= 2 && extent.w % 2 == 0) copy_box<gcd(Normed::VEC, 2)>(view, tensor);
   else copy_box<1>(view, tensor);
@@ -38,5 +39,5 @@ __global__ void __launch_bounds__(THREADS) reload(const Arguments args, const El
 template <class Rest>
 Error run_reloaded(const Arguments& args, const Element* tensor, const Rest& rest, Stream stream) {
   const dim3 grid(images(args) * CHANNEL_TILES * Normed::boxes(normed_extent(args)).volume());
-  return launch(reload<Rest>, grid, THREADS, sizeof(float) * Normed::C * Normed::PITCH, stream, args, tensor, rest);
+  return launch<1, STARTS_EARLY>(reload<Rest>, grid, THREADS, sizeof(float) * Normed::C * Normed::PITCH, stream, args, tensor, rest);
 }

@@ -1,0 +1,152 @@
+"""What follows from a configuration of the flat kernel: its patch, what it takes of an SM, and its estimated time."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from autotune.fusion.epilogue import BYTES_PER_MS
+from autotune.fusion.space import REGISTERS_PER_SM, SMS, Target, ceil_div, round_up
+from autotune.kernels.conv.estimate import CLOCKS_PER_MS, LAUNCH_MS, moving_ms
+from autotune.kernels.conv.layer import Axis, Layer
+from autotune.kernels.conv.tiling import RESERVED_BYTES
+
+MOST_STEPS, MOST_STAGED = 54, 64  # of a chunk, which is unrolled; and a thread's registers for a patch
+
+
+@dataclass(frozen=True)
+class FlatLayer:
+    layer: Layer
+    sizes: tuple[int, ...]  # the input's height and width
+    image_stride: int
+    has_norm: bool
+    has_input_norm: bool
+
+    @cached_property
+    def pitches(self) -> tuple[int, ...]:
+        return tuple(map(_pitch, self.layer.axes[1:], self.sizes))
+
+    @cached_property
+    def taps(self) -> int:
+        return max(self.layer.taps)
+
+    @cached_property
+    def pixels(self) -> int:
+        return math.prod(axis.outputs for axis in self.layer.axes)
+
+    @cached_property
+    def positions(self) -> int:
+        return self.layer.images * math.prod(self.pitches)
+
+    @cached_property
+    def vec(self) -> int:
+        axes = zip(self.layer.axes[1:], self.sizes, strict=True)
+        is_pointwise = all(axis.kernel == axis.stride == 1 and axis.outputs == size for axis, size in axes)
+        return math.gcd(self.pixels, 4) if is_pointwise else 1
+
+    @cached_property
+    def lines(self) -> int:
+        return math.prod(map(_phases, self.layer.axes))
+
+    @cached_property
+    def halo(self) -> int:
+        return _reach(self.layer.axes[1]) * self.pitches[1] + _reach(self.layer.axes[2])
+
+    @cached_property
+    def output_bytes(self) -> int:
+        return 4 * self.layer.images * self.layer.groups * self.layer.outputs * self.pixels
+
+    @property
+    def norm_choices(self) -> tuple[str, ...]:
+        return ("store", "recompute") if self.has_norm else ("",)
+
+
+class FlatTiling:
+    def __init__(self, flat: FlatLayer, warpgroups: int, positions: int, chunk: int, split: int) -> None:
+        self.flat, self.layer = flat, flat.layer
+        self.warpgroups, self.positions, self.chunk, self.split = warpgroups, positions, chunk, split
+        self.rows, self.chunks = min(64 * warpgroups, self.layer.outputs), ceil_div(self.layer.inputs, max(1, chunk))
+        self.steps, self.slots = chunk // 8 * flat.taps, flat.lines * (positions + flat.halo)
+
+    @property
+    def is_valid(self) -> bool:
+        is_whole = self.positions % 32 == 0 and self.chunk % 8 == 0 and min(self.warpgroups, self.steps) >= 1
+        if not is_whole or not 32 <= self.positions <= 256 or not 1 <= self.split <= min(16, self.chunks):
+            return False
+        # The offsets within a patch have 32 bits.
+        images = (self.positions + self.flat.halo) // math.prod(self.flat.pitches) + 2
+        return images * self.flat.image_stride + self.chunk * math.prod(self.flat.sizes) < 1 << 31
+
+    @property
+    def is_worthwhile(self) -> bool:
+        if self.steps > MOST_STEPS or 64 * (self.warpgroups - 1) >= self.layer.outputs:
+            return False
+        is_filled = self.chunk < self.layer.inputs + 16 and self.positions < self.flat.positions + 32
+        is_split_needed = self.split == 1 or self.tiles * self.split <= 4 * SMS
+        return is_filled and is_split_needed and self.staged <= MOST_STAGED and self.is_valid
+
+    @property
+    def tiles(self) -> int:
+        channel_tiles = self.layer.groups * ceil_div(self.layer.outputs, self.rows)
+        return channel_tiles * max(1, ceil_div(self.flat.positions, self.positions))
+
+    @property
+    def staged(self) -> int:
+        """The values of a patch that a thread holds."""
+        return 8 * self.flat.vec * ceil_div(self.chunk // 8 * self.slots // self.flat.vec, 128 * self.warpgroups)
+
+    @property
+    def shared_bytes(self) -> int:
+        """As `Shared` of kernel.cu.j2 adds up."""
+        flat, turns = self.flat, ceil_div(self.chunks, self.split)
+        operands = 4 * min(2, turns) * (self.chunk * self.slots + self.rows * (self.chunk * flat.taps + 4))
+        operands += 16 * turns * self.chunk * flat.has_input_norm
+        sums = 4 * self.rows * (self.positions + (4 if flat.vec == 4 else 8 * flat.vec))
+        return max(operands, sums) + 16 * self.rows * flat.has_norm
+
+    @property
+    def blocks_an_sm(self) -> int:
+        # A single chunk's patch has left the registers before there are sums.
+        sums, staged = self.positions // 2 + 16, self.staged + self.staged // 8 // self.flat.vec
+        registers = round_up(22 + (sums + staged if self.chunks > self.split else max(sums + 8, staged)), 8)
+        by_registers = REGISTERS_PER_SM // (128 * self.warpgroups * registers) if registers <= 256 else 0
+        room = Target.shared_bytes + RESERVED_BYTES
+        return min(by_registers, room // (round_up(self.shared_bytes, 128) + RESERVED_BYTES))
+
+    def ms(self, blocks: int, norm: str, *, is_split: bool) -> float:
+        """The stage's time, but for the statistics of a norm before it."""
+        read, written = self.layer.input_bytes, self.flat.output_bytes
+        if norm == "recompute":
+            return self._run_ms(blocks, read, is_split) + LAUNCH_MS + self._run_ms(blocks, read + written, is_split)
+        return self._run_ms(blocks, read + written, is_split) + (LAUNCH_MS + moving_ms(2 * written) if norm else 0)
+
+    def _run_ms(self, blocks: int, moved: int, is_split: bool) -> float:
+        """One launch. A block's chain of waits, and what an SM's blocks ask of its units, overlap in part."""
+        turns, count = ceil_div(self.chunks, self.split), self.tiles * self.split
+        an_sm = ceil_div(count, SMS if self.split <= 2 else 120)
+        together = min(blocks, an_sm)
+        loaded = 4 * self.chunk * (self.rows * self.flat.taps + self.slots)
+        tensor = self.steps * self.warpgroups * max(self.positions / 2, 24 + self.positions / 4) * (1 + is_split)
+        fetch = loaded / 50 * max(1, min(count, SMS) / 80)
+        staging = self.staged * self.warpgroups * 4
+        sums = self.rows * self.positions
+        ending = sums / 16 * (1 + (self.split > 1)) + sums / self.split / 16 / self.flat.vec
+        chain = max(tensor, 45 * self.steps)
+        alone = 1200 + fetch + turns * (250 + staging + math.hypot(chain, 600 + fetch)) + ending
+        alone += 600 * (self.split > 1)
+        busy = turns * math.hypot(tensor + staging / 2, fetch) + ending / 2
+        clocks = math.hypot(alone, (together - 1) * busy * 1.3) * an_sm / together
+        return LAUNCH_MS / 2 + math.hypot(clocks / CLOCKS_PER_MS, moved / BYTES_PER_MS * (moved > 30e6))
+
+
+def _phases(axis: Axis) -> int:
+    return min(axis.stride, (axis.kernel - 1) * axis.dilation + 1)
+
+
+def _reach(axis: Axis) -> int:
+    return (axis.kernel - 1) * axis.dilation // axis.stride
+
+
+def _pitch(axis: Axis, size: int) -> int:
+    """The positions along an axis. The zeros at its start also serve as those at the end of the line before."""
+    needed, zeros = axis.outputs + _reach(axis), max(0, (axis.pad - _phases(axis)) // axis.stride + 1)
+    return min(needed, max(axis.outputs, needed - zeros, ceil_div(size + axis.pad, axis.stride)))
