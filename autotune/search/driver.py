@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from enum import StrEnum
 from queue import SimpleQueue
@@ -137,13 +137,19 @@ class Driver:
         self.store.set_winner(Selection(self._subject, self.run, self._clients, builds).winner())
 
     def _measure_all(self, deadline: float, further: float, on_trial: Callable[[Run], None], hangs: float) -> Stop:
-        with Dispatcher(self._clients.workers, self._built, self._measure) as dispatcher:
+        with (
+            Dispatcher(self._clients.workers, self._built, self._measure) as dispatcher,
+            ThreadPoolExecutor(1) as asker,
+        ):
             while True:
                 now = time.monotonic()
                 if stop := self._feed_or_stop(deadline - now, hangs, only_firsts=now >= further):
                     break
+                asking = asker.submit(self._build_ahead, only_firsts=now >= further)
                 left = (min(deadline, further) if now < further else deadline) - now
-                if measured := dispatcher.next_done(None if math.isinf(left) else left):
+                measured = dispatcher.next_done(None if math.isinf(left) else left)
+                asking.result()
+                if measured:
                     pending, build, verdict = measured
                     self._finish(pending, verdict)
                     hangs -= verdict.cause == Cause.TIMEOUT and build.library is not None
@@ -158,7 +164,8 @@ class Driver:
             return Stop.TRIALS
         if seconds_left <= 0 or hangs_left <= 0:
             return Stop.TIMEOUT if seconds_left <= 0 else Stop.HANGING
-        self._build_ahead(only_firsts=only_firsts)
+        if only_firsts or self._built.empty():  # else the device should not wait: the sampler runs while it measures
+            self._build_ahead(only_firsts=only_firsts)
         if only_firsts and all(self._finished[stage] for stage in self._asked):
             return Stop.TIMEOUT
         if self._asked == self._finished:
