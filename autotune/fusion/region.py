@@ -8,6 +8,7 @@ from functools import cached_property
 
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.ir.graph import Op, Value
+from autotune.ir.loops.columns import column_sums, is_of_columns, require_columns_last
 from autotune.ir.loops.index import SECTOR, Bound, Index, Place, flattened, unflattened
 from autotune.ir.loops.lazy import Indices, Lazy, Point, Rows
 from autotune.ir.loops.lowering import deep_recursion, lower
@@ -32,6 +33,7 @@ class Region:
     outputs: list[Value]
     stores: list[Store]
     rows: Rows | None
+    sums_columns: bool = False  # whether it may
 
     @cached_property
     def places(self) -> list[Place]:
@@ -47,7 +49,7 @@ class Region:
     @cached_property
     def lane(self) -> str:
         """The variable along which neighbouring threads should lie."""
-        if self.rows is None or times(*self.rows.across) == 1:
+        if self.rows is None or self.sums_columns or times(*self.rows.across) == 1:
             return STEP if self.rows else FLAT
         written = [place for place, _ in self.stores if place in self.places]
         wide = [place for place in (*self.places, *written) if ROW in place.variables]
@@ -62,12 +64,12 @@ class Region:
         return sum(place in self.scattered for place, _ in self.stores)
 
 
-def grow(seed: Op, around: Neighbourhood, *, with_statistics: bool) -> Region | None:
+def grow(seed: Op, around: Neighbourhood, *, with_statistics: bool, sums_columns: bool = False) -> Region | None:
     """The region around a seed. A neighbour joins if the loop can compute it, unless that scatters its accesses."""
     first = around.first_result(seed)
     if first is None or around.is_transparent(seed) or bool(first.rows) != with_statistics:
         return None
-    grower = _Grower(around, first.rows, times(*first.shape))
+    grower = _Grower(around, first.rows, times(*first.shape), sums_columns)
     with deep_recursion():
         # Most pointwise work comes in at one go, which spares a long chain its many attempts.
         region = grower.attempt([seed])
@@ -84,6 +86,7 @@ class _Grower:
     around: Neighbourhood
     rows: Rows | None
     count: Size  # of a loop without rows
+    sums_columns: bool = False
     effort: int = 0
 
     def leap(self, region: Region) -> Region:
@@ -119,7 +122,8 @@ class _Grower:
         return region if has_statistics and len(grown.scattered) > len(region.scattered) else grown
 
     def attempt(self, wanted: Sequence[Op]) -> Region | None:
-        loop = Loop(times(*self.rows.along) if self.rows else None)
+        height = times(*self.rows.across) if self.rows and self.sums_columns else None
+        loop = Loop(times(*self.rows.along) if self.rows else None, height)
         try:
             region = self._fit(self._closed(wanted), loop)
         except UnfusableError:
@@ -137,6 +141,10 @@ class _Grower:
                 yield from filter(None, [around.producer(value)])
                 if self.rows and value.name not in around.graph.state:  # another statistic of the same data
                     yield from filter(around.has_statistics, itertools.islice(around.readers(value), MAX_SIBLINGS))
+                if self.sums_columns and self.rows and times(*value.shape) == times(*self.rows.shape):
+                    for product in itertools.islice(around.readers(value), MAX_SIBLINGS):  # as a weight's gradient has
+                        if product.name == "mul":
+                            yield from filter(around.has_statistics, around.readers(product.result))
 
     def _nearest(self, region: Region) -> Iterator[Op]:
         """The operations that a loop could compute, by their distance from the region."""
@@ -177,14 +185,16 @@ class _Grower:
             if buffer is None or not around.has_one_user(buffer) or not self.rows:
                 raise UnfusableError
             stores.append(self._update(buffer, updates[buffer], loop, Index.variable(ROW, times(*self.rows.across))))
-        if self.rows and all(scalar.phase == 0 for _, scalar in stores):
+        if self.sums_columns:
+            require_columns_last(stores)
+        if self.rows and all(scalar.phase == 0 for _, scalar in stores) and not column_sums(stores):
             raise UnfusableError
         results = [scalar for _, scalar in stores]
         checks = [check for op in members for check in getattr(lowered[op.result.name], "checks", ())]
         # A bad index fails also where its result is sliced away, and does so before it reaches a buffer.
         if checks and (updates or not all(check.is_complete(set(needed_for(results))) for check in checks)):
             raise UnfusableError
-        return Region(members, ops, outputs, stores, self.rows)
+        return Region(members, ops, outputs, stores, self.rows, self.sums_columns)
 
     def _store(self, value: Value, lazy: Lazy, loop: Loop) -> Store:
         """An output's store: of the ways to spread it over the loop, the first that writes it in order."""
@@ -192,8 +202,11 @@ class _Grower:
         for indices in self._coverings(lazy.shape, loop):
             with contextlib.suppress(UnfusableError):
                 scalar = stored_as(lazy(Point(loop, indices)), value.dtype)
-                found.append((Place(value, flattened(indices, lazy.shape)), scalar))
-                if not self.rows or not Region(frozenset(), [], [], found[-1:], self.rows).scattered:
+                store = Place(value, flattened(indices, lazy.shape)), scalar
+                if self.sums_columns and is_of_columns(store) and not column_sums([store]):
+                    continue
+                found.append(store)
+                if not self.rows or not Region(frozenset(), [], [], [store], self.rows, self.sums_columns).scattered:
                     return found[-1]
         if not found:
             raise UnfusableError
@@ -206,6 +219,8 @@ class _Grower:
                 yield unflattened(Index.variable(FLAT, self.count), shape)
             return
         row = Index.variable(ROW, times(*self.rows.across))
+        if self.sums_columns and times(*shape) == loop.length:
+            yield unflattened(loop.step, shape)
         if times(*shape) == times(*self.rows.across):
             yield unflattened(row, shape)
         elif times(*shape) == times(*self.rows.shape):

@@ -147,6 +147,13 @@ _RULES: dict[str, _Rule] = {
     "hardshrink": "fabsf({self}) <= {lambd} ? 0.f : {self}",
     "softshrink": "fabsf({self}) <= {lambd} ? 0.f : {self} - copysignf({lambd}, {self})",
     "threshold": "{self} <= {threshold} ? {value} : {self}",
+    # The common derivatives. The others are taken apart by ir/gradients.py.
+    "threshold_backward": "{self} <= {threshold} ? 0.f : {grad_output}",
+    "gelu_backward": lambda a: f"{{grad_output}} * {'tanh_' * (a['approximate'] == 'tanh')}gelu_slope({{self}})",
+    "silu_backward": "{grad_output} * sigmoid({self}) * (1.f + {self} * (1.f - sigmoid({self})))",
+    "sigmoid_backward": "{grad_output} * (1.f - {output}) * {output}",
+    "tanh_backward": "{grad_output} * (1.f - {output} * {output})",
+    "native_dropout_backward": "{grad_output} * {mask} * {scale}",
 }
 _SAME_ON_INTEGERS = (
     "add sub rsub mul neg square where masked_fill full_like zeros_like ones_like clone to to_copy type_as"

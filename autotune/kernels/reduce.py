@@ -118,7 +118,7 @@ class _Work:
 
     @cached_property
     def sums_words(self) -> int:
-        return max(_words(reducer[0] for reducer in each.reducers) for each in self.parameters["streaming"])
+        return max(words_of(reducer[0] for reducer in each.reducers) for each in self.parameters["streaming"])
 
     @cached_property
     def streams(self) -> dict[int, list[str]]:
@@ -144,7 +144,7 @@ class _Work:
 
     def registers(self, knobs: Mapping[str, Any]) -> int:
         across, packs, _ = self.layout(knobs)
-        kept, loaded = (_words(each, knobs["VEC"]) for each in (self.kept_types.values(), self.streams[knobs["KEEP"]]))
+        kept, loaded = (words_of(each, knobs["VEC"]) for each in (self.kept_types.values(), self.streams[knobs["KEEP"]]))
         unpacked = knobs["VEC"] * (self.per_word - 1)
         held = kept * packs * knobs["KEEP"] + loaded * knobs["UNROLL"] + unpacked
         return int(held + across * (2 * self.sums_words + 2) + 20)
@@ -164,7 +164,7 @@ class _Work:
         half_is_idle = team > 1 and self.layout({**knobs, "TEAM": team // 2})[1] == 1
         if half_is_idle or knobs["UNROLL"] >= 2 * packs or (cluster * split > 1 and packs < 4):
             return False
-        usual_unroll = min(self.in_flight(knobs["VEC"]), _power_under(packs))
+        usual_unroll = min(self.in_flight(knobs["VEC"]), power_under(packs))
         if knobs["KEEP"] and not self.streams[1] and knobs["UNROLL"] != usual_unroll:
             return False  # all its loads are in flight whatever UNROLL is
         most = min(255, REGISTERS_PER_SM // threads)
@@ -205,14 +205,14 @@ class _Work:
         return [*streamed, *[{"VEC": 4, "UNROLL": 4}] * (default["VEC"] == 2 and not self.along_rows)]
 
     def _unrolled(self, knobs: dict[str, int]) -> dict[str, int]:
-        unroll = self.in_flight(knobs["VEC"]) // (2 if _words(self.streams[knobs["KEEP"]], self.per_word) > 2 else 1)
-        return knobs | {"UNROLL": min(unroll, _power_under(self.layout(knobs)[1]))}
+        unroll = self.in_flight(knobs["VEC"]) // (2 if words_of(self.streams[knobs["KEEP"]], self.per_word) > 2 else 1)
+        return knobs | {"UNROLL": min(unroll, power_under(self.layout(knobs)[1]))}
 
     def _kept(self, vec: int) -> dict[str, int] | None:
         if not self.kept_types:
             return None
         if self.along_rows:
-            fewest = _power_under(min(self.length // vec, max(8, THREADS_TO_FILL_A_GPU // self.rows), 256))
+            fewest = power_under(min(self.length // vec, max(8, THREADS_TO_FILL_A_GPU // self.rows), 256))
             if self.per_word > 1 and self.length // vec % fewest == fewest // 2 > 0:  # no lane should idle
                 fewest //= 2
             shapes = [(32, max(team, 128), team, 1) for team in KNOBS["TEAM"] if fewest <= team <= 512]
@@ -223,7 +223,7 @@ class _Work:
             shapes += [(64, 512, 64, 1)]
         for words, threads, team, cluster in shapes:
             knobs = {"THREADS": threads, "TEAM": team, "CLUSTER": cluster, "SPLIT": 1, "KEEP": 1, "VEC": vec}
-            fits = _words(self.kept_types.values(), vec) * self.layout(knobs)[1] <= words
+            fits = words_of(self.kept_types.values(), vec) * self.layout(knobs)[1] <= words
             if fits and self.allows(self._unrolled(knobs)):
                 return knobs
         return None
@@ -238,19 +238,19 @@ class _Work:
             widest = 32 if self.parameters["rows_share_an_operand"] and self.rows >= 8 else 256
             team = min(widest, max(packs // 4, min(packs, 8)))
         else:
-            team = min(packs // 4, wanted, 256 // min(32, _power_under(2 * threads - 1)))
-        knobs["TEAM"] = _power_under(team)
+            team = min(packs // 4, wanted, 256 // min(32, power_under(2 * threads - 1)))
+        knobs["TEAM"] = power_under(team)
         spare = min(packs * vec // (64 * self.per_word), wanted) // knobs["TEAM"]
         if self.rows * self.length < THREADS_TO_FILL_A_GPU:  # a second launch would cost more than it gains
             return knobs
         return knobs | {"SPLIT": at_most(spare, KNOBS["SPLIT"])}
 
 
-def _power_under(size: int) -> int:
+def power_under(size: int) -> int:
     return 1 << max(1, size).bit_length() - 1
 
 
-def _words(types: Iterable[str], vec: int = 1) -> int:
+def words_of(types: Iterable[str], vec: int = 1) -> int:
     """The registers that hold a pack of each type."""
     return sum(ceil_div(vec, 2) if name in HALF_TYPES else WORDS.get(name, 1) * vec for name in types)
 

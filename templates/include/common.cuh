@@ -200,11 +200,19 @@ DEVICE float divide_by_shared(float v, float divisor) {
 }
 
 // The normal distribution's tail is 2 to the power of a polynomial, to within 2e-8: half the instructions of erff.
-DEVICE float polynomial_gelu(float v) {
+DEVICE float normal_distribution(float v) {
   const float a = fabsf(v);
   const float high = (((-2.33492619e-6f * a + 3.37375604e-5f) * a - 1.61292686e-4f) * a - 1.91706131e-4f) * a + 7.12686824e-3f;
   const float beyond = exp2_approx((((high * a - 0.0525336154f) * a - 0.459198266f) * a - 1.151106f) * a - 1.f);
-  return v * (v > 0.f ? 1.f - beyond : beyond);
+  return v > 0.f ? 1.f - beyond : beyond;
+}
+DEVICE float polynomial_gelu(float v) { return v * normal_distribution(v); }
+DEVICE float gelu_slope(float v) { return normal_distribution(v) + v * 0.39894228f * exp2_approx(-0.72134752f * v * v); }
+
+// Of the approximation by tanh, where (1 + tanh(u)) / 2 is sigmoid(2 u).
+DEVICE float tanh_gelu_slope(float v) {
+  const float share = sigmoid(v * (1.59576912f + 0.0713548163f * v * v));
+  return share + v * share * (1.f - share) * (1.59576912f + 0.214064449f * v * v);
 }
 
 // log(1 + exp(v)) is max(v, 0) + log(1 + e) with e = exp(-|v|), and up to 1 a polynomial gives log(1 + e) / e.

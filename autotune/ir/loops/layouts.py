@@ -82,11 +82,13 @@ def _select(call: Call) -> Lazy:
     return sliced(call.self, call.dim, start, 1).reshaped(call.result_shape)
 
 
-@rule("slice_scatter select_scatter")
+@rule("slice_scatter select_scatter slice_backward select_backward")
 def _scatter(call: Call) -> Lazy:
-    x, dim, step = call.self, call.dim % len(call.self.shape), _size(call.get("step", 1))
-    start, part = _from_front(call.get("index", call.get("start")) or 0, x.shape[dim]), cast(call.src, x.dtype)
-    if call.name == "select_scatter":
+    x = call.get("self") or _full(call.result_shape, 0, call.result_dtype)
+    dim, step = call.dim % len(x.shape), _size(call.get("step", 1))
+    start = _from_front(call.get("index", call.get("start")) or 0, x.shape[dim])
+    part = cast(call.get("src") or call.grad_output, x.dtype)
+    if call.name.startswith("select"):
         part = part.reshaped([*part.shape[:dim], 1, *part.shape[dim:]])
     if not isinstance(step, int):
         raise UnfusableError

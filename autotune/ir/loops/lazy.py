@@ -11,11 +11,13 @@ from autotune.ir.loops.index import Bound, Index, Place, flattened, meets_all, u
 from autotune.ir.loops.scalars import (
     CHECKED,
     CHOICE,
+    COLUMN_SUM,
     DIFFERENCE,
     EXPONENTIAL,
     LARGEST,
     MEAN,
     QUOTIENT,
+    ROW,
     SQUARE,
     STEP,
     TOTAL,
@@ -132,6 +134,11 @@ class Lazy:
             if all(map(Index.lies_within, point.indices, rows.across)):  # then no bound along the row guards its loads
                 point = replace(point, bounds=tuple(each for each in point.bounds if each.variables != {STEP}))
             loop, which = point.loop, point.indices + point.bounds
+            if loop.height == times(*rows.along) and {name for i in which for name in i.variables} == {STEP}:
+                if (reducer, result) != ("Sum<float>", TOTAL) or point.bounds:
+                    raise UnfusableError
+                down = Index.variable(ROW, times(*rows.along))
+                return loop.scalar(COLUMN_SUM, dtype, self(point.at(rows.indices(point.indices, down))))
             if loop.step is None or loop.length != times(*rows.along) or any(STEP in i.variables for i in which):
                 raise UnfusableError
             return loop.statistic(reducer, result, dtype, self(point.at(rows.indices(point.indices, loop.step))))

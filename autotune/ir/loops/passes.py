@@ -45,6 +45,7 @@ class Pass:
     reducers: tuple[tuple[str, str, str], ...] = ()  # type, name and term
     recalls: tuple[tuple[str, str], ...] = ()  # type and name of what an earlier pass kept in registers
     keeps: tuple[str, ...] = ()
+    columns: tuple[tuple[str, str], ...] = ()  # name and term of what it sums over all rows
 
     @property
     def has_halves(self) -> bool:
@@ -90,11 +91,12 @@ class Writer:
     def lines(self, scalars: Iterable[Scalar]) -> list[str]:
         return [self._statement(f"const {_type(each)} {self.name(each)}", each) for each in scalars if each.operands]
 
-    def elementwise(self, stores: Sequence[Store]) -> Pass:
-        return self._pass(list(needed_for(scalar for _, scalar in stores)), stores, [])
+    def elementwise(self, stores: Sequence[Store], known: Sequence[Scalar] = ()) -> Pass:
+        needed = needed_for((scalar for _, scalar in stores), known)
+        return self._pass([scalar for scalar in needed if scalar not in known], stores, [])
 
-    def settlements(self, stores: Sequence[Store]) -> list[Settlement]:
-        scalars = list(needed_for(scalar for _, scalar in stores))
+    def settlements(self, stores: Sequence[Store], columns: Sequence[Scalar] = ()) -> list[Settlement]:
+        scalars = list(needed_for([*(scalar for _, scalar in stores), *(each.sources[0] for each in columns)]))
         found = []
         for phase in range(1 + max(scalar.phase for scalar in scalars)):
             lines = []
@@ -106,22 +108,23 @@ class Writer:
             found.append(Settlement(tuple(lines), tuple(self._access(*store, packed=False) for store in due)))
         return found
 
-    def passes(self, stores: Sequence[Store], *, keeping: bool) -> list[Pass]:
+    def passes(self, stores: Sequence[Store], columns: Sequence[Scalar] = (), *, keeping: bool) -> list[Pass]:
         """The passes along a row, once `settlements` has run. While `keeping`, nothing is loaded or computed twice."""
-        scalars = list(needed_for(scalar for _, scalar in stores))
+        scalars = list(needed_for([*(scalar for _, scalar in stores), *(each.sources[0] for each in columns)]))
         of_row = {scalar for scalar in scalars if not scalar.varies}
         found, computed, recalled = [], list[set[Scalar]](), set[Scalar]()
         for phase in range(1 + max(scalar.phase for scalar in scalars)):
             reducers = [scalar for scalar in scalars if scalar.dtype is None and scalar.phase == phase]
             due = [(place, scalar) for place, scalar in stores if scalar.phase == phase and _along_row(place)]
             earlier = set[Scalar]().union(*computed) if keeping else set()
-            results = [*(reducer.sources[0] for reducer in reducers), *(scalar for _, scalar in due)]
+            summed = [column for column in columns if column.phase == phase]
+            results = [*(each.sources[0] for each in (*reducers, *summed)), *(scalar for _, scalar in due)]
             needed = [scalar for scalar in needed_for(results, of_row | earlier) if scalar.varies]
             if results:
                 recalls = tuple((_kept_type(scalar), self.name(scalar)) for scalar in needed if scalar in earlier)
-                found.append(
-                    replace(self._pass([s for s in needed if s not in earlier], due, reducers), recalls=recalls)
-                )
+                made = self._pass([scalar for scalar in needed if scalar not in earlier], due, reducers)
+                terms = tuple((self.name(column), self.name(column.sources[0])) for column in summed)
+                found.append(replace(made, recalls=recalls, columns=terms))
                 recalled |= earlier.intersection(needed)
                 computed.append(set(needed) - earlier)
         kept = [tuple(sorted(map(self.name, each & recalled))) for each in computed]

@@ -16,6 +16,7 @@ DIFFERENCE, QUOTIENT, SQUARE, EXPONENTIAL = "{0} - {1}", "{0} / {1}", "{0} * {0}
 MEAN, TOTAL, LARGEST = "{0}.mean({1})", "{0}.total()", "{0}.largest()"
 DEVIATIONS, FINITE_MEAN = "{0}.squared_deviations()", "fabsf({0}) < INFINITY ? {0} : NAN"
 CHOICE = "{0} ? {1} : {2}"
+COLUMN_SUM = "column_sum({0})"  # of a term over all rows. It is known only after the loop.
 CHECKED = "checked({0}"  # how the code of a check begins
 ROUNDINGS = {f"round_to<{STORAGE_TYPES[half]}>({{0}})": half for half in sorted(HALVES)}
 # By a term's function of `value - centre`, and that centre: the reducer that gives both, and the term's sum from it.
@@ -54,9 +55,13 @@ class Scalar:
 
 
 class Loop:
-    """The scalars of one loop. `step` is the index along a row, if the loop has rows."""
+    """The scalars of one loop. `step` is the index along a row, if the loop has rows.
 
-    def __init__(self, length: Size | None = None) -> None:
+    A loop that is given its `height`, the number of its rows, can also sum columns.
+    """
+
+    def __init__(self, length: Size | None = None, height: Size | None = None) -> None:
+        self.height = height
         self.length, self.step = length, None if length is None else Index.variable(STEP, length)
         self.note = ""
         self._made: dict[tuple[Any, ...], Scalar] = {}

@@ -138,17 +138,20 @@ def _log_softmax(call: Call) -> Lazy:
     return log_softmax(_as_result(call), call.dim)
 
 
-@rule("layer_norm")
-def _layer_norm(call: Call) -> Lazy:
-    x = _standardised(call.input, range(-len(call.normalized_shape), 0), call.eps)
-    return _affine(x, call.weight, call.bias)
+@rule("layer_norm native_layer_norm")
+def _layer_norm(call: Call) -> Lazy | list[Lazy]:
+    """The native norms also give the statistics that their backward takes."""
+    x, dims = call.input, range(-len(call.normalized_shape), 0)
+    result = _affine(_standardised(x, dims, call.eps), call.weight, call.bias)
+    return [result, *_moments(x, dims, call.eps)] if call.name.startswith("native") else result
 
 
-@rule("rms_norm")
-def _rms_norm(call: Call) -> Lazy:
+@rule("rms_norm fused_rms_norm")
+def _rms_norm(call: Call) -> Lazy | list[Lazy]:
     mean_square = call.input.square().mean(range(-len(call.normalized_shape), 0))
     scale = _reciprocal_deviation(mean_square, FLOAT32_EPSILON if call.eps is None else call.eps)
-    return _affine(call.input * scale, call.weight, None)
+    result = _affine(call.input * scale, call.weight, None)
+    return [result, scale] if call.name.startswith("fused") else result
 
 
 @rule("group_norm")
@@ -240,10 +243,15 @@ def _reciprocal_deviation(variance: Lazy, eps: float) -> Lazy:
     return apply("rsqrtf({0})", variance + eps)
 
 
+def _moments(x: Lazy, dims: Any, eps: float) -> tuple[Lazy, Lazy]:
+    """The mean, and the reciprocal of the deviation."""
+    mean = x.mean(dims)
+    return mean, _reciprocal_deviation((x - mean).square().mean(dims), eps)
+
+
 def _standardised(x: Lazy, dims: Any, eps: float, stored: str = "{0}") -> Lazy:
     """`x` with a mean of 0 and a variance of 1. `stored` is what becomes of those two before their use."""
-    mean = x.mean(dims)
-    scale = _reciprocal_deviation((x - mean).square().mean(dims), eps)
+    mean, scale = _moments(x, dims, eps)
     return (x - apply(stored, mean)) * apply(stored, scale)
 
 

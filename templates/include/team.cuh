@@ -1,8 +1,8 @@
 // MEMBERS threads, STRIDE apart in their block, that share a row. With a stride of 1 the teams
 // follow each other; otherwise they interleave.
-template <int MEMBERS, int STRIDE>
+template <int MEMBERS, int STRIDE, int BLOCK = THREADS>
 struct Team {
-  static constexpr int COUNT = THREADS / MEMBERS;
+  static constexpr int COUNT = BLOCK / MEMBERS;
   static constexpr int IN_WARP = STRIDE >= 32 ? 1 : MEMBERS < 32 / STRIDE ? MEMBERS : 32 / STRIDE;
   static constexpr int WARPS = MEMBERS / IN_WARP;
 
@@ -10,10 +10,10 @@ struct Team {
   static DEVICE int member() { return threadIdx.x / STRIDE % MEMBERS; }
   static constexpr int shared_bytes(int each, int blocks) { return WARPS > 1 || blocks > 1 ? (WARPS + 1) * COUNT * each : 0; }
 
-  // Every member, in each of a cluster's BLOCKS, ends with the same bits.
+  // Every member, in each of a cluster's BLOCKS, ends with the same bits. It uses shared memory from byte `place` on.
   template <int BLOCKS, class T>
-  static DEVICE T merged(T mine) {
-    T *of_warps = shared_memory<T>() + index(), *of_block = of_warps + WARPS * COUNT;
+  static DEVICE T merged(T mine, int place = 0) {
+    T *of_warps = reinterpret_cast<T*>(shared_memory<char>() + place) + index(), *of_block = of_warps + WARPS * COUNT;
     mine = within_warp(mine);
     if constexpr (WARPS > 1) {
       if (member() % IN_WARP == 0) of_warps[member() / IN_WARP * COUNT] = mine;
