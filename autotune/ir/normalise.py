@@ -12,6 +12,7 @@ from autotune.ir.contractions import split_contractions
 from autotune.ir.convolution_gradients import split_convolution_gradients
 from autotune.ir.epilogues import gather_epilogues
 from autotune.ir.fakes import aten
+from autotune.ir.gradients import sum_columns_early, take_derivatives_apart
 from autotune.ir.graph import AsTraced, Graph, attribute_path
 from autotune.ir.memory_order import into_memory_order
 from autotune.ir.nodes import are_alike, arguments_of, can_draw, is_view, name_of, owners_in, shape_of, written_in
@@ -175,6 +176,7 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     write_out_encoder_layers,
     write_in_place,
     split_losses,
+    take_derivatives_apart,
     functionalise,
     drop_copies_into_scatters,
     drop_idle_contiguous,
@@ -187,6 +189,7 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     *_OF_LAYOUTS,
     drop_unused,
     *_OF_SHARING,
+    sum_columns_early,
     mark_hidden_writes,
     mark_strided,
 )

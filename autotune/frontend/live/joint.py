@@ -8,9 +8,11 @@ from torch import fx
 from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from autotune.ir.cross_entropy import CROSS_ENTROPY
+
 # What AOTAutograd traces in place of an operator, wherever a backward is needed. Autograd has already chosen its
 # formula by then. The partitioner sees the parts, and so may recompute them in place of saving them.
-DECOMPOSITIONS: dict[torch._ops.OpOverload, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[torch._ops.OpOverload, Callable[..., Any]] = {**CROSS_ENTROPY}
 
 # They run before the cut, and so decide what is saved. Each node needs a fake `meta["val"]`, and takes the
 # `meta["partitioner_tag"]` of the one that it replaces. Each half then goes through ir/normalise.py.
