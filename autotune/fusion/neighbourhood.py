@@ -147,12 +147,14 @@ class Neighbourhood:
 
     def inseparable(self, op: Op) -> list[Op]:
         """The operation with those that pick out its results, count its batches, or put it in memory order."""
-        if pair := self._with_its_memory_order(op):
+        if (pair := self._with_its_memory_order(op)) and pair[0].name != "getitem":
             return pair
+        op = pair[0] if pair else op
         source = self.producer(op.operands[0]) if op.name == "getitem" else op
         if source is None or source.result.dtype or source.is_view:
             return [op, *self.counting_for(op)]
-        return [source, *filter(None, self._users[source.result.name])]
+        picks = filter(None, self._users[source.result.name])
+        return [source, *(each for pick in picks for each in self._with_its_memory_order(pick) or [pick])]
 
     def counting_for(self, norm: Op) -> list[Op]:
         """A BatchNorm's `num_batches_tracked += 1`, if it has one and nothing else uses the count."""
@@ -217,8 +219,10 @@ class Neighbourhood:
             return []
         maker = self.producer(op.operands[0]) if self._shows_memory_order(op) else op
         view = maker and self.sole_user(maker)
-        is_pair = maker and view and self._shows_memory_order(view) and isinstance(self.lowered(maker), Lazy)
-        return [maker, view] if maker and view and is_pair else []
+        if not (maker and view and self._shows_memory_order(view)):
+            return []
+        is_computed = self._can_compute(maker) if maker.name == "getitem" else isinstance(self.lowered(maker), Lazy)
+        return [maker, view] if is_computed else []
 
     def is_free_beside(self, op: Op, other: Op) -> bool:
         return op not in self.claimed and self._epoch[op] == self._epoch[other]

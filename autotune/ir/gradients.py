@@ -7,8 +7,9 @@ import torch
 from torch import fx
 
 from autotune.ir.fakes import aten
-from autotune.ir.nodes import is_view, name_of, owners_in, written_in
+from autotune.ir.nodes import are_alike, is_view, name_of, owners_in, written_in
 from autotune.ir.recorder import rewrite
+from autotune.ir.strides import is_contiguous
 
 # PyTorch's decompositions of these are pointwise, and compute in float32 as its kernels do.
 _DERIVATIVES = {
@@ -27,6 +28,27 @@ def take_derivatives_apart(graph: fx.Graph) -> None:
 
 def _called(function: Any, given: dict[str, Any]) -> Any:
     return function(*given.values())
+
+
+def drop_idle_restriding(graph: fx.Graph) -> None:
+    """A global pool restrides its channels_last result along sizes of 1. Its backward then scatters into zeros."""
+    node: Any
+    for node in graph.find_nodes(op="call_function", target=aten.as_strided_scatter.default):
+        zeros, gradient, *layout = node.args
+        if name_of(zeros) != "new_zeros" or not _is_of_gradient(node) or not all(_is_reshape(it, gradient) for it in node.users):
+            continue
+        strides = [each.meta["val"] if isinstance(each, fx.Node) else each for each in layout[1]]
+        is_dense = is_contiguous(gradient.meta["val"].new_empty_strided(gradient.meta["val"].shape, strides))
+        if is_dense and not any(layout[2:]) and is_contiguous(gradient.meta["val"]):
+            for user in list(node.users):
+                user.replace_all_uses_with(gradient)
+                graph.erase_node(user)
+            graph.erase_node(node)
+
+
+def _is_reshape(node: fx.Node, like: fx.Node) -> bool:
+    is_strided = node.target is aten.as_strided.default and not any(node.args[3:])
+    return is_strided and are_alike(node, like) and is_contiguous(node.meta["val"])
 
 
 def sum_columns_early(graph: fx.Graph) -> None:

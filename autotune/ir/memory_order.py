@@ -211,7 +211,8 @@ def _convolution(build: _Builder, node: Any, order: Order) -> fx.Node | None:
 
 def _stores_in_memory_order(node: fx.Node) -> bool:
     """Whether its kernel can make the contiguous view itself, if a permutation is the node's only reader."""
-    is_loop = name_of(node) in RULES and not _is_padding_of_convolution(node)
+    maker: Any = node.args[0] if node.target is operator.getitem else node
+    is_loop = name_of(maker) in RULES and not _is_padding_of_convolution(node)
     return is_loop or node.target is aten.scaled_dot_product_attention.default
 
 

@@ -12,8 +12,9 @@ from autotune.ir.contractions import split_contractions
 from autotune.ir.convolution_gradients import split_convolution_gradients
 from autotune.ir.epilogues import gather_epilogues
 from autotune.ir.fakes import aten
-from autotune.ir.gradients import sum_columns_early, take_derivatives_apart
+from autotune.ir.gradients import drop_idle_restriding, sum_columns_early, take_derivatives_apart
 from autotune.ir.graph import AsTraced, Graph, attribute_path
+from autotune.ir.group_norm_gradients import split_group_norm_backward
 from autotune.ir.memory_order import into_memory_order
 from autotune.ir.nodes import are_alike, arguments_of, can_draw, is_view, name_of, owners_in, shape_of, written_in
 from autotune.ir.reader import Reader
@@ -177,6 +178,8 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     write_in_place,
     split_losses,
     take_derivatives_apart,
+    split_group_norm_backward,
+    drop_idle_restriding,
     functionalise,
     drop_copies_into_scatters,
     drop_idle_contiguous,

@@ -119,13 +119,19 @@ def _batch_norm(node: Any, x: Any, weight: Any, bias: Any, momentum: float, eps:
         copies = [[*_as_stored(results[at]).users] if at in results else [] for at in (3, 4)]
         for buffer, users in zip(buffers, copies, strict=True):
             is_copied = len(users) == 1 and users[0].target is aten.copy_.default and users[0].args[0] is buffer
-            if not is_copied or buffer.users.keys() != {node, *users} or results.keys() != {0, 3, 4}:  # type: ignore[union-attr]
+            if not is_copied or buffer.users.keys() != {node, *users} or results.keys() - {1, 2} != {0, 3, 4}:  # type: ignore[union-attr]
                 return
         for at, [copy] in enumerate(copies, 3):
             node.graph.erase_node(copy)
             if (cast := _as_stored(results[at])) is not results[at]:
                 node.graph.erase_node(cast)
     training = given.get("training", False)
+    if training and results.keys() & {1, 2}:  # for a backward
+        for pick in [user for user in node.users if user.args[1] > 2]:
+            node.graph.erase_node(pick)
+        node.meta["val"] = node.meta["val"][:3]
+        _become(node, aten.native_batch_norm.default, x, weight, bias, *buffers, training, momentum, eps)
+        return
     _first_result_becomes(node, aten.batch_norm.default, x, weight, bias, *buffers, training, momentum, eps, True)
 
 

@@ -168,6 +168,18 @@ def rewrite(node: fx.Node, function: Callable[[dict[str, Any]], Any]) -> fx.Node
     return last
 
 
+def rewrite_results(node: Any, function: Callable[[dict[str, Any]], Sequence[Any]], **more: fx.Node) -> None:
+    """As `rewrite`, for a node with several results. The function also gets `more` among the arguments."""
+    recorder = Recorder(node.graph, Fakes(node.args[0].meta["val"].fake_mode))
+    recorder.origin = origin_of(node)
+    with node.graph.inserting_before(node), recorder.recording():
+        results = recorder.nodes(function(dict(recorder.tensors(arguments_of(node) | more))))
+    for pick in list(node.users):
+        pick.replace_all_uses_with(results[pick.args[1]])
+        node.graph.erase_node(pick)
+    node.graph.erase_node(node)
+
+
 def insert(source: fx.Node, function: Callable[[Any], Any]) -> fx.Node:
     """Adds what the function does with the node's result right after it, and returns the last of that."""
     recorder, place = Recorder(source.graph, Fakes(source.meta["val"].fake_mode)), source.next

@@ -8,10 +8,11 @@ from typing import Any
 
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
-from autotune.fusion.region import grow
+from autotune.fusion.region import Region, grow
 from autotune.fusion.space import REGISTERS_PER_SM, Config, Knob, Space, Target, Variant, at_most, ceil_div, round_up
 from autotune.fusion.stage import Stage, StageBuilder
 from autotune.ir.graph import Op
+from autotune.ir.loops.index import Index
 from autotune.ir.loops.passes import Access, Pass
 from autotune.ir.loops.scalars import ROW, STEP
 from autotune.ir.pointwise import HALF_TYPES, HALVES
@@ -29,6 +30,7 @@ KNOBS = {
 THREADS_TO_FILL_A_GPU = 1 << 18
 # All else has one.
 WORDS = {"Sum<int64_t>": 2, "FirstLargest": 4, "Exponentials": 2, "Moments": 4, "MomentsAndSum": 5, "int64_t": 2}
+LONG_ROW = 2048  # elements
 LONGEST_WALK = 1 << 14  # packs a thread: more would cost accuracy, and take an age
 
 
@@ -44,6 +46,9 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     writer = stage.writer(region.lane, region.outputs, half=region.has_halves)
     settlements = writer.settlements(region.stores)
     streaming, keeping = (writer.passes(region.stores, keeping=keeps) for keeps in (False, True))
+    if is_ragged := around.graph.is_live and _is_ragged(region, streaming):
+        writer.aligned = Index.variable(ROW, extents["rows"]) * packed + Index.variable(STEP, packed)
+        streaming = keeping = writer.passes(region.stores, keeping=False)
     unsure = isinstance(packed, Expression) and known_factor(packed) % writer.widest_pack
     parameters = {
         "settlements": settlements,
@@ -54,14 +59,23 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         **{name: stage.size(size) for name, size in extents.items()},
         "largest": {name: max(1, around.graph.largest(size)) for name, size in extents.items()},
         "length_varies": isinstance(extents["length"], Expression),
-        "widest_pack": math.gcd(writer.widest_pack, packed if isinstance(packed, int) else 0),
+        "widest_pack": math.gcd(writer.widest_pack, packed if isinstance(packed, int) and not is_ragged else 0),
         "multiples": [*writer.multiples, *([stage.size(packed)] if unsure else [])],
         "rows_share_an_operand": any(ROW not in place.variables for place in region.places),
         "may_skew": region.lane == STEP and known_factor(extents["length"]) % 8 != 0,
+        "ragged": is_ragged,
     }
     default = _Work(parameters, Target()).default()
     launches = len(streaming) + len(settlements) - 1 if default["SPLIT"] > 1 else 1
     return stage.finish(region.ops, parameters, outputs=region.outputs, launches=launches)
+
+
+def _is_ragged(region: Region, passes: Sequence[Pass]) -> bool:
+    """Whether long rows start anywhere, as an odd vocabulary's do, and have more use for packs than for being kept."""
+    length = times(*region.rows.along) if region.rows else 0
+    if region.lane != STEP or not isinstance(length, int) or length < LONG_ROW or length % 4 == 0:
+        return False
+    return sum(bool(each.loads) for each in passes) == 1 or not any(each.stores for each in passes)
 
 
 def space(stage: Stage, target: Target) -> Space:
@@ -189,7 +203,8 @@ class _Work:
 
     def default(self) -> dict[str, int]:
         """The default knobs: they read memory once if the row fits on chip, with about 64 bytes in flight a thread."""
-        vec = max((load.pack for load in self.parameters["streaming"][0].loads if load.step == 1), default=1)
+        loads = next((each.loads for each in self.parameters["streaming"] if each.loads), ())
+        vec = max((load.pack for load in loads if load.step == 1), default=1)
         if not self.along_rows:  # even loaded one by one, two neighbours make a warp's misaligned span waste less
             vec = max(vec, 2)
         widest = 8 if all(each.suits_packs_of_eight for each in self.parameters["streaming"]) else 4

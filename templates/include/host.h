@@ -213,6 +213,7 @@ template <class T, class U> auto min(T a, U b) { return b < a ? b : a; }
 template <class T, class U> auto max(T a, U b) { return a < b ? b : a; }
 template <class T> T __ldg(const T* address) { return *address; }
 template <class T> T atomicAdd(T* address, T v) { const T old = *address; return *address += v, old; }
+template <class T> T atomicMax(T* address, T v) { const T old = *address; return *address = max(old, v), old; }
 template <class T> T __shfl_sync(unsigned, T v, int lane) { return host::exchange(v)[lane % 32]; }
 template <class T> T from_lane(T v, int lane) { return __shfl_sync(0, v, lane); }
 template <class T> T __shfl_xor_sync(unsigned mask, T v, int bits) { return __shfl_sync(mask, v, host::current ^ bits); }

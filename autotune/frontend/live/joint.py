@@ -9,14 +9,19 @@ from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from autotune.ir.cross_entropy import CROSS_ENTROPY
+from autotune.ir.group_norm_gradients import group_norm_in_parts
+from autotune.ir.saving import SAVING_LESS
 
 # What AOTAutograd traces in place of an operator, wherever a backward is needed. Autograd has already chosen its
 # formula by then. The partitioner sees the parts, and so may recompute them in place of saving them.
-DECOMPOSITIONS: dict[torch._ops.OpOverload, Callable[..., Any]] = {**CROSS_ENTROPY}
+DECOMPOSITIONS: dict[torch._ops.OpOverload, Callable[..., Any]] = {
+    **CROSS_ENTROPY,
+    torch.ops.aten.native_group_norm.default: group_norm_in_parts,
+}
 
 # They run before the cut, and so decide what is saved. Each node needs a fake `meta["val"]`, and takes the
 # `meta["partitioner_tag"]` of the one that it replaces. Each half then goes through ir/normalise.py.
-JOINT_PASSES: tuple[Callable[[fx.Graph], None], ...] = ()
+JOINT_PASSES: tuple[Callable[[fx.Graph], None], ...] = (*SAVING_LESS,)
 
 
 def partition(joint: fx.GraphModule, inputs: Sequence[Any], **given: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -24,6 +29,7 @@ def partition(joint: fx.GraphModule, inputs: Sequence[Any], **given: Any) -> tup
     joint.graph.eliminate_dead_code()
     for joint_pass in JOINT_PASSES:
         joint_pass(joint.graph)
+    joint.graph.eliminate_dead_code()
     joint.recompile()
     with config.patch(recompute_views=True):  # type: ignore[attr-defined]  # a kernel reads through a view that it sees
         return min_cut_rematerialization_partition(joint, inputs, **given)

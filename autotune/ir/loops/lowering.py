@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.ir.graph import Op, Value, counts_a_batch
-from autotune.ir.loops import gradients, layouts, losses, products, resizing, statistics  # noqa: F401  fill RULES
+from autotune.ir.loops import gradients, layouts, losses, pooling, products, resizing, statistics  # noqa: F401  RULES
 from autotune.ir.loops.lazy import Check, Lazy, Point, Several, apply, cast, constant, in_memory
 from autotune.ir.loops.rules import RULES as RULES
 from autotune.ir.loops.rules import Call

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from autotune.ir.graph import Value
-from autotune.ir.loops.index import Place
+from autotune.ir.loops.index import Index, Place
 from autotune.ir.loops.scalars import DIFFERENCE, EXPONENTIAL, QUOTIENT, STEP, Scalar, needed_for
 from autotune.ir.pointwise import HALF_TYPES, RESULT_TYPES, STORAGE_TYPES
 from autotune.ir.sizes import Size, known_factor
@@ -77,6 +77,7 @@ class Writer:
         self.widest_pack = 8 if half else 4
         self.multiples: dict[str, None] = {}  # run-time sizes that a pack's width must divide
         self.row: dict[str, str] = {}  # the type of each scalar that belongs to the row
+        self.aligned: Index | None = None  # an offset at whose multiples packs start, where that is not the lane's
         self._names: dict[Scalar, str] = {}
 
     def call(self, scalar: Scalar, name: str) -> None:
@@ -126,7 +127,7 @@ class Writer:
                 terms = tuple((self.name(column), self.name(column.sources[0])) for column in summed)
                 found.append(replace(made, recalls=recalls, columns=terms))
                 recalled |= earlier.intersection(needed)
-                computed.append(set(needed) - earlier)
+                computed.append(set(needed) - earlier if made.loads or recalls else set())  # else it is soon done again
         kept = [tuple(sorted(map(self.name, each & recalled))) for each in computed]
         return [replace(each, keeps=names) for each, names in zip(found, kept, strict=True)]
 
@@ -140,6 +141,8 @@ class Writer:
 
     def _access(self, place: Place, scalar: Scalar, *, packed: bool = True) -> Access:
         step, multiples = place.along(self.lane) if packed and self.lane else (None, [1])
+        if self.aligned and self.lane in place.variables:
+            multiples = [] if place.offset == self.aligned and not place.bounds else [1]
         fixed = [size for size in multiples if isinstance(size, int)]
         pack = math.gcd(self.widest_pack, *fixed) if step in (0, 1) else 1
         unsure = sorted({size for size in multiples if known_factor(size) % pack}, key=str)

@@ -165,13 +165,22 @@ def _group_norm(call: Call) -> Lazy:
     return _by_channel(grouped.reshaped(x.shape), call)
 
 
+@rule("native_batch_norm")
+def _native_batch_norm(call: Call) -> list[Lazy]:
+    x = call.input
+    if not call.training:
+        raise UnfusableError
+    saved = _moments(x, [0, *range(2, len(x.shape))], call.eps)
+    return [_channel_norm(call), *(each.reshaped(x.shape[1:2]) for each in saved)]
+
+
 @rule("batch_norm instance_norm")
 def _channel_norm(call: Call) -> Lazy:
     x, tracking = call.input, Tracking.of(call.get)
     if not tracking.measures:
         mean, variance = (along_channels(buffer, x) for buffer in tracking.buffers)
         return _by_channel((x - mean) * _reciprocal_deviation(variance, call.eps), call)
-    dims = [0] * (call.name == "batch_norm") + list(range(2, len(x.shape)))
+    dims = [0] * (call.name != "instance_norm") + list(range(2, len(x.shape)))
     result = _by_channel(_standardised(x, dims, call.eps), call)
     if not tracking.buffers:
         return result

@@ -1,0 +1,57 @@
+"""Passes over the joint graph of a training step that let the partitioner save less for the backward."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from autotune.ir.fakes import aten
+from autotune.ir.nodes import arguments_of, name_of, shape_of
+
+_NATIVE_NORMS = ("native_layer_norm", "native_batch_norm_legit", "native_batch_norm_legit_functional")
+
+
+def see_through_detach(graph: fx.Graph) -> None:
+    """Autograd detaches a result that it saves, and the partitioner recomputes nothing behind that."""
+    for node in graph.find_nodes(op="call_function", target=aten.detach.default):
+        node.target = aten.alias.default
+
+
+def gather_first(graph: fx.Graph) -> None:
+    """A loss picks its label's score before the casts and shifts of a log-softmax, which then need not be stored."""
+    waiting: list[Any] = list(graph.find_nodes(op="call_function", target=aten.gather.default))
+    for node in waiting:
+        source, dim, index = node.args[:3]
+        if source.target not in (aten._to_copy.default, aten.sub.Tensor) or source.kwargs.keys() - {"dtype"}:
+            continue
+        x, *shifts = source.args
+        of_rows = shape_of(source)
+        of_rows[dim : dim + 1 or None] = ["1"]
+        operands = [index, *shifts]
+        if all(isinstance(it, fx.Node) and shape_of(it) == of_rows for it in operands) and shape_of(x) == shape_of(source):
+            with graph.inserting_before(node):
+                waiting.append(picked := graph.call_function(node.target, (x, dim, index)))
+            picked.meta = node.meta | {"val": node.meta["val"].to(x.meta["val"].dtype, copy=True)}
+            node.target, node.args, node.kwargs = source.target, (picked, *shifts), source.kwargs
+
+
+def forget_running_statistics(graph: fx.Graph) -> None:
+    """In training a BatchNorm's backward takes them, and does not read them."""
+    for node in graph.find_nodes(op="call_function", target=aten.native_batch_norm_backward.default):
+        if (given := arguments_of(node))["train"]:
+            node.args, node.kwargs = tuple((given | {"running_mean": None, "running_var": None}).values()), {}
+
+
+def correct_types_of_statistics(graph: fx.Graph) -> None:
+    """A norm with float32 weights saves float32 statistics. On the CPU, a trace gives them the input's type."""
+    for node in [node for node in graph.nodes if name_of(node) in _NATIVE_NORMS]:
+        others = [each.meta["val"] for each in node.all_input_nodes[1:] if torch.is_tensor(each.meta["val"])]
+        result, mean, scale, *rest = node.meta["val"]
+        if mean.element_size() == 2 and any(each.dtype == torch.float32 for each in others):
+            node.meta["val"] = (result, mean.float(), scale.float(), *rest)
+            for pick in (user for user in node.users if user.target is operator.getitem and user.args[1] in (1, 2)):
+                pick.meta["val"] = node.meta["val"][pick.args[1]]
+
+
+SAVING_LESS = (see_through_detach, gather_first, forget_running_statistics, correct_types_of_statistics)
