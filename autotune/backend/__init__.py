@@ -15,6 +15,7 @@ from autotune.backend.settings import budget_of
 from autotune.errors import InputError
 from autotune.frontend.live.attention import hide_unfused_attention, restore_attention
 from autotune.frontend.live.frozen import with_weights_folded
+from autotune.frontend.live.group_norm import keep_layout_of_group_norms
 from autotune.frontend.live.inputs import mark_backward, mark_inputs, model_name, unite_equal_sizes
 from autotune.frontend.live.joint import DECOMPOSITIONS, partition
 from autotune.frontend.live.resizing import resizing_kept_whole
@@ -62,7 +63,9 @@ def compile_graph(
         decompositions=DECOMPOSITIONS if needs_backward else {},
         keep_inference_input_mutations=True,
     )
-    if not needs_backward:
+    if needs_backward:
+        keep_layout_of_group_norms(module)
+    else:
         hide_unfused_attention(module)
     # A backward's sizes could not stay symbols.
     with contextlib.nullcontext() if needs_backward else resizing_kept_whole():

@@ -141,6 +141,8 @@ class _Grower:
                 yield from filter(None, [around.producer(value)])
                 if self.rows and value.name not in around.graph.state:  # another statistic of the same data
                     yield from filter(around.has_statistics, itertools.islice(around.readers(value), MAX_SIBLINGS))
+                if around.graph.is_backward and not self.rows and times(*value.shape) == self.count:
+                    yield from itertools.islice(around.readers(value), MAX_SIBLINGS)  # as a product's two gradients
                 if self.sums_columns and self.rows and times(*value.shape) == times(*self.rows.shape):
                     for product in itertools.islice(around.readers(value), MAX_SIBLINGS):  # as a weight's gradient has
                         if product.name == "mul":

@@ -79,26 +79,31 @@ def _copy_for_readers(node: fx.Node) -> None:
             reader.replace_input_with(node, copy)
 
 
+def group_norm_by_channel(given: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The result, each group's mean and the reciprocal of its deviation.
+
+    A group's elements lie in short runs, so each channel's moments are taken first, and merged afterwards.
+    """
+    order = [0, *range(2, given["input"].dim()), 1]
+    x = given["input"].permute(order)
+    images, *pixel, channels = x.shape
+    grouped, spread = (given["num_groups"], channels // given["num_groups"]), (images, *[1] * len(pixel), channels)
+    moments = torch.var_mean(x.flatten(1, -2).float(), 1, correction=0)
+    variances, means = (each.view(images, *grouped) for each in moments)
+    mean = means.mean(2, keepdim=True)
+    variance = variances.mean(2, keepdim=True) + (means - mean).square().mean(2, keepdim=True)
+    reciprocal = (variance + given["eps"]).rsqrt()
+    scale = reciprocal.expand(images, *grouped)
+    scale = scale.clone() if given["weight"] is None else scale * given["weight"].view(grouped)
+    shift = -mean * scale if given["bias"] is None else given["bias"].view(grouped) - mean * scale
+    return (x * scale.view(spread) + shift.view(spread)).to(x.dtype).permute(inverse(order)), mean, reciprocal
+
+
 def _split_group_norm(norm: fx.Node) -> fx.Node:
-    """A group's elements lie in short runs, so each channel's moments are taken first, and merged afterwards."""
     order = channels_last(norm)
-
-    def by_channel(given: dict[str, Any]) -> Any:
-        x = given["input"].permute(order)
-        images, *pixel, channels = x.shape
-        grouped, spread = (given["num_groups"], channels // given["num_groups"]), (images, *[1] * len(pixel), channels)
-        moments = torch.var_mean(x.flatten(1, -2).float(), 1, correction=0)
-        variances, means = (each.view(images, *grouped) for each in moments)
-        mean = means.mean(2, keepdim=True)
-        variance = variances.mean(2, keepdim=True) + (means - mean).square().mean(2, keepdim=True)
-        scale = (variance + given["eps"]).rsqrt().expand(images, *grouped)
-        scale = scale.clone() if given["weight"] is None else scale * given["weight"].view(grouped)
-        shift = -mean * scale if given["bias"] is None else given["bias"].view(grouped) - mean * scale
-        return (x * scale.view(spread) + shift.view(spread)).to(x.dtype).permute(inverse(order))
-
     x: Any = norm.args[0]
     readers = set(x.users)
-    result = rewrite(norm, by_channel)
+    result = rewrite(norm, lambda given: group_norm_by_channel(given)[0])
     for view in x.users.keys() - readers:
         view.meta["takes_channels_last"] = True
     result.meta["permuted_back_from"] = order

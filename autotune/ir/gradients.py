@@ -1,26 +1,26 @@
 """Passes that prepare a backward's memory-bound operations for the loops."""
 
 import functools
+import re
 from typing import Any
 
 import torch
 from torch import fx
 
 from autotune.ir.fakes import aten
-from autotune.ir.nodes import are_alike, is_view, name_of, owners_in, written_in
+from autotune.ir.nodes import is_of_backward, is_view, name_of, owners_in, written_in
 from autotune.ir.recorder import rewrite
 from autotune.ir.strides import is_contiguous
 
 # PyTorch's decompositions of these are pointwise, and compute in float32 as its kernels do.
-_DERIVATIVES = {
-    f"{name}_backward"
-    for name in """elu hardsigmoid hardswish hardtanh leaky_relu log_sigmoid logit mish softplus glu prelu_kernel
-    mse_loss smooth_l1_loss huber_loss binary_cross_entropy soft_margin_loss""".split()
-}
+_DERIVATIVES = re.compile(
+    r"(elu|hardsigmoid|hardswish|hardtanh|leaky_relu|log_sigmoid|logit|mish|softplus|glu"
+    r"|(mse|smooth_l1|huber|soft_margin)_loss|binary_cross_entropy)_backward"
+)
 
 
 def take_derivatives_apart(graph: fx.Graph) -> None:
-    for node in [node for node in graph.nodes if name_of(node) in _DERIVATIVES]:
+    for node in [node for node in graph.nodes if _DERIVATIVES.fullmatch(name_of(node))]:
         fake, parts = node.meta["val"], torch._decomp.decomposition_table.get(node.target)
         if parts and torch.is_tensor(fake) and str(node.target).endswith(".default"):
             rewrite(node, functools.partial(_called, parts))
@@ -32,23 +32,23 @@ def _called(function: Any, given: dict[str, Any]) -> Any:
 
 def drop_idle_restriding(graph: fx.Graph) -> None:
     """A global pool restrides its channels_last result along sizes of 1. Its backward then scatters into zeros."""
-    node: Any
-    for node in graph.find_nodes(op="call_function", target=aten.as_strided_scatter.default):
-        zeros, gradient, *layout = node.args
-        if name_of(zeros) != "new_zeros" or not _is_of_gradient(node) or not all(_is_reshape(it, gradient) for it in node.users):
-            continue
-        strides = [each.meta["val"] if isinstance(each, fx.Node) else each for each in layout[1]]
-        is_dense = is_contiguous(gradient.meta["val"].new_empty_strided(gradient.meta["val"].shape, strides))
-        if is_dense and not any(layout[2:]) and is_contiguous(gradient.meta["val"]):
-            for user in list(node.users):
-                user.replace_all_uses_with(gradient)
-                graph.erase_node(user)
-            graph.erase_node(node)
+    zeros: Any
+    for zeros in filter(is_of_backward, graph.find_nodes(op="call_function", target=aten.new_zeros.default)):
+        scatters = [each for each in zeros.users if each.target is aten.as_strided_scatter.default]
+        views: list[Any] = [user for each in (zeros, *scatters) for user in each.users if user not in scatters]
+        layouts = {str(each.args[1:]) for each in views if _is_reshape(each) and each.args[0] is zeros}
+        if all(map(_is_reshape, views)) and all(it.args[0] is zeros and str(it.args[2:]) in layouts for it in scatters):
+            for view in views:
+                view.target, view.args = aten.view.default, view.args[:2]
+            for scatter in scatters:
+                scatter.target, scatter.args = aten.reshape.default, (scatter.args[1], zeros.args[1])
+                scatter.meta["is_view"] = True
 
 
-def _is_reshape(node: fx.Node, like: fx.Node) -> bool:
-    is_strided = node.target is aten.as_strided.default and not any(node.args[3:])
-    return is_strided and are_alike(node, like) and is_contiguous(node.meta["val"])
+def _is_reshape(node: Any) -> bool:
+    if node.target is not aten.as_strided.default or any(node.args[3:]) or node.kwargs:
+        return False
+    return is_contiguous(fake := node.meta["val"]) and str(fake.numel()) == str(node.args[0].meta["val"].numel())
 
 
 def sum_columns_early(graph: fx.Graph) -> None:
@@ -59,10 +59,6 @@ def sum_columns_early(graph: fx.Graph) -> None:
         while is_view(source := moving[0].args[0]) and moving[0].all_input_nodes == [source]:
             moving.insert(0, source)
         is_plain = moving[0].all_input_nodes == [source] and source.op != "placeholder"
-        if is_plain and 0 in (node.args[1] or ()) and owners[source] not in written and _is_of_gradient(source):
+        if is_plain and 0 in (node.args[1] or ()) and owners[source] not in written and is_of_backward(source):
             for each in reversed(moving):
                 source.append(each)
-
-
-def _is_of_gradient(node: fx.Node) -> bool:
-    return node.meta.get("partitioner_tag") == "is_backward"

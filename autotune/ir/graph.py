@@ -86,6 +86,7 @@ class Graph:
     is_random: bool = False  # whether a call draws random numbers
     # From torch.compile: it has one mode, and each stage gives its results the traced strides, by a copy if need be.
     is_live: bool = False
+    is_backward: bool = False
 
     @cached_property
     def externals(self) -> list[Value]:

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from autotune.ir.fakes import aten
 from autotune.ir.memory_order import is_pointwise
-from autotune.ir.nodes import can_draw, is_view
+from autotune.ir.nodes import can_draw, is_view, name_of
 from autotune.ir.recorder import rewrite_results
 from autotune.ir.strides import is_contiguous
 
@@ -34,49 +34,70 @@ def group_norm_in_parts(x: Tensor, weight: Tensor | None, bias: Tensor | None, *
 def split_group_norm_backward(graph: fx.Graph) -> None:
     node: Any
     for node in graph.find_nodes(op="call_function", target=aten.native_group_norm_backward.default):
-        gradient, x = node.args[:2]
-        if x.meta["val"].dim() > 2 and all(isinstance(size, int) for size in (x.meta["val"].shape[1], node.args[8])):
-            # The sums and the result are two loops. Each computes the gradient, which spares it a trip through memory.
-            again = _repeated(gradient, x, node) if node.args[-1][0] else gradient
-            layout = torch.contiguous_format if is_contiguous(node.meta["val"][0]) else torch.preserve_format
-            rewrite_results(node, functools.partial(_backward, layout), again=again)
+        traced, result = node.args[1].meta["val"], node.meta["val"][0]
+        if traced.dim() < 3 or not all(isinstance(size, int) for size in (traced.shape[1], node.args[8])):
+            continue
+        for at in range(4):
+            _read_through_copies(node, at, may_narrow=at > 1)
+        # The sums and the result are two loops. Each computes the gradient, which spares it a trip through memory.
+        again = _repeated(node.args[0], node.args[1], node) if node.args[-1][0] else node.args[0]
+        readers = [user for pick in node.users if pick.args[1] == 0 for user in pick.users]
+        is_shown = is_contiguous(result) and any(user.target is not aten.clone.default for user in readers)
+        layout = torch.contiguous_format if is_shown else torch.preserve_format
+        rewrite_results(node, functools.partial(_backward, traced.dtype, layout), again=again)
 
 
-def _backward(layout: torch.memory_format, given: dict[str, Any]) -> list[Tensor | None]:
+def _read_through_copies(node: Any, at: int, *, may_narrow: bool) -> None:
+    """An operand before the copies and casts that PyTorch's kernel asks for."""
+    while name_of(copy := node.args[at]) in ("alias", "clone", "to", "to_copy"):
+        source = copy.args[0].meta["val"]
+        narrows = source.element_size() > copy.meta["val"].element_size()
+        if not source.is_floating_point() or (narrows and not may_narrow):
+            return
+        node.update_arg(at, copy.args[0])
+        if not copy.users:
+            node.graph.erase_node(copy)
+
+
+def _backward(dtype: torch.dtype, layout: torch.memory_format, given: dict[str, Any]) -> list[Tensor | None]:
     x, weight, wanted = given["input"], given["weight"], given["output_mask"]
     images, channels, *pixel = x.shape
     wide, dims = torch.promote_types(x.dtype, torch.float32), list(range(2, x.dim()))
     grouped, spread = (images, given["group"], channels // given["group"]), (images, channels, *[1] * len(pixel))
     mean, scale = (given[name].to(wide).unsqueeze(2) for name in ("mean", "rstd"))
 
-    def by_channel(tensor: Tensor) -> Tensor:
-        return tensor.expand(grouped).reshape(spread)
-
     gradient = given["grad_out"].to(wide)
     of_bias = gradient.sum(dims).view(grouped)
-    of_weight = (gradient * (x - by_channel(mean))).sum(dims).view(grouped) * scale
-    stored = x.dtype if weight is None else weight.dtype
-    affine = [it.view(images, channels).sum(0).to(stored) if is_wanted else None for it, is_wanted in zip((of_weight, of_bias), wanted[1:], strict=True)]
+    of_weight = ((gradient * x).sum(dims).view(grouped) - of_bias * mean) * scale
+    stored = dtype if weight is None else weight.dtype
+    totals = [
+        each.view(images, channels).sum(0).to(stored) if wanted[at] else None
+        for at, each in ((2, of_bias), (1, of_weight))
+    ]
+    affine = totals[::-1]  # a stage grows from the later sum, and only the weight's leads to the other
     if not wanted[0]:
         return [None, *affine]
-    gain = scale if weight is None else scale * weight.view(grouped[1:])
-    slope, shift = ((each * gain).mean(2, keepdim=True) / given["HxW"] for each in (of_weight, of_bias))
-    result = given["again"] * by_channel(gain) - (x - by_channel(mean)) * by_channel(slope * scale) - by_channel(shift)
-    return [result.to(x.dtype, memory_format=layout), *affine]
+    gain = scale.expand(grouped) * (1 if weight is None else weight.view(grouped[1:]))
+    of_scale, of_mean = ((each * gain).mean(2, keepdim=True) / -given["HxW"] for each in (of_weight, of_bias))
+    slope = of_scale.expand(grouped) * scale  # three numbers a channel, so that the last loop loads them in packs
+    shift = of_mean - slope * mean
+    result = given["again"] * gain.view(spread) + x * slope.view(spread) + shift.view(spread)
+    return [result.to(dtype, memory_format=layout), *affine]
 
 
 def _repeated(gradient: fx.Node, x: fx.Node, reader: fx.Node) -> fx.Node:
     """A copy of the pointwise work that only the reader needs, if that reads no more than `x` and one like it."""
-    work: set[fx.Node] = set()
-    node = reader.prev
+
+    def is_large(node: fx.Node) -> bool:
+        return torch.is_tensor(fake := node.meta.get("val")) and str(fake.numel()) == str(x.meta["val"].numel())
+
+    work, node = set[fx.Node](), reader.prev
     while node.op == "call_function" and len(work) < MOST_REPEATED:
-        is_plain = (is_pointwise(node) or is_view(node)) and torch.is_tensor(node.meta.get("val")) and not can_draw(node)
-        if is_plain and node is not x and node.users and all(it in work or (it, node) == (reader, gradient) for it in node.users):
-            work.add(node)
+        is_private = node.users and all(it in work or (it, node) == (reader, gradient) for it in node.users)
+        if is_private and node is not x and is_large(node) and (is_pointwise(node) or is_view(node)):
+            work |= set() if can_draw(node) else {node}
         node = node.prev
-    operands = {each for node in work for each in node.all_input_nodes} - work - {x}
-    count = str(x.meta["val"].numel())
-    if sum(torch.is_tensor(fake := it.meta["val"]) and str(fake.numel()) == count for it in operands) > 1:
+    if sum(map(is_large, {each for node in work for each in node.all_input_nodes} - work - {x})) > 1:
         return gradient
     copies: dict[fx.Node, fx.Node] = {}
     with reader.graph.inserting_before(reader):

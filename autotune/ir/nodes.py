@@ -39,6 +39,11 @@ def origin_of(node: fx.Node) -> dict[str, Any]:
     return {key: node.meta[key] for key in ORIGIN if key in node.meta}
 
 
+def is_of_backward(node: fx.Node) -> bool:
+    """Whether autograd made it, and not the model."""
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
 def shape_of(node: fx.Node) -> list[str]:
     """The result's sizes as text: comparing the sizes themselves would add conditions to the graph."""
     return list(map(str, node.meta["val"].shape))

@@ -16,7 +16,17 @@ from autotune.ir.gradients import drop_idle_restriding, sum_columns_early, take_
 from autotune.ir.graph import AsTraced, Graph, attribute_path
 from autotune.ir.group_norm_gradients import split_group_norm_backward
 from autotune.ir.memory_order import into_memory_order
-from autotune.ir.nodes import are_alike, arguments_of, can_draw, is_view, name_of, owners_in, shape_of, written_in
+from autotune.ir.nodes import (
+    are_alike,
+    arguments_of,
+    can_draw,
+    is_of_backward,
+    is_view,
+    name_of,
+    owners_in,
+    shape_of,
+    written_in,
+)
 from autotune.ir.reader import Reader
 from autotune.ir.recognise import recognise_operators
 from autotune.ir.recurrences import drop_unused_heads, hoist_heads
@@ -49,7 +59,7 @@ def graph_of(
     `comparisons` of sizes, such as `(size, ">", 1)`, become conditions, beside those that PyTorch noted.
     """
     reader = Reader(inputs, state)
-    as_traced = AsTraced(*reader.read(traced))
+    as_traced, is_backward = AsTraced(*reader.read(traced)), any(map(is_of_backward, traced.nodes))
     for normalising_pass in PASSES:
         if is_live or normalising_pass not in LIVE_ONLY:
             normalising_pass(traced)
@@ -69,6 +79,7 @@ def graph_of(
         ),
         is_random=any(map(can_draw, traced.nodes)),
         is_live=is_live,
+        is_backward=is_backward,
     )
     return with_small_sizes_refused(graph)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from autotune.ir.fakes import aten
 from autotune.ir.nodes import arguments_of, name_of, shape_of
@@ -29,11 +30,25 @@ def gather_first(graph: fx.Graph) -> None:
         of_rows = shape_of(source)
         of_rows[dim : dim + 1 or None] = ["1"]
         operands = [index, *shifts]
-        if all(isinstance(it, fx.Node) and shape_of(it) == of_rows for it in operands) and shape_of(x) == shape_of(source):
+        if all(isinstance(it, fx.Node) and shape_of(it) == of_rows for it in operands) and shape_of(x) == shape_of(
+            source
+        ):
             with graph.inserting_before(node):
                 waiting.append(picked := graph.call_function(node.target, (x, dim, index)))
             picked.meta = node.meta | {"val": node.meta["val"].to(x.meta["val"].dtype, copy=True)}
             node.target, node.args, node.kwargs = source.target, (picked, *shifts), source.kwargs
+
+
+def save_before_copies(graph: fx.Graph) -> None:
+    """A norm's backward takes its input as a copy in another layout or a wider type, which a loop can read through."""
+    for node in [node for node in graph.nodes if name_of(node).endswith("_norm_backward")]:
+        copy: Any = node.args[1]
+        while copy.target in (aten.clone.default, aten._to_copy.default):
+            source, result = copy.args[0].meta["val"], copy.meta["val"]
+            if source.element_size() > result.element_size() or source.device != result.device:
+                break
+            copy.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+            copy = copy.args[0]
 
 
 def forget_running_statistics(graph: fx.Graph) -> None:
@@ -54,4 +69,10 @@ def correct_types_of_statistics(graph: fx.Graph) -> None:
                 pick.meta["val"] = node.meta["val"][pick.args[1]]
 
 
-SAVING_LESS = (see_through_detach, gather_first, forget_running_statistics, correct_types_of_statistics)
+SAVING_LESS = (
+    see_through_detach,
+    gather_first,
+    save_before_copies,
+    forget_running_statistics,
+    correct_types_of_statistics,
+)

@@ -158,7 +158,9 @@ class _Work:
 
     def registers(self, knobs: Mapping[str, Any]) -> int:
         across, packs, _ = self.layout(knobs)
-        kept, loaded = (words_of(each, knobs["VEC"]) for each in (self.kept_types.values(), self.streams[knobs["KEEP"]]))
+        kept, loaded = (
+            words_of(each, knobs["VEC"]) for each in (self.kept_types.values(), self.streams[knobs["KEEP"]])
+        )
         unpacked = knobs["VEC"] * (self.per_word - 1)
         held = kept * packs * knobs["KEEP"] + loaded * knobs["UNROLL"] + unpacked
         return int(held + across * (2 * self.sums_words + 2) + 20)
@@ -207,7 +209,8 @@ class _Work:
         vec = max((load.pack for load in loads if load.step == 1), default=1)
         if not self.along_rows:  # even loaded one by one, two neighbours make a warp's misaligned span waste less
             vec = max(vec, 2)
-        widest = 8 if all(each.suits_packs_of_eight for each in self.parameters["streaming"]) else 4
+        moving = (each for each in self.parameters["streaming"] if each.loads or each.stores)
+        widest = 8 if all(each.suits_packs_of_eight for each in moving) else 4
         fewer = 2 * self.per_word if self.sums_words > 2 and not self.along_rows else widest
         vec = min(vec, self.parameters["widest_pack"], widest, fewer)
         return self._unrolled(self._kept(vec) or self._streamed(vec))

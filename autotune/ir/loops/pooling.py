@@ -44,7 +44,10 @@ def _maximum(call: Call) -> list[Lazy]:
         wins = apply("!({0} <= {1}) && ({1} == {1} || {0} != {0})", value, top, dtype="bool")
         top = apply(CHOICE, wins, value, top)
         offset = apply(f"{{0}} ? {taps[0] * across.size + taps[1]} : {{1}}", wins, offset, dtype="int32")
-    y, x = (apply(f"{{0}} * {it.stride} - {it.padding}", positions(top.shape, it.dim), dtype="int64") for it in (down, across))
+    y, x = (
+        apply(f"{{0}} * {it.stride} - {it.padding}", positions(top.shape, it.dim), dtype="int64")
+        for it in (down, across)
+    )
     code = f"{{0}} < 0 ? larger({{1}}, 0) * {across.size} + larger({{2}}, 0) : {{1}} * {across.size} + {{2}} + {{0}}"
     return [top, apply(code, offset, y, x, dtype="int64")]
 
