@@ -40,11 +40,13 @@ def split_group_norm_backward(graph: fx.Graph) -> None:
         for at in range(4):
             _read_through_copies(node, at, may_narrow=at > 1)
         # The sums and the result are two loops. Each computes the gradient, which spares it a trip through memory.
-        again = _repeated(node.args[0], node.args[1], node) if node.args[-1][0] else node.args[0]
+        copies = _repeated(node.args[0], node.args[1], node) if node.args[-1][0] else []
         readers = [user for pick in node.users if pick.args[1] == 0 for user in pick.users]
         is_shown = is_contiguous(result) and any(user.target is not aten.clone.default for user in readers)
         layout = torch.contiguous_format if is_shown else torch.preserve_format
-        rewrite_results(node, functools.partial(_backward, traced.dtype, layout), again=again)
+        rewrite_results(node, functools.partial(_backward, traced.dtype, layout), again=[node.args[0], *copies][-1])
+        for copy in reversed(copies):  # behind the sums, or their loop would take it
+            min(copy.users).prepend(copy)
 
 
 def _read_through_copies(node: Any, at: int, *, may_narrow: bool) -> None:
@@ -85,7 +87,7 @@ def _backward(dtype: torch.dtype, layout: torch.memory_format, given: dict[str, 
     return [result.to(dtype, memory_format=layout), *affine]
 
 
-def _repeated(gradient: fx.Node, x: fx.Node, reader: fx.Node) -> fx.Node:
+def _repeated(gradient: fx.Node, x: fx.Node, reader: fx.Node) -> list[fx.Node]:
     """A copy of the pointwise work that only the reader needs, if that reads no more than `x` and one like it."""
 
     def is_large(node: fx.Node) -> bool:
@@ -98,9 +100,9 @@ def _repeated(gradient: fx.Node, x: fx.Node, reader: fx.Node) -> fx.Node:
             work |= set() if can_draw(node) else {node}
         node = node.prev
     if sum(map(is_large, {each for node in work for each in node.all_input_nodes} - work - {x})) > 1:
-        return gradient
+        return []
     copies: dict[fx.Node, fx.Node] = {}
     with reader.graph.inserting_before(reader):
         for node in sorted(work):
             copies[node] = reader.graph.node_copy(node, lambda each: copies.get(each, each))
-    return copies.get(gradient, gradient)
+    return list(copies.values())
