@@ -165,6 +165,30 @@ def test_a_trial_that_the_templates_constraints_have_since_ruled_out_does_not_wi
     assert winner.kernels == {"custom_0": configs[1]}  # a value that --knob once added still counts
 
 
+def chain_of_stages(count):
+    """Stages that differ, with a trial for each."""
+    plan = plan_of(problem_of("x" + "".join(f".msort().add({at + 1})" for at in range(count)), "torch.randn(4, 8)"))
+    stages = ProblemStages("p.py", plan, H100, Options(), ON_A_GPU, {})
+    firsts = enumerate(stages.spaces.items())
+    trials = [Trial(at, name, space.defaults()[0], TrialResult(ms=0.02)) for at, (name, space) in firsts]
+    return stages, Run("", "p.py", ON_A_GPU, 0, trials)
+
+
+def test_halves_of_a_model_that_fails_with_any_kernel_are_tried_only_so_often(monkeypatch):
+    monkeypatch.setattr("autotune.search.selection.MOST_GATED", 4)
+    selection = selection_of(*chain_of_stages(8), ModelResult(TrialResult("wrong", "unsteady")))
+    winner = selection.winner()
+    assert len(selection._gated) == 4 and not winner.submission
+    assert winner.rejected == dict.fromkeys(range(8), "unsteady")
+
+
+@pytest.mark.parametrize(("count", "eager_ms", "is_ours"), [(2, 0.01, False), (3, 0.01, True)])
+def test_pytorch_must_also_win_back_the_hosts_time_in_a_model_of_several_stages(count, eager_ms, is_ours):
+    stages, run = chain_of_stages(count)
+    stages.retime = lambda *arguments: [0.02, eager_ms]
+    assert bool(selection_of(stages, run, ModelResult(TrialResult(ms=1.0))).winner().submission) == is_ours
+
+
 def test_a_winner_finds_its_stages_after_they_were_renamed_and_one_was_fused_away():
     plan = plan_of(problem_of("x.softmax(1).msort().exp().msort().sin()", "torch.randn(4, 8)"))
     stages = ProblemStages("p.py", plan, H100, Options(), ON_A_GPU, {})
