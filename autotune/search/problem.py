@@ -35,21 +35,26 @@ def prepare(
     meanwhile()
     families()  # for their imports
     with contextlib.closing(Remote(fork_server, PLANNER)) as planner:
-        with planner.starting():
-            device_pool = open_device_pool(stack, fork_server, options).with_compiler()
+        planner.start()
+        device_pool = open_device_pool(stack, fork_server, options).with_compiler()
         name, device = str(problem.path), device_pool.device
-        as_run, shapes = sized_for(device, problem, planner)
+        as_run = _as_run_on(device, problem, planner)
         clients = Clients(device_pool.workers, setup_of(as_run, device, options), options)
-        conditions = conditions_of(problem, as_run, shapes, device_pool)
+
+        def find_conditions() -> dict[str, Any]:
+            return conditions_of(problem, as_run, call_users_code(planner, problem.path, "shapes", as_run), device_pool)
+
         if options.submission:
-            return Constants(name, options, conditions, stack.enter_context(private_folder())), clients, device_pool
+            constants = Constants(name, options, find_conditions(), stack.enter_context(private_folder()))
+            return constants, clients, device_pool
 
-        def plan_and_survey(client: WorkerClient) -> tuple[Plan, Mapping[tuple[int, ...], str]]:
+        def plan_and_survey(client: WorkerClient) -> tuple[dict[str, Any], Plan, Mapping[tuple[int, ...], str]]:
             with client.surveying() if device.is_gpu else contextlib.nullcontext():
+                conditions = find_conditions()
                 plan = call_users_code(planner, problem.path, "plan", problem, not device.is_gpu)
-            return plan, client.survey() if device.is_gpu else {}
+            return conditions, plan, client.survey() if device.is_gpu else {}
 
-        plan, arithmetic = clients.on_one_device(plan_and_survey)
+        conditions, plan, arithmetic = clients.on_one_device(plan_and_survey)
     return ProblemStages(name, plan, device, options, conditions, arithmetic, template), clients, device_pool
 
 
@@ -69,8 +74,13 @@ def open_device_pool(
 
 def sized_for(device: Device, problem: Problem, planner: Remote) -> tuple[Problem, list[list[int]]]:
     """The problem as it is run, which on the host is shrunk, and the shapes of its inputs."""
-    as_run = problem if device.is_gpu else call_users_code(planner, problem.path, "shrink", problem)
+    as_run = _as_run_on(device, problem, planner)
     return as_run, call_users_code(planner, problem.path, "shapes", as_run)
+
+
+def _as_run_on(device: Device, problem: Problem, planner: Remote) -> Problem:
+    as_run: Problem = problem if device.is_gpu else call_users_code(planner, problem.path, "shrink", problem)
+    return as_run
 
 
 def setup_of(as_run: Problem, device: Device, options: Options, *, in_suite: bool = False) -> Setup:

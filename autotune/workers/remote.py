@@ -8,7 +8,7 @@ import struct
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from multiprocessing.connection import Connection
 from typing import Any, Protocol, Self
@@ -126,7 +126,7 @@ class Remote:
 
     def __init__(self, host: Host, served: str) -> None:
         self.host, self._served = host, served
-        self._is_dismissed = False
+        self._is_dismissed = self._is_starting = False
         self._child: tuple[Connection, socket.socket] | None = None
         self.calls = 0  # of the present child
 
@@ -134,7 +134,16 @@ class Remote:
         self.begin(method, *arguments)
         return self.result(timeout)
 
+    def start(self) -> None:
+        """Has the child do its imports now, while the caller does something else."""
+        self.begin("__repr__")
+        self._is_starting = True
+
     def begin(self, method: str, *arguments: object) -> None:
+        if self._is_starting and self._child:
+            with contextlib.suppress(LostError):  # then this call starts another
+                self.result()
+        self._is_starting = False
         with contextlib.suppress(ConnectionError):  # `result` will find it dead
             if self._child is None:
                 self._child = self.host.spawn()
@@ -144,14 +153,6 @@ class Remote:
         if self._is_dismissed:
             self.close()
             raise CancelledError
-
-    @contextlib.contextmanager
-    def starting(self) -> Iterator[None]:
-        """Has the child do its imports and make its object, while the caller does something else."""
-        self.begin("__repr__")
-        yield
-        with contextlib.suppress(LostError):  # the next call starts another
-            self.result()
 
     def result(self, timeout: float | None = None, phases: Mapping[str, float] | None = None) -> Any:
         """The call's result. `phases` gives the time-out that begins anew whenever the child announces one."""

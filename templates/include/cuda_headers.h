@@ -1,5 +1,5 @@
 // Parsing cuda_runtime.h and cuda.h takes longer than compiling a small kernel, so a build keeps them out unless its
-// source asks for the former. These are the parts that the templates use. They compile to the same program.
+// source asks for the former. These are the parts that the templates use. They compile to the same kernels.
 #ifndef CUDART_VERSION
 #define LEAN_HEADERS
 #define __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__

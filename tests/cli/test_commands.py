@@ -138,6 +138,12 @@ def test_help_imports_next_to_nothing():
     assert not imported & {*heavy, "autotune.api", "autotune.fusion", "autotune.measure"}
 
 
+@pytest.mark.slow
+def test_a_worker_starts_without_dynamo():
+    script = "import sys, autotune.measure.worker; print({'torch._dynamo', 'sympy'} & sys.modules.keys())"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
+
+
 def test_the_api_is_whole_and_imports_neither_torch_nor_optuna():
     script = """import importlib, sys, autotune.suite.row, autotune.search.driver
 autotune.show, importlib.reload(autotune)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from autotune.errors import InputError
-from autotune.frontend.fake_call import FakeCall
 from autotune.frontend.problem.loaded import META, LoadedProblem, shapes_of
 from autotune.frontend.problem.source import Problem, blaming
 from autotune.runtime import comparable
@@ -118,6 +117,8 @@ def _that_run(problem: LoadedProblem, rows: Sequence[Sizes]) -> list[Sizes]:
 
 def _failure(problem: LoadedProblem, hidden: Sequence[str] = ()) -> str | None:
     """Why the model does not run, once those of its file's globals are gone."""
+    from autotune.frontend.fake_call import FakeCall  # with it comes dynamo, for which a worker would wait a second
+
     try:
         model, inputs = problem.model(), problem.inputs()
         for name in hidden:
