@@ -43,6 +43,7 @@ def search(
 
     def reach_study() -> None:
         importlib.import_module("autotune.search.store.trials")  # Optuna, while the fork server imports torch
+        importlib.import_module("alembic.command")  # which Optuna wants for opening a study
         require_reachable(location)
 
     with contextlib.ExitStack() as stack:
