@@ -37,7 +37,7 @@ def _split(node: fx.Node, given: Sequence[str], kept: str) -> None:
         while len(terms) > 1:
             positions = sorted(path[:2]) or [0, 1]
             second, first = terms.pop(positions[1]), terms.pop(positions[0])
-            product = _product(first, second, kept + "".join(term.letters for term in terms))
+            product = _product(first, second, "".join(term.letters for term in terms) + kept)
             terms.insert(len(terms) if path else 0, product)
             del path[:2]
         [(result, letters)] = terms
@@ -47,12 +47,30 @@ def _split(node: fx.Node, given: Sequence[str], kept: str) -> None:
 
 
 def _product(first: _Term, second: _Term, needed: str) -> _Term:
-    """The pair's product as (batch, m, n), where the letters that are not `needed` are summed."""
+    """The pair's product as (batch, m, n), where the letters that are not `needed` are summed.
+
+    The others keep the order in which they are needed as far as they can, so that the next step may be an epilogue.
+    """
     first, second = _summed(first, needed + second.letters), _summed(second, needed + first.letters)
-    left = [letter for letter in dict.fromkeys(needed) if letter in first.letters]
-    right = [letter for letter in dict.fromkeys(needed) if letter in second.letters]
-    letters = "".join(dict.fromkeys([*filter(right.__contains__, left), *left, *right]))
+    larger, smaller = sorted((first, second), key=lambda term: -len(term.letters))
+    if set(smaller.letters) <= set(larger.letters) & set(needed):
+        return _Term(aten.mul.Tensor(larger.tensor, _aligned(smaller, larger.letters)), larger.letters)
+    left, right = ([it for it in dict.fromkeys(needed) if it in term.letters] for term in (first, second))
+    own = sorted(
+        ([it for it in one if it not in other] for one, other in ((left, right), (right, left))),
+        key=lambda run: max(map(needed.index, run), default=-1),
+    )
+    letters = "".join([*filter(right.__contains__, left), *own[0], *own[1]])
     return _Term(aten.einsum(f"{first.letters},{second.letters}->{letters}", [first.tensor, second.tensor]), letters)
+
+
+def _aligned(term: _Term, letters: str) -> Any:
+    """The term as a view that broadcasts against a tensor with those letters."""
+    order = [term.letters.index(letter) for letter in letters if letter in term.letters]
+    tensor = term.tensor if order == sorted(order) else term.tensor.permute(order)
+    for dim in (dim for dim, letter in enumerate(letters) if letter not in term.letters):
+        tensor = tensor.unsqueeze(dim)
+    return tensor
 
 
 def _summed(term: _Term, needed: str) -> _Term:

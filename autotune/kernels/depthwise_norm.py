@@ -88,7 +88,9 @@ class _Layer:
         parameters = stage.parameters
         height, width = parameters["axes"]["height"], parameters["axes"]["width"]
         self.height, self.width = (Window(*(axis[field] for field in Window._fields)) for axis in (height, width))
-        self.images, self.channels, self.run = (int(parameters[it]) for it in ("largest_images", "largest_channels", "run"))
+        self.images, self.channels, self.run = (
+            int(parameters[it]) for it in ("largest_images", "largest_channels", "run")
+        )
         self.out_height, self.out_width = int(height["largest_out"]), int(width["largest_out"])
         self.vec = math.gcd(4, width["fixed_size"], self.run * self.width.stride)
         self.taps = self.height.kernel * self.width.kernel
@@ -113,7 +115,10 @@ class _Layer:
     def cost(self, rows: int, threads: int, cluster: int) -> float:
         """Roughly the cycles: those of an SM's instructions, and of the round trips that no other block hides."""
         turns, blocks = self.turns(rows, threads, cluster), ceil_div(self.channels * cluster, SMS)
-        resident, again = min(blocks, self.blocks_per_sm(rows, threads, cluster)), turns - self.kept(rows, threads, cluster)
+        resident, again = (
+            min(blocks, self.blocks_per_sm(rows, threads, cluster)),
+            turns - self.kept(rows, threads, cluster),
+        )
         loads = self.height.reach(rows) * ceil_div(self.width.reach(self.run) + self.vec - 1, self.vec)
         patch = rows * self.run * (self.taps + 10) + loads * max(4, 4 * self.run * self.width.stride) + 80
         work = blocks * threads / 128 * ((turns + again) * patch + 150)
@@ -129,7 +134,9 @@ def space(stage: Stage, target: Target) -> Space:
         if min(shape) < 1 or threads % 32 or cluster > target.largest_cluster or rows > layer.out_height:
             return False
         # With few channels, `window` and `reduce` fill the GPU better.
-        is_spread = 2 * layer.channels * cluster >= SMS or layer.turns(*shape) * threads * rows * layer.run <= FEW_OUTPUTS
+        is_spread = (
+            2 * layer.channels * cluster >= SMS or layer.turns(*shape) * threads * rows * layer.run <= FEW_OUTPUTS
+        )
         fits = layer.kept(*shape) > 0 and layer.shared_bytes(*shape) <= target.shared_bytes
         return bool(is_spread and fits and layer.blocks_per_sm(*shape) > 0)
 

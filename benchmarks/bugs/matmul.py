@@ -4,6 +4,7 @@ _LINEAR = "self.f = nn.Linear(172, 140)", "self.f(x)", "21, 172"
 SUBJECTS = {
     "product-wgmma": Subject(*_LINEAR, {"VARIANT": "wgmma", "STAGES": 2, "CARRY": 128, "TILE_N": 32}),
     "product-fma": Subject(*_LINEAR, {"VARIANT": "fma", "COPIES": "threads", "SPLIT": 2}),
+    "product-unpacked": Subject(*_LINEAR, {"VARIANT": "unpacked", "TILE_K": 64, "TEAMS": 8}),
     "product-half": Subject(
         "self.f = nn.Linear(72, 192, dtype=torch.bfloat16)",
         "self.f(x)",
@@ -39,6 +40,7 @@ MUTANTS = (
         "return ceil_div(depth, TILE_K);",
         "return depth / TILE_K;",
     ),
+    Mutant("Teams' sums are added before they are written", "product-unpacked", "__syncthreads();  // all teams", "//"),
     Mutant("Each part of a split sum gets the bias", "product-fma", "SPLIT > 1 ? sum : epilogue(", "epilogue("),
     Mutant(
         "A panel is overwritten before its epilogue",

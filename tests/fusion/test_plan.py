@@ -245,3 +245,32 @@ def test_a_slice_of_everything_is_no_library_call():
     layers, inputs = "self.conv = nn.Conv1d(4, 4, 3)", "torch.rand(2, 4, 9), torch.rand(2, 4)"
     plan = plan_of(problem_of("self.conv(x) + t[:, :, None]", inputs, layers, "x, t"))
     assert ([stage.template for stage in plan.tuned.stages], plan.library_ops) == (["conv"], [])
+
+
+IDLE_DROPOUTS = {
+    "p = 0": "nn.Dropout(0.0)",
+    "of channels": "nn.Dropout2d(0.0)",
+    "off": "lambda x: F.dropout(x, 0.5, False)",
+    "alpha, off": "lambda x: F.alpha_dropout(x, 0.5, False)",
+    "in place": "nn.Dropout(0.0, inplace=True)",
+}
+BETWEEN_ANY_TWO = """\
+d = self.dropout
+x = d(F.max_pool2d(d(d(self.norm(d(self.conv(d(x))))).relu()), 2))
+x = d(d(self.other_norm(d(self.depthwise(x)))).relu())
+x = d(torch.cat([d(self.conv(x)), d(self.conv(x))], 1))
+x = d(F.layer_norm(d(d(self.linear(x)).tanh()) + x, [16]))
+return d(d(d(x @ x.mT).softmax(-1)) @ x)"""
+
+
+@pytest.mark.parametrize("dropout", IDLE_DROPOUTS)
+def test_a_dropout_that_drops_nothing_parts_no_stage(dropout):
+    def stages_with(dropout):
+        layers = (
+            "self.conv, self.depthwise, self.linear = nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1, groups=8), nn.Linear(16, 16)"
+            f"; self.norm, self.other_norm, self.dropout = nn.BatchNorm2d(8), nn.BatchNorm2d(8), {dropout}"
+        )
+        stages, library = outline(problem_of(BETWEEN_ANY_TWO, "torch.rand(2, 8, 8, 32)", layers))
+        return [[name for name in stage if "dropout" not in name] for stage in stages], library
+
+    assert stages_with(IDLE_DROPOUTS[dropout]) == stages_with("nn.Identity()")

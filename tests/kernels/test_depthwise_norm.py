@@ -5,7 +5,9 @@ import torch
 
 from tests.helpers.harness import Export, outline, passes_the_audit, problem_of
 
-SHUFFLE = "y = self.norm(self.conv(x))\nreturn y.view(-1, 2, 3, *y.shape[2:]).transpose(1, 2).contiguous().view_as(y)"
+SHUFFLE = (
+    "y = self.norm(self.conv(x))\nreturn y.view(-1, 2, 3, *y.shape[2:]).transpose(1, 2).contiguous().view(y.shape)"
+)
 
 
 def layer(conv, shape, forward="F.relu6(self.norm(self.conv(x)))", norm="BatchNorm2d(6)"):
@@ -56,5 +58,5 @@ def test_a_large_mean_cancels_nothing(device):
     ],
     ids=["cumulative momentum", "a second reader", "few channels"],
 )
-def test_what_it_cannot_take_goes_to_two_stages(problem):
-    assert [stage[0] for stage in outline(problem)[0]] == ["window", "reduce"]
+def test_what_it_cannot_take_goes_to_window(problem):
+    assert outline(problem)[0][0] == ("window", "conv2d")

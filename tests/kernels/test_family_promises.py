@@ -16,7 +16,9 @@ FAMILIES = {
         "3, 16, 6, 7",
         {},
     ),
-    "matmul": ("self.f(x).relu()", "nn.Linear(132, 20)", "3, 2, 3, 132", {"SPLIT": 2}),
+    "matmul": ("self.f(x).relu()", "nn.Linear(132, 20)", "3, 2, 3, 132", {"VARIANT": "wgmma", "SPLIT": 2}),
+    "matmul-unpacked": ("self.f(x).relu()", "nn.Linear(132, 20)", "3, 2, 3, 132", {"VARIANT": "unpacked"}),
+    "depthwise_norm": ("self.f(x)", "nn.Sequential(nn.Conv2d(3, 3, 3, groups=3), nn.BatchNorm2d(3))", "3, 3, 5, 7", {}),
     "window": ("self.f(x)", "nn.Conv2d(3, 3, 3, padding=1, groups=3)", "3, 3, 5, 7", {}),
     "window_nhwc": (
         "self.f(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)",

@@ -11,7 +11,8 @@ from autotune.kernels.families import space_of
 from autotune.measure.arithmetic import Declared
 from tests.helpers.harness import Export, nearest, outline, problem_of, stage_of
 
-WGMMA, IN_PLACE, MMA, FMA = ({"VARIANT": name} for name in ("wgmma", "wgmma_in_place", "mma", "fma"))
+VARIANTS = ("wgmma", "wgmma_in_place", "mma", "fma", "unpacked")
+WGMMA, IN_PLACE, MMA, FMA, UNPACKED = ({"VARIANT": name} for name in VARIANTS)
 THREADS = {"COPIES": "threads"}
 # The forward, the shapes of x and y, and knobs. A is streamed either way round, by TMA and by threads.
 CASES = {
@@ -29,6 +30,17 @@ CASES = {
     "in-place": ("x @ y", "(2, 40, 204), (2, 204, 140)", IN_PLACE | {"TILE_N": 64, "STAGES": 2}),
     "in-place-linear": ("F.linear(x, y)", "(150, 100), (102, 100)", IN_PLACE | {"TILE_N": 128, "SPLIT": 2}),
     "one-term": ("x @ y", "(9, 1), (1, 7)", WGMMA),
+    "linear-unpacked": (
+        "F.linear(x, y, y[:, 0]).relu()",
+        "(10, 300), (37, 300)",
+        UNPACKED | {"TILE_K": 64, "SPLIT": 2},
+    ),
+    "small-batches": (
+        "(x.mT @ y).transpose(0, 1).contiguous()",
+        "(3, 18, 40), (3, 18, 64)",
+        UNPACKED | {"TILE_M": 64, "TILE_N": 64, "TILE_K": 16, "PATCH": 8, "TEAMS": 1},
+    ),
+    "odd-unpacked": ("x @ y", "(5, 3, 3), (5, 3, 70)", UNPACKED),
 }
 
 
@@ -51,7 +63,7 @@ def test_a_product_and_its_epilogue_are_one_stage_that_agrees(device, case):
     assert len(export.plan.stages) == 1
     assert ("encode_k_tiles" in export.text) == case.startswith("in-place")
     export.agrees()
-    if case == "linear":
+    if case.startswith("linear"):
         x, y = export.inputs
         for batch in (0, 1, 257):
             export.agrees(x[torch.arange(batch) % len(x)], y)
@@ -130,4 +142,26 @@ def test_alpha_and_beta_are_fused_and_a_beta_of_zero_hides_the_bias(device, bias
     problem = product(f"torch.addmm({bias}, x, y, alpha=0.5, beta={beta}).tanh()", "(5, 8), (8, 6)")
     export = export_of(problem, device, FMA | THREADS, beside="pointwise")
     assert export.plan.tuned.stages[-1].op_names[-2:] == ["addmm", "tanh"]
+    export.agrees()
+
+
+@pytest.mark.parametrize(
+    ("shapes", "variant"),
+    [
+        ("(10, 1280), (1280, 1000)", "unpacked"),
+        ("(4096, 64, 16), (4096, 16, 64)", "unpacked"),
+        ("(1024, 1024), (1024, 1024)", "wgmma"),
+    ],
+)
+def test_a_short_product_or_a_batch_of_small_ones_packs_nothing(shapes, variant):
+    assert nearest(stage_of(product("x @ y", shapes), "matmul"), {})["VARIANT"] == variant
+
+
+def test_a_factor_of_an_einsum_that_sums_over_nothing_is_an_epilogue(device):
+    forward = "torch.einsum('blhn,bshn,bhls,bshp->blhp', x, x, (y[..., None] - y[..., None, :]).exp(), x)"
+    problem = product(forward, "(2, 12, 3, 4), (2, 3, 12)")
+    with torch.backends.opt_einsum.flags(enabled=False):
+        export = Export(problem, device, family="matmul")
+    first, _ = export.plan.tuned.stages
+    assert first.op_names[-3:] == ["exp", "einsum", "mul"]
     export.agrees()

@@ -14,6 +14,7 @@ from autotune.runtime import compiler_flags
 from tests.helpers.harness import PROBLEMS, candidates_of, plan_of, problem_of
 from tests.helpers.operations import every_operation
 from tests.kernels.test_attention_variants import CASES as ATTENTIONS
+from tests.kernels.test_depthwise_norm import MOBILE
 from tests.kernels.test_grouped import RESNEXT
 from tests.kernels.test_recurrent import CASES as RECURRENCES
 from tests.kernels.test_window_nhwc import CONVNEXT, nhwc_problem
@@ -91,6 +92,7 @@ VARIANTS = {
         problem_of("x @ x.T", "torch.rand(64, 4096)"),
         {"VARIANT": "wgmma_in_place", "ARITHMETIC": "tf32_even"},
     ),
+    "matmul-unpacked": (problem_of("x @ x.T", "torch.rand(10, 8192)"), {"VARIANT": "unpacked", "SPLIT": 2}),
     "matmul-mma": (LINEAR, {"VARIANT": "mma", "COPIES": "threads", "TILE_N": 32}),
     "matmul-fma": (LINEAR, {"VARIANT": "fma", "COPIES": "threads", "TILE_N": 64}),
     "matmul-half-wgmma": (replace(LINEAR, dtype="bfloat16"), {"VARIANT": "wgmma", "SPLIT": 1, "CLUSTER": 2}),
@@ -124,6 +126,7 @@ VARIANTS = {
     "window-direct": (problem_of("F.adaptive_max_pool2d(x.relu(), 3)", "torch.rand(2, 8, 100, 100)"), {"TEAM": 128}),
     "window_nhwc-sliding": (replace(CONVNEXT, dtype="bfloat16"), {"VARIANT": "sliding"}),
     "window_nhwc-direct": (nhwc_problem("AvgPool2d(9)", "2, 30, 30, 8", "x.relu()"), {"VARIANT": "direct", "TEAM": 4}),
+    "depthwise_norm": (MOBILE, {"CLUSTER": 2}),
     "grouped": (RESNEXT, {}),
     "topk": (replace(problem_of("tuple(x.topk(8))", "torch.rand(64, 256)"), dtype="bfloat16"), {}),
     "scan-integers": (problem_of("(x > 0).cumsum(1)", "torch.rand(3, 2048)"), {}),
@@ -157,6 +160,7 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
 
 EARLY = "attention-wgmma-cluster attention-decode-causal gemv-gated grouped matmul-half-windows pointwise-tiles"
 EARLY += " reduce-batch-norm scan-rows topk window-half window-direct window_nhwc-sliding window_nhwc-direct"
+EARLY += " depthwise_norm matmul-unpacked matmul-wgmma matmul-fma"
 
 
 @pytest.mark.nvcc

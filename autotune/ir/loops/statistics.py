@@ -200,7 +200,8 @@ def _global_average(call: Call) -> Lazy:
     rank = int(call.name[-2])
     if call.result_shape[-rank:] != (1,) * rank:
         raise UnfusableError
-    return call.self.mean(range(-rank, 0))
+    is_one_pixel = call.self.shape == call.result_shape
+    return call.self.reshaped(call.result_shape) if is_one_pixel else call.self.mean(range(-rank, 0))
 
 
 def norm(x: Lazy, order: Any, dims: Any) -> Lazy:

@@ -72,6 +72,10 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     return half_knobs.variables(stage, config) if stage.dtype in HALVES else float_knobs.variables(stage, config)
 
 
+def launches(stage: Stage, config: Config) -> int:
+    return stage.launches if stage.dtype in HALVES else float_knobs.launches(config)
+
+
 def launches_on(stage: Stage, config: Config, target: Target) -> bool:
     return (half_knobs.launches_on if stage.dtype in HALVES else float_knobs.launches_on)(config, target)
 
@@ -85,5 +89,12 @@ def _match_alone(op: Op, around: Neighbourhood) -> Stage | None:
 
 
 FAMILY = Family(
-    match, space, 15, variables=variables, plain_match=_match_alone, has_config=has_config, launches_on=launches_on
+    match,
+    space,
+    15,
+    variables=variables,
+    plain_match=_match_alone,
+    has_config=has_config,
+    launches=launches,
+    launches_on=launches_on,
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 from autotune.fusion.space import SMS, Config, Knob, Space, Target, Variant, at_most, ceil_div
 from autotune.fusion.stage import Stage
+from autotune.kernels.matmul import unpacked
 from autotune.kernels.matmul.operand import SIDES, Operand
 
 TF32 = ("tf32_even", "tf32_away")
@@ -26,6 +27,7 @@ class _Workload:
         self.k_tiles: int = ceil_div(stage.parameters["largest"]["depth"], TILE_K)
         self.longest_sum = self.k_tiles * TILE_K if stage.parameters["depth"].isdigit() else math.inf
         self.output_bytes = 4 * self.batches * math.prod(side["largest_rows"] for side in self._sides)
+        self.operand_bytes = self.k_tiles * ROW_BYTES * sum(map(self.rows, self._sides))
         self.larger = max(self._sides, key=lambda side: (self.rows(side), side["strides"] is not None))["field"]
 
     def operands(self, streamed: object) -> list[Operand]:
@@ -59,6 +61,8 @@ class _Workload:
 
 def launches_on(knobs: Mapping[str, Any], target: Target) -> bool:
     """Whether the GPU has the instructions, and room for the ring."""
+    if knobs["VARIANT"] == unpacked.NAME:
+        return unpacked.launches_on(knobs, target)
     rows = 64 * knobs["WARPGROUPS"] * knobs.get("M_TILES", 1) + knobs["TILE_N"]
     return bool(
         target.capability >= (90 if knobs.get("COPIES") == "engine" else 80)
@@ -68,6 +72,22 @@ def launches_on(knobs: Mapping[str, Any], target: Target) -> bool:
 
 
 def space(stage: Stage, target: Target) -> Space:
+    packing = _packing(stage, target).variants
+    if target.capability < 80 or not unpacked.is_worth_a_trial(stage):
+        return Space(packing)
+    small = unpacked.variant(stage, target)
+    # Only the reference's own rounding is likely to pass.
+    if unpacked.goes_first(stage) and target.reference_arithmetic not in TF32:
+        return Space((small, *packing))
+    return Space((*packing, small))
+
+
+def launches(config: Config) -> int:
+    return 1 + (config["VARIANT"] not in (unpacked.NAME, "wgmma_in_place")) + (config["SPLIT"] != 1)
+
+
+def _packing(stage: Stage, target: Target) -> Space:
+    """The variants of kernel.cu.j2."""
     work, is_hopper, tf32 = _Workload(stage), target.capability == 90, target.reference_arithmetic in TF32
     arithmetics = (*TF32 * tf32, *["split_bf16"] * target.split)
 
@@ -161,7 +181,17 @@ def space(stage: Stage, target: Target) -> Space:
 
 
 def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
-    a, b = _Workload(stage).operands(config["STREAMED"])
+    work = _Workload(stage)
+    a, b = work.operands(config.get("STREAMED", "left"))
     engine, _, in_place = str(config["VARIANT"]).partition("_")
     implied = {"M_TILES": 1, "CLUSTER": 1, "COPIES": "engine", "ENGINE": engine}
-    return {**implied, **config, "a": a, "b": b, "in_place": bool(in_place)}
+    columns = stage.parameters["right"]["largest_rows"]
+    return {
+        **(unpacked.variables(stage, config) if engine == unpacked.NAME else implied),
+        **config,
+        "a": a,
+        "b": b,
+        "in_place": bool(in_place),
+        "is_short": work.operand_bytes <= L2_BYTES / 2,
+        "vectors": [name for name, value in stage.inputs.items() if value.shape == (columns,)],
+    }
