@@ -20,6 +20,7 @@ from autotune.ir.nodes import (
     are_alike,
     arguments_of,
     can_draw,
+    is_idle_dropout,
     is_of_backward,
     is_view,
     name_of,
@@ -88,6 +89,12 @@ def drop_assertions(graph: fx.Graph) -> None:
     """Assertions on types go, as an export checks those of its inputs."""
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
+
+
+def respell_idle_dropouts(graph: fx.Graph) -> None:
+    """Of any kind, in place or not, a dropout that is off returns its operand."""
+    for node in filter(is_idle_dropout, graph.nodes):
+        node.target, node.meta["is_view"] = aten.dropout.default, True
 
 
 def drop_idle_contiguous(graph: fx.Graph) -> None:
@@ -184,6 +191,7 @@ _OF_LAYOUTS = (
 _OF_SHARING = (merge_repeats, count_last, gather_siblings, gather_epilogues)
 PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     drop_assertions,
+    respell_idle_dropouts,
     recognise_operators,
     write_out_encoder_layers,
     write_in_place,

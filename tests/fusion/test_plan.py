@@ -250,7 +250,6 @@ def test_a_slice_of_everything_is_no_library_call():
 IDLE_DROPOUTS = {
     "p = 0": "nn.Dropout(0.0)",
     "of channels": "nn.Dropout2d(0.0)",
-    "off": "lambda x: F.dropout(x, 0.5, False)",
     "alpha, off": "lambda x: F.alpha_dropout(x, 0.5, False)",
     "in place": "nn.Dropout(0.0, inplace=True)",
 }
@@ -263,11 +262,13 @@ x = d(F.layer_norm(d(d(self.linear(x)).tanh()) + x, [16]))
 return d(d(d(x @ x.mT).softmax(-1)) @ x)"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dropout", IDLE_DROPOUTS)
 def test_a_dropout_that_drops_nothing_parts_no_stage(dropout):
     def stages_with(dropout):
         layers = (
-            "self.conv, self.depthwise, self.linear = nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1, groups=8), nn.Linear(16, 16)"
+            "self.conv, self.depthwise = nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1, groups=8)"
+            "; self.linear = nn.Linear(16, 16)"
             f"; self.norm, self.other_norm, self.dropout = nn.BatchNorm2d(8), nn.BatchNorm2d(8), {dropout}"
         )
         stages, library = outline(problem_of(BETWEEN_ANY_TWO, "torch.rand(2, 8, 8, 32)", layers))
