@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune.api.evaluating import evaluate_text
+from autotune.api.passes import stored_passes
 from autotune.codegen.module import module_text
 from autotune.codegen.program import Program
 from autotune.codegen.submission import split_header
@@ -97,12 +98,17 @@ def export(
                 "`autotune search` tunes it anew."
             )
     assert run.winner is not None
-    if (text := run.winner.submission) is None:
+    passes, outdated = stored_passes(run) if as_module else ("", [])
+    warnings += outdated
+    if not (text := run.winner.submission or "") and not passes:
         raise NoKernelError(summaries.why_no_submission(run, run.winner))
-    if as_module and plan:
-        text = module_text(Program.of(plan, run.winner.kernels, run.conditions["device_type"]), split_header(text)[0])
+    if as_module:  # PyTorch may have won without gradients, and only then
+        plan = plan or plan_in_child(source, for_host=not run.on_gpu)
+        program = Program.of(plan, run.winner.kernels, run.conditions["device_type"])
+        text = module_text(program, split_header(text)[0], passes)
     files.write(output, text)
     report = summaries.of_run(run, location) | {"output": str(output), "format": format, "warnings": warnings}
+    report |= {"tuned_backward": bool(passes)} if as_module else {}
     if verify or sanitize:
         report["verification"] = _verified(source, text, output, options, plan, sanitize=sanitize, as_module=as_module)
     return report

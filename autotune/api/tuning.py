@@ -5,7 +5,9 @@ import importlib
 import math
 import time
 from collections.abc import Callable
+from pathlib import Path
 
+from autotune.api.passes import tune_passes
 from autotune.errors import InputError
 from autotune.options import Options
 from autotune.report import files, summaries
@@ -15,6 +17,7 @@ from autotune.search import known
 from autotune.search.builds import Builds, open_builders
 from autotune.search.driver import Driver
 from autotune.search.problem import prepare
+from autotune.search.problem_stages import ProblemStages
 from autotune.search.store.location import open_study, require_reachable
 from autotune.search.store.records import Run
 
@@ -27,12 +30,14 @@ def search(
     settings: Settings = None,
     timeout: float | None = None,
     record: PathLike | None = None,
+    backward: bool = False,
     options: Options = DEFAULTS,
     on_progress: Callable[[Report], None] = lambda progress: None,
 ) -> Report:
     """Tunes until the study holds `trials` finished trials of the problem's stages, and then verifies the best of them.
 
     `record` names a table of best known configurations, which the winner joins.
+    `backward` then tunes a training step's two passes, with as many trials each, for an export as a module.
     """
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     source = options.problem(problem, settings)
@@ -40,6 +45,9 @@ def search(
     table = known.table_of(options)
     if record and (options.template or options.submission):
         raise InputError("--record is for the built-in templates, so it goes with neither --template nor --submission.")
+
+    if backward and (options.submission or options.ray or options.storage):
+        raise InputError("--backward tunes on this machine, into a file. It takes no --submission, --ray or --storage.")
 
     def reach_study() -> None:
         importlib.import_module("autotune.search.store.trials")  # Optuna, while the fork server imports torch
@@ -67,4 +75,9 @@ def search(
                 driver.select(Builds(pool))
         report = summaries.of_run(run, location) | {"stopped": stopped.value, "new_trials": len(run.trials) - before}
         report |= {"warnings": warnings + device_pool.losses, "workers": device_pool.worker_reports}
-        return report | files.record_entries(record, known.entries_of(run, subject.workloads))
+        report |= files.record_entries(record, known.entries_of(run, subject.workloads))
+    if backward:  # now that the workers have given the device's memory back
+        assert isinstance(subject, ProblemStages) and isinstance(location, Path)
+        seconds = max(0.0, deadline - time.monotonic())
+        report["passes"] = tune_passes(subject, run, device_pool.device, location, trials, seconds)
+    return report

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ from torch import fx
 from autotune.backend.settings import Settings
 from autotune.digest import digest
 from autotune.frontend.live.flags import flag_lines
+from autotune.fusion.space import Config
 from autotune.kernels.families import TEMPLATES
 from autotune.measure.build.cache import cache_folder, is_whole, private_folder, writing_to_cache
 
@@ -22,6 +23,7 @@ class Ready:
     text: str | None  # None where PyTorch won
     libraries: Mapping[str, str]  # their paths, by stage
     replayed: bool = False
+    kernels: Mapping[str, Config] = field(default_factory=dict)
 
 
 def key_of(module: fx.GraphModule, device: torch.device, settings: Settings) -> str:

@@ -118,7 +118,8 @@ class _Search:
         print_summary(driver.run, self._settings.study)
         say(console(stderr=True), f"  {self._watch}")
         libraries = {name: str(build.library) for name, build in built.items()}
-        return Ready(winner.submission, libraries, bool(winner.result and winner.result.replayed)), is_final
+        replayed = bool(winner.result and winner.result.replayed)
+        return Ready(winner.submission, libraries, replayed, winner.kernels), is_final
 
     def _subject(self) -> LiveStages:
         plan, pool, graph = self._plan, self._pool, self._plan.tuned.graph

@@ -46,15 +46,19 @@ def search(
     trials: Annotated[int, Option(min=1, help="Finished trials that the study should hold.")] = 100,
     timeout: Timeout = None,
     record: Record = None,
+    backward: Annotated[bool, Option("--backward", help="Also tune a training step, for --format module.")] = False,
     **shared: Any,
 ) -> Report:
     """Tune a problem. The same command resumes."""
     from autotune.report.progress import live_progress
 
     with live_progress(trials) as progress:
-        report = autotune.search(problem, trials=trials, timeout=timeout, record=record, on_progress=progress, **shared)
+        given = {"trials": trials, "timeout": timeout, "record": record, "backward": backward}
+        report = autotune.search(problem, on_progress=progress, **given | shared)
     export_command, storage = _export_command(problem, **shared), shared["options"].storage
-    if report["submission"]:
+    if backward:
+        report["export"] = export_command.replace("-o submission.py", "--format module -o module.py")
+    elif report["submission"]:
         report["export"] = export_command
     elif failed := [*report["rejected"], *(trial["number"] for trial in report["first_failures"].values())]:
         report["reproduce"] = f"{export_command} --trial {failed[0]}"

@@ -104,6 +104,7 @@ def export(out: Console, report: Report) -> None:
         return
     _winner(out, report)
     mark = "" if report["on_gpu"] else ", marked as not tuned on a GPU"
+    mark = ", with its tuned backward" * report.get("tuned_backward", False) + mark
     say(out, *report["warnings"], f"Wrote {report['output']}{mark}.")
     if verified := report.get("verification"):
         say(out, "It builds and runs without autotune, and passed the whole gate again.")

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from autotune.codegen.cuda import prelude
 from autotune.codegen.guards import guard_source
 from autotune.codegen.layouts import keeps_contiguous
 from autotune.codegen.program import Program, by_mode, in_mode_order, runtime_source
@@ -26,6 +27,7 @@ _OPENING = f"""\
 # torch.compile takes whole. Gradients come from running Model's forward again, and so does any call that the kernels
 # do not take, with one warning.
 """
+_WITH_PASSES = "# But for the calls that PASSES takes: it has a tuned forward and backward, as two more operators.\n"
 _MODEL_NEW = '''\
 class ModelNew(Model):
     """Model, with its forward in tuned kernels."""
@@ -43,8 +45,11 @@ make_importable(globals(), OPERATOR.name)
 '''
 
 
-def module_text(program: Program, header: str = "") -> str:
-    """The export as a module. `header` is the submission's, of which the first line is replaced."""
+def module_text(program: Program, header: str = "", passes: str = "") -> str:
+    """The export as a module. `header` is the submission's, of which the first line is replaced.
+
+    `passes` is the source of a tuned forward and backward.
+    """
     plan, covers = program.plan, in_mode_order([program.plan.tuned, program.plan.other])
     graphs = [cover.graph for cover in covers]
     for graph in graphs:
@@ -53,22 +58,29 @@ def module_text(program: Program, header: str = "") -> str:
     for body, graph in zip(bodies, graphs, strict=True):
         body.append(f"return {literal([*values_in(graph.outputs)])}")
     kernels = f"{program.kernels_source()}\n\n{function('run_kernels', ['self', *graphs[0].inputs], by_mode(*bodies))}"
-    taken = program.global_names | {"run_kernels", "OPERATOR", "ModelNew", "guards"}
+    taken = program.global_names | {"run_kernels", "OPERATOR", "ModelNew", "guards", "PASSES", "suits_passes"}
     code = UserCode(plan, taken, as_model_new=False)
     guards = guard_source(plan, covers[0], covers[1], code)
     sections = [kernels, code.text(), "def guards(training):\n" + textwrap.indent(f"return {guards}\n", "    ")]
+    sections[1:1] = [passes] * bool(passes)
 
     name = re.sub(r"\W", "_", f"tuned_{plan.problem.path.stem[:40]}", flags=re.ASCII)
     weights = dict.fromkeys(
         graph.state[it.name] for graph in graphs for it in graph.externals if it.name in graph.state
     )
     lines = [f"'{name}_{digest(sections)[:8]}',", "Model,", "get_init_inputs,", "run_kernels,"]
-    lines += ["devices=list(PRELUDES),", f"weights={list(weights)},"]
+    lines += ["devices=list(PRELUDES),", f"weights={list(weights)},", *["passes=PASSES,"] * bool(passes)]
     for keyword, cover in zip(("training", "evaluating"), covers, strict=True):
         lines += [f"{keyword}=Mode(", *(f"    {line}" for line in _mode(cover, plan.forward_of(cover), code)), "),"]
-    operator = "OPERATOR = Operator(\n" + "".join(f"    {line}\n" for line in lines) + ")\n"
+    operator = f"OPERATOR = {'Training' * bool(passes)}Operator(\n" + "".join(f"    {line}\n" for line in lines) + ")\n"
     body = "\n\n".join([*sections, operator, _MODEL_NEW])
-    return _OPENING + header.partition("\n")[2] + "\n" + runtime_source(f"{body} Layouts(") + "\n\n" + body
+    opening = _OPENING + _WITH_PASSES * bool(passes)
+    return opening + header.partition("\n")[2] + "\n" + runtime_source(f"{body} Layouts(") + "\n\n" + body
+
+
+def passes_version(device_type: str) -> str:
+    """A digest of all that an export puts around the source of tuned passes."""
+    return digest(runtime_source("Passes( Operator("), prelude(device_type))
 
 
 def _require_operator(graph: Graph) -> None:

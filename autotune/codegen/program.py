@@ -23,9 +23,12 @@ _USES = {
     "guards": "Guard(",
     "model_guard": "Guard(",
     "layouts": "Layouts(|dense_strides(",
-    "launches": "StageGroup(",
+    "launches": "StageGroup(|Passes(",
     "helpers": "HelperModules(",
+    "live/native": "Passes(",
+    "live/program": "Passes(",
     "operator": "Operator(",
+    "passes": "Passes(",
 }
 
 

@@ -34,6 +34,8 @@ from autotune.runtime.guards import (
 from autotune.runtime.layouts import Layouts, copy_with_strides, dense_strides, in_order, overlap
 from autotune.runtime.model_guard import ModelGuard
 
+_SCHEMA = "(Tensor[] inputs, Tensor[] state, bool training) -> Tensor[]"
+_NO_GRADIENTS = "gradients to be off, as the model draws random numbers that a backward could not draw again"
 WARNED: list[str] = []
 for _function in (has_source, is_named, live_check, name_of, origin, text_of):  # torch.compile cannot trace these
     torch.compiler.assume_constant_result(_function)
@@ -182,30 +184,25 @@ class Operator:
     ) -> None:
         self.skeleton = Skeleton(model_class, get_init_inputs)
         self._run_kernels, self._original = run_kernels, model_class.forward
-        self._devices, self._modes = devices, {True: training, False: evaluating}
+        self._devices, self.modes = devices, {True: training, False: evaluating}
         self._weights = [self.skeleton.slot(path) for path in weights]
         self._unusable = self.skeleton.miss(True, training) or self.skeleton.miss(False, evaluating)
         self._layouts = {
             key: Layouts(functools.partial(self._in_pytorch, key), keeps_contiguous=mode.keeps_contiguous)
-            for key, mode in self._modes.items()
+            for key, mode in self.modes.items()
         }
         parameters = list(inspect.signature(model_class.forward).parameters.values())[1:]
         self._defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
         by_position = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
         self._names = list(dict.fromkeys([*training.inputs, *by_position]))
-        self._written = {
-            key: [self._position(path, mode) for path in mode.written] for key, mode in self._modes.items()
-        }
+        self._written = {key: [self._position(path, mode) for path in mode.written] for key, mode in self.modes.items()}
 
         # Each import of this file has an operator of its own, and so leaves the models of an earlier one alone.
         numbered = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
         self.name = next(each for each in numbered if not hasattr(torch.ops.autotune, each))
+        self._tags = [torch.Tag.nondeterministic_seeded] * (training.is_random or evaluating.is_random)
         self._definition = torch.library.custom_op(
-            f"autotune::{self.name}",
-            self._forward,
-            mutates_args=(),
-            schema="(Tensor[] inputs, Tensor[] state, bool training) -> Tensor[]",
-            tags=[torch.Tag.nondeterministic_seeded] * (training.is_random or evaluating.is_random),
+            f"autotune::{self.name}", self._forward, mutates_args=(), schema=_SCHEMA, tags=self._tags
         )
         self._definition.register_fake(self._fake)
         self._definition.register_autograd(self._backward, setup_context=self._save)
@@ -222,7 +219,7 @@ class Operator:
 
     def call(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The model's forward: through the operator where its kernels take the call, and else through PyTorch."""
-        mode, state = self._modes[model.training], self.state_of(model)
+        mode, state = self.modes[model.training], self.state_of(model)
         given = {**self._defaults, **dict(zip(self._names, args, strict=False)), **kwargs}
         if len(args) > len(self._names) or any(name in kwargs for name in self._names[: len(args)]):
             need = f"the arguments {', '.join(mode.inputs)}"
@@ -230,10 +227,11 @@ class Operator:
             need = model._needs or self._unusable or self._input_need(given, mode)
             need = need or mode.guard.need(model, *[given[name] for name in mode.inputs])
         inputs = [] if need else [_item(given, path) for path in mode.paths]
-        if need := need or self._state_need(state) or self._setting_need(inputs, state, mode):
-            warn_once(need)
+        need = need or self._state_need(state) or self._setting_need(inputs, state, mode)
+        if (op := None if need else self._op_for([*inputs, *state], model.training)) is None:
+            warn_once(need or _NO_GRADIENTS)
             return self._original(model, *args, **kwargs)
-        results, written = self.op(inputs, state, model.training), self._written[model.training]
+        results, written = op(inputs, state, model.training), self._written[model.training]
         for at, position in enumerate(written):
             with torch.set_grad_enabled(torch.is_grad_enabled() and position < len(inputs)):
                 [*inputs, *state][position].copy_(results[at - 2 * len(written)])
@@ -244,6 +242,10 @@ class Operator:
         for at, path in enumerate(mode.assigned):
             assign(model, path, leaves[at - len(mode.assigned)])
         return mode.join(leaves, device)
+
+    def _op_for(self, tensors: Sequence[torch.Tensor], training: bool) -> Any:
+        needs_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        return None if needs_gradients and self.modes[training].is_random else self.op
 
     def _input_need(self, given: Mapping[str, Any], mode: Mode) -> str:
         wanted = {**self._defaults, **mode.inputs}
@@ -273,17 +275,15 @@ class Operator:
             return "autocast to be off, as they have one type for each operation"
         if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
             return "plain autograd, without torch.func or forward mode"
-        if mode.is_random and torch.is_grad_enabled() and any(each.requires_grad for each in [*inputs, *state]):
-            return "gradients to be off, as the model draws random numbers that a backward could not draw again"
         return ""
 
     def _position(self, path: str, mode: Mode) -> int:
         names = list(mode.tensors)
         return names.index(path) if path in names else len(names) + self.skeleton.slot(path.removeprefix("self."))
 
-    def _run(self, tensors: Sequence[torch.Tensor], training: bool, *, in_pytorch: bool) -> list[torch.Tensor]:
+    def run(self, tensors: Sequence[torch.Tensor], training: bool, *, in_pytorch: bool) -> list[torch.Tensor]:
         """The outputs, and then what the call made of a copy of each tensor that it writes to."""
-        mode, written = self._modes[training], self._written[training]
+        mode, written = self.modes[training], self._written[training]
         copies = {id(tensors[position]): copy_with_strides(tensors[position]) for position in written}
         tensors = [copies.get(id(each), each) for each in tensors]  # those that are tied stay so
         arguments = mode.arguments(tensors)
@@ -300,7 +300,7 @@ class Operator:
         return [*outputs, *(tensors[position] for position in written)]
 
     def _in_pytorch(self, training: bool, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        results = self._run(tensors, training, in_pytorch=True)
+        results = self.run(tensors, training, in_pytorch=True)
         return results[: len(results) - len(self._written[training])]
 
     def _forward(self, inputs: list[torch.Tensor], state: list[torch.Tensor], training: bool) -> list[torch.Tensor]:
@@ -311,11 +311,11 @@ class Operator:
             if any(other is not tensor and overlap(other, tensor) for other in tensors):
                 raise ValueError("ModelNew writes to a copy of a tensor, so no other that it gets may overlap that.")
         try:
-            results = self._run(tensors, training, in_pytorch=False)
+            results = self.run(tensors, training, in_pytorch=False)
         except (ValueError, RuntimeError) as error:  # some limits, such as 2^31 along one side, show only at the launch
             if type(error) not in (ValueError, RuntimeError) or "Error building extension" in str(error):
                 raise
-            results = self._run(tensors, training, in_pytorch=True)
+            results = self.run(tensors, training, in_pytorch=True)
             warn_once(
                 str(error).removeprefix("ModelNew needs ").partition(". Tune")[0]
                 if type(error) is ValueError
@@ -333,7 +333,7 @@ class Operator:
         return owned
 
     def _fake(self, inputs: list[torch.Tensor], state: list[torch.Tensor], training: bool) -> list[torch.Tensor]:
-        mode, written = self._modes[training], [[*inputs, *state][position] for position in self._written[training]]
+        mode, written = self.modes[training], [[*inputs, *state][position] for position in self._written[training]]
         first = max(inputs, key=lambda tensor: bool(tensor.dim()))
         likes = [each for each in mode.outputs(**mode.sizes(inputs)) if isinstance(each, TensorGuard)]
         outputs = [
@@ -344,26 +344,26 @@ class Operator:
         ]
         return outputs + [tensor.new_empty(tensor.shape) for tensor in written * 2]
 
-    def _save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor], *more: torch.Tensor) -> None:
         tensors, ctx.training = [*inputs[0], *inputs[1]], inputs[2]
         written = self._written[ctx.training]
         for at, position in enumerate(written):  # the caller is about to overwrite the tensor itself
             tensors[position] = output[at - len(written)]
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*tensors, *more)
         ctx.mark_non_differentiable(*output[len(output) - len(written) :])
         ctx.set_materialize_grads(False)
 
     def _backward(self, ctx: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
         """Runs the original forward again, from the same state, and differentiates that."""
-        if self._modes[ctx.training].is_random:
+        if self.modes[ctx.training].is_random:
             raise RuntimeError("This operator draws random numbers, so it has no backward.")
         needed, is_higher_order = [*ctx.needs_input_grad[0], *ctx.needs_input_grad[1]], torch.is_grad_enabled()
         tensors = [
             saved.view_as(saved) if is_higher_order and saved.requires_grad else saved.detach().requires_grad_(wanted)
-            for saved, wanted in zip(ctx.saved_tensors, needed, strict=True)
+            for saved, wanted in zip(ctx.saved_tensors, needed, strict=False)
         ]
         with torch.enable_grad(), torch.autocast(max(tensors, key=torch.Tensor.dim).device.type, enabled=False):
-            results = self._run(tensors, ctx.training, in_pytorch=True)
+            results = self.run(tensors, ctx.training, in_pytorch=True)
             used = [at for at, result in enumerate(results) if result.requires_grad and gradients[at] is not None]
             found = iter(
                 torch.autograd.grad(

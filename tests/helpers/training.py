@@ -54,10 +54,11 @@ def default_kernels(note, choose=None):
         target = Target(deterministic=torch.are_deterministic_algorithms_enabled())
         note(plan := LivePlan.of(live, target))
         libraries = {native.LAUNCHER_NAME: runtime.library_for(launcher_source(), torch.device("cpu"))}
+        configs = {}
         for name, stage in plan.stages.items():
-            config = (choose and choose(stage)) or space_of(stage, target).defaults()[0]
+            config = configs[name] = (choose and choose(stage)) or space_of(stage, target).defaults()[0]
             libraries[name] = runtime.library_for(Candidate(name, stage, config).source(live.device.type), live.device)
-        return ready.Ready(live_text(plan, list(plan.stages)), libraries, replayed=live.can_replay)
+        return ready.Ready(live_text(plan, list(plan.stages)), libraries, live.can_replay, configs)
 
     with mock.patch.object(tuning, "tune", built):
         yield

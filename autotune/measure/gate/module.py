@@ -1,9 +1,11 @@
 """What a module export promises beyond a submission: that its kernels run, its gradients, and torch.compile."""
 
+import contextlib
 import copy
+import functools
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,11 +16,16 @@ from autotune.frontend.problem.loaded import LoadedProblem, seed_everything, ten
 from autotune.frontend.problem.ranges import timed_sizes
 from autotune.measure.build.cache import private_folder
 from autotune.measure.failures import RaisedError, blaming_candidate
+from autotune.measure.gate.accuracy import accuracy_ratio, once
 from autotune.measure.gate.compare import any_is_half, measure_errors, root_mean_square
 from autotune.measure.gate.state import attributes_of
 from autotune.measure.gate.structure import Structure, named_tensors
+from autotune.measure.gate.wide import wide_type, widen, widen_in_place, widened
 from autotune.measure.results import Cause, ModelResult, RejectedError, Setup
 from autotune.measure.standalone import small_inputs
+
+_Named = dict[str, torch.Tensor]
+_STATE = ("buffers", "attributes")
 
 
 @dataclass(frozen=True)
@@ -43,16 +50,21 @@ class ModuleGate:
             with private_folder() as fresh, blaming_candidate():
                 os.environ["TORCH_EXTENSIONS_DIR"] = str(fresh)
                 exec(text, self._namespace)
+                self._passes = self._namespace.get("PASSES")
                 ours, theirs = problem.construct(self._namespace["ModelNew"], setup.seed), problem.model(setup.seed)
                 for sizes in timed_sizes(problem):
                     if fallback := self._fallback(ours, problem.at(sizes).inputs(setup.seed)):
                         raise RejectedError(Cause.WRONG, f"on the problem's own inputs, {fallback}")
                 inputs = small_inputs(problem, setup.seed)
-                inputs = problem.inputs(setup.seed) if self._fallback(ours, inputs) else inputs
+                if self._passes or self._fallback(ours, inputs):
+                    inputs = problem.inputs(setup.seed)
                 for _ in range(2):
                     self._in_present_mode(ours, theirs, inputs)
                     ours.train(not ours.training)
                     theirs.train(ours.training)
+                if self._passes and not self._passes.backward.programs:
+                    raise RejectedError(Cause.WRONG, "on the problem's own inputs, its tuned backward does not run")
+                self._checks += ["its tuned backward"] * bool(self._passes)
         except RejectedError as miss:
             return ModelResult(miss.result())
         return replace(passed, checks=tuple(self._checks), verdict=replace(passed.verdict, notes=tuple(self._notes)))
@@ -66,9 +78,13 @@ class ModuleGate:
             return
         half, eager = any_is_half(tensors_in((inputs, theirs.state_dict()))), self._step(ours, inputs)
         eager.returned.require_like(wanted.returned, f"with gradients in {mode}, ")
-        _require_close(f"in {mode}, the gradient of", eager.gradients, wanted.gradients, half)
-        _require_close(f"after a backward in {mode},", eager.buffers, wanted.buffers, half)
-        _require_close(f"after a backward in {mode},", eager.attributes, wanted.attributes, half)
+        # A tuned backward rounds in other places than PyTorch's, so the accuracy gate's measure may stand in.
+        wide = once(lambda: self._step(theirs, inputs, like=wanted) if self._passes else None)
+        parts = {"gradients": f"in {mode}, the gradient of", **dict.fromkeys(_STATE, f"after a backward in {mode},")}
+        parts |= {"outputs": f"with gradients in {mode},"} if self._passes else {}
+        for part, what in parts.items():
+            exact = functools.partial(lambda part: getattr(wide(), part, {}), part)
+            _require_close(what, getattr(eager, part), getattr(wanted, part), half, exact)
         self._checks.append(f"gradients in {mode}")
         if eager.fallback:
             self._notes.append(f"With gradients in {mode}, {eager.fallback}")
@@ -91,9 +107,14 @@ class ModuleGate:
         with torch.no_grad():
             return self._step(model, inputs).fallback
 
-    def _step(self, model: torch.nn.Module, inputs: Sequence[Any], *, compiled: bool = False) -> _Step:
-        """A forward and a backward, on copies, so that each starts from the same state."""
-        model = copy.deepcopy(model)
+    def _step(
+        self, model: torch.nn.Module, inputs: Sequence[Any], *, compiled: bool = False, like: _Step | None = None
+    ) -> _Step:
+        """A forward and a backward, on copies, so that each starts from the same state. `like` is one to widen."""
+        model, dtype = copy.deepcopy(model), wide_type(tensors_in((inputs, model.state_dict())))
+        if like:
+            widen_in_place(tensors_in(attributes_of(model)), dtype)
+            inputs = widen(list(inputs), dtype)
         inputs = tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), list(inputs))
         leaves = {f"input {name}": tensor for name, tensor in named_tensors(inputs).items()}
         given = tree_map_only(torch.Tensor, torch.clone, inputs)
@@ -102,11 +123,15 @@ class ModuleGate:
         self._namespace["WARNED"].clear()
         with blaming_candidate(), warnings.catch_warnings(record=True, action="always") as warned:
             seed_everything(self._seed)
-            returned = Structure(call(*given))
+            with widened(dtype) if like else contextlib.nullcontext():
+                returned = Structure(call(*given))
             outputs = returned.tensors
-            if ends := [output for output in outputs if output.requires_grad]:
+            types = [each.dtype for each in (like.returned if like else returned).tensors]
+            if ends := [(end, own) for end, own in zip(outputs, types, strict=True) if end.requires_grad]:
                 seed_everything(self._seed)
-                torch.autograd.backward(ends, [torch.randn(end.shape, device=end.device).to(end.dtype) for end in ends])
+                tangents = [torch.randn(end.shape, device=end.device).to(own).to(end.dtype) for end, own in ends]
+                with widened(dtype) if like else contextlib.nullcontext():
+                    torch.autograd.backward([end for end, _ in ends], tangents)
         leaves |= dict(model.named_parameters())
         buffers = dict(model.named_buffers())
         registered = {id(tensor) for tensor in (*model.parameters(), *buffers.values())}
@@ -126,7 +151,7 @@ class ModuleGate:
         )
 
 
-def _require_close(what: str, got: dict[str, torch.Tensor], wanted: dict[str, torch.Tensor], half: bool) -> None:
+def _require_close(what: str, got: _Named, wanted: _Named, half: bool, wide: Callable[[], _Named] = dict) -> None:
     """Compares by name. A tensor that is tiny beside the others is noise, as a bias's gradient before a norm is."""
     scales = {name: root_mean_square(tensor) for name, tensor in wanted.items()}
     for name, tensor in wanted.items():
@@ -134,5 +159,5 @@ def _require_close(what: str, got: dict[str, torch.Tensor], wanted: dict[str, to
         if (ours := got.get(name, torch.zeros_like(tensor))).shape != tensor.shape:
             raise RejectedError(Cause.WRONG, f"{what} {name} has shape {tuple(ours.shape)}, not {tuple(tensor.shape)}")
         errors = measure_errors(ours, tensor, scale, half=half)
-        if errors.relative > 1:
+        if errors.relative > 1 and not (name in wide() and accuracy_ratio(ours, tensor, wide()[name])[0] <= 1):
             raise RejectedError(Cause.WRONG, f"{what} {name} is off by up to {errors.largest:.4g}")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # Optuna is slow to import
 
 def stored_runs(storage: "Storage") -> "Attributes":
     """Every run's record and winner in today's format. It writes nothing, so it also serves a read-only study."""
-    stored = storage.attributes("run", "winner")
+    stored = storage.attributes("run", "winner", "passes")
     old = _of_format_1(stored)
     return {name: found for name, found in stored.items() if name not in old} | _converted(storage, old)
 

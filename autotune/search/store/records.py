@@ -86,6 +86,7 @@ class Run:
     trials: list[Trial] = field(default_factory=list)
     winner: Winner | None = None
     parts: Sequence[Part] = ()  # none in a run that is older than profiles, or that tunes a submission's constants
+    passes: Mapping[str, str] | None = None  # of `search --backward`: the `source`, and the `version` that it fits
 
     @property
     def is_live(self) -> bool:

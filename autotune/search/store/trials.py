@@ -67,7 +67,10 @@ class TrialStore:
         kind, name = SAMPLER_CLASSES[sampler], run_name(conditions, keys)
         migrate(storage)
         self._storage, self._keys = storage, keys
-        stored, history = storage.attributes("run", "winner", study=name).get(name), _history(storage, keys.values())
+        stored, history = (
+            storage.attributes("run", "winner", "passes", study=name).get(name),
+            _history(storage, keys.values()),
+        )
         # Where no trial has passed, the cause may have been the rest of that model: its values, or its memory.
         self._failed = {key for key, past in history.items() if past and not any(trial.values for trial in past)}
         numbers = _inherit(name, stored["run"]["numbers"] if stored else {}, history, self._failed)
@@ -147,6 +150,11 @@ class TrialStore:
         self.run.winner = winner
 
 
+def set_passes(storage: Storage, run: Run, source: str, version: str) -> None:
+    run.passes = {"source": source, "version": version}
+    storage.write({run.key: {"passes": run.passes}})
+
+
 def _history(storage: Storage, keys: Iterable[str]) -> _History:
     return {key: storage.trials(key) for key in keys}
 
@@ -188,4 +196,5 @@ def _run(name: str, stored: Mapping[str, Any], history: _History) -> Run:
     trials.sort(key=lambda trial: trial.number)
     winner = Winner.from_json(stored["winner"]) if "winner" in stored else None
     parts = [Part(**each) for each in record.get("parts", [])]
-    return Run(name, record["problem"], record["conditions"], record["last_used"], trials, winner, parts)
+    passes = stored.get("passes")
+    return Run(name, record["problem"], record["conditions"], record["last_used"], trials, winner, parts, passes)
