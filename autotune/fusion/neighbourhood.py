@@ -188,7 +188,8 @@ class Neighbourhood:
                 # PReLU's weight runs along the channels, not along the last dimension.
                 if op is None or op in region or (user.name == "prelu" and value == user.arguments["weight"]):
                     continue
-                if self.is_free_beside(op, user) and expression(op) and region.issuperset(self._users[value.name]):
+                is_pointwise = expression(op) or op.name == "alias"
+                if self.is_free_beside(op, user) and is_pointwise and region.issuperset(self._users[value.name]):
                     region.add(op)
                     unvisited.append(op)
         return self.in_order(region)

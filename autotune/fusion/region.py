@@ -20,6 +20,7 @@ from autotune.ir.sizes import Size, times
 FLAT = "i"  # the variable of a loop without statistics
 MAX_OPERATIONS, MAX_ACCESSES, MAX_PASSES = 1000, 64, 16
 LARGE = 24  # operations, from which a region takes its neighbours in batches
+LARGE_PRODUCT = 1 << 23  # elements
 MAX_SIBLINGS = 16  # readers of one operand that are asked whether they are statistics of the same rows
 # Every attempt lowers the whole region. So that planning is linear, a region stops growing once its attempts have
 # handled a fixed number of operations and scalars, and some more for each operation that it has.
@@ -79,6 +80,10 @@ def grow(seed: Op, around: Neighbourhood, *, with_statistics: bool, sums_columns
     if region:
         keep_infinite_means([scalar for _, scalar in region.stores])
     return region
+
+
+def _rows_of(op: Op, around: Neighbourhood) -> Rows | None:
+    return first.rows if (first := around.first_result(op)) else None
 
 
 @dataclass
@@ -171,7 +176,18 @@ class _Grower:
             end = max(end, *map(around.position, joining))
             readers = readers.union(*(around.readers(op.result) for op in joining)) - members
             joining = {reader for reader in readers if around.position(reader) < end}
+        if around.graph.is_live and self._holds_large_products(members):
+            raise UnfusableError
         return frozenset(members)
+
+    def _holds_large_products(self, members: set[Op]) -> bool:
+        """Whether what reduces a row would wait for a later large product, as one chunk of logits for the next."""
+        around = self.around
+        operands = {value for op in around.with_views(members) for value in op.operands if value.shape}
+        large = (it for it in operands if around.graph.largest(times(*it.shape)) >= LARGE_PRODUCT)
+        made_at = [around.position(op) for op in map(around.producer, large) if op and op in around.claimed]
+        earlier = (op for op in members if len(made_at) > 1 and around.position(op) < max(made_at))
+        return any(op.name == "gather" or (self.rows and self.rows == _rows_of(op, around)) for op in earlier)
 
     def _fit(self, members: frozenset[Op], loop: Loop) -> Region:
         around = self.around

@@ -4,7 +4,8 @@ from autotune.fusion.chain import Chain, Permutations, can_store_in_runs, permut
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.region import MAX_OPERATIONS
 from autotune.ir.graph import Op, Value
-from autotune.ir.pointwise import STORAGE_TYPES
+from autotune.ir.pointwise import STORAGE_TYPES, expression
+from autotune.ir.sizes import times
 
 MOST_RESULTS = 4
 RUN = 8  # elements that a permuted result keeps together
@@ -17,13 +18,16 @@ def with_stored_results(epilogue: Chain, producer: Op, around: Neighbourhood) ->
     wanted = [op for op in following if not op.is_view and _is_stored_anyway(op.result, around)]
     for count in range(len(wanted), 0, -1):
         taken = _leading_to({*wanted[:count], *set(following).intersection(epilogue.ops)}, following)
+        taken += _beside(taken, producer, around)
         ops = around.with_views(around.with_head(taken), [source])
         work = {op for op in ops if not around.is_transparent(op)}
         values = [source, *(op.result for op in taken if op in work)]
-        results = [Chain([], it, source, made[it.name]) for it in values if around.is_needed_outside(it, work)]
+        results = [Chain([], it, source, made.get(it.name, ())) for it in values if around.is_needed_outside(it, work)]
         if [each.result for each in results] == [epilogue.result]:
             break
-        if len(results) <= MOST_RESULTS and all(_suits(each, epilogue, around) for each in results):
+        readers = {reader for each in results for reader in around.readers(each.result)} - work
+        can_wait = all(around.position(reader) > around.position(ops[-1]) for reader in readers)
+        if can_wait and len(results) <= MOST_RESULTS and all(_suits(each, epilogue, around) for each in results):
             return Chain(ops, results[-1].result, source, results[-1].permutations, results[:-1])
     return epilogue
 
@@ -41,6 +45,21 @@ def _following(producer: Op, around: Neighbourhood) -> tuple[dict[str, Permutati
         made[op.result.name] = permutations
         open_uses = open_uses.union(filter(None, around.users(op.result))) - {op}
     return made, ops
+
+
+def _beside(taken: list[Op], producer: Op, around: Neighbourhood) -> list[Op]:
+    """Pointwise work among the epilogue's that a product needs in memory, and that loads nothing more."""
+
+    def loads(ops: list[Op]) -> int:
+        ops = around.with_views(around.with_head(ops))
+        return len({value for op in ops for value in op.operands if value.shape} - {op.result for op in ops})
+
+    count, found = times(*producer.result.shape), []
+    for op in around.graph.ops[around.position(producer) + 1 : around.position(taken[-1])]:
+        is_alike = op not in taken and expression(op) and times(*op.result.shape) == count and not op.is_view
+        if is_alike and around.is_free_beside(op, producer) and _is_stored_anyway(op.result, around):
+            found += [op] * (loads([*taken, op]) <= loads(taken))
+    return found
 
 
 def _leading_to(wanted: set[Op], ops: list[Op]) -> list[Op]:

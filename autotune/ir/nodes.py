@@ -112,6 +112,20 @@ def owners_in(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     return owners
 
 
+def following(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """The nodes, and all that depend on them."""
+    found = set(unvisited := list(nodes))
+    while unvisited:
+        unvisited += (new := unvisited.pop().users.keys() - found)
+        found |= new
+    return found
+
+
+def after_tangents(joint: fx.Graph) -> set[fx.Node]:
+    """The nodes of a joint graph that only its backward can compute."""
+    return following(node for node in joint.find_nodes(op="placeholder") if "tangents" in node.name)
+
+
 def written_in(owners: Mapping[fx.Node, fx.Node]) -> set[fx.Node]:
     """The owners of the memory that a graph changes."""
     return {owners[target] for node in owners for target in (*written_by(node), *updated_by(node))}

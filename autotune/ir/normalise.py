@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import fx
 
+from autotune.ir.aligned_rows import pad_shared_operands
 from autotune.ir.by_row import split_losses
 from autotune.ir.channels_last import choose_channels_last, convolve_lines_as_images, multiply_patches
 from autotune.ir.channels_last_norms import keep_channels_last
@@ -187,6 +188,7 @@ _OF_LAYOUTS = (
     transpose_products,
     lay_out_biases,
     into_memory_order,
+    pad_shared_operands,
 )
 _OF_SHARING = (merge_repeats, count_last, gather_siblings, gather_epilogues)
 PASSES: tuple[Callable[[fx.Graph], None], ...] = (

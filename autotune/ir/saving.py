@@ -9,6 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from autotune.ir.fakes import aten
 from autotune.ir.nodes import arguments_of, name_of, shape_of
+from autotune.ir.strides import is_contiguous
 
 _NATIVE_NORMS = ("native_layer_norm", "native_batch_norm_legit", "native_batch_norm_legit_functional")
 
@@ -24,6 +25,7 @@ def gather_first(graph: fx.Graph) -> None:
     waiting: list[Any] = list(graph.find_nodes(op="call_function", target=aten.gather.default))
     for node in waiting:
         source, dim, index = node.args[:3]
+        _cast_last(source)
         if source.target not in (aten._to_copy.default, aten.sub.Tensor) or source.kwargs.keys() - {"dtype"}:
             continue
         x, *shifts = source.args
@@ -37,6 +39,17 @@ def gather_first(graph: fx.Graph) -> None:
                 waiting.append(picked := graph.call_function(node.target, (x, dim, index)))
             picked.meta = node.meta | {"val": node.meta["val"].to(x.meta["val"].dtype, copy=True)}
             node.target, node.args, node.kwargs = source.target, (picked, *shifts), source.kwargs
+
+
+def _cast_last(view: Any) -> None:
+    """A view of a cast becomes the cast of a view."""
+    cast = view.args[0] if view.target is aten.view.default else None
+    if cast and cast.target is aten._to_copy.default and is_contiguous((source := cast.args[0]).meta["val"]):
+        with view.graph.inserting_before(view):
+            viewed = view.graph.call_function(view.target, (source, *view.args[1:]))
+        viewed.meta = view.meta | {"val": source.meta["val"].view(view.meta["val"].shape)}
+        view.target, view.args, view.kwargs = cast.target, (viewed,), cast.kwargs
+        view.meta["val"] = view.meta["val"].clone()
 
 
 def save_before_copies(graph: fx.Graph) -> None:

@@ -78,6 +78,10 @@ def test_exact_sums_are_rounded_as_pytorch_rounds_them(device, case, dtype):
     ("forward", "expected"),
     [
         ("h = x @ y\nreturn h, h.relu()", [("matmul", "matmul", "relu")]),
+        (
+            "h = x @ y\ntwice, positive = h * 2, h.relu()\nreturn positive, twice.sum(0)",
+            [("matmul", "matmul"), ("pointwise", "relu"), ("reduce", "mul", "sum")],
+        ),
         ("(x @ y).float()", [("matmul", "matmul", "to")]),
         ("(x @ y).float().softmax(1)", [("matmul", "matmul"), ("reduce", "to", "softmax")]),
     ],

@@ -9,7 +9,9 @@ from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from autotune.ir.cross_entropy import CROSS_ENTROPY
+from autotune.ir.epilogues import recompute_activations
 from autotune.ir.group_norm_gradients import group_norm_in_parts
+from autotune.ir.logits import chunk_logits
 from autotune.ir.saving import SAVING_LESS
 
 # What AOTAutograd traces in place of an operator, wherever a backward is needed. Autograd has already chosen its
@@ -21,7 +23,11 @@ DECOMPOSITIONS: dict[torch._ops.OpOverload, Callable[..., Any]] = {
 
 # They run before the cut, and so decide what is saved. Each node needs a fake `meta["val"]`, and takes the
 # `meta["partitioner_tag"]` of the one that it replaces. Each half then goes through ir/normalise.py.
-JOINT_PASSES: tuple[Callable[[fx.Graph], None], ...] = (*SAVING_LESS,)
+JOINT_PASSES: tuple[Callable[[fx.Graph], None], ...] = (
+    chunk_logits,
+    *SAVING_LESS,
+    recompute_activations,
+)
 
 
 def partition(joint: fx.GraphModule, inputs: Sequence[Any], **given: Any) -> tuple[fx.GraphModule, fx.GraphModule]:

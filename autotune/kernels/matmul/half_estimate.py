@@ -59,7 +59,7 @@ class Workload:
         lines += sum(each.right.largest_rows * (self.batches * taps) ** each.right.is_batched for each in products)
         if self.gathered == "right":
             lines = left.largest_rows + window["channels"]
-        streams = max(len(each.sweep.stores) + len(each.element_loads) for each in products)
+        streams = max(len(each.sweep.stores) + len(each.streamed_loads) for each in products)
         # Of an element's operands, which a thread shares among the packs of one step.
         self.fetching = max(8 * len(each.column_loads) + 23 * len(each.element_loads) for each in products)
         self.bytes: int = 2 * (lines * largest["depth"] + streams * self.outputs)

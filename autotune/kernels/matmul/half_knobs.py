@@ -122,4 +122,4 @@ def _lines_of_a_block(tiling: Tiling, target: Target) -> int:
 def _packs(product: Product, registers: int) -> int:
     """The rows that a finishing thread takes at a time. It holds the operands of two such steps."""
     spare = registers - 44 - 12 * len(product.column_loads)
-    return at_most(spare / max(1, 8 * len(product.element_loads)), (1, 2, 4, 8))
+    return at_most(spare / max(1, 2 * len(product.element_loads) + 6 * len(product.streamed_loads)), (1, 2, 4, 8))

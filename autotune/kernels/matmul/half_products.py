@@ -67,6 +67,11 @@ class Product:
         return [load for load in self.sweep.loads if load not in self.column_loads]
 
     @property
+    def streamed_loads(self) -> list[Access]:
+        """Those that are not one number for a whole row."""
+        return [load for load in self.element_loads if load.step != 0]
+
+    @property
     def shifts_packs(self) -> bool:
         """Whether rows that start anywhere are stored in whole packs, each row's from its first aligned element on."""
         [store, *others] = self.sweep.stores
