@@ -9,7 +9,8 @@ from autotune.fusion.chain import Chain, epilogue_of, prologue_of
 from autotune.fusion.epilogue import norm_described
 from autotune.fusion.family import Family
 from autotune.fusion.neighbourhood import Neighbourhood
-from autotune.fusion.sliding import Sliding, sliding_of, work_before
+from autotune.fusion.region import FLAT
+from autotune.fusion.sliding import Sliding, sliding_of
 from autotune.fusion.space import (
     REGISTERS_PER_SM,
     SMS,
@@ -25,11 +26,13 @@ from autotune.fusion.stage import Stage, StageBuilder
 from autotune.fusion.windows import Window
 from autotune.ir.graph import Op
 from autotune.ir.loops.statistics import Tracking
+from autotune.kernels.conv.input_norm import InputNorm
 
 KNOBS = {"ROWS": (1, 2, 4, 7), "THREADS": (32, 64, 96, 160, 256, 320, 512), "CLUSTER": (1, 2, 4, 8, 16)}
 MOST_TAPS, LONGEST_REACH = 49, 24  # of a window, and of the windows of a run
 MOST_KEPT_BYTES = 160 << 10  # by a block. The rest of an SM's memory is its L1
 FEW_OUTPUTS = 1 << 14  # of a block, which even by itself is then done as soon as a second launch would be
+MOST_READ_TWICE = 64 << 20
 BY_CHANNEL = ("bias", "gamma", "beta", "running_mean", "running_var")
 
 
@@ -46,16 +49,19 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
     after = epilogue_of(norm, around, store_run=run)
     place = after.place(coordinates)
     assert place
-    stage.tensor("x", x)
+    input_norm = _norm_before(sliding, around)
+    stage.tensor("x", input_norm.op.operands[0] if input_norm else x)
     parameters = {
         **sliding.parameters(stage),
         "norm": norm_described(norm, around, stage),
+        "input_norm": input_norm and _described(input_norm, around, stage),
         "before_norm": before.function(stage, coordinates),
         "after_norm": after.function(stage, coordinates, stored=True),
         "place": stage.offset(place),
         "run": run,
     }
-    return stage.finish(around.in_order([*sliding.ops, *before.ops, *around.inseparable(norm), *after.ops]), parameters)
+    ops = [*(input_norm.ops(around) if input_norm else ()), *sliding.ops, *before.ops, *around.inseparable(norm)]
+    return stage.finish(around.in_order([*ops, *after.ops]), parameters)
 
 
 def _suits(sliding: Sliding, around: Neighbourhood) -> bool:
@@ -67,7 +73,21 @@ def _suits(sliding: Sliding, around: Neighbourhood) -> bool:
     is_plain = x.dtype == result.dtype == "float32" and x.is_contiguous
     if not (is_fixed and is_small and is_plain) or math.prod(map(around.graph.largest, x.shape[2:])) >> 30:
         return False
-    return not prologue_of(x, around, work_before(sliding.ops[0], x, around)).ops
+    return not prologue_of(x, around).ops
+
+
+def _norm_before(sliding: Sliding, around: Neighbourhood) -> InputNorm | None:
+    """The input's norm, where the second of two passes over the input finds it in L2."""
+    x, is_unpadded = sliding.x, sliding.op is sliding.ops[0]
+    is_small = 4 * math.prod(map(around.graph.largest, x.shape)) <= MOST_READ_TWICE
+    suits = is_small and is_unpadded and x.shape[1] == sliding.op.result.shape[1]
+    found = InputNorm.before(sliding.op, around, from_any=True) if suits else None
+    return found if found and not prologue_of(found.op.operands[0], around).ops else None
+
+
+def _described(norm: InputNorm, around: Neighbourhood, stage: StageBuilder) -> dict[str, Any]:
+    chain = norm.chain.function(stage, {FLAT: len(norm.op.result.shape)})
+    return norm_described(norm.op, around, stage, prefix="input_") | {"chain": chain}
 
 
 def _norm_after(before: Chain, convolution: Op, around: Neighbourhood) -> Op | None:
@@ -153,8 +173,8 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
         "vec": layer.vec,
         "kept": layer.kept(*shape),
         "min_blocks": min(wanted, layer.blocks_per_sm(*shape)),
-        "by_channel": [name for name in BY_CHANNEL if name in stage.inputs],
+        "by_channel": [name for name in stage.inputs if name.removeprefix("input_") in BY_CHANNEL],
     }
 
 
-FAMILY = Family(match, space, rank=18, variables=variables)
+FAMILY = Family(match, space, rank=7, variables=variables)

@@ -15,9 +15,15 @@ def layer(conv, shape, forward="F.relu6(self.norm(self.conv(x)))", norm="BatchNo
 
 
 MOBILE = layer("Conv2d(6, 6, 5, 2, 2, groups=6)", "3, 6, 13, 16")
+BETWEEN = problem_of(
+    "self.f(x)",
+    "torch.randn(3, 4, 6, 10) + 1",
+    "self.f = nn.Sequential(nn.BatchNorm2d(4), nn.Sigmoid(), nn.Conv2d(4, 4, 3, 1, 1, groups=4), nn.BatchNorm2d(4))",
+)
 CASES = {
     "strided": (MOBILE, {"ROWS": 2, "THREADS": 96, "CLUSTER": 1}),
     "shuffled": (layer("Conv2d(6, 6, 3, 1, 1, groups=6)", "4, 6, 7, 7", SHUFFLE), {"THREADS": 32, "CLUSTER": 2}),
+    "between two norms": (BETWEEN, {"THREADS": 64, "CLUSTER": 2}),
     "one pixel": (layer("Conv2d(6, 6, 3, 1, 1, groups=6)", "5, 6, 1, 1"), {}),
     "a line, multiplied": (
         layer(
@@ -35,6 +41,7 @@ CASES = {
 def test_it_agrees_in_both_modes_and_at_a_batch_that_it_cannot_keep(device, case):
     problem, knobs = CASES[case]
     export = Export(problem, device, family="depthwise_norm", **knobs)
+    assert len(export.plan.stages) == 1
     export.agrees()
     export.agrees(torch.randn(41, *export.inputs[0].shape[1:], device=device))
     passes_the_audit(export)

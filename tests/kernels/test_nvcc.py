@@ -14,7 +14,7 @@ from autotune.runtime import compiler_flags
 from tests.helpers.harness import PROBLEMS, candidates_of, plan_of, problem_of
 from tests.helpers.operations import every_operation
 from tests.kernels.test_attention_variants import CASES as ATTENTIONS
-from tests.kernels.test_depthwise_norm import MOBILE
+from tests.kernels.test_depthwise_norm import BETWEEN
 from tests.kernels.test_grouped import RESNEXT
 from tests.kernels.test_recurrent import CASES as RECURRENCES
 from tests.kernels.test_window_nhwc import CONVNEXT, nhwc_problem
@@ -126,7 +126,7 @@ VARIANTS = {
     "window-direct": (problem_of("F.adaptive_max_pool2d(x.relu(), 3)", "torch.rand(2, 8, 100, 100)"), {"TEAM": 128}),
     "window_nhwc-sliding": (replace(CONVNEXT, dtype="bfloat16"), {"VARIANT": "sliding"}),
     "window_nhwc-direct": (nhwc_problem("AvgPool2d(9)", "2, 30, 30, 8", "x.relu()"), {"VARIANT": "direct", "TEAM": 4}),
-    "depthwise_norm": (MOBILE, {"CLUSTER": 2}),
+    "depthwise_norm": (BETWEEN, {"CLUSTER": 2}),
     "grouped": (RESNEXT, {}),
     "topk": (replace(problem_of("tuple(x.topk(8))", "torch.rand(64, 256)"), dtype="bfloat16"), {}),
     "scan-integers": (problem_of("(x > 0).cumsum(1)", "torch.rand(3, 2048)"), {}),

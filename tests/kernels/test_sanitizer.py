@@ -8,7 +8,7 @@ from autotune.measure.results import Setup
 from autotune.measure.standalone import Standalone
 from tests.helpers.harness import Export, problem_of
 from tests.kernels.test_attention_variants import CASES as ATTENTIONS
-from tests.kernels.test_depthwise_norm import MOBILE
+from tests.kernels.test_depthwise_norm import BETWEEN
 from tests.kernels.test_grouped import RESNEXT
 from tests.kernels.test_recurrent import CASES as RECURRENCES
 from tests.kernels.test_window_nhwc import CONVNEXT
@@ -73,7 +73,7 @@ CASES = {
     "conv-direct-half": ("conv", replace(NORMED, dtype="bfloat16"), {"VARIANT": "mma", "WAVES": 1}),
     "conv-epilogues-half": ("conv", replace(EPILOGUES, dtype="float16"), {"NORM": "store"}),
     "conv-epilogues": ("conv", EPILOGUES, {"NORM": "store"}),
-    "depthwise_norm": ("depthwise_norm", MOBILE, {"THREADS": 64, "CLUSTER": 2}),
+    "depthwise_norm": ("depthwise_norm", BETWEEN, {"THREADS": 64, "CLUSTER": 2}),
     "matmul-unpacked": ("matmul", ODD_PRODUCT, {"VARIANT": "unpacked", "TILE_K": 64}),
     "grouped": ("grouped", RESNEXT, {}),
     "gemv": ("gemv", FEW_ROWS, {"BLOCKS": 132}),

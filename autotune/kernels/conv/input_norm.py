@@ -22,7 +22,7 @@ class InputNorm(NamedTuple):
     chain: Chain  # from the norm to the convolution
 
     @staticmethod
-    def before(convolution: Op, around: Neighbourhood) -> "InputNorm | None":
+    def before(convolution: Op, around: Neighbourhood, *, from_any: bool = False) -> "InputNorm | None":
         """The norm whose result only this layer takes, through work on single values."""
         x = convolution.operands[0]
         op = around.producer(x)
@@ -37,7 +37,7 @@ class InputNorm(NamedTuple):
             return None
         # A cumulative average reads the count that the same launch moves on.
         has_momentum = Tracking.of(op.arguments.get).momentum is not None
-        is_free = not _follows_convolution(source, around)
+        is_free = from_any or not _follows_convolution(source, around)
         return InputNorm(op, chain) if has_momentum and is_free and image_stride(source, around) else None
 
     def ops(self, around: Neighbourhood) -> list[Op]:
