@@ -190,6 +190,11 @@ DEVICE float floored_remainder(float a, float b) {
 DEVICE float exp_approx(float v) { return exp2_approx(v * 1.44269504f); }
 DEVICE float sigmoid(float v) { return reciprocal_approx(1.f + exp_approx(-v)); }
 
+// Within 4e-6 of its own size. Near 0 the difference would cancel, and the series takes over.
+DEVICE float tanh_approx(float v) {
+  return fabsf(v) < 0.0625f ? v * (1.f - 0.33333333f * (v * v)) : 1.f - 2.f * reciprocal_approx(1.f + exp2_approx(2.88539008f * v));
+}
+
 // For a divisor that many values share, so that the compiler takes its reciprocal once. One step of
 // Newton's gives the quotient's last bit, without the branch that `/` has for the edges of the range.
 DEVICE float divide_by_shared(float v, float divisor) {

@@ -12,6 +12,7 @@ from autotune.ir.sizes import Size, known_factor
 
 # The first is never fused with a product before it, so that a value less its own maximum is 0.
 _BY_A_STATISTIC = {DIFFERENCE: "__fsub_rn({0}, {1})", QUOTIENT: "divide_by_shared({0}, {1})"}
+_APPROXIMATE = {EXPONENTIAL: "exp_approx({0})", "tanhf({0})": "tanh_approx({0})"}
 
 Store = tuple[Place, Scalar]
 
@@ -162,7 +163,7 @@ class Writer:
         by_statistic = scalar.code in _BY_A_STATISTIC and scalar.sources[1].phase and not scalar.sources[1].varies
         code = _BY_A_STATISTIC[scalar.code] if by_statistic and scalar.dtype == "float32" else scalar.code
         # With twice the elements a byte, there is less time for digits that will be rounded away.
-        code = "exp_approx({0})" if self.half and code == EXPONENTIAL else code
+        code = _APPROXIMATE.get(code, code) if self.half else code
         return f"{target} = {code.format(*operands)};" + f"  // {scalar.note}" * bool(scalar.note and not scalar.place)
 
     def _spell(self, what: Size | Value) -> str:
