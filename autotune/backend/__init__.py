@@ -9,7 +9,9 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from autotune.backend.backward import Backward, without_zero_tangents
 from autotune.backend.segment import Segment
 from autotune.backend.settings import budget_of
 from autotune.errors import InputError
@@ -29,7 +31,7 @@ def compile_graph(
     if mode:
         raise InputError(f'The backend "autotune" has no mode {mode!r}. It times a CUDA graph by itself.')
     budget, names = budget_of(options), [node.name for node in module.graph.find_nodes(op="placeholder")]
-    model, marks = model_name(), dict[str, Any]()
+    model, marks, may_lack_tangents = model_name(), dict[str, Any](), list[object]()
 
     def compiled(lowered: fx.GraphModule, name: str) -> Boxed:
         return with_segments(lowered, functools.partial(Segment, name, budget))
@@ -37,22 +39,19 @@ def compile_graph(
     def forward(lowered: fx.GraphModule, fakes: Sequence[Any]) -> Any:
         restore_attention(lowered)
         marks.update(mark_inputs(lowered, names))
-        _donate_nothing()
+        metadata: Any = torch._guards.TracingContext.get().fw_metadata
+        metadata.bw_donated_idxs = []  # or `retain_graph` would be refused. No kernel of ours overwrites what is saved
+        results = [node.meta.get("val") for node in lowered.graph.output_node().all_input_nodes]
+        if len(metadata.traced_tangents) > 1 and not has_free_symbols(list(filter(torch.is_tensor, results))):
+            may_lack_tangents.append(metadata)
         whole = functools.partial(compiled, name=model)
         with unset_fake_temporarily():  # the graph's constants are real
-            call = with_weights_folded(lowered, whole) if budget.settings.frozen else whole(lowered)
-        return _marked_as_boxed(lambda arguments: call(arguments))
+            return _boxed(with_weights_folded(lowered, whole) if budget.settings.frozen else whole(lowered))
 
     def backward(lowered: fx.GraphModule, fakes: Sequence[Any]) -> Any:
         mark_backward(lowered, marks)
         with unset_fake_temporarily():
-            call = compiled(lowered, f"{model}.backward")
-
-        def without_autocast(arguments: list[Any]) -> Any:
-            with torch._C._DisableAutocast():  # around `backward()`, it would hand our kernels other types
-                return call(arguments)
-
-        return _marked_as_boxed(without_autocast)
+            return _boxed(Backward(lowered, functools.partial(compiled, name=f"{model}.backward")))
 
     unite_equal_sizes(examples)
     needs_backward = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in examples)
@@ -69,15 +68,15 @@ def compile_graph(
         hide_unfused_attention(module)
     # A backward's sizes could not stay symbols.
     with contextlib.nullcontext() if needs_backward else resizing_kept_whole():
-        return compiler(module, examples)
+        call = compiler(module, examples)
+    return without_zero_tangents(call, may_lack_tangents[0]) if needs_backward and may_lack_tangents else call
 
 
-def _marked_as_boxed(function: Any) -> Any:
-    function._boxed_call = True
+def _boxed(call: Boxed) -> Boxed:
+    """AOTAutograd then hands over its list of arguments."""
+
+    def function(arguments: list[Any]) -> Any:
+        return call(arguments)
+
+    function._boxed_call = True  # type: ignore[attr-defined]
     return function
-
-
-def _donate_nothing() -> None:
-    """AOTAutograd would refuse `retain_graph`, as Inductor may overwrite saved tensors. No kernel of ours does."""
-    metadata: Any = torch._guards.TracingContext.get().fw_metadata
-    metadata.bw_donated_idxs = []

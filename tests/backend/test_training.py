@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from autotune.backend import backward
 from autotune.codegen import peak
 from autotune.runtime.live import native
 from tests.helpers.training import agreeing_step, planned_step
@@ -100,6 +101,18 @@ def test_unused_outputs_tied_weights_and_checkpoints(device):
     for call in (compiled(model), twin):
         call(ids)[0].backward()
     assert_same(gradients_of(model), gradients_of(twin))
+
+
+def test_an_unused_output_gets_no_tangent(device, plans, monkeypatch):
+    def function(x):
+        return (y := x * x).sum(), y, x * 3
+
+    monkeypatch.setattr(backward, "FEW_BYTES", 0)
+    x = torch.randn(8, 16, device=device, requires_grad=True)
+    assert_same(torch.autograd.grad(compiled(function)(x)[0], x)[0], 2 * x)
+    assert len(plans[-1].live.gradients) == 1
+    assert_same(torch.autograd.grad(sum(each.sum() for each in compiled(function)(x)), x)[0], 4 * x + 3)
+    assert len(plans[-1].live.gradients) == 3
 
 
 def test_a_checkpoint_saves_only_its_input():
