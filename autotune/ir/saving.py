@@ -64,11 +64,18 @@ def save_before_copies(graph: fx.Graph) -> None:
             copy = copy.args[0]
 
 
-def forget_running_statistics(graph: fx.Graph) -> None:
-    """In training a BatchNorm's backward takes them, and does not read them."""
+def forget_unread_statistics(graph: fx.Graph) -> None:
+    """A BatchNorm's backward takes the running statistics and the batch's. In eval the latter are empty."""
     for node in graph.find_nodes(op="call_function", target=aten.native_batch_norm_backward.default):
-        if (given := arguments_of(node))["train"]:
-            node.args, node.kwargs = tuple((given | {"running_mean": None, "running_var": None}).values()), {}
+        given = arguments_of(node)
+        changes: dict[str, Any] = dict.fromkeys(["running_mean", "running_var"] if given["train"] else [])
+        if not given["train"] and given["save_mean"] and shape_of(given["save_mean"]) == ["0"]:
+            fake = given["save_mean"].meta["val"]
+            with graph.inserting_before(node):
+                empty = graph.call_function(aten.zeros.default, ([0],), {"dtype": fake.dtype, "device": fake.device})
+            empty.meta = node.meta | {"val": fake, "recompute": CheckpointPolicy.MUST_RECOMPUTE}
+            changes = dict.fromkeys(["save_mean", "save_invstd"], empty)
+        node.args, node.kwargs = tuple((given | changes).values()), {}
 
 
 def correct_types_of_statistics(graph: fx.Graph) -> None:
@@ -86,6 +93,6 @@ SAVING_LESS = (
     see_through_detach,
     gather_first,
     save_before_copies,
-    forget_running_statistics,
+    forget_unread_statistics,
     correct_types_of_statistics,
 )

@@ -1,4 +1,4 @@
-"""Small pools in a training step: a maximum with its index, and the backward of maximum and average.
+"""Small pools in a training step: a maximum with its index, and the backward of pools and of nearest resizing.
 
 In a backward each pixel gathers from the few windows that hold it, so nothing is scattered.
 """
@@ -14,7 +14,7 @@ from autotune.ir.loops.layouts import repeated, sliced
 from autotune.ir.loops.lazy import Lazy, apply, constant, placed, positions
 from autotune.ir.loops.rules import Call, rule
 from autotune.ir.loops.scalars import CHOICE, UnfusableError
-from autotune.ir.sizes import Size
+from autotune.ir.sizes import Size, quotient
 
 MOST_TAPS = 25
 
@@ -84,6 +84,19 @@ def _adaptive_backward(call: Call) -> Lazy:
             raise UnfusableError
         each.append(size // count)
     return repeated(gradient, [1] * len(each), each) * (1 / math.prod(each))
+
+
+@rule("upsample_nearest2d_backward")
+def _nearest_backward(call: Call) -> Lazy:
+    """By a factor of 1, 2 or 4, where no rounding decides which pixel is whose."""
+    total: Lazy = call.grad_output
+    for dim, scale in ((2, call.scales_h), (3, call.scales_w)):
+        size = call.result_shape[dim]
+        factor = quotient(total.shape[dim], size) if size else None
+        if not isinstance(factor, int) or factor not in (1, 2, 4) or scale not in (None, factor):
+            raise UnfusableError
+        total = reduce(operator.add, [sliced(total, dim, start, size, factor) for start in range(factor)])
+    return total
 
 
 def _axes(call: Call) -> list[_Axis]:
