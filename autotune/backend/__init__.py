@@ -66,8 +66,8 @@ def compile_graph(
         keep_layout_of_group_norms(module)
     else:
         hide_unfused_attention(module)
-    # A backward's sizes could not stay symbols.
-    with contextlib.nullcontext() if needs_backward else resizing_kept_whole():
+    sizes_vary = any(isinstance(each, torch.SymInt) for each in examples)  # in a resizing's backward they could not
+    with contextlib.nullcontext() if needs_backward and sizes_vary else resizing_kept_whole():
         call = compiler(module, examples)
     return without_zero_tangents(call, may_lack_tangents[0]) if needs_backward and may_lack_tangents else call
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ _DERIVATIVES = re.compile(
     r"(elu|hardsigmoid|hardswish|hardtanh|leaky_relu|log_sigmoid|logit|mish|softplus|glu"
     r"|(mse|smooth_l1|huber|soft_margin)_loss|binary_cross_entropy)_backward"
 )
+_PRODUCT = re.compile(r"conv|^linear$|matmul|mm$")
 
 
 def take_derivatives_apart(graph: fx.Graph) -> None:
@@ -52,13 +54,19 @@ def _is_reshape(node: Any) -> bool:
 
 
 def sum_columns_early(graph: fx.Graph) -> None:
-    """Autograd sums a bias's gradient after the layer's products. Right behind its operand, it can join that loop."""
+    """Autograd sums a bias's gradient after the layer's products. Before them, it can join the loop of its operand."""
     written = written_in(owners := owners_in(graph))
-    for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+    for node in filter(is_of_backward, graph.find_nodes(op="call_function", target=aten.sum.dim_IntList)):
         moving: list[Any] = [node]
         while is_view(source := moving[0].args[0]) and moving[0].all_input_nodes == [source]:
             moving.insert(0, source)
         is_plain = moving[0].all_input_nodes == [source] and source.op != "placeholder"
-        if is_plain and 0 in (node.args[1] or ()) and owners[source] not in written and is_of_backward(source):
-            for each in reversed(moving):
-                source.append(each)
+        if is_plain and 0 in (node.args[1] or ()) and owners[source] not in written:
+            first = min(_products_of(source), default=node)
+            for each in [each for each in moving if each > first]:
+                first.prepend(each)
+
+
+def _products_of(node: fx.Node) -> Iterator[fx.Node]:
+    for user in node.users:
+        yield from _products_of(user) if is_view(user) else [user] * bool(_PRODUCT.search(name_of(user)))

@@ -17,7 +17,9 @@ _NATIVE_NORMS = ("native_layer_norm", "native_batch_norm_legit", "native_batch_n
 def see_through_detach(graph: fx.Graph) -> None:
     """Autograd detaches a result that it saves, and the partitioner recomputes nothing behind that."""
     for node in graph.find_nodes(op="call_function", target=aten.detach.default):
-        node.target = aten.alias.default
+        if graph.output_node() not in node.users:
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            graph.erase_node(node)
 
 
 def gather_first(graph: fx.Graph) -> None:
@@ -31,10 +33,8 @@ def gather_first(graph: fx.Graph) -> None:
         x, *shifts = source.args
         of_rows = shape_of(source)
         of_rows[dim : dim + 1 or None] = ["1"]
-        operands = [index, *shifts]
-        if all(isinstance(it, fx.Node) and shape_of(it) == of_rows for it in operands) and shape_of(x) == shape_of(
-            source
-        ):
+        are_of_rows = all(isinstance(it, fx.Node) and shape_of(it) == of_rows for it in (index, *shifts))
+        if are_of_rows and shape_of(x) == shape_of(source):
             with graph.inserting_before(node):
                 waiting.append(picked := graph.call_function(node.target, (x, dim, index)))
             picked.meta = node.meta | {"val": node.meta["val"].to(x.meta["val"].dtype, copy=True)}

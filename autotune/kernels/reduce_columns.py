@@ -45,17 +45,17 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
 
 def _may_sum_columns(op: Op, around: Neighbourhood) -> bool:
     """Whether it is a backward's statistic of rows that have a fixed length. Growing a region costs more than this."""
-    first = around.first_result(op) if op.name == "sum" or op.name.endswith("_backward") else None
+    is_written_out = op.name == "sum" and around.graph.is_backward
+    first = around.first_result(op) if is_written_out or op.name.endswith("norm_backward") else None
     rows = first and first.rows
-    if not rows or not around.graph.is_backward or rows.dims != tuple(range(len(rows.shape)))[-len(rows.dims) :]:
+    if not rows or rows.dims != tuple(range(len(rows.shape)))[-len(rows.dims) :]:
         return False
     length, at = times(*rows.along), around.position(op)
     if not isinstance(length, int) or 1 in (length, times(*rows.across)):
         return False
-    sums = (each for each in around.graph.ops[max(0, at - NEARBY) : at + NEARBY] if each.name == "sum")
-    return op.name != "sum" or any(
-        0 in (it.arguments.get("dim") or ()) and times(*it.result.shape) == length for it in sums
-    )
+    nearby = around.graph.ops[max(0, at - NEARBY) : at + NEARBY]
+    sums = (each for each in nearby if each.name == "sum" and 0 in (each.arguments.get("dim") or ()))
+    return not is_written_out or any(times(*each.result.shape) == length for each in sums)
 
 
 def space(stage: Stage, target: Target) -> Space:

@@ -188,7 +188,11 @@ def test_group_norm_with_silu(device, last, affine):
 def test_batch_norm_and_pools(device, last, training):
     def stem(x, norm):
         pooled = F.max_pool2d(norm(x).relu(), 3, 2, 1)
-        return F.avg_pool2d(pooled, 3, 2, 1), F.interpolate(pooled, scale_factor=2), F.adaptive_avg_pool2d(pooled, 1).flatten(1)
+        return (
+            F.avg_pool2d(pooled, 3, 2, 1),
+            F.interpolate(pooled, scale_factor=2),
+            F.adaptive_avg_pool2d(pooled, 1).flatten(1),
+        )
 
     model, x = Layers(stem, nn.BatchNorm2d(8)).to(device).train(training), drawn(device, 3, 8, 9, 10, last=last)
     wanted = nn.BatchNorm2d(8).to(device).train(training)

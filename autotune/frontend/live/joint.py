@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._decomp import get_decompositions
 from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from autotune.ir.cross_entropy import CROSS_ENTROPY
 from autotune.ir.epilogues import recompute_activations
+from autotune.ir.fakes import aten
 from autotune.ir.group_norm_gradients import group_norm_in_parts
 from autotune.ir.logits import chunk_logits
 from autotune.ir.saving import SAVING_LESS
@@ -18,7 +20,8 @@ from autotune.ir.saving import SAVING_LESS
 # formula by then. The partitioner sees the parts, and so may recompute them in place of saving them.
 DECOMPOSITIONS: dict[torch._ops.OpOverload, Callable[..., Any]] = {
     **CROSS_ENTROPY,
-    torch.ops.aten.native_group_norm.default: group_norm_in_parts,
+    aten.native_group_norm.default: group_norm_in_parts,
+    **get_decompositions([aten._prelu_kernel, aten._prelu_kernel_backward]),
 }
 
 # They run before the cut, and so decide what is saved. Each node needs a fake `meta["val"]`, and takes the
