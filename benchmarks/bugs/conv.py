@@ -17,6 +17,12 @@ SUBJECTS = {
         "2, 4, 40",
         {"VARIANT": "single"} | SMALL,
     ),
+    "conv-flat": Subject(
+        "self.f = nn.Sequential(nn.BatchNorm2d(16), nn.Sigmoid(), nn.Conv2d(16, 8, 3, padding=1), nn.BatchNorm2d(8))",
+        "self.f(x)",
+        "3, 16, 5, 6",
+        {"VARIANT": "flat", "POSITIONS": 32, "CHUNK": 8, "SPLIT": 2},
+    ),
 }
 MUTANTS = (
     Mutant("A patch is read before it has landed", "conv-chunks", "__syncthreads();  // this patch has landed", "//"),
@@ -27,6 +33,16 @@ MUTANTS = (
         "w < unsigned(geometry.width);",
         "w <= unsigned(geometry.width);",
     ),
+    Mutant(
+        "A block reads its partner's sums early",
+        "conv-flat",
+        "cluster_sync();  // all blocks' sums",
+        "__syncthreads(); //",
+    ),
+    Mutant(
+        "The padding is normalised too", "conv-flat", "[e] = is_present(turn, chunk, c) ? input", "[e] = true ? input"
+    ),
+    Mutant("Positions in the padding count as outputs", "conv-flat", "outputs.exist[r] ? of_run : 0.f", "of_run"),
     Mutant("A box overwrites the packed weights", "conv-borrowing", "view.holds(at) && index < end", "view.holds(at)"),
     Mutant(
         "A transposed kernel is not mirrored",

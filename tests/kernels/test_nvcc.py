@@ -35,6 +35,12 @@ LONG_EPILOGUE = problem_of(
 NORMED_EPILOGUE = problem_of(
     "self.norm(self.conv(x))", "torch.rand(2, 2, 99)", "self.conv, self.norm = nn.Conv1d(2, 8, 1), nn.BatchNorm1d(8)"
 )
+BETWEEN_NORMS = problem_of(
+    "self.f(x) + x",
+    "torch.rand(4, 32, 14, 14)",
+    "self.f = nn.Sequential(nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3, padding=1), "
+    "nn.BatchNorm2d(32, track_running_stats=False))",
+)
 TRANSPOSED = problem_of("self.f(x)", "torch.rand(2, 40, 9, 12)", "self.f = nn.ConvTranspose2d(40, 16, 3, stride=2)")
 LINEAR = problem_of("self.f(x).relu()", "torch.rand(1024, 2048)", "self.f = nn.Linear(2048, 4096)")
 VIEWED = problem_of(
@@ -67,6 +73,8 @@ VARIANTS = {
     "conv-direct-varying-mma": (VARYING_CONVOLUTION, {"VARIANT": "mma", "WEIGHTS": "shared"}),
     "conv-direct-varying-fma-tf32": (VARYING_CONVOLUTION, {"VARIANT": "fma", "ARITHMETIC": "tf32_away"}),
     "conv-single": (TRANSPOSED, {"VARIANT": "single", "ENGINE": "wgmma", "ARITHMETIC": "tf32_away", "CHUNK": 16}),
+    "conv-flat": (BETWEEN_NORMS, {"VARIANT": "flat", "ARITHMETIC": "tf32_away", "CHUNK": 8, "SPLIT": 2}),
+    "conv-input-norm": (BETWEEN_NORMS, {"VARIANT": "single", "ENGINE": "mma"}),
     "conv-series": (TRANSPOSED, {"VARIANT": "series", "ENGINE": "mma", "CHUNK": 8}),
     "conv-half": (replace(TRANSPOSED, dtype="bfloat16"), {"VARIANT": "single", "ENGINE": "wgmma"}),
     "conv-borrowing": (
@@ -148,7 +156,7 @@ def candidate_of(variant):
 def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
     _, knobs = VARIANTS[variant]
     (tmp_path / "kernel.cu").write_text(source := candidate_of(variant).source("cuda"))
-    has_wgmma = "wgmma" in str(knobs) or knobs.get("VARIANT") == "wide"
+    has_wgmma = "wgmma" in str(knobs) or knobs.get("VARIANT") in ("wide", "flat")
     older = ["-gencode=arch=compute_80,code=sm_80"] * (not has_wgmma)
     # Optimising takes most of the time, and decides nothing here but whether wgmmas overlap.
     quick = ["--Ofast-compile=max"] * (not has_wgmma and "--Ofast-compile" in output_of("nvcc", "--help"))
@@ -160,7 +168,7 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
 
 EARLY = "attention-wgmma-cluster attention-decode-causal gemv-gated grouped matmul-half-windows pointwise-tiles"
 EARLY += " reduce-batch-norm scan-rows topk window-half window-direct window_nhwc-sliding window_nhwc-direct"
-EARLY += " depthwise_norm matmul-unpacked matmul-wgmma matmul-fma"
+EARLY += " depthwise_norm matmul-unpacked matmul-wgmma matmul-fma conv-flat conv-input-norm"
 
 
 @pytest.mark.nvcc

@@ -23,6 +23,7 @@ class Load(NamedTuple):
     tiling: Tiling
     blocks: int  # an SM
     boxes_an_sm: float
+    most_boxes: int  # of the SM that has most
     steps: float
     drains: float  # waits for the tensor cores to fall idle
     is_resident: bool
@@ -53,7 +54,7 @@ class Load(NamedTuple):
         alone += math.hypot(epilogue * max(1, 10 / tiling.warps), 0.4 * dram)
         # The blocks of a series fall into step, and so overlap less.
         clocks = math.hypot(tensor, shared, issue, dram, l2, alone / self.blocks) * (1 + math.log2(tiling.boxes) / 40)
-        return (clocks * self.boxes_an_sm + alone * tiling.boxes / 2) / CLOCKS_PER_MS
+        return (clocks * self.most_boxes + alone * tiling.boxes / 2) / CLOCKS_PER_MS
 
 
 def load_of(tiling: Tiling, blocks: int, stages: int) -> Load:
@@ -63,10 +64,12 @@ def load_of(tiling: Tiling, blocks: int, stages: int) -> Load:
     is_resident = stages >= tiling.chunks * max(tiling.k_tiles)
     phases = [steps for each in tiling.steps for steps in each if steps]
     weight_bytes = share * sum(tiling.k_tiles) * tiling.oc_tile * ROW_BYTES
+    series = max(1, ceil_div(kinds * ceil_div(boxes, tiling.boxes), SMS))
     return Load(
         tiling,
-        blocks,
+        min(blocks, series),
         boxes_an_sm=max(1, kinds * boxes) / SMS,
+        most_boxes=series * tiling.boxes,
         steps=share * sum(phases),
         drains=share * sum(1 + (steps > 1 and steps % 2) for steps in phases),
         is_resident=is_resident,
