@@ -19,6 +19,7 @@ from autotune.measure.results import ModelResult, TrialResult
 from autotune.options import Options
 from autotune.report.files import runs_in
 from autotune.report.summaries import of_run
+from autotune.search import selection as selecting
 from autotune.search.problem_stages import ProblemStages, plan_digest
 from autotune.search.selection import Selection
 from autotune.search.store.file import open_study
@@ -175,7 +176,7 @@ def chain_of_stages(count):
 
 
 def test_halves_of_a_model_that_fails_with_any_kernel_are_tried_only_so_often(monkeypatch):
-    monkeypatch.setattr("autotune.search.selection.MOST_GATED", 4)
+    monkeypatch.setattr(selecting, "MOST_GATED", 4)
     selection = selection_of(*chain_of_stages(8), ModelResult(TrialResult("wrong", "unsteady")))
     winner = selection.winner()
     assert len(selection._gated) == 4 and not winner.submission
