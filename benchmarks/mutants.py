@@ -3,7 +3,7 @@
     python benchmarks/mutants.py [--device cuda]
 
 Prints a Markdown table: the gate's verdict on each, beside that of KernelBench's plain check. Then the totals,
-and the same for the accuracy gate and the mutants of deep_mutants.py.
+and the same for the accuracy gate and the mutants of deep_mutants.py and gradient_mutants.py.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from pathlib import Path
 
 import bugs
 import deep_mutants
+import gradient_mutants
 from bugs import Mutant
 
 from autotune.codegen.cuda import Candidate
@@ -138,6 +139,8 @@ def main() -> None:
                 print(f"| {' | '.join(cells)} |", flush=True)
         print(f"\nOf {len(mutants)} the gate rejects {rejected}, and the plain check lets {let_through} through.\n")
         deep_mutants.report(device)
+        print()
+        gradient_mutants.report(device)
 
 
 if __name__ == "__main__":

@@ -86,7 +86,9 @@ class LiveGate:
             if given.numel() == 1:  # a loss's, which is most often 1
                 return torch.full_like(given, size * (-1.7 if may_flip else 0.4))
             return copy_with_strides(given).normal_(0, size)
-        return given if at in self._saved and given.any() else _other_draw(given, may_flip=may_flip)
+        if at in self._saved and given.any():
+            return given
+        return _other_draw(given, may_flip=may_flip, is_weight=at in self._static)
 
     def _audit_on(self, inputs: Sequence[Any], *, first_only: bool = False) -> None:
         if first_only:  # a look-up that the model itself cannot do must not reach a kernel
@@ -225,11 +227,15 @@ class LiveGate:
             self.checks.append(name)
 
 
-def _other_draw(given: Any, *, may_flip: bool = True) -> Any:
-    """Other values of the same kind. Masks and indices keep theirs, in other places. Zeros may be a warm-up's."""
+def _other_draw(given: Any, *, may_flip: bool, is_weight: bool) -> Any:
+    """Other values of the same kind. Masks and indices keep theirs, in other places.
+
+    Zeros may be a warm-up's, and a norm's weight starts as ones.
+    """
     if not torch.is_tensor(given) or not given.dim() or 0 in given.stride():
         return given
     other = copy_with_strides(given)
-    if is_data(given) or (given.is_floating_point() and not given.any()):
+    is_blank = not given.any() or (is_weight and bool((given == 1).all()))
+    if is_data(given) or (given.is_floating_point() and is_blank):
         return other.copy_(redrawn(given, may_flip))
     return other.copy_(given.roll(1)) if may_flip and not given.is_floating_point() else other
