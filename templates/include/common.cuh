@@ -41,6 +41,12 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
 template <int N, class T>
 DEVICE Pack<T, N> load(const T* address) { return *reinterpret_cast<const Pack<T, N>*>(address); }
 
+template <class T>
+struct Same {
+  T value;
+  DEVICE T operator[](int) const { return value; }
+};
+
 template <int N, class T>
 DEVICE Pack<T, N> spread(T value) {
   Pack<T, N> pack;

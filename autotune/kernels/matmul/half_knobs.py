@@ -121,5 +121,5 @@ def _lines_of_a_block(tiling: Tiling, target: Target) -> int:
 
 def _packs(product: Product, registers: int) -> int:
     """The rows that a finishing thread takes at a time. It holds the operands of two such steps."""
-    spare = registers - 44 - 12 * len(product.column_loads)
-    return at_most(spare / max(1, 2 * len(product.element_loads) + 6 * len(product.streamed_loads)), (1, 2, 4, 8))
+    spare = registers - 44 - sum(32 if load.type == "int64_t" else 12 for load in product.column_loads)
+    return at_most(spare / max(1, 3 * len(product.element_loads) + 5 * len(product.streamed_loads)), (1, 2, 4, 8))
