@@ -82,7 +82,7 @@ def _norm_before(sliding: Sliding, around: Neighbourhood) -> InputNorm | None:
     is_small = 4 * math.prod(map(around.graph.largest, x.shape)) <= MOST_READ_TWICE
     suits = is_small and is_unpadded and x.shape[1] == sliding.op.result.shape[1]
     found = InputNorm.before(sliding.op, around, from_any=True) if suits else None
-    return found if found and not prologue_of(found.op.operands[0], around).ops else None
+    return found if found and not found.op.mutates and not prologue_of(found.op.operands[0], around).ops else None
 
 
 def _described(norm: InputNorm, around: Neighbourhood, stage: StageBuilder) -> dict[str, Any]:
