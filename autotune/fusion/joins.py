@@ -10,7 +10,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.region import FLAT, Region
@@ -38,7 +38,7 @@ class Gaps(NamedTuple):
     @staticmethod
     def of(piece: Value, start: int, joined: Value) -> "Gaps | None":
         """None unless they are whole sectors, so that the piece's stores are aligned as in a tensor of its own."""
-        others = int(joined.shape[1]) - int(piece.shape[1])  # type: ignore[arg-type]
+        others = _channels(joined) - _channels(piece)
         gaps = [times(channels, *piece.shape[2:]) for channels in (start, others)]
         is_aligned = all(known_factor(times(gap, element_bytes(piece.dtype))) % SECTOR_BYTES == 0 for gap in gaps)
         return Gaps(*gaps) if is_aligned else None
@@ -120,8 +120,8 @@ class _Join:
             for piece in pieces:
                 can_store = self._is_convolved(piece) and Gaps.of(piece, start, self._whole)
                 writes.append(((can_store and self._around.producer(piece)) or cat, piece, start))
-                start += piece.shape[1]  # type: ignore[assignment]
-        if 2 * sum(piece.shape[1] for op, piece, _ in writes if op in self._cats) > start:  # type: ignore[misc]
+                start += _channels(piece)
+        if 2 * sum(_channels(piece) for op, piece, _ in writes if op in self._cats) > start:
             return
         writes.sort(key=lambda write: self._around.position(write[0]))
         joined, empty = self._empty(next(names))
@@ -150,6 +150,10 @@ class _Join:
             op = self._around.producer(op.operands[0]) if self._around.has_one_user(op.operands[0]) else None
         is_depthwise = op and op.arguments.get("groups", 1) > 1 and op.arguments["weight"].shape[1] == 1
         return bool(op and _CONVOLUTION.fullmatch(op.name) and not is_depthwise)
+
+
+def _channels(value: Value) -> int:
+    return cast(int, value.shape[1])
 
 
 def _first_channels(joined: Value, cat: Op) -> Op:

@@ -44,6 +44,8 @@ def test_it_agrees_in_both_modes_and_at_a_batch_that_it_cannot_keep(device, case
     assert len(export.plan.stages) == 1
     export.agrees()
     export.agrees(torch.randn(41, *export.inputs[0].shape[1:], device=device))
+    if case == "between two norms":
+        export.agrees(export.inputs[0][:0])
     passes_the_audit(export)
     export.model.eval(), export.ours.eval()
     export.agrees()
