@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 from torch._decomp import get_decompositions
 from torch._functorch import config
@@ -18,7 +17,7 @@ from autotune.ir.saving import SAVING_LESS
 
 # What AOTAutograd traces in place of an operator, wherever a backward is needed. Autograd has already chosen its
 # formula by then. The partitioner sees the parts, and so may recompute them in place of saving them.
-DECOMPOSITIONS: dict[torch._ops.OpOverload, Callable[..., Any]] = {
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **CROSS_ENTROPY,
     aten.native_group_norm.default: group_norm_in_parts,
     **get_decompositions([aten._prelu_kernel, aten._prelu_kernel_backward]),
