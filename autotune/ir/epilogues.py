@@ -37,7 +37,7 @@ def recompute_activations(joint: fx.Graph) -> None:
         of_input = next((it for it in itertools.islice(_after(of_weight), 8) if it.target is aten.mm.default), None)
         if not of_input or not all(name_of(it) in _PRODUCTS and _is_read_in(backward, it, activation) for it in layers):
             continue
-        depth, is_alike = of_input.args[0].meta["val"].shape[1], _count(of_input) == _count(activation)
+        depth, is_alike = of_input.all_input_nodes[0].meta["val"].shape[1], _count(of_input) == _count(activation)
         waiting = following([of_weight])
         is_long = isinstance(depth, int) and depth >= LONG_SUM
         if layers and is_alike and is_long and of_input not in waiting and not _is_read_in(backward, activation):

@@ -128,7 +128,21 @@ class _Logits:
                 lambda chunk: self._call(end.target, self._wide(chunk.of(source, dim)), [dim], True), dim
             )
             return self._like(end, self._call(end.target, parts, [dim], True), dim)
+        elif end.target is aten.argmax.default and _reduced(end) == [dim] and source not in self._late:
+            return self._like(end, self._first_largest(source, dim), dim)
         raise _UnsupportedError
+
+    def _first_largest(self, scores: fx.Node, dim: int) -> fx.Node:
+        """The predicted class, from which a step may count its hits."""
+        call = self._call
+
+        def within(chunk: Chunk) -> fx.Node:
+            return call(aten.add.Tensor, call(aten.argmax.default, chunk.of(scores, dim), dim, True), chunk.start)
+
+        tops = self._side_by_side(lambda chunk: call(_LARGEST, self._wide(chunk.of(scores, dim)), [dim], True), dim)
+        return call(
+            aten.gather.default, self._side_by_side(within, dim), dim, call(aten.argmax.default, tops, dim, True)
+        )
 
     def _gradient(self, end: Any) -> fx.Node:
         call, (left, *others) = self._call, end.args
@@ -174,7 +188,11 @@ class _Logits:
             is_shifted = operands_along(node.args[0], dim) == {scores: dim} and scores is not centre
             if is_shifted and scores in self._dims and scores not in self._late:
                 return self._exponentials(scores, centre, dim)
-        if name == "where" and list(dims) == [node.args[0]] and (label := self._label_of(node.args[0], *dims.values())):
+        if (
+            node.target is aten.where.self
+            and list(dims) == [node.args[0]]
+            and (label := self._label_of(node.args[0], *dims.values()))
+        ):
             is_class = call(
                 aten.bitwise_and.Tensor, call(aten.ge.Scalar, label, 0), call(aten.lt.Scalar, label, self._classes)
             )
@@ -298,11 +316,12 @@ def _spread_of(product: fx.Node) -> tuple[Dims, list[fx.Node]]:
                 if read.items() <= (operands_along(node, dim) or {}).items():
                     dims[node] = dim
             ends += [node] * (node not in dims)
-    if any(end.target not in (_SUM, _LARGEST, _LOG_SUM, aten.gather.default, aten.mm.default) for end in ends):
+    known = _SUM, _LARGEST, _LOG_SUM, aten.argmax.default, aten.gather.default, aten.mm.default
+    if not all(end.target in known and end.all_input_nodes[0].meta["val"].is_floating_point() for end in ends):
         raise _UnsupportedError
     return dims, ends
 
 
 def _reduced(node: Any) -> list[int]:
-    rank = len(shape(node.args[0]))
-    return sorted(dim % rank for dim in arguments_of(node)["dim"] or range(rank))
+    rank, dims = len(shape(node.args[0])), arguments_of(node)["dim"]
+    return sorted(dim % rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank)))

@@ -11,6 +11,12 @@ SUBJECTS = {
         "21, 72, dtype=torch.bfloat16",
         {"VARIANT": "wgmma", "TILE_N": 192, "WARPGROUPS": 2, "PANELS": 1, "SPLIT": 1},
     ),
+    "product-odd": Subject(
+        "self.f = nn.Linear(24, 75, dtype=torch.bfloat16)",
+        "self.f(x)",
+        "21, 24, dtype=torch.bfloat16",
+        {"VARIANT": "wgmma", "TILE_N": 64, "SPLIT": 1},
+    ),
     "product-windows": Subject(
         "self.w = nn.Parameter(torch.randn(8, 3, 3, 32, dtype=torch.bfloat16) / 16)",
         "F.conv2d(x.permute(0, 3, 1, 2), self.w.permute(0, 3, 1, 2), None, 1, 1).permute(0, 2, 3, 1)",
@@ -49,6 +55,7 @@ MUTANTS = (
         "",
     ),
     Mutant("Each panel gets the first one's bias", "product-half", "bias[p], 4 * j", "bias[0], 4 * j"),
+    Mutant("An odd row loses the element after its packs", "product-odd", "own < shift ?", "own <= shift ?"),
     Mutant(
         "A window's taps are transposed",
         "product-windows",

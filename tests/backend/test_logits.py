@@ -29,6 +29,7 @@ LOSSES = {
     "weighted": lambda scores, labels: flat(scores, labels, weight=torch.arange(1.0, CLASSES + 1)),
     "gathered": lambda scores, labels: gathered(scores.log_softmax(-1), labels),
     "z-loss": lambda scores, labels: scores.logsumexp(-1).square() - gathered(scores, labels),
+    "predicted": lambda scores, labels: flat(scores, labels) * scores.argmax(-1),
     "masked": lambda scores, labels: flat(scores.masked_fill(torch.arange(CLASSES) > 99, -torch.inf), labels % 99),
 }
 
