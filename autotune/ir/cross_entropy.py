@@ -36,8 +36,9 @@ def _loss_backward(
     share = share.unsqueeze(1) if share.dim() else share
     labels = labels.unsqueeze(1)
     share = share if weight is None else share * weight[torch.where(labels != ignored, labels, 0)]
-    classes = torch.arange(scores.shape[1], device=scores.device).view(along_classes)
-    return torch.where(classes == labels, torch.where(labels != ignored, share, 0), 0)
+    # In 32 bits, as every score makes this comparison. The forward has refused any label beyond them.
+    classes = torch.arange(scores.shape[1], dtype=torch.int32, device=scores.device).view(along_classes)
+    return torch.where(classes == labels.int(), torch.where(labels != ignored, share, 0), 0)
 
 
 CROSS_ENTROPY: dict[Any, Callable[..., Any]] = {

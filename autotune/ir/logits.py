@@ -270,7 +270,8 @@ class _Logits:
         while name_of(classes) in RESHAPES:
             classes = classes.args[0]
         counts = classes.target is aten.arange.default and classes.args == (self._classes,)
-        return label if counts and isinstance(label, fx.Node) and label.meta["val"].dtype == torch.int64 else None
+        is_whole = isinstance(label, fx.Node) and label.meta["val"].dtype in (torch.int32, torch.int64)
+        return label if counts and is_whole else None
 
     def _summed_classes(self, node: Any) -> int | None:
         dims, source = _reduced(node), node.args[0]
