@@ -155,8 +155,11 @@ def timed(name, small, options, wait_for_turn):
         row.setdefault("peak_mb", {})[name] = peak_megabytes(stepper, call)
     row |= times(stepper, calls)
     for name, rival in step.rivals.items():  # last, since Liger overwrites inputs and tangents
-        for column, found in times(stepper, {name: rival}).items():
-            row[column] |= found
+        try:
+            for column, found in times(stepper, {name: rival}).items():
+                row[column] |= found
+        except Exception as error:  # another version of it, say
+            row[f"{name}_failed"] = repr(error)[:300]
     return row
 
 
