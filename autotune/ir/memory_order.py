@@ -16,6 +16,7 @@ from autotune.ir.fakes import aten
 from autotune.ir.limits import groups_fill_packs
 from autotune.ir.loops.lowering import RULES
 from autotune.ir.nodes import (
+    FUSED_ATTENTION,
     arguments_of,
     can_draw,
     is_tagged_pointwise,
@@ -213,7 +214,8 @@ def _stores_in_memory_order(node: fx.Node) -> bool:
     """Whether its kernel can make the contiguous view itself, if a permutation is the node's only reader."""
     maker: Any = node.args[0] if node.target is operator.getitem else node
     is_loop = name_of(maker) in RULES and not _is_padding_of_convolution(node)
-    return is_loop or node.target is aten.scaled_dot_product_attention.default
+    is_fused = bool(FUSED_ATTENTION.fullmatch(str(maker.target)))
+    return is_loop or is_fused or node.target is aten.scaled_dot_product_attention.default
 
 
 def _reads_no_view(node: fx.Node) -> bool:

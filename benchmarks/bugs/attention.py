@@ -9,8 +9,14 @@ DECODING = f"{SDPA}(x[:, :2, :1], x[:, 2:3], x[:, 3:], enable_gqa=True)"
 PADDED = "(x[:, 0] @ x[:, 1].mT).masked_fill(self.hidden, -1e30).softmax(-1) @ x[:, 2]"
 PADDING = "self.register_buffer('hidden', torch.ones(70, 70).triu(1).bool() | (torch.arange(70) < 40))"
 WGMMA = {"VARIANT": "wgmma", "WARPGROUPS": 1, "KEYS": 32, "STAGES": 2}
+# Two heads share K and V. Any log-sum-exp will do.
+BACKWARD = """torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            x[:, :2], x[:, 2:4], x[:, 4:5], x[:, 5:6], x[:, 6:], self.kept.expand(len(x), -1, -1), 0.0, True, scale=0.02
+        )"""
+KEPT = "self.register_buffer('kept', torch.full((1, 2, 70), 4.0))"
 
 SUBJECTS = {
+    "attention-backward": Subject(KEPT, BACKWARD, "1, 8, 70, 16, dtype=torch.bfloat16", {"WARPGROUPS": 1}),
     "attention-wgmma": Subject("", CAUSAL, "1, 4, 70, 16", WGMMA),
     "attention-mma": Subject("", PLAIN, "1, 3, 70, 16", {"VARIANT": "mma", "KEYS": 32, "SPLIT": 1}),
     "attention-decode": Subject("", DECODING, "1, 4, 70, 16", {"VARIANT": "decode", "KEYS": 16, "SPLIT": 4}),
@@ -56,4 +62,15 @@ MUTANTS = (
     Mutant(
         "A mask's bits are read for the wrong lane", "attention-masked", "[column / 32] >> own &", "[column / 32] &"
     ),
+    Mutant("The backward leaves the mask out", "attention-backward", "= MASKED && Problem::HAS_MASK;", "= false;"),
+    Mutant(
+        "The softmax's gradient lacks its row sum", "attention-backward", "row_sum[row] = row_sum;", "row_sum[row] = 0;"
+    ),
+    Mutant(
+        "A head overwrites its group's dK",
+        "attention-backward",
+        "start_product<false, true>(dk,",
+        "if (note / STEP == 1) dk.clear(); start_product<false, true>(dk,",
+    ),
+    Mutant("dQ's sums do not start from zero", "attention-backward", "[i + threadIdx.x] = {};", "[0] = {};"),
 )

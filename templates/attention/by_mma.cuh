@@ -180,7 +180,7 @@ struct ByMma {
       for (int e = 0; e < 4; ++e) sums[e] = lane_sum<LANES>(sums[e]) * normaliser(total);
       const bool stores = own % LANES == 0 && int(own) < lanes;
       store_global_if<4>(stores, Problem::out(tiles.args).row(task.batch, task.head + row % HEADS, row / HEADS) + column, sums);
-      if (stores && column == 0) keep_log_sum_exp(work, dense, top, total);
+      if (stores && column == 0) keep_statistics(tiles, work, task.batch, task.head + row % HEADS, row / HEADS, top, total);
     }
   }
 

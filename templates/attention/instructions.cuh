@@ -43,16 +43,32 @@ DEVICE int load_shared_if(bool wanted, const int& from) {
   return value;
 }
 
-DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
-
-DEVICE void multicast_box(void* to, const TensorMap& map, const int (&at)[4], Barrier& landed, int blocks) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, { %3, %4, %5, %6 }], [%2], %7;"
-               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&landed)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
-               "h"(uint16_t((1 << blocks) - 1)) : "memory");
+// The inverse of load_matrices.
+DEVICE void store_matrices(Pack<uint32_t, 4>* row, const Pack<uint32_t, 4>& words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], { %1, %2, %3, %4 };"
+               ::"r"(shared_address(row)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
-// start_wgmma<ADDS, B_ALONG_K>(d, a, b) starts d = a * b, or d += a * b. The macro of wgmma.cu.j2 overloads it for each width.
-template <bool ADDS, bool B_ALONG_K>
+// Atomic additions in L2, for which nothing waits. These take sm_90.
+DEVICE void add_to_global(float* to, const float (&v)[4]) {
+  asm volatile("red.global.add.v4.f32 [%0], { %1, %2, %3, %4 };" ::"l"(to), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]) : "memory");
+}
+
+// By a whole warp, of which one lane has TMA do it.
+DEVICE void add_bulk(void* to, const void* shared, int bytes) {
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; @p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               "cp.async.bulk.commit_group; }" ::"l"(to), "r"(shared_address(shared)), "r"(bytes) : "memory");
+}
+
+// Until this thread's are done, or have only read their shared memory.
+template <bool ONLY_READ>
+DEVICE void await_bulk_additions() {
+  if constexpr (ONLY_READ) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  else asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+// start_wgmma<ADDS, A_ALONG_K, B_ALONG_K>(d, a, b) starts d = a * b, or d += a * b. The macro of wgmma.cu.j2 overloads it for each width.
+template <bool ADDS, bool A_ALONG_K, bool B_ALONG_K>
 void start_wgmma() = delete;
 #else
 inline unsigned or_of_lanes(unsigned bits) {
@@ -80,17 +96,31 @@ inline void arrive_if(bool wanted, Barrier& barrier) { wanted ? barrier.arrive()
 inline void arrive_in_block_if(bool wanted, Barrier& barrier, int block) { wanted ? barrier.arrive_in_block(block) : void(); }
 inline int load_shared_if(bool wanted, const int& from) { return wanted ? from : 0; }
 
-inline void prefetch_map(const TensorMap&) {}
-
-inline void multicast_box(void* to, const TensorMap& map, const int (&at)[4], Barrier& landed, int blocks) {
-  for (int block = 0; block < blocks; ++block)
-    copy_box(const_cast<char*>(in_block(static_cast<char*>(to), block)), map, at, *const_cast<Barrier*>(in_block(&landed, block)));
+inline void store_matrices(Pack<uint32_t, 4>* row, const Pack<uint32_t, 4>& words) {
+  Pack<uint32_t, 4>* const* rows = host::exchange(row);
+  for (int i = 0; i < 4; ++i) (*rows[8 * i + threadIdx.x % 32 / 4])[threadIdx.x % 4] = words[i];
 }
 
-template <bool ADDS, bool B_ALONG_K, int N_TILES, class A>
+inline void add_to_global(float* to, const float (&v)[4]) {
+  for (int e = 0; e < 4; ++e) to[e] += v[e];
+}
+
+// As late as it may: when it is awaited.
+static struct { float* to; const float* from; int count; } bulk_additions[host::MAX_THREADS];
+
+inline void add_bulk(void* to, const void* shared, int bytes) {
+  if (is_elected()) bulk_additions[threadIdx.x] = {static_cast<float*>(to), static_cast<const float*>(shared), bytes / 4};
+}
+
+template <bool ONLY_READ>
+void await_bulk_additions() {
+  for (auto& own = bulk_additions[threadIdx.x]; own.count; --own.count) *own.to++ += *own.from++;
+}
+
+template <bool ADDS, bool A_ALONG_K, bool B_ALONG_K, int N_TILES, class A>
 void start_wgmma(float (&d)[N_TILES][4], const A& a, uint64_t b) {
   if (!ADDS) memset(d, 0, sizeof d);
-  if constexpr (sizeof a == sizeof b) wgmma<ARITHMETIC, true, B_ALONG_K>(d, a, b);
+  if constexpr (sizeof a == sizeof b) wgmma<ARITHMETIC, A_ALONG_K, B_ALONG_K>(d, a, b);
   else wgmma<ARITHMETIC>(d, a, b), host::started().wgmmas[host::started().wgmma_count - 1].b_along_k = B_ALONG_K;
 }
 #endif

@@ -3,10 +3,9 @@ struct Layout {
   int64_t bits, log_sum_exp, coverage, bytes;  // after what the kernel stages
 
   explicit Layout(const Kernel::Tiles& tiles) {
-    const bool needs_own = Problem::FILL_IS_FINITE && !Problem::KEEPS_LOG_SUM_EXP;
     bits = Kernel::staged_floats(tiles) * sizeof(float);
     log_sum_exp = bits + tiles.bits_bytes();
-    coverage = log_sum_exp + needs_own * tiles.all_rows() * sizeof(float);
+    coverage = log_sum_exp + Problem::FILL_IS_FINITE * tiles.all_rows() * sizeof(float);
     bytes = coverage + tiles.table_size();
   }
 };
@@ -22,7 +21,7 @@ Error attend(const Arguments& args, Stream stream) {
   const Tiles tiles(args);
   const Layout layout(tiles);
   char* const start = static_cast<char*>(args.workspace);
-  float* const log_sum_exp = Problem::KEEPS_LOG_SUM_EXP ? Problem::log_sum_exp(args) : reinterpret_cast<float*>(start + layout.log_sum_exp);
+  float* const log_sum_exp = reinterpret_cast<float*>(start + layout.log_sum_exp);
   Workspace work{reinterpret_cast<Coverage*>(start + layout.coverage), start + layout.bits, log_sum_exp, reinterpret_cast<float*>(start), false};
   if constexpr (Tiles::TABLE) {
     if (tiles.table_size() >> 31) return "cannot launch: a mask has too many tiles";

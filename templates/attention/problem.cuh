@@ -15,6 +15,13 @@
 //   // The model's whole function, with its masks. A masked key gets the model's fill, or 0 if there is no softmax.
 //   static DEVICE float score(const Arguments&, float product, int batch, int head, int query, int key);
 //
+// A backward reads `out` and its gradient, and has these too:
+//
+//   static HOST_DEVICE View<const Element> d_out(const Arguments&);
+//   static constexpr int SUMMED_HEADS;   // query head h adds to head h / SUMMED_HEADS of dK and dV. It divides GROUP.
+//   static constexpr bool HAS_BIAS;      // whether `unmasked_score` reads a tensor
+//   static constexpr float SLOPE_SCALE;  // times `slope` or `unmasked_slope`, which are called as `score` is: its derivative by the product
+//
 // Every function is called with indices in range, and may load from tensors.
 
 // Sizes that do not vary are literals, and fold into the code. `heads` counts those of Q.
@@ -72,13 +79,23 @@ struct PlainProblem {
   // A row whose scores are all -inf gives NaN, as softmax does, or zeros, as scaled_dot_product_attention does.
   static constexpr bool EMPTY_ROW_IS_ZERO = false;
 
-  // Dense, by batch, head and query, in natural units. An empty row has -inf.
-  static constexpr bool KEEPS_LOG_SUM_EXP = false;
-  static HOST_DEVICE float* log_sum_exp(const Arguments&) { return nullptr; }
+  // What a forward leaves for its backward: each row's log-sum-exp, and the total of exp(score - that). The total is 1,
+  // but where a mask's fill is so large that the log-sum-exp has no digits left for the number of keys.
+  static constexpr bool KEEPS_LOG_SUM_EXP = false, KEEPS_TOTAL = false;
+  static HOST_DEVICE View<float> log_sum_exp(const Arguments&) { return {}; }
+  static HOST_DEVICE View<float> total(const Arguments&) { return {}; }
+
+  // An empty row's log-sum-exp is -inf. In PyTorch's fused operators it is 0, and a head is padded with inf to this many rows.
+  static DEVICE int operators_rows(const Arguments&) { return 0; }
+
+  // A gradient that nothing needs has no start.
+  static HOST_DEVICE View<Element> dq(const Arguments&) { return {}; }
+  static HOST_DEVICE View<Element> dk(const Arguments&) { return {}; }
+  static HOST_DEVICE View<Element> dv(const Arguments&) { return {}; }
 };
 
 // One instruction, good to 2^-11: for a soft cap on scores that the model holds in half precision.
-DEVICE float tanh_approx(float v) {
+DEVICE float rough_tanh(float v) {
 #ifdef __CUDA_ARCH__
   asm("tanh.approx.f32 %0, %0;" : "+f"(v));
   return v;

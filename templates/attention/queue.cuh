@@ -5,9 +5,8 @@
 constexpr int SPLITTING_WARPS = 3;
 
 // Gives each warp of the block its role, and the consumers most of the registers.
-template <int CONSUMERS, class Produce, class Split, class Consume>
+template <int CONSUMERS, int KEPT = CONSUMERS == 2 ? (IS_SPLIT ? 72 : 40) : IS_SPLIT ? 56 : 32, class Produce, class Split, class Consume>
 DEVICE void specialise(Produce produce, Split split, Consume consume) {
-  constexpr int KEPT = CONSUMERS == 2 ? (IS_SPLIT ? 72 : 40) : IS_SPLIT ? 56 : 32;
   constexpr int CLAIMED = ((CONSUMERS == 2 ? 504 : 512) - KEPT) / CONSUMERS / 8 * 8;
   const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);  // so that the compiler knows it to be uniform
   if (warp >= 4 * CONSUMERS) {
@@ -45,20 +44,21 @@ struct Sources {
   }
 };
 
-template <class Kernel>
+template <class Kernel, class Work, class Maps>
 __global__ void __launch_bounds__(Kernel::THREADS, 1)
-    attention_by_wgmma(const __grid_constant__ Arguments args, const __grid_constant__ Workspace work, const __grid_constant__ Sources sources) {
-  if (threadIdx.x == 32) prefetch_map(sources.q.map), prefetch_map(sources.k.map), prefetch_map(sources.v.map);
+    attention_by_wgmma(const __grid_constant__ Arguments args, const __grid_constant__ Work work, const __grid_constant__ Maps sources) {
+  if (threadIdx.x == 32) prefetch_map(&sources.q.map), prefetch_map(&sources.k.map), prefetch_map(&sources.v.map);
   Kernel::run(args, work, sources);
 }
 
 // As many blocks as the GPU holds at once, or as there is work for.
-template <class Kernel, int CLUSTER = 1>
-Error launch_persistent(int64_t units, const Arguments& args, const Workspace& work, const Sources& sources, Stream stream) {
+template <class Kernel, int CLUSTER = 1, class Work, class Maps>
+Error launch_persistent(int64_t units, const Arguments& args, const Work& work, const Maps& sources, Stream stream) {
+  const auto kernel = attention_by_wgmma<Kernel, Work, Maps>;
   constexpr int SHARED_BYTES = sizeof(typename Kernel::Shared);
   if (units >> 31) return "cannot launch: an attention has too many tiles";
-  const int64_t clusters = max(1, resident_blocks(attention_by_wgmma<Kernel>, Kernel::THREADS, SHARED_BYTES) / CLUSTER);
-  return launch_early<CLUSTER>(attention_by_wgmma<Kernel>, dim3(min(clusters, units), CLUSTER), Kernel::THREADS, SHARED_BYTES, stream, args, work, sources);
+  const int64_t clusters = max(1, resident_blocks(kernel, Kernel::THREADS, SHARED_BYTES) / CLUSTER);
+  return launch_early<CLUSTER>(kernel, dim3(min(clusters, units), CLUSTER), Kernel::THREADS, SHARED_BYTES, stream, args, work, sources);
 }
 
 // A ring of tiles, each with a note that says what it is. With a CLUSTER, each block fetches some of a tile's rows for all.
@@ -78,17 +78,22 @@ struct Queue {
   }
 
   // By the producer's first warp, as are the next two. What lies outside the tensor arrives as zeros.
-  DEVICE void fetch(Place& at, const Source& from, int batch, int head, int row, int column, const Note& note = {}) {
+  // An `extra` is copied with the tile.
+  template <class Extra = char>
+  DEVICE void fetch(Place& at, const Source& from, int batch, int head, int row, int column, const Note& note = {},
+                    Extra* extra = nullptr, const Extra* extra_from = nullptr) {
+    constexpr int EXTRA_BYTES = sizeof(Extra) > 1 ? sizeof(Extra) : 0;
     empty[at.stage].wait(at.parity ^ 1);
     __syncwarp();
     if (is_elected()) {
       notes[at.stage] = note;
-      landed[at.stage].arrive_expecting(sizeof(Tile));
+      landed[at.stage].arrive_expecting(sizeof(Tile) + EXTRA_BYTES);
+      if constexpr (EXTRA_BYTES > 0) copy_bulk(extra, extra_from, EXTRA_BYTES, landed[at.stage]);
       const int own = CLUSTER > 1 ? blockIdx.y * BOX_ROWS : 0;
 #pragma unroll
       for (int panel = 0; panel < Tile::PANELS; ++panel) {
         const int corner[4] = {column + panel * Tile::WIDTH, row + own, head * from.by_head, batch * from.by_batch};
-        if constexpr (CLUSTER > 1) multicast_box(tiles[at.stage].chunks[panel][own], from.map, corner, landed[at.stage], CLUSTER);
+        if constexpr (CLUSTER > 1) copy_box_to_cluster(tiles[at.stage].chunks[panel][own], from.map, corner, landed[at.stage], CLUSTER);
         else copy_box<4>(tiles[at.stage].chunks[panel], from.map, corner, landed[at.stage]);
       }
     }

@@ -1,6 +1,6 @@
 // What lies between the two products, and after them. A lane works on its two rows of a warp's 16.
-constexpr float LOG2_E = 1.44269504f, LN_2 = 0.69314718f;
-constexpr float NO_KEY = Problem::SOFTMAX ? -INFINITY : 0.f;  // the score of padding
+[[maybe_unused]] constexpr float LOG2_E = 1.44269504f, LN_2 = 0.69314718f;
+[[maybe_unused]] constexpr float NO_KEY = Problem::SOFTMAX ? -INFINITY : 0.f;  // the score of padding
 
 // Rows past the last query repeat it, and are not stored.
 template <class Tiles>
@@ -59,8 +59,17 @@ DEVICE float normaliser(float total) {
   return !Problem::SOFTMAX ? 1.f : Problem::EMPTY_ROW_IS_ZERO && total == 0.f ? 0.f : reciprocal_approx(total);
 }
 
-DEVICE void keep_log_sum_exp(const Workspace& work, int64_t row, float top, float total) {
-  if constexpr (Problem::KEEPS_LOG_SUM_EXP || Problem::FILL_IS_FINITE) work.log_sum_exp[row] = top == INFINITY ? top : top + LN_2 * log2f(total);
+template <class Tiles>
+DEVICE void keep_statistics(const Tiles& tiles, const Workspace& work, int batch, int head, int query, float top, float total) {
+  const float log_sum_exp = top == INFINITY ? top : top + LN_2 * log2f(total);
+  if constexpr (Problem::FILL_IS_FINITE) work.log_sum_exp[tiles.dense_row(batch, head, query)] = log_sum_exp;
+  if constexpr (Problem::KEEPS_TOTAL) *Problem::total(tiles.args).row(batch, head, query) = total * expf(top - log_sum_exp);
+  if constexpr (Problem::KEEPS_LOG_SUM_EXP) {
+    const auto kept = Problem::log_sum_exp(tiles.args);
+    const int rows = Problem::operators_rows(tiles.args);
+    *kept.row(batch, head, query) = rows && total == 0.f ? 0.f : log_sum_exp;
+    for (int row = tiles.queries; row < rows && query == 0; ++row) *kept.row(batch, head, row) = INFINITY;
+  }
 }
 
 // What a tile does to the sums of the tiles before it.
@@ -187,8 +196,8 @@ DEVICE void store_result(const Workspace& work, const OwnRows<Tiles>& rows, cons
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     const float total = softmax.total(h);
-    Element* const to = Problem::out(rows.tiles.args).row(rows.batch, rows.head(h), rows.query(h));
+    auto* const to = Problem::out(rows.tiles.args).row(rows.batch, rows.head(h), rows.query(h));
     store_row(to + column, values, h, normaliser(total), Problem::VALUE_SIZE - column, rows.exists(h));
-    if (rows.exists(h) && threadIdx.x % 4 == 0 && column == 0) keep_log_sum_exp(work, rows.dense(h), softmax.top[h], total);
+    if (rows.exists(h) && threadIdx.x % 4 == 0 && column == 0) keep_statistics(rows.tiles, work, rows.batch, rows.head(h), rows.query(h), softmax.top[h], total);
   }
 }

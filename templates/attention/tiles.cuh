@@ -83,6 +83,19 @@ struct alignas(1024) SharedTile {
   }
 };
 
+// A tile from a multiple of 64 columns on, as the right operand of a product that is not along k.
+template <class Tile>
+struct ColumnsOf {
+  static constexpr int ROWS = Tile::ROWS, COLUMNS = Tile::COLUMNS;
+  const Tile& tile;
+  int first;
+
+  DEVICE uint64_t matrix(int part, int row, int) const { return tile.matrix(part, row, first); }
+};
+
+template <class Tile>
+DEVICE ColumnsOf<Tile> columns_of(const Tile& tile, int first) { return {tile, first}; }
+
 // A warp's 16 rows of sums. Lane 4g + t holds, in at[j][2h + e], row g + 8h and column 8j + 2t + e.
 template <int COLUMNS_>
 struct Sums {
@@ -113,6 +126,13 @@ struct Fragments {
   DEVICE void load(const Tile& tile, int row) {
 #pragma unroll
     for (int i = 0; i < PARTS * STEPS; ++i) at[i / STEPS][i % STEPS] = tile.square(i / STEPS, row, i % STEPS * 16);
+  }
+
+  template <class Tile>
+  DEVICE void store(Tile& tile, int row) const {
+    const unsigned lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < STEPS; ++i) store_matrices(tile.chunks[0][0] + Tile::offset(HIGH, row + lane % 16, 16 * i + lane / 16 * 8), at[HIGH][i]);
   }
 
   // Each lane already holds the values that it has to give.
@@ -157,7 +177,7 @@ DEVICE void add_product(Sums<COLUMNS>& sums, const Left& left, const Tile& right
 }
 
 // The same with wgmma, as one batch that is only started. left(part, step) gives a fragment or a matrix.
-template <bool ALONG_K, bool ADDS, int COLUMNS, class Left, class Tile>
+template <bool ALONG_K, bool ADDS, bool LEFT_ALONG_K = true, int COLUMNS, class Left, class Tile>
 DEVICE void start_product(Sums<COLUMNS>& sums, const Left& left, const Tile& right) {
   constexpr int STEPS = (ALONG_K ? Tile::COLUMNS : Tile::ROWS) / 16, LEFT_PARTS = ALONG_K ? PARTS : WEIGHT_PARTS, TERMS = LEFT_PARTS + PARTS - 1;
   begin_wgmmas();
@@ -165,8 +185,8 @@ DEVICE void start_product(Sums<COLUMNS>& sums, const Left& left, const Tile& rig
   for (int i = 0; i < TERMS * STEPS; ++i) {
     const int term = i / STEPS, k = i % STEPS * 16;
     const uint64_t b = right.matrix(right_part(term), ALONG_K ? 0 : k, ALONG_K ? k : 0);
-    if (i) start_wgmma<true, ALONG_K>(sums.at, left(left_part(term, LEFT_PARTS), k / 16), b);
-    else start_wgmma<ADDS, ALONG_K>(sums.at, left(left_part(term, LEFT_PARTS), 0), b);
+    if (i) start_wgmma<true, LEFT_ALONG_K, ALONG_K>(sums.at, left(left_part(term, LEFT_PARTS), k / 16), b);
+    else start_wgmma<ADDS, LEFT_ALONG_K, ALONG_K>(sums.at, left(left_part(term, LEFT_PARTS), 0), b);
   }
   commit_wgmmas();
 }

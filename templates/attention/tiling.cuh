@@ -13,7 +13,7 @@ struct Extents {
 struct Workspace {
   Coverage* coverage;  // of each tile, under the mask's tensors
   void* bits;          // of each pair, likewise
-  float* log_sum_exp;  // the problem's own, if it keeps one
+  float* log_sum_exp;  // of each row, where a fill is finite
   float* staged;       // what one kernel leaves for the next to finish
   bool is_redo;        // only tasks with a row under the FLOOR run, and they skip no tile
 };

@@ -137,7 +137,8 @@ void copy_box(void* to, const TensorMap& map, const int (&at)[RANK], Barrier& la
   });
 }
 
-inline void copy_box_to_cluster(void* to, const TensorMap& map, const int (&at)[3], Barrier& landed, int blocks) {
+template <int RANK>
+void copy_box_to_cluster(void* to, const TensorMap& map, const int (&at)[RANK], Barrier& landed, int blocks) {
   for (int block = 0; block < blocks; ++block)
     copy_box(const_cast<char*>(in_block(static_cast<char*>(to), block)), map, at, *const_cast<Barrier*>(in_block(&landed, block)));
 }

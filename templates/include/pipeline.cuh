@@ -159,10 +159,16 @@ DEVICE void copy_box(void* to, const TensorMap& map, const int (&at)[RANK], Barr
   COPY_BOX(5, "%3, %4, %5, %6, %7");
 }
 
-DEVICE void copy_box_to_cluster(void* to, const TensorMap& map, const int (&at)[3], Barrier& landed, int blocks) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, { %3, %4, %5 }], [%2], %6;"
-               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&landed)), "r"(at[0]), "r"(at[1]), "r"(at[2]),
-               "h"(uint16_t((1 << blocks) - 1)) : "memory");
+template <int RANK>
+DEVICE void copy_box_to_cluster(void* to, const TensorMap& map, const int (&at)[RANK], Barrier& landed, int blocks) {
+  static_assert(RANK == 3 || RANK == 4);
+#define COPY_BOX_TO_CLUSTER(rank, coordinates)                                                                                 \
+  if constexpr (RANK == rank)                                                                                                  \
+    asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {" \
+                 coordinates "}], [%2], %7;" ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&landed)),                \
+                 "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[RANK - 1]), "h"(uint16_t((1 << blocks) - 1)) : "memory")
+  COPY_BOX_TO_CLUSTER(3, "%3, %4, %5");
+  COPY_BOX_TO_CLUSTER(4, "%3, %4, %5, %6");
 }
 #endif
 
@@ -173,5 +179,10 @@ struct Cursor {
 
   DEVICE void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+
+  DEVICE Cursor next() const {
+    Cursor after = *this;
+    return after.advance(), after;
   }
 };

@@ -230,7 +230,7 @@ def test_a_soft_cap_costs_a_product_and_a_tanh():
     )
     scores = stage.parameters["scoring"].scores["float32"]
     assert (len(scores.unmasked.lines), scores.scale, stage.parameters["shape"].fill_is_finite) == (2, "30.0f", False)
-    assert "tanh_approx(t" in Candidate("it", stage, nearest(stage, {"SCORES": "float32"})).body
+    assert "rough_tanh(t" in Candidate("it", stage, nearest(stage, {"SCORES": "float32"})).body
 
 
 NO_ATTENTION = {

@@ -8,6 +8,7 @@ from torch._decomp import get_decompositions
 from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from autotune.frontend.live.joint_attention import keep_attention_whole
 from autotune.ir.cross_entropy import CROSS_ENTROPY
 from autotune.ir.epilogues import recompute_activations
 from autotune.ir.fakes import aten
@@ -26,6 +27,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
 # They run before the cut, and so decide what is saved. Each node needs a fake `meta["val"]`, and takes the
 # `meta["partitioner_tag"]` of the one that it replaces. Each half then goes through ir/normalise.py.
 JOINT_PASSES: tuple[Callable[[fx.Graph], None], ...] = (
+    keep_attention_whole,
     chunk_logits,
     *SAVING_LESS,
     recompute_activations,

@@ -86,7 +86,7 @@ def _wgmma(shape: Shape, target: Target) -> Variant:
 
     def fits(knobs: Knobs) -> bool:
         rows = 64 * knobs["WARPGROUPS"]
-        tiles = _query_stages(knobs) * _tile_bytes(shape, rows, shape.head_size) + _ring_bytes(shape, knobs)
+        tiles = _query_stages(knobs) * tile_bytes(shape, rows, shape.head_size) + _ring_bytes(shape, knobs)
         of_three = 124 if is_split else 108 if shape.mask == "tensor" else 132
         registers = {1: 224, 2: 204 - 16 * is_split, 3: of_three}[knobs["WARPGROUPS"]]
         return bool(
@@ -138,7 +138,7 @@ def _wgmma(shape: Shape, target: Target) -> Variant:
         "TURNS": ("yes", "no"),
         "RESCALING": ("optimistic", "lazy", "always") if shape.softmax else ("lazy",),
     }
-    return _variant("wgmma", shape, values, first, fits, ({"CLUSTER": 3 - first["CLUSTER"]}, *others))
+    return variant_of("wgmma", shape, values, first, fits, ({"CLUSTER": 3 - first["CLUSTER"]}, *others))
 
 
 def _mma(shape: Shape, target: Target) -> Variant:
@@ -166,7 +166,7 @@ def _on_mma(
     """The default is the first of the `wanted` values that fits, with `heads` side by side in a task's rows."""
 
     def shared_bytes(knobs: Knobs) -> int:
-        return _tile_bytes(shape, 16 * knobs["WARPS"], shape.head_size) + _ring_bytes(shape, knobs) + BARRIER_BYTES
+        return tile_bytes(shape, 16 * knobs["WARPS"], shape.head_size) + _ring_bytes(shape, knobs) + BARRIER_BYTES
 
     def fits(knobs: Knobs) -> bool:
         # The smallest tile is allowed even if it spills.
@@ -195,7 +195,7 @@ def _on_mma(
         "SPLIT": SPLITS,
         "MERGE": ("launch", "cluster"),
     }
-    return _variant(name, shape, choices, first, fits, others if name == "decode" else ())
+    return variant_of(name, shape, choices, first, fits, others if name == "decode" else ())
 
 
 def _wide(shape: Shape, target: Target) -> Variant:
@@ -214,10 +214,12 @@ def _wide(shape: Shape, target: Target) -> Variant:
         "STAGES": 4,
         "COLUMNS": 128 if _has_long_sums(shape) else width(shape.value_size),
     }
-    return _variant("wide", shape, {"KEYS": (128, 256), "STAGES": (2, 3, 4, 6), "COLUMNS": (128, 256)}, first, fits, ())
+    return variant_of(
+        "wide", shape, {"KEYS": (128, 256), "STAGES": (2, 3, 4, 6), "COLUMNS": (128, 256)}, first, fits, ()
+    )
 
 
-def _variant(
+def variant_of(
     name: str,
     shape: Shape,
     values: Mapping[str, Sequence[KnobValue]],
@@ -266,12 +268,12 @@ def _query_stages(knobs: Knobs) -> int:
     return 2 if knobs["QUERIES"] == "shared" else 1
 
 
-def _tile_bytes(shape: Shape, rows: int, columns: int) -> int:
+def tile_bytes(shape: Shape, rows: int, columns: int) -> int:
     return rows * round_up(round_up(columns, 16) * (4 if shape.dtype == "float32" else 2), 128)
 
 
 def _ring_bytes(shape: Shape, knobs: Knobs) -> int:
-    tile = partial(_tile_bytes, shape, knobs["KEYS"])
+    tile = partial(tile_bytes, shape, knobs["KEYS"])
     return int(knobs["STAGES"] * (tile(shape.head_size) + tile(shape.value_size)))
 
 

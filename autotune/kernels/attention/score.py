@@ -12,14 +12,14 @@ from autotune.ir.loops.index import Bound, Index, Place
 from autotune.ir.loops.scalars import CHOICE, DIFFERENCE, ROUNDINGS, Scalar, UnfusableError, needed_for
 from autotune.ir.pointwise import HALVES, RESULT_TYPES, float_literal
 from autotune.ir.sizes import Size
-from autotune.kernels.attention.folding import AND, LESS, OR, SAME, SUM, FoldingLoop, scaled, value_of
+from autotune.kernels.attention.folding import AND, LESS, OR, SAME, SUM, TIMES, FoldingLoop, scaled, value_of
 from autotune.kernels.attention.intervals import Interval, Intervals, variables_of
 from autotune.kernels.attention.masks import NEGLIGIBLE, Mask, conditions_of, masks_of
-from autotune.kernels.attention.pattern import BATCH, HEAD, KEY, PRODUCT, QUERY
+from autotune.kernels.attention.pattern import BATCH, HEAD, KEY, PRODUCT, QUERY, Term
 
 LARGEST_INT, LARGEST_EXACT_FLOAT = 2**31 - 1, 2**24
 _SPANS = {QUERY: "queries", KEY: "keys"}
-_TANH, _FAST_TANH = "tanhf({0})", "tanh_approx({0})"
+_TANH, _FAST_TANH = "tanhf({0})", "rough_tanh({0})"
 
 
 class ScoreLoop(FoldingLoop):
@@ -76,6 +76,7 @@ class Scores:
     masked: Function
     unmasked: Function
     scale: str
+    slopes: "Scores | None" = None  # their derivatives by the product, both less the scale
 
 
 @dataclass(frozen=True)
@@ -87,15 +88,18 @@ class Coverage:
 
 @dataclass(frozen=True)
 class Scoring:
-    scores: Mapping[str, Scores]  # by the knob SCORES. It has one value where the model rounds nothing.
+    knob: str
+    scores: Mapping[str, Scores]  # by that knob's values, the model's own first. Often there is no other.
     of_tile: Coverage | None
     of_pair: Coverage | None
     pair_reads: Mapping[str, bool]  # whether `of_pair` depends on the batch, the head and the query
     floor: str | None
     only_scales: bool
+    has_bias: bool  # whether an unmasked score reads a tensor
 
 
-def scoring_of(score: Scalar, loop: ScoreLoop, stage: StageBuilder, dtype: str, *, softmax: bool) -> Scoring:
+def scoring_of(term: Term, loop: ScoreLoop, stage: StageBuilder, dtype: str, *, softmax: bool) -> Scoring:
+    score = term.score
     masks = masks_of(score, loop, dtype, softmax=softmax)
     spans = {
         name: Interval(*(loop.scalar(f"{span}.{end}", "int64") for end in ("first", "last")))
@@ -124,25 +128,39 @@ def scoring_of(score: Scalar, loop: ScoreLoop, stage: StageBuilder, dtype: str, 
 
     def scores(whole: Scalar, bare: Scalar, *, fast: bool = False) -> Scores:
         inner, scale = scaled(bare) if 0 < scaled(bare)[1] < math.inf else (bare, 1.0)
+        return Scores(function(whole, fast), function(inner, fast), float_literal(scale), slopes(fast))
+
+    def slopes(fast: bool) -> Scores | None:
+        if term.slope is None:
+            return None
+        unmasked = loop.rebuilt(term.slope, neutral)
+        scale = value_of(unmasked) or 1.0
+        both = (loop.scalar(TIMES, "float32", it, loop.constant(1 / scale, "float32")) for it in (term.slope, unmasked))
+        whole, inner = (loop.constant(1, "float32") if value_of(term.slope) else each for each in both)
         return Scores(function(whole, fast), function(inner, fast), float_literal(scale))
 
     floor = _floor(masks, loop) if softmax else None
-    bare = loop.rebuilt(score, {mask.source: mask.neutral for mask in masks})
+    neutral = {mask.source: mask.neutral for mask in masks}
+    bare = loop.rebuilt(score, neutral)
     unrounded = loop.rebuilt(bare, {}, lambda scalar: scalar.code in ROUNDINGS)
-    versions = {"rounded": scores(score, bare)}
-    if unrounded is not bare:
+    knob, versions = "SCORES", {"rounded": scores(score, bare)}
+    if "total" in term.elements and dtype in HALVES and any(each.code == _TANH for each in needed_for([bare])):
+        knob, versions = "TANH", {"exact": versions["rounded"], "approximate": scores(score, bare, fast=True)}
+    elif unrounded is not bare:
         # A row that a finite fill hides wholly depends on how the sum with the fill is rounded.
         kept = {mask.source for mask in masks if floor is not None}
         whole = loop.rebuilt(score, {}, lambda it: it.code in ROUNDINGS and kept.isdisjoint(needed_for([it])))
         versions["float32"] = scores(whole, unrounded, fast=dtype in HALVES)
     reads = variables_of(*(shows for shows, _ in by_tensor))
     return Scoring(
+        knob=knob,
         scores=versions,
         of_tile=coverage(by_index),
         of_pair=coverage(by_tensor),
         pair_reads={name: name in reads for name in (BATCH, HEAD, QUERY)},
         floor=None if floor is None else float_literal(floor),
         only_scales=scaled(unrounded)[0].code == PRODUCT,
+        has_bias=any(each.place for each in needed_for([bare])),
     )
 
 

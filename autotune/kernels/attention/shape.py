@@ -23,3 +23,4 @@ class Shape:
     mask_by_query: bool = True  # whether the mask's tensors differ from one query to the next
     keys_vary: bool = False  # whether a call may have more keys than `keys`
     splits_weights: bool = False  # into two half-precision parts, where PyTorch has them in float32
+    summed_heads: int = 0  # in a backward: heads of Q that add to one head of dK and dV

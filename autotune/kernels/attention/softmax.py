@@ -14,6 +14,7 @@ from autotune.ir.sizes import Size
 
 MAX_VIEWS = 16  # between the softmax and the second product
 
+_TOPS = ("amax", "max", "logsumexp")
 _CASTS = ("to", "to_copy", "type_as", "dropout")  # a dropout that draws is nothing that a loop can join
 
 
@@ -28,11 +29,14 @@ class Softmax:
     def empty_row_is_zero(self) -> bool:
         return self.ops[-1].name == "safe_softmax"
 
-    def log_sum_exp(self, around: Neighbourhood) -> Op | None:
+    def statistics(self, around: Neighbourhood) -> list[Op]:
+        """The rows' log-sum-exp in float32, if it is taken. If the softmax itself takes it off, also what is left."""
         if any(op.is_view for op in self.after) or {self.scores.dtype, self.ops[-1].result.dtype} != {"float32"}:
-            return None
+            return []
+        if self.ops[0].name == "logsumexp" and self.ops[-1].name == "div":
+            return [self.ops[0], self.ops[-2]]
         users = (op for op in around.in_order(filter(None, around.users(self.scores))) if op.name == "logsumexp")
-        return next((op for op in users if list(op.arguments["dim"]) in ([-1], [self.dim])), None)
+        return [op for op in users if list(op.arguments["dim"]) in ([-1], [self.dim])][:1]
 
     def scores_by_weight(self, scores: Lazy, key: Index, keys: Size) -> Lazy:
         """For each weight, its score. The softmax has to run over all keys, and over nothing else."""
@@ -77,27 +81,31 @@ def _spelled_out(op: Op, around: Neighbourhood) -> Softmax | None:
     exp, total = map(around.producer, op.operands)
     if not (exp and total and exp.name == "exp" and total.name == "sum" and total.operands == [exp.result]):
         return None
-    dim = _reduced(total)
+    dim = reduced(total)
     shift = _less_the_largest(exp.operands[0], dim, around) if dim is not None else []
     return Softmax(shift[-1].operands[0], dim or 0, [*shift, exp, total, op]) if shift else None
 
 
 def _less_the_largest(value: Value, dim: int, around: Neighbourhood) -> list[Op]:
-    """The operations of `x - x.amax(dim, keepdim=True)`, if they make the value."""
+    """The operations of `x - x.amax(dim, keepdim=True)`, or of x less its log-sum-exp, if they make the value."""
     sub = around.producer(value)
-    if not sub or sub.function != "aten.sub.Tensor" or sub.arguments["alpha"] != 1 or len(sub.operands) != 2:
+    if not sub or not is_difference(sub):
         return []
     ops, (scores, top) = [sub], sub.operands
-    while top != scores and (op := around.producer(top)) and op.name in ("detach", "alias", "getitem", "amax", "max"):
+    while top != scores and (op := around.producer(top)) and op.name in ("detach", "alias", "getitem", *_TOPS):
         ops += around.inseparable(op) if op.name == "getitem" and op.arguments["1"] == 0 else [op]
         top = op.operands[0]
-    reductions = [op for op in dict.fromkeys(ops) if op.name in ("amax", "max")]
+    reductions = [op for op in dict.fromkeys(ops) if op.name in _TOPS]
     picks_index = any(op.name == "getitem" and op.arguments["1"] and around.users(op.result) for op in ops)
-    is_shift = top == scores and not picks_index and [*map(_reduced, reductions)] == [dim]
+    is_shift = top == scores and not picks_index and [*map(reduced, reductions)] == [dim]
     return around.in_order(ops) if is_shift else []
 
 
-def _reduced(op: Op) -> int | None:
+def is_difference(op: Op) -> bool:
+    return op.function == "aten.sub.Tensor" and op.arguments["alpha"] == 1 and len(op.operands) == 2
+
+
+def reduced(op: Op) -> int | None:
     """The one dimension over which it reduces, if it keeps that and the type."""
     dims = op.arguments.get("dim")
     dims = [dims] if isinstance(dims, int) else dims or []

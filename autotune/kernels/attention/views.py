@@ -1,42 +1,37 @@
-"""How Q, K, V and the result lie in memory: each as a start and the strides of batch, head and row."""
+"""How a kernel's tensors lie in memory: each as a start and the strides of batch, head and row."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from autotune.fusion.chain import COPIES, layouts_after
+from autotune.fusion.chain import COPIES
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.ir.graph import Op, Value
-from autotune.ir.loops.index import Digit, Place
-from autotune.ir.loops.lazy import Lazy, Point, in_memory
+from autotune.ir.loops.index import Digit
+from autotune.ir.loops.lazy import in_memory
 from autotune.ir.loops.lowering import lower
-from autotune.ir.loops.scalars import Loop, UnfusableError
 from autotune.ir.pointwise import HALVES, element_bytes, expression
-from autotune.ir.sizes import Size, is_negative, known_factor
-from autotune.kernels.attention.pattern import BATCH, CHANNEL, HEAD, KEY, QUERY, Element, Pattern, Term
+from autotune.ir.sizes import Size, is_negative, known_factor, quotient
+from autotune.kernels.attention.pattern import (
+    BATCH,
+    BY_KEY,
+    CHANNEL,
+    HEAD,
+    KEY,
+    QUERY,
+    STATISTICS,
+    Element,
+    Pattern,
+    Term,
+)
+from autotune.kernels.attention.routes import Route, joined_routes, routes_out
 
 ALIGNMENT = 16  # bytes, of each row
 MAX_VIEWS = 24  # behind one operand
 
 _MOVES = COPIES | {"repeat", "repeat_interleave", "tile"}
-
-
-@dataclass(frozen=True)
-class Route:
-    """The operations between one of the four tensors and memory."""
-
-    ops: Sequence[Op]
-    lazy: Lazy
-    scale: float = 1.0  # by which they multiply
-
-    def place(self, element: Element) -> Place | None:
-        try:
-            place = self.lazy(Point(Loop(), element.indices)).place
-        except UnfusableError:  # the index of many reshapes grows too long
-            return None
-        return place if place and not place.bounds else None
 
 
 class View(NamedTuple):
@@ -48,56 +43,60 @@ class View(NamedTuple):
 
 
 class Views(NamedTuple):
-    q: View
-    k: View
-    v: View
-    out: View
+    by_name: Mapping[str, View]
     detours: int  # how far the routes are from the best of each
-
-    @property
-    def four(self) -> dict[str, View]:
-        return {"q": self.q, "k": self.k, "v": self.v, "out": self.out}
 
 
 class Routes(NamedTuple):
     """For each tensor, the one that spares the most copies first."""
 
-    q: Sequence[Route]
-    k: Sequence[Route]
-    v: Sequence[Route]
-    out: Sequence[Route]
+    by_name: Mapping[str, Sequence[Route]]
+    joined: Sequence[Mapping[str, Route]]  # for all results at once, into one tensor
 
     @staticmethod
-    def of(term: Term, pattern: Pattern, around: Neighbourhood) -> "Routes":
-        ops, operands = pattern.ops, [term.q.tensor, term.k.tensor, term.v.tensor]
-        chains = [_chain_behind(value, ops[-1], around, may_scale=at < 2) for at, value in enumerate(operands)]
+    def of(term: Term, pattern: Pattern, around: Neighbourhood, *, copies: bool) -> "Routes":
+        """Without `copies`, the results go only through views."""
+        operands = {name: it.tensor for name, it in term.elements.items() if name not in pattern.makers}
+        scalable = () if pattern.is_backward else ("q", "k")
+        chains = {name: _chain_behind(it, pattern, around, may_scale=name in scalable) for name, it in operands.items()}
         # A copy that is made anyway is as good as its source, which may then need no memory.
-        shared = around.needed_elsewhere(around.in_order([*itertools.chain(*chains), *ops]), [], pattern.outputs)
-        chains = [list(itertools.takewhile(lambda op: op not in shared, chain)) for chain in chains]
-        q, k, v = (list(_routes_through(chain, value)) for chain, value in zip(chains, operands, strict=True))
-        return Routes(q, k, v, _routes_out(ops[-1], around))
+        ops = around.in_order(itertools.chain(*chains.values(), pattern.ops))
+        shared = around.needed_elsewhere(ops, [], pattern.outputs)
+        found = {
+            name: list(_routes_through(list(itertools.takewhile(lambda op: op not in shared, chain)), operands[name]))
+            for name, chain in chains.items()
+        }
+        for name, op in pattern.makers.items():
+            routes = routes_out(op, around, may_sum=name in BY_KEY)
+            found[name] = [route for route in routes if copies or all(each.is_view for each in route.ops)]
+        return Routes(found, list(joined_routes(pattern.makers, around)) * copies)
 
-    def views(self, term: Term) -> Views | None:
+    def views(self, term: Term, dtype: str) -> Views | None:
         """The best routes on which the kernel can address the term's elements."""
-        dtype = term.out.tensor.dtype
-        q, k, v, out = (
-            [(at, view) for at, route in enumerate(routes) if (view := _view(route, element, row, dtype))]
-            for routes, element, row in zip(self, term[:4], (QUERY, KEY, KEY, QUERY), strict=True)
-        )
-        pairs = [(at + other, key, value) for at, key in k for other, value in v if _share_a_group(key, value)]
-        if not (q and pairs and out):
-            return None
-        detours, key, value = min(pairs, key=lambda pair: pair[0])
-        return Views(q[0][1], key, value, out[0][1], q[0][0] + detours + out[0][0])
+
+        def usable(name: str, routes: Sequence[Route]) -> list[tuple[int, View]]:
+            views = (_view(route, name, term.elements[name], dtype) for route in routes)
+            return [(at, view) for at, view in enumerate(views) if view]
+
+        apart = {name: usable(name, routes) for name, routes in self.by_name.items()}
+        for extra, whole in enumerate([*self.joined, {}]):
+            options = apart | {name: usable(name, [route]) for name, route in whole.items()}
+            # Those by key depend on each other, and the rest do not.
+            wanted = (found if name in BY_KEY else found[:1] for name, found in options.items())
+            for choice in sorted(itertools.product(*wanted), key=lambda choice: sum(at for at, _ in choice)):
+                views = {name: view for name, (_, view) in zip(options, choice, strict=True)}
+                if _have_groups_that_fit(views, term):
+                    return Views(views, extra + sum(at for at, _ in choice))
+        return None
 
 
-def _chain_behind(value: Value, last: Op, around: Neighbourhood, *, may_scale: bool) -> list[Op]:
+def _chain_behind(value: Value, pattern: Pattern, around: Neighbourhood, *, may_scale: bool) -> list[Op]:
     """The operations that only move or scale the value's elements, the nearest first."""
     chain: list[Op] = []
     while len(chain) < MAX_VIEWS and (op := around.producer(value)):
         is_scale = may_scale and (scale := _scale_of(op)) and (around.graph.is_live or not _rounds(op, scale))
-        can_skip = op.name in _MOVES or is_scale or (may_scale and _widens(op, last.result.dtype))
-        if not (around.is_transparent(op) or (can_skip and around.can_join(op, last))):
+        can_skip = op.name in _MOVES or is_scale or (may_scale and _widens(op, pattern.dtype))
+        if not (around.is_transparent(op) or (can_skip and around.can_join(op, pattern.ops[-1]))):
             break
         chain.append(op)
         value = op.operands[0]
@@ -134,19 +133,9 @@ def _routes_through(chain: Sequence[Op], value: Value) -> Iterator[Route]:
             yield Route(ops, lower(moves).get(value.name) or in_memory(value), math.prod(scales.values()))
 
 
-def _routes_out(last: Op, around: Neighbourhood) -> list[Route]:
-    """Those that take a copy's place, the longest first. In a live graph, a result with other strides is copied."""
-    chains = list(layouts_after(last, around))
-    copies = itertools.accumulate(not chain.ops[-1].is_view if chain.ops else 0 for chain in chains)
-    ranked = sorted(
-        zip(chains, copies, strict=True),
-        key=lambda pair: (around.graph.is_live and not pair[0].result.is_contiguous, -pair[1]),
-    )
-    return [Route(chain.ops, chain.as_source(in_memory(chain.result))) for chain, _ in ranked]
-
-
-def _view(route: Route, element: Element, row: str, dtype: str | None) -> View | None:
-    if (place := route.place(element)) is None or place.tensor.dtype != dtype:
+def _view(route: Route, name: str, element: Element, dtype: str) -> View | None:
+    row, has_channels = KEY if name in BY_KEY else QUERY, name not in STATISTICS
+    if (place := route.place(element)) is None or place.tensor.dtype != (dtype if has_channels else "float32"):
         return None
     strides: dict[object, Size] = {}
     group: Size | None = None
@@ -158,9 +147,9 @@ def _view(route: Route, element: Element, row: str, dtype: str | None) -> View |
         strides[digit.source] = weight
         group = digit.divisor if digit.source == HEAD else group
     has_rows = any(row in index.variables for index in element.indices)
-    if strides.get(CHANNEL) != 1 or (has_rows and row not in strides):
+    if (has_channels and strides.get(CHANNEL) != 1) or (has_rows and row not in strides):
         return None
-    run = ALIGNMENT // element_bytes(place.tensor.dtype)
+    run = ALIGNMENT // element_bytes(dtype) if has_channels else 1
     start, steps = place.offset.constant, (strides.get(BATCH, 0), strides.get(HEAD, 0), strides.get(row, 0))
     is_aligned = all(known_factor(size) % run == 0 for size in (start, *steps))
     return View(route, place.tensor, start, steps, group) if is_aligned else None
@@ -170,5 +159,15 @@ def _is_a_group(digit: Digit, row: str) -> bool:
     return digit.source == HEAD and row == KEY and isinstance(digit.divisor, int)
 
 
-def _share_a_group(key: View, value: View) -> bool:
-    return len({key.group, value.group} - {None}) < 2
+def _have_groups_that_fit(views: Mapping[str, View], term: Term) -> bool:
+    """K and V are read for one group of heads. dK and dV are summed over a part of that, and over nothing else."""
+    read = {views[name].group for name in ("k", "v")} - {None}
+    written = {name: views[name] for name in ("dk", "dv") if name in views}
+    has_batches = any(BATCH in index.variables for index in term.elements["out"].indices)
+    if len(read) > 1 or len({view.group for view in written.values()}) > 1:
+        return False
+    return all(
+        (view.strides[0] or not has_batches)
+        and all(view.group and quotient(group, view.group) for group in read if group)
+        for view in written.values()
+    )

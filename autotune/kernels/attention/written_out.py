@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from autotune.fusion.chain import COPIES
@@ -13,7 +14,7 @@ from autotune.ir.loops.lowering import lower
 from autotune.ir.loops.scalars import Loop, Scalar, UnfusableError
 from autotune.ir.pointwise import FLOATS, expression
 from autotune.ir.sizes import times
-from autotune.kernels.attention.pattern import CHANNEL, KEY, PRODUCT, QUERY, Element, Pattern, Term
+from autotune.kernels.attention.pattern import CHANNEL, KEY, PRODUCT, QUERY, STATISTICS, Element, Pattern, Term
 from autotune.kernels.attention.softmax import Softmax, softmax_behind
 from autotune.kernels.matmul.contraction import Factor, Labels, after_product, as_einsum
 
@@ -74,35 +75,36 @@ class _WrittenOut:
     def outer(self) -> Labels:
         return [label for label in self.rows if label not in self.queries]
 
-    def _log_sum_exp(self, around: Neighbourhood) -> Op | None:
-        """The operation that takes it of the softmax's rows, if those are in the kernel's order and in float32."""
+    def _statistics(self, around: Neighbourhood) -> list[Op]:
+        """The operations that take them of the softmax's rows, if those are in the kernel's order."""
         softmax, mixing = self.softmax, self.mixing
         is_in_order = [*mixing.first.labels] == [*self.outer, *self.queries, *mixing.summed]
         if not (softmax and is_in_order and softmax.dim == len(mixing.first.labels) - 1):
-            return None
-        op = softmax.log_sum_exp(around)
-        return op if op and around.is_free_beside(op, mixing.op) else None
+            return []
+        ops = softmax.statistics(around)
+        return ops if all(around.is_free_beside(op, mixing.op) for op in ops) else []
 
     def pattern(self, around: Neighbourhood) -> Pattern:
-        scoring, softmax, mixing, kept = self.scoring, self.softmax, self.mixing, self._log_sum_exp(around)
-        weighing = [*softmax.ops, *softmax.after, *filter(None, [kept])] if softmax else []
+        scoring, softmax, mixing, kept = self.scoring, self.softmax, self.mixing, self._statistics(around)
+        weighing = dict.fromkeys([*softmax.ops, *softmax.after, *kept]) if softmax else []
+        statistics = dict(zip(STATISTICS, kept, strict=False))
         made = {op.result.name for op in (scoring.op, *self.steps)}
         operands = filter(None, (scoring.bias, *(value for op in self.steps for value in op.operands)))
         return Pattern(
             ops=[scoring.op, *self.steps, *weighing, mixing.op],
+            makers={"out": mixing.op, **statistics},
             side_operands=[value for value in operands if value.name not in made],
             outer=mixing.shape(self.outer),
             queries=times(*mixing.shape(self.queries)),
             keys=times(*mixing.shape(mixing.summed)),
             head_size=times(*scoring.shape(scoring.summed)),
             value_size=times(*mixing.shape(self.channels)),
-            term=self.term,
+            term=partial(self.term, statistics),
             softmax=bool(softmax),
             empty_row_is_zero=bool(softmax and softmax.empty_row_is_zero),
-            log_sum_exp=kept.result if kept else None,
         )
 
-    def term(self, loop: Loop, outer: Indices, sides: Sequence[Op]) -> Term:
+    def term(self, statistics: Mapping[str, Op], loop: Loop, outer: Indices, sides: Sequence[Op]) -> Term:
         """Follows one weight back to the first product, which has to be asked for just one of its elements."""
         scoring, mixing, asked = self.scoring, self.mixing, set[Indices]()
         indices = dict(zip(self.outer, outer, strict=True))
@@ -125,7 +127,9 @@ class _WrittenOut:
         factors = _element(scoring.first, inner), _element(scoring.second, inner)
         q, k = sorted(factors, key=lambda factor: any(KEY in index.variables for index in factor.indices))
         out = _element(Factor(mixing.op.result, mixing.kept), indices)
-        return Term(q, k, _element(mixing.second, indices), out, score)
+        row = (*_element(mixing.first, indices).indices[:-1], Index())
+        kept = {name: Element(op.result, row[: len(op.result.shape)]) for name, op in statistics.items()}
+        return Term({"q": q, "k": k, "v": _element(mixing.second, indices), "out": out, **kept}, score)
 
 
 def patterns_at(op: Op, around: Neighbourhood) -> Iterator[Pattern]:
@@ -137,12 +141,12 @@ def patterns_at(op: Op, around: Neighbourhood) -> Iterator[Pattern]:
         softmax = softmax_behind(mixing.first.value, op, around)
         # Two layers with an activation between them are no attention: their weights serve the whole batch.
         if softmax or mixing.first.sizes.keys() & mixing.second.sizes.keys() & {*mixing.kept}:
-            for scoring, steps in _products_behind(softmax.scores if softmax else mixing.first.value, op, around):
+            for scoring, steps in products_behind(softmax.scores if softmax else mixing.first.value, op, around):
                 if softmax or not all(step.is_view for step in steps):
                     yield _WrittenOut(scoring, steps, softmax, mixing).pattern(around)
 
 
-def _products_behind(scores: Value, last: Op, around: Neighbourhood) -> Iterator[tuple[_Product, list[Op]]]:
+def products_behind(scores: Value, last: Op, around: Neighbourhood) -> Iterator[tuple[_Product, list[Op]]]:
     """Each product from which views and pointwise work lead to the scores, with those operations."""
     count, values, steps, products = times(*scores.shape), [scores], set[Op](), dict[Op, _Product]()
     for value in values:

@@ -15,6 +15,7 @@ from autotune.frontend.problem.loaded import tensors_in
 from autotune.measure.failures import is_out_of_memory
 from autotune.measure.gate.compare import HALVES, any_is_half
 from autotune.measure.gate.like_gpu import unaltered
+from autotune.measure.gate.wide_attention import compute_exactly
 from autotune.measure.interception import Interception, name_of
 
 _FLOATS = (*HALVES, torch.float32, torch.float64)
@@ -91,7 +92,10 @@ def _run_wide(dtype: torch.dtype, operation: Any, /, *args: Any, **kwargs: Any) 
                 _own_types.update((t.untyped_storage(), own) for t in tensors_in(result) if _is_plain_float(t))
             return tree_map_only(torch.Tensor, to_wide, result)
     result = _run_converted(operation, (args, kwargs), given, lambda tensor: _cast(tensor, _own_type(tensor)))
-    return result if operation._schema.is_mutable else tree_map_only(torch.Tensor, to_wide, result)
+    if operation._schema.is_mutable:
+        return result
+    compute_exactly(operation, given, result := tree_map_only(torch.Tensor, to_wide, result))
+    return result
 
 
 def _run_converted(
