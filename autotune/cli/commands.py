@@ -53,7 +53,7 @@ def search(
     from autotune.report.progress import live_progress
 
     with live_progress(trials) as progress:
-        given = {"trials": trials, "timeout": timeout, "record": record, "backward": backward}
+        given: dict[str, Any] = {"trials": trials, "timeout": timeout, "record": record, "backward": backward}
         report = autotune.search(problem, on_progress=progress, **given | shared)
     export_command, storage = _export_command(problem, **shared), shared["options"].storage
     if backward:

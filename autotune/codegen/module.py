@@ -55,8 +55,8 @@ def module_text(program: Program, header: str = "", passes: str = "") -> str:
     for graph in graphs:
         _require_operator(graph)
     bodies = [input_lines(cover.graph) + program.flag_lines(cover) + program.step_lines(cover) for cover in covers]
-    for body, graph in zip(bodies, graphs, strict=True):
-        body.append(f"return {literal([*values_in(graph.outputs)])}")
+    for steps, graph in zip(bodies, graphs, strict=True):
+        steps.append(f"return {literal([*values_in(graph.outputs)])}")
     kernels = f"{program.kernels_source()}\n\n{function('run_kernels', ['self', *graphs[0].inputs], by_mode(*bodies))}"
     taken = program.global_names | {"run_kernels", "OPERATOR", "ModelNew", "guards", "PASSES", "suits_passes"}
     code = UserCode(plan, taken, as_model_new=False)
@@ -80,7 +80,7 @@ def module_text(program: Program, header: str = "", passes: str = "") -> str:
 
 def passes_version(device_type: str) -> str:
     """A digest of all that an export puts around the source of tuned passes."""
-    return digest(runtime_source("Passes( Operator("), prelude(device_type))
+    return digest(runtime_source("PASSES = Passes( Operator("), prelude(device_type))
 
 
 def _require_operator(graph: Graph) -> None:

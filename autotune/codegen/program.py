@@ -23,12 +23,12 @@ _USES = {
     "guards": "Guard(",
     "model_guard": "Guard(",
     "layouts": "Layouts(|dense_strides(",
-    "launches": "StageGroup(|Passes(",
+    "launches": "StageGroup(|PASSES = Passes(",
     "helpers": "HelperModules(",
-    "live/native": "Passes(",
-    "live/program": "Passes(",
+    "live/native": "PASSES = Passes(",
+    "live/program": "PASSES = Passes(",
     "operator": "Operator(",
-    "passes": "Passes(",
+    "passes": "PASSES = Passes(",
 }
 
 

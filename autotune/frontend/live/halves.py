@@ -67,7 +67,7 @@ def halves_of(function: Flat, tensors: Sequence[torch.Tensor], free: Sequence[Co
 
 def _numbered(forward: fx.GraphModule, backward: fx.GraphModule, has_tangent: Sequence[bool], inputs: int) -> Halves:
     """The forward no longer returns its own arguments, nor a result twice."""
-    given, returned = forward.graph.find_nodes(op="placeholder"), forward.graph.output_node().args[0]
+    given, returned = forward.graph.find_nodes(op="placeholder"), _results(forward)
     marks = {node.name: {"is_static": True, "is_weight": True} for node in given[inputs:]}
     for node in given[inputs:]:
         node.meta |= marks[node.name]
@@ -77,7 +77,7 @@ def _numbered(forward: fx.GraphModule, backward: fx.GraphModule, has_tangent: Se
     taken = backward.graph.find_nodes(op="placeholder")
     tangents = [node for node in taken if node.meta["is_gradient"]]
     numbers = {node.name: at for at, node in enumerate([*given, *results, *tangents])}
-    gradients = {at: node for at, node in enumerate(backward.graph.output_node().args[0]) if node is not None}
+    gradients = {at: node for at, node in enumerate(_results(backward)) if node is not None}
     return Halves(
         _returning(forward, results),
         _returning(backward, list(gradients.values())),
@@ -86,6 +86,10 @@ def _numbered(forward: fx.GraphModule, backward: fx.GraphModule, has_tangent: Se
         [at for at, has in enumerate(has_tangent) if has],
         list(gradients),
     )
+
+
+def _results(module: fx.GraphModule) -> Any:
+    return module.graph.output_node().args[0]
 
 
 def _returning(module: fx.GraphModule, results: Sequence[fx.Node]) -> fx.GraphModule:

@@ -42,4 +42,5 @@ def partition(joint: fx.GraphModule, inputs: Sequence[Any], **given: Any) -> tup
     joint.graph.eliminate_dead_code()
     joint.recompile()
     with config.patch(recompute_views=True):  # type: ignore[attr-defined]  # a kernel reads through a view that it sees
-        return min_cut_rematerialization_partition(joint, inputs, **given)
+        forward, backward = min_cut_rematerialization_partition(joint, inputs, **given)
+    return forward, backward
