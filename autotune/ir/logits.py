@@ -87,6 +87,8 @@ class _Logits:
                     )  # of the labels' one-hot rows
         for old, new in replaced.items():
             old.replace_all_uses_with(new)
+        for joined in (replaced[end] for end in gradients if replaced[end].target is aten.cat.default):
+            _put_off(joined)
 
     def _in_turn(self, ends: Sequence[fx.Node], merged: Callable[[Any], fx.Node]) -> dict[fx.Node, fx.Node]:
         """What replaces each end. All their work on one chunk comes before any on the next."""
@@ -321,6 +323,20 @@ def _spread_of(product: fx.Node) -> tuple[Dims, list[fx.Node]]:
     if not all(end.target in known and end.all_input_nodes[0].meta["val"].is_floating_point() for end in ends):
         raise _UnsupportedError
     return dims, ends
+
+
+def _put_off(gradient: fx.Node) -> None:
+    """Joining a gradient's chunks holds it twice. That waits for its first real reader, when less else is held."""
+    moving, node = [gradient], gradient.next
+    while not any(each in moving for each in node.all_input_nodes) or _only_converts(node):
+        moving += [node] * any(each in moving for each in node.all_input_nodes)
+        node = node.next
+    for each in moving:
+        node.prepend(each)
+
+
+def _only_converts(node: fx.Node) -> bool:
+    return len(node.all_input_nodes) == 1 and name_of(node) in ("t", "to_copy", *RESHAPES)
 
 
 def _reduced(node: Any) -> list[int]:
