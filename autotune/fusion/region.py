@@ -8,12 +8,22 @@ from functools import cached_property
 
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.ir.graph import Op, Value
-from autotune.ir.loops.columns import column_sums, is_of_columns, require_columns_last
+from autotune.ir.loops.columns import column_sums, is_of_columns, require_columns_last, require_runs_last
 from autotune.ir.loops.index import SECTOR, Bound, Index, Place, flattened, unflattened
 from autotune.ir.loops.lazy import Indices, Lazy, Point, Rows
 from autotune.ir.loops.lowering import deep_recursion, lower
 from autotune.ir.loops.passes import Store
-from autotune.ir.loops.scalars import ROW, STEP, Loop, UnfusableError, keep_infinite_means, needed_for, stored_as
+from autotune.ir.loops.scalars import (
+    ROW,
+    RUN,
+    RUN_SUM,
+    STEP,
+    Loop,
+    UnfusableError,
+    keep_infinite_means,
+    needed_for,
+    stored_as,
+)
 from autotune.ir.pointwise import HALVES
 from autotune.ir.sizes import Size, times
 
@@ -46,6 +56,10 @@ class Region:
     @property
     def has_halves(self) -> bool:
         return any(place.tensor.dtype in HALVES for place in self.places)
+
+    @property
+    def sums_runs(self) -> bool:
+        return any(scalar.code == RUN_SUM for _, scalar in self.stores)
 
     @cached_property
     def lane(self) -> str:
@@ -128,7 +142,8 @@ class _Grower:
 
     def attempt(self, wanted: Sequence[Op]) -> Region | None:
         height = times(*self.rows.across) if self.rows and self.sums_columns else None
-        loop = Loop(times(*self.rows.along) if self.rows else None, height)
+        sums_runs = self.around.graph.is_backward and not self.sums_columns
+        loop = Loop(times(*self.rows.along) if self.rows else None, height, sums_runs=sums_runs)
         try:
             region = self._fit(self._closed(wanted), loop)
         except UnfusableError:
@@ -136,6 +151,8 @@ class _Grower:
         finally:
             self.effort += max(len(wanted), len(loop))
         has_few_passes = all(scalar.phase <= MAX_PASSES for _, scalar in region.stores)
+        if region.sums_runs and (region.lane != STEP or region.scattered):
+            return None
         return region if has_few_passes and len(region.places) <= MAX_ACCESSES else None
 
     def _neighbours(self, region: Region) -> Iterator[Op]:
@@ -205,6 +222,8 @@ class _Grower:
             stores.append(self._update(buffer, updates[buffer], loop, Index.variable(ROW, times(*self.rows.across))))
         if self.sums_columns:
             require_columns_last(stores)
+        elif loop.sums_runs and self.rows:
+            require_runs_last(stores, loop, times(*self.rows.across))
         if self.rows and all(scalar.phase == 0 for _, scalar in stores) and not column_sums(stores):
             raise UnfusableError
         results = [scalar for _, scalar in stores]
@@ -241,6 +260,9 @@ class _Grower:
             yield unflattened(loop.step, shape)
         if times(*shape) == times(*self.rows.across):
             yield unflattened(row, shape)
+        elif loop.sums_runs and isinstance(loop.length, int) and times(*shape, RUN) == times(*self.rows.shape):
+            runs = loop.length // RUN
+            yield unflattened(row * runs + loop.step.divided(RUN, runs)[0], shape)
         elif times(*shape) == times(*self.rows.shape):
             dims = list(
                 zip(self.rows.indices(unflattened(row, self.rows.across), loop.step), self.rows.shape, strict=True)

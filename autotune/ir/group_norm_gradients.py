@@ -1,5 +1,5 @@
 """GroupNorm in a training step. Its forward is traced in parts, so that the backward of an activation after it can
-recompute the norm's result. Its backward sums over each channel of each image, and is pointwise from there.
+recompute the norm's result. Its backward is one loop over each group where the planes allow that.
 """
 
 import functools
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from autotune.ir.fakes import aten
+from autotune.ir.loops.scalars import RUN, WARP_OF_PACKS
 from autotune.ir.memory_order import is_pointwise
 from autotune.ir.nodes import can_draw, is_view, name_of
 from autotune.ir.recorder import rewrite_results
@@ -39,12 +40,17 @@ def split_group_norm_backward(graph: fx.Graph) -> None:
             continue
         for at in range(4):
             _read_through_copies(node, at, may_narrow=at > 1)
+        pixels, length = node.args[7], traced.shape[1] // node.args[8] * node.args[7]
+        is_dense = all(is_contiguous(each.meta["val"]) for each in node.args[:2]) and node.args[-1][0]
+        if is_dense and isinstance(pixels, int) and pixels % RUN == 0 and length % WARP_OF_PACKS == 0:
+            rewrite_results(node, functools.partial(_by_group, traced.dtype))
+            continue
         # The sums and the result are two loops. Each computes the gradient, which spares it a trip through memory.
         copies = _repeated(node.args[0], node.args[1], node) if node.args[-1][0] else []
         readers = [user for pick in node.users if pick.args[1] == 0 for user in pick.users]
         is_shown = is_contiguous(result) and any(user.target is not aten.clone.default for user in readers)
         layout = torch.contiguous_format if is_shown else torch.preserve_format
-        rewrite_results(node, functools.partial(_backward, traced.dtype, layout), again=[node.args[0], *copies][-1])
+        rewrite_results(node, functools.partial(_by_channel, traced.dtype, layout), again=[node.args[0], *copies][-1])
         for copy in reversed(copies):  # behind the sums, or their loop would take it
             min(copy.users).prepend(copy)
 
@@ -61,23 +67,36 @@ def _read_through_copies(node: Any, at: int, *, may_narrow: bool) -> None:
             node.graph.erase_node(copy)
 
 
-def _backward(dtype: torch.dtype, layout: torch.memory_format, given: dict[str, Any]) -> list[Tensor | None]:
-    x, weight, wanted = given["input"], given["weight"], given["output_mask"]
-    images, channels, *pixel = x.shape
-    wide, dims = torch.promote_types(x.dtype, torch.float32), list(range(2, x.dim()))
-    grouped, spread = (images, given["group"], channels // given["group"]), (images, channels, *[1] * len(pixel))
-    mean, scale = (given[name].to(wide).unsqueeze(2) for name in ("mean", "rstd"))
+def _by_group(dtype: torch.dtype, given: dict[str, Any]) -> list[Tensor | None]:
+    """The loop that makes the input's gradient leaves partial sums of each channel for the other two."""
+    x, weight, (mean, scale) = given["input"], given["weight"], _statistics(given)
+    images, channels, groups = *x.shape[:2], given["group"]
+    grouped = (images, groups, channels // groups, given["HxW"])
+    gradient, wide = (each.to(mean.dtype).view(grouped) for each in (given["grad_out"], x))
+    product, mean, scale = gradient * wide, mean.unsqueeze(3), scale.unsqueeze(3)
+    runs = [
+        it.view(*grouped[:3], given["HxW"] // RUN, RUN).sum(4)
+        for it in (product, gradient)
+        if any(given["output_mask"][1:])
+    ]
+    gain = 1 if weight is None else weight.view(*grouped[1:3], 1)
+    of_product, of_gradient = ((each * gain).mean((2, 3), keepdim=True) for each in (product, gradient))
+    slope = (of_gradient * mean - of_product) * scale * scale * scale
+    result = (gradient * (scale * gain) + wide * slope - (slope * mean + of_gradient * scale)).to(dtype).view(x.shape)
+    mean, scale = (each.unsqueeze(3) for each in _statistics(given))
+    return [result, *(_of_affine(dtype, given, (runs[0] - runs[1] * mean) * scale, runs[1]) if runs else [None] * 2)]
 
-    gradient = given["grad_out"].to(wide)
+
+def _by_channel(dtype: torch.dtype, layout: torch.memory_format, given: dict[str, Any]) -> list[Tensor | None]:
+    """One loop sums over each channel of each image, and from there the input's gradient is pointwise."""
+    x, weight, (mean, scale) = given["input"], given["weight"], _statistics(given)
+    images, channels, *pixel = x.shape
+    grouped, spread = (images, given["group"], channels // given["group"]), (images, channels, *[1] * len(pixel))
+    gradient, dims = given["grad_out"].to(mean.dtype), list(range(2, x.dim()))
     of_bias = gradient.sum(dims).view(grouped)
     of_weight = ((gradient * x).sum(dims).view(grouped) - of_bias * mean) * scale
-    stored = dtype if weight is None else weight.dtype
-    totals = [
-        each.view(images, channels).sum(0).to(stored) if wanted[at] else None
-        for at, each in ((2, of_bias), (1, of_weight))
-    ]
-    affine = totals[::-1]  # a stage grows from the later sum, and only the weight's leads to the other
-    if not wanted[0]:
+    affine = _of_affine(dtype, given, of_weight, of_bias)
+    if not given["output_mask"][0]:
         return [None, *affine]
     gain = scale.expand(grouped) * (1 if weight is None else weight.view(grouped[1:]))
     of_scale, of_mean = ((each * gain).mean(2, keepdim=True) / -given["HxW"] for each in (of_weight, of_bias))
@@ -85,6 +104,21 @@ def _backward(dtype: torch.dtype, layout: torch.memory_format, given: dict[str, 
     shift = of_mean - slope * mean
     result = given["again"] * gain.view(spread) + x * slope.view(spread) + shift.view(spread)
     return [result.to(dtype, memory_format=layout), *affine]
+
+
+def _statistics(given: dict[str, Any]) -> list[Tensor]:
+    wide = torch.promote_types(given["input"].dtype, torch.float32)
+    return [given[name].to(wide).unsqueeze(2) for name in ("mean", "rstd")]
+
+
+def _of_affine(dtype: torch.dtype, given: dict[str, Any], of_weight: Tensor, of_bias: Tensor) -> list[Tensor | None]:
+    """From their terms by image, group and channel, and by whatever comes after those."""
+    dims, stored = [0, *range(3, of_bias.dim())], dtype if given["weight"] is None else given["weight"].dtype
+
+    def total(terms: Tensor, at: int) -> Tensor | None:
+        return terms.sum(dims).flatten().to(stored) if given["output_mask"][at] else None
+
+    return [total(of_bias, 2), total(of_weight, 1)][::-1]  # a stage grows from the later, which leads to the other
 
 
 def _repeated(gradient: fx.Node, x: fx.Node, reader: fx.Node) -> list[fx.Node]:

@@ -14,7 +14,7 @@ from autotune.fusion.stage import Stage, StageBuilder
 from autotune.ir.graph import Op
 from autotune.ir.loops.index import Index
 from autotune.ir.loops.passes import Access, Pass
-from autotune.ir.loops.scalars import ROW, STEP
+from autotune.ir.loops.scalars import ROW, RUN, STEP
 from autotune.ir.pointwise import HALF_TYPES, HALVES
 from autotune.ir.sizes import Expression, known_factor, times
 
@@ -64,7 +64,10 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "rows_share_an_operand": any(ROW not in place.variables for place in region.places),
         "may_skew": region.lane == STEP and known_factor(extents["length"]) % 8 != 0,
         "ragged": is_ragged,
+        "run": RUN * region.sums_runs,
     }
+    if region.sums_runs and parameters["multiples"]:  # a run's sum needs whole packs
+        return None
     default = _Work(parameters, Target()).default()
     launches = len(streaming) + len(settlements) - 1 if default["SPLIT"] > 1 else 1
     return stage.finish(region.ops, parameters, outputs=region.outputs, launches=launches)
@@ -174,6 +177,8 @@ class _Work:
             return False
         if knobs["VEC"] not in self.widths or self.parameters["widest_pack"] % knobs["VEC"] or knobs["UNROLL"] < 1:
             return False
+        if self.parameters["run"] and (team < 32 or 32 * knobs["VEC"] < RUN):
+            return False  # whole warps merge a run's packs
         if knobs["KEEP"] and (knobs["KEEP"] != 1 or split > 1 or not self.kept_types):
             return False
         _, packs, _ = self.layout(knobs)

@@ -183,6 +183,18 @@ def test_group_norm_with_silu(device, last, affine):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("dtype", "knobs"), [(torch.bfloat16, {}), (torch.float32, {"KEEP": 0, "TEAM": 32, "SPLIT": 1})]
+)
+def test_a_group_norms_backward_reads_large_planes_once(device, dtype, knobs):
+    model = Layers(lambda x, norm: F.silu(norm(x)), nn.GroupNorm(3, 6)).to(device, dtype)
+    x, check = drawn(device, 3, 6, 16, 24, dtype=dtype), agreeing_step if knobs else as_accurate_as_eager
+    choose = with_knobs("reduce", **knobs)
+    step = check(model, x, choose=lambda stage: stage.parameters["run"] and choose(stage))
+    assert [bool(stage.parameters["run"]) for stage in step.backward.tuned.stages] == [True, False]
+
+
+@slow
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("training", [False, True])
 def test_batch_norm_and_pools(device, last, training):

@@ -1,9 +1,13 @@
-"""Sums over all the rows of a loop, such as a weight's gradient. A second launch merges them, and does what follows."""
+"""The sums that a backward's loop takes beside the statistics of its rows, such as a weight's gradient.
+
+That of a column runs over all rows: a second launch merges it, and does what follows. That of a run is only stored.
+"""
 
 from collections.abc import Sequence
 
 from autotune.ir.loops.passes import Store
-from autotune.ir.loops.scalars import COLUMN_SUM, ROW, STEP, Scalar, UnfusableError, needed_for
+from autotune.ir.loops.scalars import COLUMN_SUM, ROW, RUN, RUN_SUM, STEP, Loop, Scalar, UnfusableError, needed_for
+from autotune.ir.sizes import Size, quotient, times
 
 
 def is_of_columns(store: Store) -> bool:
@@ -22,4 +26,12 @@ def require_columns_last(stores: Sequence[Store]) -> None:
     operands = (operand for scalar in after for operand in scalar.operands if not isinstance(operand, Scalar))
     needs_a_row = any(not scalar.varies and scalar.operands for scalar in after)
     if needs_a_row or any(ROW in each.variables for each in operands) or not set(needed_for(during)).isdisjoint(sums):
+        raise UnfusableError
+
+
+def require_runs_last(stores: Sequence[Store], loop: Loop, rows: Size) -> None:
+    """Refuses a loop that goes on with a run's sum, or has anything else to store once a run."""
+    is_used = any(it.code == RUN_SUM for each in needed_for(scalar for _, scalar in stores) for it in each.sources)
+    count = times(rows, quotient(loop.length or 0, RUN) or 0)
+    if is_used or any((scalar.code == RUN_SUM) != (times(*place.tensor.shape) == count) for place, scalar in stores):
         raise UnfusableError

@@ -18,6 +18,8 @@ from autotune.ir.loops.scalars import (
     MEAN,
     QUOTIENT,
     ROW,
+    RUN,
+    RUN_SUM,
     SQUARE,
     STEP,
     TOTAL,
@@ -139,6 +141,11 @@ class Lazy:
                     raise UnfusableError
                 down = Index.variable(ROW, times(*rows.along))
                 return loop.scalar(COLUMN_SUM, dtype, self(point.at(rows.indices(point.indices, down))))
+            if loop.sums_runs and loop.step and times(*rows.along) == RUN and not point.bounds:
+                if (reducer, result) != ("Sum<float>", TOTAL) or not all(map(_rests_within_runs, point.indices)):
+                    raise UnfusableError
+                _, within = loop.step.divided(RUN, loop.length or 0)
+                return loop.scalar(RUN_SUM, dtype, self(point.at(rows.indices(point.indices, within))))
             if loop.step is None or loop.length != times(*rows.along) or any(STEP in i.variables for i in which):
                 raise UnfusableError
             return loop.statistic(reducer, result, dtype, self(point.at(rows.indices(point.indices, loop.step))))
@@ -203,6 +210,11 @@ class Check:
         """Whether a loop that computes these scalars checks every element."""
         points = (point for scalar, point in self._made.items() if scalar in computed)
         return any(meets_all({*map(Bound, point.indices, self.holds.shape), *point.bounds}) for point in points)
+
+
+def _rests_within_runs(index: Index) -> bool:
+    step, multiples = index.along(STEP)
+    return step == 0 and all(isinstance(size, int) and size % RUN == 0 for size in multiples)
 
 
 @cache

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from autotune.ir.graph import Value
 from autotune.ir.loops.index import Index, Place
-from autotune.ir.loops.scalars import DIFFERENCE, EXPONENTIAL, QUOTIENT, STEP, Scalar, needed_for
+from autotune.ir.loops.scalars import DIFFERENCE, EXPONENTIAL, QUOTIENT, RUN_SUM, STEP, Scalar, needed_for
 from autotune.ir.pointwise import HALF_TYPES, RESULT_TYPES, STORAGE_TYPES
 from autotune.ir.sizes import Size, known_factor
 
@@ -47,6 +47,7 @@ class Pass:
     recalls: tuple[tuple[str, str], ...] = ()  # type and name of what an earlier pass kept in registers
     keeps: tuple[str, ...] = ()
     columns: tuple[tuple[str, str], ...] = ()  # name and term of what it sums over all rows
+    runs: tuple[Access, ...] = ()  # stores of the sum over each run
 
     @property
     def has_halves(self) -> bool:
@@ -128,7 +129,10 @@ class Writer:
                 terms = tuple((self.name(column), self.name(column.sources[0])) for column in summed)
                 found.append(replace(made, recalls=recalls, columns=terms))
                 recalled |= earlier.intersection(needed)
-                computed.append(set(needed) - earlier if made.loads or recalls else set())  # else it is soon done again
+                # A pass without loads is soon made again, and so is a load that a whole run shares.
+                shared = {load.name for load in made.loads if made.runs and load.step == 0 and load.pack > 1}
+                new = {scalar for scalar in needed if scalar not in earlier and self.name(scalar) not in shared}
+                computed.append(new if made.loads or recalls else set())
         kept = [tuple(sorted(map(self.name, each & recalled))) for each in computed]
         return [replace(each, keeps=names) for each, names in zip(found, kept, strict=True)]
 
@@ -136,8 +140,9 @@ class Writer:
         return Pass(
             tuple(self._access(scalar.place, scalar) for scalar in scalars if scalar.place),
             tuple(self.lines(scalar for scalar in scalars if not scalar.place)),
-            tuple(self._access(place, scalar) for place, scalar in stores),
+            tuple(self._access(place, scalar) for place, scalar in stores if scalar.code != RUN_SUM),
             tuple((r.code, self.name(r).removeprefix("sums."), self.name(r.sources[0])) for r in reducers),
+            runs=tuple(self._access(*store, packed=False) for store in stores if store[1].code == RUN_SUM),
         )
 
     def _access(self, place: Place, scalar: Scalar, *, packed: bool = True) -> Access:

@@ -17,6 +17,8 @@ MEAN, TOTAL, LARGEST = "{0}.mean({1})", "{0}.total()", "{0}.largest()"
 DEVIATIONS, FINITE_MEAN = "{0}.squared_deviations()", "fabsf({0}) < INFINITY ? {0} : NAN"
 CHOICE = "{0} ? {1} : {2}"
 COLUMN_SUM = "column_sum({0})"  # of a term over all rows. It is known only after the loop.
+# A sum over each run of RUN elements of a row, which neighbouring lanes merge as they store it. Warps must be whole.
+RUN_SUM, RUN, WARP_OF_PACKS = "float(+{0})", 128, 256
 CHECKED = "checked({0}"  # how the code of a check begins
 ROUNDINGS = {f"round_to<{STORAGE_TYPES[half]}>({{0}})": half for half in sorted(HALVES)}
 # By a term's function of `value - centre`, and that centre: the reducer that gives both, and the term's sum from it.
@@ -57,11 +59,13 @@ class Scalar:
 class Loop:
     """The scalars of one loop. `step` is the index along a row, if the loop has rows.
 
-    A loop that is given its `height`, the number of its rows, can also sum columns.
+    A loop that is given its `height`, the number of its rows, can also sum columns. One that `sums_runs` can
+    store partial sums along a row.
     """
 
-    def __init__(self, length: Size | None = None, height: Size | None = None) -> None:
+    def __init__(self, length: Size | None = None, height: Size | None = None, *, sums_runs: bool = False) -> None:
         self.height = height
+        self.sums_runs = sums_runs and isinstance(length, int) and length % WARP_OF_PACKS == 0
         self.length, self.step = length, None if length is None else Index.variable(STEP, length)
         self.note = ""
         self._made: dict[tuple[Any, ...], Scalar] = {}
