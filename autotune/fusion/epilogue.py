@@ -97,6 +97,8 @@ class Epilogue:
         """The epilogue's knobs. `producer_ms` is an estimate for one run of the producer, without its stores."""
         if not self.norm:
             return ()
+        if any(step["kind"] == "row_softmax" for step in self.later_steps):
+            return (Knob("NORM", ("store",), "store"),)
         normed, result = self.norm["shape"].ms, 0 if self.reduction else self.last.ms
         stored, recomputed = max(producer_ms, normed) + normed + result, producer_ms + max(producer_ms, result)
         return (Knob("NORM", ("recompute", "store"), "recompute" if recomputed < stored else "store"),)
@@ -129,7 +131,7 @@ def described(links: Sequence[Link], around: Neighbourhood, stage: StageBuilder)
             norm["chain"] = link.chain.function(stage, dict.fromkeys(link.axes, 1), unnormed=link.op.operands[0])
         else:
             (later_steps if norm else steps).extend(_steps(link, before, shape, stage))
-    norm_launches = (3 if stage.flags.get("training", True) else 1) if norm else 0
+    norm_launches = (3 if stage.flags.get("training", True) else 1 + (links[-1].kind == "row_softmax")) if norm else 0
     launches = 1 + norm_launches + bool(reduction)
     output = links[-1].chain.result
     return Epilogue(Needs.of(links), source, steps, norm, later_steps, shape, reduction, output, launches)
@@ -153,6 +155,9 @@ def _steps(link: Link, before: Shape, after: Shape, stage: StageBuilder) -> list
     def parameter(name: str, index: str) -> str:
         return f"__ldg(args.{stage.writer().field(given[name])} + {index})"
 
+    if link.kind == "row_softmax":
+        chain = link.chain.function(stage, dict.fromkeys(link.axes, 1))
+        return [{"kind": link.kind, "width": link.op.result.shape[-1], "chain": chain}]
     steps: list[Parameters] = []
     if link.kind == "convolution" and given["bias"] is not None:
         stage.tensor("bias", given["bias"])

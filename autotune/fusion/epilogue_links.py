@@ -15,6 +15,7 @@ Triple = tuple[int, int, int]
 Axes = tuple[str, ...]  # a name for each dimension of a tensor
 
 SPATIAL = ("d", "h", "w")
+MOST_ROW_VALUES = 1024  # that a warp keeps in registers
 _POOL = re.compile(r"aten\.(max|avg)_pool([123])d\.default")
 _GLOBAL_POOL = re.compile(r"aten\.adaptive_avg_pool([123])d\.default")
 _NORMS = ("aten.batch_norm.default", "aten.instance_norm.default", "aten.group_norm.default")
@@ -25,7 +26,7 @@ _REDUCERS = {"sum": "Sum", "mean": "Sum", "max": "Largest", "amax": "Largest", "
 class _Step:
     """What an operation does to a tile."""
 
-    kind: str  # convolution, pool, channels, rows, norm or reduction
+    kind: str  # convolution, pool, channels, rows, norm, row_softmax or reduction
     reduced: Axes = ()
     reducer: str = ""
     window: Triple = (1, 1, 1)
@@ -53,7 +54,7 @@ def links_after(convolution: Op, around: Neighbourhood) -> Iterator[Link]:
     while link:
         yield link
         may_norm &= link.kind != "norm" and "channel" not in link.reduced
-        is_last = link.kind == "reduction" or link.chain.result.shape != link.value.result.shape
+        is_last = link.kind in ("reduction", "row_softmax") or link.chain.result.shape != link.value.result.shape
         link = None if is_last else _next(link, around, may_norm=may_norm)
 
 
@@ -65,6 +66,7 @@ def _next(before: Link, around: Neighbourhood, *, may_norm: bool) -> Link | None
         if not is_plain or op.operands[0] != source or not around.is_free_beside(op, before.op):
             continue
         step = _pool(op, axes) or _rows(op) or _reduction(op, axes) or (_norm(op, around) if may_norm else None)
+        step = step or (_row_softmax(op, axes) if before.kind == "norm" else None)
         value = values_of(op, around)
         if step and value and value.result.dtype == source.dtype:
             chain, is_norm = epilogue_of(value, around), step.kind == "norm"
@@ -91,6 +93,13 @@ def _pool(op: Op, axes: Axes) -> _Step | None:
 def _rows(op: Op) -> _Step | None:
     is_over_rows = op.function == "aten.layer_norm.default" and len(op.arguments["normalized_shape"]) == 1
     return _Step("rows") if is_over_rows and isinstance(op.result.shape[-1], int) else None
+
+
+def _row_softmax(op: Op, axes: Axes) -> _Step | None:
+    if op.name != "softmax" or _reduced_axes(op, axes) != ("w",):
+        return None
+    width = op.result.shape[-1]
+    return _Step("row_softmax") if isinstance(width, int) and 0 < width <= MOST_ROW_VALUES else None
 
 
 def _norm(op: Op, around: Neighbourhood) -> _Step | None:

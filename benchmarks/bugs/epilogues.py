@@ -10,8 +10,15 @@ SUBJECTS = {
         "2, 2, 3, 5, 13",
         _SMALL | {"NORM": "store"},
     ),
+    "row-softmax": Subject(
+        "self.f = nn.Sequential(nn.Conv2d(2, 5, 1), nn.BatchNorm2d(5), nn.Softmax(-1))",
+        "self.f(x)",
+        "2, 2, 3, 13",
+        {"VARIANT": "plain"},
+    ),
 }
 MUTANTS = (
+    Mutant("Each lane subtracts its own maximum", "row-softmax", "largest = team.total<Largest>(largest);", ""),
     Mutant(
         "Pooled values overwrite a tile that is being read",
         "pooled",

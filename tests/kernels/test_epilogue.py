@@ -58,6 +58,16 @@ def test_layer_norm_over_rows_before_a_channel_maximum(device):
     ).agrees()
 
 
+@pytest.mark.parametrize("width", [13, pytest.param(272, marks=pytest.mark.slow)])
+def test_a_softmax_over_rows_follows_a_batch_norm_in_place(device, width):
+    layers = "Conv2d(2, 5, 1); self.norm = nn.BatchNorm2d(5)"
+    export = fused(device, layers, "(self.norm(y) * 9 + y).softmax(-1) * x[:, :1]", f"3, 2, 3, {width}")
+    export.agrees()
+    export.model.eval()
+    export.ours.eval()
+    export.agrees()
+
+
 def test_a_stored_batch_norm_tracks_its_statistics_and_uses_them_in_eval(device):
     layers = "ConvTranspose2d(2, 10, 3, 2); self.norm = nn.BatchNorm2d(10, momentum=None)"
     export = fused(device, layers, "self.norm(F.silu(y)).relu()", "3, 2, 9, 14", NORM="store", PHASE_AXES=1)

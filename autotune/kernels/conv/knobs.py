@@ -129,6 +129,8 @@ def gemm_variants(layer: Layer, epilogue: Epilogue, target: Target, dtype: str) 
         def allows(knobs: Mapping[str, Any]) -> bool:
             if knobs["ENGINE"] not in engines or knobs["ARITHMETIC"] not in arithmetics:
                 return False
+            if any(knobs[knob.name] not in knob.values for knob in epilogue.knobs(0)):
+                return False
             tiling = tilings.of(knobs)
             if not tiling or not knobs["SHARED_KB"] <= shared_kb or knobs["MIN_BLOCKS"] < 1:
                 return False
