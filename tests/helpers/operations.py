@@ -68,3 +68,16 @@ def every_operation():
         f"self.layers = nn.ModuleList([{', '.join(f'nn.{layer}' for layer in ACTIVATIONS)}])",
         "x, y, pick",
     )
+
+
+NORM_BACKWARD = problem_of(
+    "torch.ops.aten.native_layer_norm_backward(dy, x, [328], mean, scale, self.weight, self.weight, [True] * 3)",
+    "*(torch.rand(4001, width) for width in (328, 328, 1, 1))",
+    "self.weight = nn.Parameter(torch.rand(328))",
+    "dy, x, mean, scale",
+)
+EMBEDDING_BACKWARD = problem_of(
+    "torch.ops.aten.embedding_dense_backward(dy, ids, 50, 3, False)",
+    "torch.randn(1200, 24), torch.randint(40, (1200,))",
+    parameters="dy, ids",
+)

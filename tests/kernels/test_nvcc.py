@@ -12,7 +12,7 @@ from autotune.measure.build.result import first_error
 from autotune.measure.build.toolchain import output_of
 from autotune.runtime import compiler_flags
 from tests.helpers.harness import PROBLEMS, candidates_of, plan_of, problem_of
-from tests.helpers.operations import every_operation
+from tests.helpers.operations import EMBEDDING_BACKWARD, NORM_BACKWARD, every_operation
 from tests.kernels.test_attention_variants import CASES as ATTENTIONS
 from tests.kernels.test_depthwise_norm import BETWEEN
 from tests.kernels.test_grouped import RESNEXT
@@ -127,6 +127,8 @@ VARIANTS = {
         replace(problem_of("x.softmax(1), x.argmax(1)", "torch.rand(3, 1001)"), dtype="float16"),
         {"KEEP": 1},
     ),
+    "reduce_columns": (NORM_BACKWARD, {}),
+    "embedding_gradient": (EMBEDDING_BACKWARD, {}),
     "scan-rows": (problem_of("x.flip(1).cumprod(1).flip(1)", "torch.rand(3, 100_001)"), {"SPLIT": 16}),
     "scan-columns": (problem_of("x.logcumsumexp(0)", "torch.rand(4096, 64)"), {"SPLIT": 4}),
     "window-tiled": (DEPTHWISE, {"VARIANT": "tiled"}),
@@ -169,6 +171,7 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
 EARLY = "attention-wgmma-cluster attention-decode-causal gemv-gated grouped matmul-half-windows pointwise-tiles"
 EARLY += " reduce-batch-norm scan-rows topk window-half window-direct window_nhwc-sliding window_nhwc-direct"
 EARLY += " depthwise_norm matmul-unpacked matmul-wgmma matmul-fma conv-flat conv-input-norm"
+EARLY += " reduce_columns embedding_gradient"
 
 
 @pytest.mark.nvcc
@@ -181,7 +184,7 @@ def test_a_kernel_that_starts_early_touches_no_memory_before_its_wait(tmp_path, 
     assert kernels
     for kernel in kernels:
         before, wait, after = kernel.partition("griddepcontrol.wait")
-        assert wait and "st.global" in after and "ld.global.nc" not in after
+        assert wait and re.search(r"(st|atom).global", after) and "ld.global.nc" not in after
         assert not re.search(r"\b(ld|st|atom|red)\.(?!param|local|shared)", before)
 
 
