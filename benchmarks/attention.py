@@ -5,11 +5,15 @@
 Kernels are in their default configuration, or with `--tune` in the fastest of the defaults and their runners-up.
 The times of a line are interleaved, with a cold L2. TFLOP/s count the work that the mask leaves. An error is the
 largest against float64 on the first batch, in units of the evaluator's tolerance.
+
+A backward goes through torch.compile, with its search and gate, and is timed as autograd calls it. Its error is the
+largest of the three gradients' in rms, as a share of their size.
 """
 
 import argparse
 import functools
 import statistics
+import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -21,6 +25,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+import autotune
 from autotune import runtime
 from autotune.codegen.cuda import Candidate
 from autotune.codegen.program import Program
@@ -67,13 +72,14 @@ class Case:
     extra: str = "torch.zeros(1)"  # a table or a mask
     # For FlexAttention: score_mod, with `extra` before its arguments, and mask_mod.
     flex: tuple[Callable[..., Tensor], Callable[..., Tensor]] | None = None
-    shared_heads: int = 0  # of K and V, if it is one token that attends
+    shared_heads: int = 0  # of K and V, if they have fewer
+    is_decoding: bool = False  # one token attends
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         batch, heads, keys, size = self.shape
         cache = (batch, self.shared_heads or heads, keys, size)
-        return [(batch, heads, 1 if self.shared_heads else keys, size), cache, cache]
+        return [(batch, heads, 1 if self.is_decoding else keys, size), cache, cache]
 
     @property
     def text(self) -> str:
@@ -125,7 +131,7 @@ CASES = {
     "bias table": flexible(
         "s + extra[:, i - j + 4095]", lambda table, s, b, h, i, j: s + table[h, i - j + 4095], "torch.randn(16, 8191)"
     ),
-    "decoding": Case("decoding", "bfloat16", CACHE, SDPA.format(", enable_gqa=True"), shared_heads=8),
+    "decoding": Case("decoding", "bfloat16", CACHE, SDPA.format(", enable_gqa=True"), shared_heads=8, is_decoding=True),
     "decoding, half filled": Case(
         "decoding",
         "bfloat16",
@@ -134,14 +140,21 @@ CASES = {
         0.5,
         PADDING.format(16, 8192, 4096),
         shared_heads=8,
+        is_decoding=True,
     ),
     # As transformers calls it.
     "Llama": Case("models", "bfloat16", (1, 32, 2048, 64), MASKED, 0.5, "torch.ones(1, 1, 2048, 2048).tril() > 0"),
     "Llama, decoding": Case(
-        "models", "bfloat16", (1, 32, 1024, 64), MASKED, 1, "torch.ones(1, 1, 1, 1024) > 0", None, 8
+        "models", "bfloat16", (1, 32, 1024, 64), MASKED, 1, "torch.ones(1, 1, 1, 1024) > 0", None, 8, True
     ),
     "BERT": Case("models", "bfloat16", (32, 12, 384, 64), MASKED, 1, PADDING.format(32, 384, 350)),
     "BERT, batch 1": Case("models", "bfloat16", (1, 12, 384, 64), MASKED, 1, PADDING.format(1, 384, 350)),
+}
+GROUPED = SDPA.format(", is_causal=True, enable_gqa=True")
+BACKWARDS = {
+    **{f"{name}, backward": CASES[name] for name in ("4096", "4096, causal", "197", "soft cap", "ALiBi", "window")},
+    "Llama, backward": Case("plain", "bfloat16", (4, 32, 2048, 64), GROUPED, 0.5, shared_heads=8),
+    "GPT-2, backward": Case("plain", "bfloat16", (8, 12, 1024, 64), CAUSAL, 0.5),
 }
 
 
@@ -151,8 +164,10 @@ class Subject:
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case, self.device, self.namespace = case, device, dict[str, Any]()
         exec(case.text, self.namespace)
-        self.plan: Plan = Planner().plan(Problem(Path("attention.py"), case.text), for_host=False)
-        [(self.name, self.stage)] = self.plan.stages.items()
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return Planner().plan(Problem(Path("attention.py"), self.case.text), for_host=False)
 
     @functools.cached_property
     def inputs(self) -> list[Tensor]:
@@ -161,7 +176,8 @@ class Subject:
 
     def build(self, config: Config) -> str:
         """The text of an export whose kernel is built."""
-        candidate = Candidate(self.name, self.stage, config)
+        [(name, stage)] = self.plan.stages.items()
+        candidate = Candidate(name, stage, config)
         runtime.library_for(candidate.source(self.device.type), self.device)
         return submission_text(Program(self.plan, [candidate], self.device.type))
 
@@ -191,6 +207,41 @@ class Subject:
         return float(((call()[:1] - self.exact).abs() / (tolerance + tolerance * self.exact.abs())).max())
 
 
+class Backward(Subject):
+    @torch.enable_grad()
+    def calls(self, trials: int) -> tuple[list[Callable[[], Sequence[Tensor]]], bool]:
+        """The baseline's backward and ours, and whether our kernel won its stage."""
+        *tensors, extra = self.inputs
+        gradients = functools.partial(torch.autograd.grad, inputs=[each.requires_grad_() for each in tensors])
+        with tempfile.TemporaryDirectory() as folder, torch._functorch.config.patch(donated_buffer=False):
+            options = {"trials": trials, "study": Path(folder, "study.db")}
+            ours = torch.compile(self.namespace["Model"](), backend="autotune", dynamic=False, options=options)
+            calls = [
+                functools.partial(gradients, out, grad_outputs=self.tangent, retain_graph=True)
+                for out in (self.baseline()(), ours(*tensors, extra))
+            ]
+            for call in calls:
+                call()
+            parts = autotune.show(study=options["study"])["models"][0]["parts"]
+        return [*calls], any(part["template"] == "attention" and not part["reason"] for part in parts)
+
+    @functools.cached_property
+    def tangent(self) -> Tensor:
+        return torch.randn_like(self.inputs[0])
+
+    @torch.enable_grad()
+    def distance(self, call: Callable[[], Sequence[Tensor]]) -> float:
+        *tensors, extra = self.inputs
+        wide = [each[:1].detach().double().requires_grad_() for each in tensors]
+        exact = torch.autograd.grad(self.namespace["Model"]()(*wide, extra), wide, self.tangent[:1].double())
+        return max(float((got[:1] - it).norm() / it.norm()) for got, it in zip(call(), exact, strict=True))
+
+
+def row(name: str, theirs: tuple[float, float], ours: tuple[float, float], rate: str) -> str:
+    cells = (f"{ms:.3f} ({error:.2g})" for ms, error in (theirs, ours))
+    return f"| {name} | {' | '.join(cells)} | {theirs[0] / ours[0]:.2f}x | {rate} |"
+
+
 def summary(ratios: Sequence[tuple[str, float]]) -> str:
     bars = {bar: [ratio for name, ratio in ratios if name == bar] for bar, _ in ratios}
     lines = (
@@ -202,17 +253,19 @@ def summary(ratios: Sequence[tuple[str, float]]) -> str:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {'; '.join(CASES)}")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {'; '.join(CASES | BACKWARDS)}")
     parser.add_argument("--tune", action="store_true")
     options = parser.parse_args()
     machine = describe_device("cuda")
     device, target = torch.device(machine.spec), Target(machine.shared_bytes, int(machine.arch))
-    subjects = {name: Subject(CASES[name], device) for name in options.names or CASES}
+    names = options.names or [*CASES, *BACKWARDS]
+    subjects = {name: Subject(CASES[name], device) for name in names if name not in BACKWARDS}
     with ThreadPoolExecutor() as pool:
         builds = {
             name: [
                 pool.submit(it.build, each)
-                for each in space_of(it.stage, target).defaults()[: None if options.tune else 1]
+                for stage in it.plan.stages.values()
+                for each in space_of(stage, target).defaults()[: None if options.tune else 1]
             ]
             for name, it in subjects.items()
         }
@@ -228,13 +281,17 @@ def main() -> None:
         theirs, *ours = zip(timer.interleaved(calls), errors, strict=True)
         ms, error = min(ours)
         rate = f"{case.operations / ms / 1e9:.0f} TFLOP/s"
-        if case.shared_heads:
+        if case.is_decoding:
             rate = f"{timer.floor(int(case.cache_bytes), 0)[0] / ms:.0%} of the bandwidth"
         ratios.append((case.bar, theirs[0] / ms))
-        print(
-            f"| {name} | {theirs[0]:.3f} ({theirs[1]:.2g}) | {ms:.3f} ({error:.2g}) | {theirs[0] / ms:.2f}x | {rate} |",
-            flush=True,
-        )
+        print(row(name, theirs, (ms, error), rate), flush=True)
+    for name in filter(BACKWARDS.__contains__, names):
+        backward = Backward(case := BACKWARDS[name], device)
+        passes, is_ours = backward.calls(trials=6 if options.tune else 1)
+        theirs, best = zip(timer.interleaved(passes, crowded=True), map(backward.distance, passes), strict=True)
+        ratios.append((f"{case.bar}, backward", theirs[0] / best[0]))
+        rate = f"{2.5 * case.operations / best[0] / 1e9:.0f} TFLOP/s" + ", by PyTorch" * (not is_ours)
+        print(row(name, theirs, best, rate), flush=True)
     print(f"\n{summary(ratios)}")
 
 

@@ -103,6 +103,7 @@ def check(model, inputs, device, knobs=None, *, dynamic=None):
     for plan in (step.forward, step.backward):
         stages, library = outline(plan)
         assert [stage[0] for stage in stages if stage[:3] != TRANSPOSING] == ["attention"], stages
+        assert all(value.is_contiguous for stage in plan.tuned.stages for value in stage.inputs.values())
         assert not library and not any(stage.restrided for stage in plan.tuned.stages)
     return step
 

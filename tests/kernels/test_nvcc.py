@@ -63,6 +63,14 @@ VARIANTS = {
         f"attention-{name}": ATTENTIONS[name]
         for name in ("wgmma-cluster", "wgmma-split", "mma-split", "decode-grouped", "decode-causal", "wide-split")
     },
+    "attention-backward": (
+        problem_of(
+            "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(x, x, x, x, x, kept, 0.0, True)",
+            "torch.rand(2, 4, 512, 128, dtype=torch.bfloat16), torch.rand(2, 4, 512)",
+            parameters="x, kept",
+        ),
+        {"VARIANT": "backward"},
+    ),
     "conv-direct-87-mma": (Problem.read(PROBLEMS / "87.py"), {"VARIANT": "mma"}),
     "conv-direct-87-mma-tf32": (
         Problem.read(PROBLEMS / "87.py"),
@@ -158,7 +166,7 @@ def candidate_of(variant):
 def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
     _, knobs = VARIANTS[variant]
     (tmp_path / "kernel.cu").write_text(source := candidate_of(variant).source("cuda"))
-    has_wgmma = "wgmma" in str(knobs) or knobs.get("VARIANT") in ("wide", "flat")
+    has_wgmma = "wgmma" in str(knobs) or knobs.get("VARIANT") in ("wide", "flat", "backward")
     older = ["-gencode=arch=compute_80,code=sm_80"] * (not has_wgmma)
     # Optimising takes most of the time, and decides nothing here but whether wgmmas overlap.
     quick = ["--Ofast-compile=max"] * (not has_wgmma and "--Ofast-compile" in output_of("nvcc", "--help"))

@@ -30,8 +30,8 @@ from autotune.frontend.live.joint_nodes import (
     gather_after,
     is_backward,
     recompute,
-    recompute_copies,
     recompute_masks,
+    recompute_moves,
     reshapes,
     save,
 )
@@ -64,7 +64,7 @@ def _prepare_fused(backward: Any) -> None:
 
     backward.args = fx.map_arg(backward.args, unread)
     if _has_kernel(given["query"], given["value"]):
-        recompute_copies(given[name] for name in ("query", "key", "value"))
+        recompute_moves(given[name] for name in ("query", "key", "value"))
         recompute_masks(filter(None, [given.get("attn_mask", given.get("attn_bias"))]))
         gather_after(list(backward.users))
 
@@ -134,7 +134,7 @@ class _WrittenOut:
         self.mixing.args = (rounded := build.cast(weights, half)), v
         recompute(node for node in self.scoring.graph.nodes if node not in before)
         save(log_sum_exp), save(total)
-        recompute_copies([q, k, v])
+        recompute_moves([q, k, v])
         inner = [*self.steps, *self.derivative]
         sides = {each for node in inner for each in node.all_input_nodes} - {
             self.scoring,

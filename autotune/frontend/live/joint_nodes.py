@@ -115,20 +115,16 @@ def save(node: fx.Node) -> fx.Node:
 
 def recompute(nodes: Iterable[fx.Node]) -> None:
     for node in nodes:
-        if isinstance(node.meta.get("val"), torch.Tensor) and not is_backward(node):
+        if isinstance(node.meta.get("val"), torch.Tensor | list | tuple) and not is_backward(node):
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
-def recompute_copies(operands: Iterable[Any]) -> None:
-    """Such as repeat a head. Both stages read through them."""
+def recompute_moves(operands: Iterable[Any]) -> None:
+    """The views and copies behind them, such as split a projection or repeat a head. A stage reads through those."""
     for node in operands:
-        chain = []
-        while name_of(node) in _MOVES:
-            chain.append(node)
+        while name_of(node) in _MOVES or (node.op == "call_function" and is_view(node)):
+            recompute([node])
             node = node.args[0]
-        while chain and name_of(chain[-1]) not in ("clone", "repeat"):
-            chain.pop()
-        recompute(chain)
 
 
 def recompute_masks(operands: Iterable[Any]) -> None:
