@@ -70,6 +70,7 @@ def module_text(program: Program, header: str = "", passes: str = "") -> str:
     )
     lines = [f"'{name}_{digest(sections)[:8]}',", "Model,", "get_init_inputs,", "run_kernels,"]
     lines += ["devices=list(PRELUDES),", f"weights={list(weights)},", *["passes=PASSES,"] * bool(passes)]
+    lines += [f"dtype=torch.{plan.problem.dtype},"] * bool(plan.problem.dtype)
     for keyword, cover in zip(("training", "evaluating"), covers, strict=True):
         lines += [f"{keyword}=Mode(", *(f"    {line}" for line in _mode(cover, plan.forward_of(cover), code)), "),"]
     operator = f"OPERATOR = {'Training' * bool(passes)}Operator(\n" + "".join(f"    {line}\n" for line in lines) + ")\n"

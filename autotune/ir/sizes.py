@@ -3,6 +3,7 @@
 The repr of each is the Python that computes it.
 """
 
+import contextlib
 import math
 import operator
 from collections import Counter
@@ -138,7 +139,13 @@ def at_most(size: Size, other: Size) -> bool:
 
 def is_negative(size: Size) -> bool:
     """Whether it is negative for large run-time sizes."""
-    return (size.terms[0][1] if isinstance(size, Expression) else size) < 0
+    if isinstance(size, int):
+        return size < 0
+    if len(names := symbols_in([size])) == 1:  # the first term need not be the largest, as in `n - (n + 1) // 2`
+        with contextlib.suppress(ArithmeticError, ValueError):
+            if large := value_at(size, dict.fromkeys(names, 1 << 40)):
+                return bool(large < 0)
+    return size.terms[0][1] < 0
 
 
 def known_factor(size: Size) -> int:

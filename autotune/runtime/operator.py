@@ -91,7 +91,9 @@ class Mode:
 class Skeleton:
     """The tuned model without its tensors. An operator is given only tensors, and makes a model of them with this."""
 
-    def __init__(self, model_class: Any, get_init_inputs: Callable[[], Sequence[Any]]) -> None:
+    def __init__(
+        self, model_class: Any, get_init_inputs: Callable[[], Sequence[Any]], dtype: torch.dtype | None
+    ) -> None:
         self._constructor = inspect.signature(model_class.__init__)
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), contextlib.ExitStack() as stack:
             stack.callback(random.setstate, random.getstate())
@@ -102,6 +104,8 @@ class Skeleton:
                     self._model = model_class(*(arguments := get_init_inputs()))
             except (RuntimeError, TypeError):  # its constructor looks at values
                 self._model = model_class(*(arguments := get_init_inputs())).to("meta")
+            if dtype:
+                self._model.to(dtype)
         self.arguments = self.named_arguments(*arguments)
         self.state: list[str] = []  # every parameter, buffer and other tensor, once
         self._slots: dict[int, int] = {}  # from a tensor's id to its position among those
@@ -181,8 +185,9 @@ class Operator:
         weights: Sequence[str],  # the tensors of the model that the kernels read
         training: Mode,
         evaluating: Mode,
+        dtype: torch.dtype | None = None,  # to which the tuned model was cast
     ) -> None:
-        self.skeleton = Skeleton(model_class, get_init_inputs)
+        self.skeleton = Skeleton(model_class, get_init_inputs, dtype)
         self._run_kernels, self._original = run_kernels, model_class.forward
         self._devices, self.modes = devices, {True: training, False: evaluating}
         self._weights = [self.skeleton.slot(path) for path in weights]

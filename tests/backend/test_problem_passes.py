@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,13 @@ def test_a_second_derivative_comes_from_pytorch(product, device):
     x, y = (torch.randn(6, 16, device=device, requires_grad=True) for _ in range(2))
     [first] = torch.autograd.grad(product.ours(x, y).sum(), y, create_graph=True)
     torch.testing.assert_close(torch.autograd.grad(first.sum(), (x, y)), (2 * y, 2 * x))
+
+
+def test_weights_in_half_precision_and_halves_of_a_free_size(device):
+    forward = "first, second = x.chunk(2)\nreturn torch.cat([-second, first]) * self.scale"
+    problem = problem_of(forward, "torch.randn(7, 16)", "self.scale = nn.Parameter(torch.rand(16))")
+    result = Module(replace(problem, dtype="bfloat16"), device).verdict()
+    assert result.verdict.passed and "its tuned backward" in result.checks, result.verdict
 
 
 def test_search_and_export(device, tmp_path):
