@@ -44,6 +44,7 @@ MUTANTS = (
     GradientMutant("A norm's backward lacks the gradient's mean", NORM, r"__fsub_rn\((t\d+), r\.t\d+\)", r"\1"),
     GradientMutant("A norm's backward lacks the variance's term", NORM, r"(t\d+) - t\d+(;  // native_l)", r"\1\2"),
     GradientMutant("A norm's backward ignores its weight of ones", NORM, WEIGHT, r"\g<1>1.f"),
+    GradientMutant("Attention's backward leaves the mask out", ATTENTION, "= MASKED && Problem::HAS_MASK;", "= false;"),
     GradientMutant("A tied weight's gradient is overwritten", EMBEDDING, r" \+ addend\[e\];", ";"),
     GradientMutant("A repeated token overwrites its row", EMBEDDING, r"sum\[e\] \+= some", "sum[e] = some"),
     GradientMutant("The loss's own gradient is taken for 1", LOSS, r"r\.t\d+( / r\.t\d+;  // div)", r"1.f\1"),

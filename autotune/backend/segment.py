@@ -32,8 +32,8 @@ class Segment:
             return
         try:  # while Dynamo is compiling, so that it guards whatever the passes assume of the sizes
             self._live = LiveGraph.of(model, module, device)
-        except RuntimeError as error:
-            self._leave_to_pytorch(str(error))
+        except Exception as error:  # a pass's too: the model still has to run
+            self._leave_to_pytorch(str(error) if type(error) is RuntimeError else repr(error))
 
     def __call__(self, arguments: list[Any]) -> Any:
         return self._call(arguments)

@@ -51,7 +51,10 @@ RESERVE = 0.25  # of the time that is left: further trials leave it to the first
 def tune(live: LiveGraph, arguments: Sequence[Any], budget: Budget, key: str) -> Ready:
     """The best program that the budget allows. Raises NoKernelError where the graph cannot run in a worker."""
     settings, fork_server = budget.settings, _fork_server()
-    plan = LivePlan.of(live, target_of(live.device))
+    try:
+        plan = LivePlan.of(live, target_of(live.device))
+    except Exception as error:
+        raise NoKernelError(f"Planning it failed with {error!r}.") from error
     if not plan.stages:
         return Ready(None, {})
     if live.device.type == "cuda":

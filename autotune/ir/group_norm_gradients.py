@@ -40,9 +40,9 @@ def split_group_norm_backward(graph: fx.Graph) -> None:
             continue
         for at in range(4):
             _read_through_copies(node, at, may_narrow=at > 1)
-        pixels, length = node.args[7], traced.shape[1] // node.args[8] * node.args[7]
+        pixels, channels = node.args[7], traced.shape[1] // node.args[8]
         is_dense = all(is_contiguous(each.meta["val"]) for each in node.args[:2]) and node.args[-1][0]
-        if is_dense and isinstance(pixels, int) and pixels % RUN == 0 and length % WARP_OF_PACKS == 0:
+        if is_dense and isinstance(pixels, int) and pixels % RUN == 0 and channels * pixels % WARP_OF_PACKS == 0:
             rewrite_results(node, functools.partial(_by_group, traced.dtype))
             continue
         # The sums and the result are two loops. Each computes the gradient, which spares it a trip through memory.

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from autotune.backend import backward
 from autotune.codegen import peak
+from autotune.frontend.live import joint
 from autotune.runtime.live import native
 from tests.helpers.training import agreeing_step, planned_step
 
@@ -170,6 +171,16 @@ def test_one_backward_serves_all_sizes(device, plans):
             call(torch.linspace(-1, 1, 16 * shape[0] * shape[1], device=device).view(*shape, 16)).mean().backward()
     assert_same(gradients_of(model), gradients_of(twin))
     assert len(plans) == 2 and plans[1].tuned.graph.sizes and plans[1].stages
+
+
+def test_a_pass_that_fails_halfway_leaves_the_step_as_it_was_traced(monkeypatch):
+    def broken(graph):
+        graph.find_nodes(op="call_function", target=torch.ops.aten.cos.default)[0].target = torch.ops.aten.sin.default
+        raise KeyError
+
+    monkeypatch.setattr(joint, "JOINT_PASSES", [broken])
+    with pytest.warns(UserWarning, match="as PyTorch traced it"):
+        agreeing_step(torch.sin, torch.randn(8, 16, requires_grad=True))
 
 
 def test_a_second_derivative_is_refused():

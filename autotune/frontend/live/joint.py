@@ -1,5 +1,6 @@
 """The joint graph of a training step, which holds both passes, and its cut into a forward and a backward."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,8 +38,15 @@ JOINT_PASSES: tuple[Callable[[fx.Graph], None], ...] = (
 def partition(joint: fx.GraphModule, inputs: Sequence[Any], **given: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """PyTorch's min-cut partitioner saves the fewest bytes from which the backward can cheaply recompute the rest."""
     joint.graph.eliminate_dead_code()
-    for joint_pass in JOINT_PASSES:
-        joint_pass(joint.graph)
+    as_traced, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in joint.graph.nodes:
+        copies[node] = as_traced.node_copy(node, copies.__getitem__)
+    try:
+        for joint_pass in JOINT_PASSES:
+            joint_pass(joint.graph)
+    except Exception as error:  # a training step that is slower is better than none
+        warnings.warn(f"autotune: a training step is cut as PyTorch traced it, after {error!r}.", stacklevel=1)
+        joint.graph = as_traced
     joint.graph.eliminate_dead_code()
     joint.recompile()
     with config.patch(recompute_views=True):  # type: ignore[attr-defined]  # a kernel reads through a view that it sees
