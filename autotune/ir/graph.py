@@ -9,6 +9,9 @@ from typing import Any
 
 from autotune.ir.sizes import Function, Size, symbols_in, value_at
 
+FUSED_ATTENTION = re.compile(
+    r"aten\._scaled_dot_product_(?P<kind>flash|efficient|cudnn)_attention(?P<cpu>_for_cpu)?(?P<backward>_backward)?\.default"
+)
 VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}  # as the strides allow
 
 

@@ -13,10 +13,10 @@ import torch
 from torch import fx
 
 from autotune.ir.fakes import aten
+from autotune.ir.graph import FUSED_ATTENTION
 from autotune.ir.limits import groups_fill_packs
 from autotune.ir.loops.lowering import RULES
 from autotune.ir.nodes import (
-    FUSED_ATTENTION,
     arguments_of,
     can_draw,
     is_tagged_pointwise,

@@ -14,9 +14,6 @@ from autotune.ir.fakes import storage_of
 from autotune.ir.graph import leaves_of
 
 ORIGIN = ("nn_module_stack", "stack_trace")  # what a node's `meta` says of where it comes from
-FUSED_ATTENTION = re.compile(
-    r"aten\._scaled_dot_product_(?P<kind>flash|efficient|cudnn)_attention(?P<cpu>_for_cpu)?(?P<backward>_backward)?\.default"
-)
 TORCH_FOLDER, OUR_FOLDER = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}"
 
 

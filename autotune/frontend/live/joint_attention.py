@@ -36,7 +36,8 @@ from autotune.frontend.live.joint_nodes import (
     save,
 )
 from autotune.ir.fakes import aten
-from autotune.ir.nodes import FUSED_ATTENTION, arguments_of, can_draw, is_tagged_pointwise, name_of, shape_of
+from autotune.ir.graph import FUSED_ATTENTION
+from autotune.ir.nodes import arguments_of, can_draw, is_tagged_pointwise, name_of, shape_of
 from autotune.kernels.attention.backward_knobs import takes_heads
 
 

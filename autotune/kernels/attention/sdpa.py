@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from autotune.fusion.neighbourhood import Neighbourhood
-from autotune.ir.graph import Op, Value
+from autotune.ir.graph import FUSED_ATTENTION, Op, Value
 from autotune.ir.loops.index import Index, unflattened
 from autotune.ir.loops.lazy import Indices, Lazy, Point, apply, constant, in_memory, positions
 from autotune.ir.loops.lowering import lower
 from autotune.ir.loops.scalars import CHOICE, Loop, UnfusableError
-from autotune.ir.nodes import FUSED_ATTENTION
 from autotune.ir.sizes import Size, quotient
 from autotune.kernels.attention.pattern import BY_KEY, CHANNEL, KEY, PRODUCT, QUERY, STATISTICS, Element, Pattern, Term
 

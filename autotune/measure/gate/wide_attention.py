@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from autotune.ir.nodes import FUSED_ATTENTION
+from autotune.ir.graph import FUSED_ATTENTION
 
 
 def compute_exactly(operation: Any, given: Mapping[str, Any], results: Sequence[Any]) -> None:
