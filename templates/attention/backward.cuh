@@ -265,6 +265,7 @@ struct Backward {
         shared.v.release(v);
         advance<false>();
         store(Problem::dv(tiles.args), dv, 1.f), store(Problem::dk(tiles.args), dk, Problem::SLOPE_SCALE);
+        __syncwarp();  // or the assembler takes all that follows a guarded store for divergent
       }
       if constexpr (BULK) await_bulk_additions<false>();
     }

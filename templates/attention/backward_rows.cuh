@@ -39,7 +39,7 @@ struct QueryRows {
           const float slope = (IS_MASKED ? Problem::slope : Problem::unmasked_slope)(tiles.args, product, rows.batch, rows.head, query, key);
           const float factor = IS_MASKED ? 1.f : Problem::SCALE;
           const float power = MAY_BE_HUGE ? fmaf(rounded_product(score, factor) - tops[own], LOG2_E, -rests[own]) : fmaf(score, factor * LOG2_E, -tops[own]);
-          p[i] = wanted_key > last_key ? 0.f : exp2_approx(power);
+          p[i] = exp2_approx(wanted_key > last_key ? -INFINITY : power);
           product = p[i] * slope;
         }
 #pragma unroll
