@@ -9,7 +9,7 @@ from autotune.fusion.space import Target
 from autotune.ir.graph import values_in
 from autotune.kernels.families import space_of
 from autotune.measure.gate.wide_attention import compute_exactly
-from tests.helpers.training import compiled_step, eager_step, outline, planned_step
+from tests.helpers.training import agreeing_step, compiled_step, eager_step, outline, planned_step
 
 pytestmark = pytest.mark.slow
 
@@ -108,7 +108,6 @@ def check(model, inputs, device, knobs=None, *, dynamic=None):
     return step
 
 
-DOCUMENTS = torch.tensor([[0] * 5 + [1] * 135 + [2] * 60])
 CASES = {
     "causal": (causal, operands(4, 2, 200, 200, 16), {"SECTION": 1, "STEPS": "interleaved"}),
     "two-pieces": (plain, operands(1, 1, 130, 140, 72, torch.float16), {"ADDING": "threads"}),
@@ -116,7 +115,7 @@ CASES = {
     "long-steps": (causal, operands(1, 1, 130, 260, 16, batches=2), {"ROWS": 128, "KEYS_IN": "shared"}),
     "wide-head": (causal, operands(1, 1, 70, 70, 256), {"SLICES": 2}),
     "in-order": (causal, operands(1, 1, 200, 200, 16), {"WARPGROUPS": 1, "SHARES": 2}),
-    "documents": (documents, [*operands(2, 1, 200, 200, 16), DOCUMENTS], None),
+    "documents": (documents, [*operands(2, 1, 200, 200, 16), torch.tensor([[1] * 140 + [2] * 60])], None),
     "packed": (packed, [torch.randn(2, 40, 96).bfloat16().requires_grad_()], None),
     "stacked": (stacked, [torch.randn(2, 40, 96).bfloat16().requires_grad_()], None),
     "alibi": (alibi_in_a_window, [*operands(2, 2, 200, 200, 16), torch.tensor([0.25, 0.0625]).bfloat16()], None),
@@ -127,6 +126,11 @@ CASES = {
 @pytest.mark.parametrize("model, inputs, knobs", CASES.values(), ids=CASES)
 def test_gradients(model, inputs, knobs, device):
     check(model, inputs, device, knobs)
+
+
+def test_a_query_that_sees_no_key_gets_what_pytorchs_operator_gives_it(device):
+    inputs = [each.detach().to(device).requires_grad_() for each in operands(2, 1, 70, 70, 16)]
+    agreeing_step(documents, *inputs, (torch.arange(70, device=device)[None] > 4).long(), tolerance=0.02)
 
 
 def test_written_out_attention_saves_no_scores_and_hidden_rows_count(device):

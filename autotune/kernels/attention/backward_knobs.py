@@ -46,7 +46,7 @@ def space(shape: Shape, target: Target) -> Space:
     wanted = [(2, 1, 64, "registers"), (2, 1, 64, "shared"), (2, 2, 64, "shared"), (1, 1, 64, "shared")]
     tilings = [completed(*each, adding) for each in wanted for adding in ("tma", "threads")]
     first = next(filter(fits, tilings), tilings[0])
-    others = [{"ADDING": "threads"}, completed(3, 1, 64, "shared", "tma"), completed(2, 1, 128, "shared", "tma")]
+    others = [{"ADDING": "threads"}, completed(2, 1, 128, "shared", "tma")]
     values: dict[str, Sequence[Any]] = {
         "WARPGROUPS": (1, 2, 3),
         "SLICES": (1, 2) if max(shape.head_size, shape.value_size) > 128 else (1,),
