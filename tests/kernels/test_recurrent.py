@@ -68,7 +68,8 @@ def declared(export):
 
 @pytest.mark.parametrize("name", CASES)
 def test_it_agrees_with_a_reference_that_rounds_as_it_does(name, device):
-    may_flip = (name, device) == ("relu", "cuda")  # another order of adding can flip a large state's TF32 rounding
+    # Another order of adding can flip a large state's TF32 rounding: a sequence is then off by 1e-4, and else by 1e-6.
+    may_flip = (name, device) == ("relu", "cuda")
     with declared(export := export_of(name, device).reset()):
         export.agrees(tolerance=1e-2 if name == "half" else 1e-3 if may_flip else 1e-4)
 

@@ -145,22 +145,26 @@ def measure_errors(
         return Errors()
     half, slack = half or wanted.dtype in HALVES, max(slack, FLOAT16_STEP * (wanted.dtype == torch.float16))
     tolerance, relative = (HALF_TOLERANCE, 10 * RELATIVE) if half else (FLOAT_TOLERANCE, RELATIVE)
-    parts = []
-    for ours, theirs in chunks(got, wanted):
+
+    def figures(ours: torch.Tensor, theirs: torch.Tensor, *, are_finite: bool) -> torch.Tensor:
         if _is_inexact(theirs):
             ours, theirs = _computable(ours), _computable(theirs)
-            difference, size = (ours - theirs).abs(), theirs.abs()
-            if not math.isfinite(difference.sum()):
+            difference, size, floor = (ours - theirs).abs(), theirs.abs(), scale + slack / relative
+            if not are_finite:
                 same = (ours == theirs) | (ours.isnan() & theirs.isnan())
                 difference.nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
                 size.nan_to_num_(0, 0)
         else:
             difference = (ours.double() - theirs.double()).abs().clamp_(min=(ours != theirs).double())
-            size, scale, slack = torch.zeros_like(difference), 0.0, 0.0
+            size, floor = torch.zeros_like(difference), 0.0
         by_evaluator = (difference / (size + 1)).max() / tolerance
-        by_relative = (difference / size.add_(scale + slack / relative).clamp_(min=1e-35)).max() / relative
-        parts.append(torch.stack([by_evaluator, by_relative, difference.max(), difference.sum()]).double())
-    table = torch.stack(parts).cpu()
+        by_relative = (difference / size.add_(floor).clamp_(min=1e-35)).max() / relative
+        return torch.stack([by_evaluator, by_relative, difference.max(), difference.sum()]).double()
+
+    parts = list(chunks(got, wanted))
+    table = torch.stack([figures(*pair, are_finite=True) for pair in parts]).cpu()
+    for at in table[:, 3].isfinite().logical_not().nonzero().flatten().tolist():
+        table[at] = figures(*parts[at], are_finite=False)
     evaluator, relative_error, largest, _ = table.amax(0).tolist()
     return Errors(evaluator, relative_error, largest, table[:, 3].sum().item() / wanted.numel())
 
@@ -169,14 +173,17 @@ def root_mean_square(tensor: torch.Tensor) -> float:
     """The root mean square, with elements that are not finite counted as zero."""
     if not _is_inexact(tensor) or not tensor.numel():
         return 0.0
-    return math.sqrt(sum(_sum_of_squares(part) for (part,) in chunks(tensor)) / tensor.numel())
+    parts = [part for (part,) in chunks(tensor)]
+    quick = torch.stack([(size := _sizes(part)) @ size for part in parts]).tolist()  # where float32 has the range
+    sums = (
+        found if 1e-25 < found < math.inf else float(_sizes(part).double().nan_to_num(0, 0, 0).square().sum())
+        for found, part in zip(quick, parts, strict=True)
+    )
+    return math.sqrt(sum(sums) / tensor.numel())
 
 
-def _sum_of_squares(part: torch.Tensor) -> float:
-    """The sum of squares, in one pass over memory where float32 has the range for it."""
-    part = _computable(part).abs() if part.is_complex() else _computable(part)
-    quick = float(part @ part) if part.dtype == torch.float32 else 0.0
-    return quick if 1e-25 < quick < math.inf else float(part.double().nan_to_num(0, 0, 0).square().sum())
+def _sizes(part: torch.Tensor) -> torch.Tensor:
+    return _computable(part).abs() if part.is_complex() else _computable(part)
 
 
 def _is_inexact(tensor: torch.Tensor) -> bool:
@@ -191,9 +198,15 @@ def _computable(part: torch.Tensor) -> torch.Tensor:
 
 
 def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.shape == second.shape and all(
-        (a == b).all() or ((a == b) | ((a != a) & (b != b))).all() for a, b in chunks(first, second)
-    )
+    if first.shape != second.shape:
+        return False
+    parts = list(chunks(first, second))
+    are_equal = torch.stack([(a == b).all() for a, b in parts]).tolist()
+    return all(is_equal or not _any_differs(*pair) for is_equal, pair in zip(are_equal, parts, strict=True))
+
+
+def _any_differs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return ((a != b) & ((a == a) | (b == b))).any()
 
 
 def differ(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[bool]:
@@ -202,9 +215,7 @@ def differ(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[bool]:
     def differs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | bool:
         if (a.dtype, a.shape) != (b.dtype, b.shape):
             return True
-        if a.numel() > CHUNK or not a.is_cuda:
-            return not identical(a, b)
-        return ((a != b) & ((a == a) | (b == b))).any()
+        return _any_differs(a, b) if a.is_cuda and a.numel() <= CHUNK else not identical(a, b)
 
     found = [differs(a, b) for a, b in pairs]
     flags = iter(torch.stack(on_gpu).tolist() if (on_gpu := tensors_in(found)) else ())
@@ -216,7 +227,8 @@ def checksum(values: Any) -> int:
     parts = (part for tensor in tensors_in(values) for (part,) in chunks(tensor))
     words = {1: torch.uint8, 2: torch.int16}
     plain = (part.resolve_conj().resolve_neg().contiguous() for part in parts)
-    return sum(int(part.view(words.get(part.itemsize, torch.int32)).sum()) for part in plain)
+    sums = [part.view(words.get(part.itemsize, torch.int32)).sum() for part in plain]
+    return sum(int(sum(each for each in sums if each.device == device)) for device in {each.device for each in sums})
 
 
 def chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:

@@ -28,6 +28,6 @@ def halved(inputs: Sequence[Any]) -> list[Any]:
 
 def redrawn(tensor: torch.Tensor, may_flip: bool) -> torch.Tensor:
     """New values of about the same size. Zeros move too, or a bias that is ignored would never show."""
-    start = tensor if tensor.any() else torch.full_like(tensor, 0.3)
+    start = torch.where(tensor.any(), tensor, 0.3)
     scaled = start * (0.5 + torch.rand_like(tensor))
     return scaled * (2 * torch.randint_like(tensor, 2) - 1) if may_flip else scaled

@@ -14,6 +14,7 @@ BAND_BYTES = 1 << 16
 POISON = 0xFF  # NaN in every float type
 # Around outputs. A NaN that is read past an input keeps its bits, and would hide in a band of poison.
 MARK = 0xA5
+SIDES = ("before the start", "past the end")
 
 _aten = torch.ops.aten
 _ALLOCATORS = (
@@ -44,9 +45,11 @@ class _Bands:
         return self._allocate(*_layout(tensor), POISON).copy_(tensor)
 
     def check(self) -> None:
-        for block, fill in self._blocks:
-            for side, band in (("before the start", block[:BAND_BYTES]), ("past the end", block[-BAND_BYTES:])):
-                if (band != fill).any():
+        for device in {block.device for block, _ in self._blocks}:
+            own = [(block, fill) for block, fill in self._blocks if block.device == device]
+            hits = [torch.stack([block[:BAND_BYTES], block[-BAND_BYTES:]]).ne(fill).any(1) for block, fill in own]
+            for side, is_hit in zip(SIDES, torch.stack(hits).any(0).tolist(), strict=True):
+                if is_hit:
                     raise RejectedError(Cause.STRAY_WRITE, f"it writes {side} of a tensor")
 
     def _allocate(

@@ -12,7 +12,7 @@ import numpy
 import torch
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
-from autotune.measure.gate.compare import identical
+from autotune.measure.gate.compare import differ
 from autotune.measure.results import Cause, RejectedError
 
 
@@ -76,7 +76,8 @@ class Copies:
         self.tensors, self._originals = named_tensors(self.arguments), named_tensors(arguments)
 
     def written(self) -> dict[str, torch.Tensor]:
-        return {name: copy for name, copy in self.tensors.items() if not identical(copy, self._originals[name])}
+        changes = differ([(copy, self._originals[name]) for name, copy in self.tensors.items()])
+        return dict(itertools.compress(self.tensors.items(), changes))
 
     def containers(self) -> Structure:
         """The lists and dicts as they are now. Only the tensors that a call has put there count as its `tensors`."""
