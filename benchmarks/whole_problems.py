@@ -4,7 +4,8 @@
     python benchmarks/whole_problems.py KernelBench/level3 --study studies/suite -o level3.csv
 
 It takes the exports of both gates from the suite's folder. Each problem has a process. They compile side by side, and
-are then timed one at a time, as KernelBench does it: after one flush of the cache, so that the host's time counts.
+are then timed one at a time, as KernelBench does it: each contender's calls in a row, and each after one flush of the
+cache, so that the host's time counts.
 """
 
 import argparse
@@ -60,9 +61,8 @@ class Contenders:
         for name in ("eager", "compile") if device.type == "cuda" and not self._rebinds(calls["eager"]) else ():
             with contextlib.suppress(KeyError, RuntimeError):  # not every model can be captured
                 calls[f"{name}_graph"] = _captured(calls[name])
-        for call in calls.values():
-            call()
-        times = Timer(device).interleaved(list(calls.values()), budget_ms=250, least_pairs=3)
+        timer = Timer(device)
+        times = [timer.interleaved([call], budget_ms=40)[0] for call in calls.values()]
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         return {"device": card} | {f"{name}_ms": float(f"{ms:.4g}") for name, ms in zip(calls, times, strict=True)}
 

@@ -40,9 +40,7 @@ class Timer:
         """A rough time of work that has run before, with its launch hidden."""
         return self._median([self._sample(work, CROWDED_FLUSHES) for _ in range(3 if self._on_gpu else 1)])
 
-    def interleaved(
-        self, works: Sequence[Work], budget_ms: float = 400, *, crowded: bool = False, least_pairs: int = 8
-    ) -> list[float]:
+    def interleaved(self, works: Sequence[Work], budget_ms: float = 400, *, crowded: bool = False) -> list[float]:
         """The time of each work. All run in every round, so that drift of clocks and heat meets them alike.
 
         Every other sample can be a microsecond longer, whatever it times, so each work gets as many of both.
@@ -52,7 +50,7 @@ class Timer:
         if not self._on_gpu and sum(firsts) > SLOW_ON_THE_HOST_MS:
             return firsts
         warm_up = sum(map(self._cost, works, firsts))
-        pairs_of_rounds = _rounds(budget_ms / warm_up / 2, least_pairs, 100) if self._on_gpu else 2
+        pairs_of_rounds = _rounds(budget_ms / warm_up / 2, 3, 100) if self._on_gpu else 2
         order, flushes = -1 if len(works) % 2 == 0 else 1, CROWDED_FLUSHES if crowded else 1
         samples = []
         for _ in range(pairs_of_rounds):

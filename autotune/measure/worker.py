@@ -45,6 +45,7 @@ from autotune.measure.timing import Timer, each_over_range, over_range, synchron
 from autotune.measure.tour import Tour
 from autotune.workers.fork_server import announce
 
+CROWDED_BUDGET_MS = 150  # of one timing in a suite, whose samples are steadier, as their launches are hidden
 BASELINE_BUDGET_MS = 100  # where there is a submission, eager is timed again beside it
 _HARMLESS = (Cause.WRONG, Cause.STRAY_WRITE)  # failures after which the worker can go on
 _timer_of = functools.cache(Timer)  # a device's rates are measured once, for all problems
@@ -78,7 +79,7 @@ class Worker(Machine):
             is_constant = has_constant_output(self._problem, model, setup.seed)
             models = [model, with_tf32_products()(model.__call__)] if self._on_gpu else [model]
             inputs = self._problem.inputs(setup.seed)
-            times = self._time(setup, models, inputs, budget_ms=BASELINE_BUDGET_MS, least_pairs=4)
+            times = self._time(setup, models, inputs, budget_ms=BASELINE_BUDGET_MS)
             del inputs
         if not self._on_gpu:
             return Baseline(times[0], is_constant)
@@ -135,7 +136,7 @@ class Worker(Machine):
 
     def retime(self, setup: Setup, key: str, kernels: Sequence[BuiltKernel], budget_ms: float) -> list[float] | None:
         announce("timing")
-        time = functools.partial(self._timer.interleaved, budget_ms=budget_ms, crowded=setup.crowded)
+        time = functools.partial(self._timer.interleaved, budget_ms=_capped(setup, budget_ms), crowded=setup.crowded)
         try:
             return self._bench(key).retime(kernels, time)
         except RejectedError:
@@ -232,12 +233,13 @@ class Worker(Machine):
             raise InputError(f"torch.compile fails on {describe_error(error, self._problem.path)}") from None
         return compiled
 
-    def _time(self, setup: Setup, models: Sequence[Any], inputs: Sequence[Any], **budget: Any) -> list[float]:
+    def _time(self, setup: Setup, models: Sequence[Any], inputs: Sequence[Any], budget_ms: float = 400) -> list[float]:
         """The models' times on `inputs`, and under --vary at the other sizes of the range too."""
         announce("timing")
         cases = [inputs, *(self._problem.at(sizes).inputs(setup.seed) for sizes in timed_sizes(self._problem)[1:])]
         calls = ([functools.partial(model, *case) for model in models] for case in cases)
-        return each_over_range(self._timer.interleaved(each, **budget, crowded=setup.crowded) for each in calls)
+        budget_ms = _capped(setup, budget_ms)
+        return each_over_range(self._timer.interleaved(each, budget_ms, crowded=setup.crowded) for each in calls)
 
     def _survey(self, setup: Setup, model: torch.nn.Module | None = None, sizes: Sizes | None = None) -> _Survey:
         if (key := digest(setup, sizes)) not in self._surveys:
@@ -284,6 +286,10 @@ class Worker(Machine):
                 advice = "Checking needs room for two copies of the inputs and outputs; make it smaller with --set."
                 raise InputError(f"{problem.path} does not fit in the memory of {problem.device}. {advice}") from None
             raise
+
+
+def _capped(setup: Setup, budget_ms: float) -> float:
+    return min(budget_ms, CROWDED_BUDGET_MS) if setup.crowded else budget_ms
 
 
 def _peak_bytes(model: torch.nn.Module, inputs: Sequence[Any]) -> int:
