@@ -16,7 +16,9 @@ SIBLINGS = (
     "q, k, v = F.linear(x, self.q), F.linear(x, self.k), F.linear(x, self.v, y[0, :40])\n"
     "return q.view(-1, 3, 48).transpose(0, 1) * 2, k, v.relu() + x[:, :40]"
 )
-WEIGHTS = "self.q, self.k, self.v = (nn.Parameter(torch.randint(-63, 64, (n, 72)) / 64) for n in (144, 75, 40))"
+WEIGHTS = (
+    "self.q, self.k, self.v, self.w = (nn.Parameter(torch.randint(-63, 64, (n, 72)) / 64) for n in (144, 75, 40, 779))"
+)
 
 
 def convolution(arguments, ending=""):
@@ -37,8 +39,8 @@ CASES = {
     ),
     "odd-batches": ("x @ y", "(3, 70, 131), (3, 131, 141)", WGMMA | {"TILE_N": 192, "FINISHERS": 3, "CLUSTER": 2}),
     "split": ("torch.addmm(y[0], x[:, 8:-3], y).relu()", "(9, 216), (205, 42)", WGMMA | {"SPLIT": 3}),
-    "three-warpgroups": ("x.T @ y", "(330, 200), (330, 200)", WGMMA | {"WARPGROUPS": 3, "TILE_N": 192, "SPLIT": 5}),
-    "vocabulary": ("F.linear(x, self.k) * 2", "(70, 72), (1,)", WGMMA | {"TILE_N": 64, "FINISHERS": 3}),
+    "odd-panels": ("F.linear(x, self.k) * 2", "(70, 72), (1,)", WGMMA | {"TILE_N": 64, "FINISHERS": 3}),
+    "odd-tiles": ("F.linear(x, self.w)", "(150, 72), (1,)", WGMMA | {"TILE_N": 192, "FINISHERS": 4, "PANELS": 4}),
     "saved": ("h = x @ y\nreturn h, h.relu() * 3, (h.T * 2).T.float()", "(70, 40), (40, 72)", WGMMA),
     "gate-split": ("h = x @ y\nreturn h * x[:, :1], h * y[:1]", "(70, 136), (136, 72)", WGMMA | {"SPLIT": 2}),
     "scaled": ("torch.addmm(x[:, :1] + y[:1], x, y, alpha=0.5, beta=2)", "(70, 24), (24, 36)", WGMMA | {"BLOCKS": 2}),

@@ -75,7 +75,6 @@ class Workload:
         shares_right = self.rows > tiling.rows and self.gathered != "right"
         return (
             tiling.m_tiles * tiling.columns <= 256
-            and (tiling.warpgroups < 3 or (tiling.split > 1 and tiling.m_tiles == 1 and self.rows > 128))
             and (tiling.columns < 2 * max(self.columns) or tiling.columns == 64)
             and (tiling.m_tiles == 1 or tiling.rows < 2 * self.rows)
             and (shares_left if tiling.multicast == "left" else tiling.cluster == 1 or shares_right)

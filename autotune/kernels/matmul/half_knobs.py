@@ -12,7 +12,7 @@ from autotune.kernels.matmul.half_estimate import Tiling, Workload
 from autotune.kernels.matmul.half_products import Product
 
 TILE_NS, PANELS = (64, 128, 192, 256), (1, 2, 3, 4, 6)
-SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 16, 32, 64, 128)
+SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 11, 16, 22, 32, 44, 64, 128)
 LEAST_FINISHING = 72  # registers
 RESERVED_BYTES = 1024  # of shared memory, for each block
 
@@ -32,8 +32,6 @@ class Registers(NamedTuple):
         each = min(REGISTERS_PER_SM // (128 * warpgroups * knobs["BLOCKS"]), 255) // 8 * 8
         if each < knobs["TILE_N"] // 2 + 26:  # ptxas wants one wgmma to fit what the block starts with
             return None
-        if knobs["VARIANT"] == "wgmma" and computers == 3 and each < needed <= (each * warpgroups - 24) // 3:
-            return Registers(each, needed, each, 24)
         if knobs["VARIANT"] == "mma" or not finishers:
             return Registers(each, each, each, each) if needed <= each else None
         finishing = min((each * warpgroups - 24 - computers * needed) // finishers // 8 * 8, 232)
@@ -96,7 +94,7 @@ def _variant(engine: str, work: Workload, dtype: str, target: Target) -> Variant
 
 def _tiling_knobs(engine: str) -> dict[str, tuple[Any, ...]]:
     knobs = {"WARPGROUPS": (1, 2), "M_TILES": (1, 2), "TILE_N": TILE_NS, "SPLIT": SPLITS, "FINISHERS": (4, 8)}
-    of_wgmma = {"WARPGROUPS": (1, 2, 3), "FINISHERS": (3, 4, 8), "CLUSTER": (1, 2), "MULTICAST": ("right", "left")}
+    of_wgmma = {"FINISHERS": (3, 4, 8), "CLUSTER": (1, 2), "MULTICAST": ("right", "left")}
     return {**knobs, "BLOCKS": (1, 2), **(of_wgmma if engine == "wgmma" else {})}
 
 

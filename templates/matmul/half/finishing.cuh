@@ -97,25 +97,42 @@ DEVICE void finish_in_packs(Panels& panels, Cursor<PANELS>& cursor, const Argume
   }
 }
 
-// Rows of an odd length, such as a vocabulary's, start anywhere. A panel's row is then seven packs that are aligned in
-// memory, and eight single elements around those. Eight threads take it.
+// The eight elements from `shift` on, of sixteen. Choices keep them in registers, which an index would not.
+DEVICE Held<Element, 8> shifted(const Held<Element, 8>& low, const Held<Element, 8>& high, unsigned shift) {
+  uint32_t words[8];
+  Held<Element, 8> pack;
+#pragma unroll
+  for (int w = 0; w < 4; ++w) words[w] = low.words[w], words[w + 4] = high.words[w];
+#pragma unroll
+  for (int w = 0; w < 6; ++w) words[w] = shift & 4 ? words[w + 2] : words[w];
+#pragma unroll
+  for (int w = 0; w < 5; ++w) words[w] = shift & 2 ? words[w + 1] : words[w];
+#pragma unroll
+  for (int w = 0; w < 4; ++w) pack.words[w] = (uint64_t(words[w + 1]) << 32 | words[w]) >> shift % 2 * 16;
+  return pack;
+}
+
+// Rows of an odd length, such as a vocabulary's, start anywhere. A span of a row is then packs that are aligned in
+// memory, and eight single elements around those. Its ends write parts of sectors, so it is the whole tile's if that fits.
 template <class Product>
 DEVICE void finish_in_shifted_packs(Panels& panels, Cursor<PANELS>& cursor, const Arguments& args, const Tile& tile) {
-  const unsigned thread = threadIdx.x - COMPUTING, own = thread % 8, rows = min(Sizes(args).rows - tile.row, TILE_M);
+  constexpr unsigned SPAN = PANELS * PANEL >= TILE_N ? TILE_N : PANEL, ACROSS = SPAN / 8, DOWN = FINISHING / ACROSS;
+  const unsigned thread = threadIdx.x - COMPUTING, own = thread % ACROSS, rows = min(Sizes(args).rows - tile.row, TILE_M);
 #pragma unroll 1
-  for (int n = tile.column; n < tile.column + TILE_N; n += PANEL, cursor.advance()) {
-    panels.full[cursor.stage].wait(cursor.parity);
+  for (int n = tile.column; n < tile.column + TILE_N; n += SPAN) {
+    const auto at = [&](unsigned row, unsigned column) { return panels.at((cursor.stage + column / PANEL) % PANELS, row, column % PANEL); };
+    Cursor<PANELS> ahead = cursor;
+    for (int p = 0; p < SPAN / PANEL; ++p, ahead.advance()) panels.full[ahead.stage].wait(ahead.parity);
 #pragma unroll 2
-    for (unsigned row = thread / 8; row < rows; row += FINISHING / 8) {
+    for (unsigned row = thread < DOWN * ACROSS ? thread / ACROSS : rows; row < rows; row += DOWN) {
       const unsigned m = tile.row + row, shift = -unsigned(Product::offset(args, tile.batch, m, n)) % 8;
-      const unsigned single = own < shift ? own : PANEL - 8 + own, first = shift + 8 * min(own, 6u);
-      float pack[8];
-#pragma unroll
-      for (int e = 0; e < 8; ++e) pack[e] = *panels.at(cursor.stage, row, first + e);
-      Product::template finish<1>(args, tile.batch, m, n + single, load<1>(panels.at(cursor.stage, row, single)), {}, {});
-      if (own < 7) Product::template finish<8>(args, tile.batch, m, n + first, convert<Element>(pack), {}, {});
+      const unsigned single = own < shift ? own : SPAN - 8 + own % 8, first = 8 * min(own, ACROSS - 2);
+      const Held<Element, 8> pack = shifted(load<8>(at(row, first)), load<8>(at(row, first + 8)), shift);
+      const Held<Element, 1> element = load<1>(at(row, single));
+      if (own < ACROSS - 1) Product::template finish<8>(args, tile.batch, m, n + first + shift, pack, {}, {});
+      if (own < 8) Product::template finish<1>(args, tile.batch, m, n + single, element, {}, {});
     }
-    panels.empty[cursor.stage].arrive();
+    for (int p = 0; p < SPAN / PANEL; ++p, cursor.advance()) panels.empty[cursor.stage].arrive();
   }
 }
 
