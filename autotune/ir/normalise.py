@@ -36,7 +36,7 @@ from autotune.ir.sharing import gather_siblings, merge_repeats, split_gated_laye
 from autotune.ir.small_sizes import with_small_sizes_refused
 from autotune.ir.strides import depends_on_strides, is_contiguous, mark_strided, showing_strides
 from autotune.ir.transformer_layers import write_out_encoder_layers
-from autotune.ir.transposes import lay_out_biases, transpose_products, untranspose_residuals
+from autotune.ir.transposes import lay_out_biases, swap_factors, transpose_products, untranspose_residuals
 from autotune.ir.writes import count_last, functionalise, mark_hidden_writes, write_in_place
 
 _CONSTANTS = ("lift_fresh_copy", "zeros", "zeros_like", "new_zeros")
@@ -210,6 +210,7 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     drop_unused_heads,
     hoist_heads,
     split_contractions,
+    swap_factors,
     *_OF_LAYOUTS,
     drop_unused,
     *_OF_SHARING,

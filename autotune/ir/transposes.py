@@ -60,6 +60,21 @@ def transpose_products(graph: fx.Graph) -> None:
             view.replace_all_uses_with(rewrite(node, transposed).all_input_nodes[0])
 
 
+def swap_factors(graph: fx.Graph) -> None:
+    """`(a @ b).mT - c` is `b.mT @ a.mT - c`, whose pointwise work is an epilogue."""
+    written = written_in(owners := owners_in(graph))
+    for node in graph.find_nodes(op="call_function", target=aten.matmul.default):
+        view = next(iter(node.users)) if len(node.users) == 1 else None
+        is_batched = all(each.meta["val"].dim() == 3 for each in node.all_input_nodes)
+        if view and is_batched and _swaps_last_two(view) and owners[node] not in written:
+            is_wanted = all(is_pointwise(it) and not (is_view(it) or can_draw(it)) for it in view.users)
+            if is_wanted and not depends_on_strides(graph):
+                swapped = rewrite(
+                    node, lambda given: (given["other"].transpose(1, 2) @ given["self"].transpose(1, 2)).transpose(1, 2)
+                )
+                view.replace_all_uses_with(swapped.all_input_nodes[0])
+
+
 def lay_out_biases(graph: fx.Graph) -> None:
     """A table of relative positions gives the heads innermost. Attention wants each head's keys side by side.
 

@@ -15,6 +15,13 @@ struct Sums {
   }
 };
 
+// Every thread computes this, so it has one division of doubles where PowerSums' mean and variance have several.
+template <class Scaling, class Affine>
+DEVICE Scaling scaling_by(Affine affine, const PowerSums& sums) {
+  const double share = 1.0 / sums.count, mean = sums.sum * share, variance = sums.squares * share - mean * mean;
+  return Scaling::of(affine, mean, variance < 0 ? 0 : variance);
+}
+
 // Where a cluster adds up its threads' sums, once.
 struct Meeting {
   Sums of_warps[WARPS], of_block;

@@ -79,15 +79,13 @@ struct PackedTile {
 
 constexpr int PACK_THREADS = 256;
 
-// A block a k-tile, and four threads a row. A source that PREFETCHES is told of each row of the k-tile before the wait.
-template <bool PREFETCHES, class Code, int ROWS, class Source>
+// A block a k-tile, and four threads a row.
+template <class Code, int ROWS, class Source>
 __global__ void __launch_bounds__(PACK_THREADS) pack(const Source source, PackedTile<Code, ROWS>* __restrict__ k_tiles, int depth_in_tiles) {
   const int tile = blockIdx.x / depth_in_tiles, step = threadIdx.x / 2 % 2, h = threadIdx.x % 2;
   const int first_k = blockIdx.x % depth_in_tiles * PACKED_K + step * STEP_K + 2 * h;
   constexpr int ROUNDS = ceil_div(4 * ROWS, PACK_THREADS);
   float values[ROUNDS][4][2];
-  if constexpr (PREFETCHES)
-    if (threadIdx.x < ROWS) source.prefetch(tile, threadIdx.x, blockIdx.x % depth_in_tiles * PACKED_K);
   if (STARTS_EARLY) await_earlier_launches();
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
@@ -111,10 +109,10 @@ __global__ void __launch_bounds__(PACK_THREADS) pack(const Source source, Packed
 }
 
 // k_tiles[tile * depth_in_tiles + k / PACKED_K] gets source(tile, row, k).
-template <bool PREFETCHES = false, class Code, int ROWS, class Source>
+template <class Code, int ROWS, class Source>
 Error pack_k_tiles(Source source, PackedTile<Code, ROWS>* k_tiles, int64_t tiles, int depth_in_tiles, Stream stream) {
   if (tiles * depth_in_tiles >> 31) return "cannot launch: an operand is too large";
-  return launch<1, STARTS_EARLY>(pack<PREFETCHES, Code, ROWS, Source>, dim3(tiles * depth_in_tiles), PACK_THREADS, 0, stream, source, k_tiles, depth_in_tiles);
+  return launch<1, STARTS_EARLY>(pack<Code, ROWS, Source>, dim3(tiles * depth_in_tiles), PACK_THREADS, 0, stream, source, k_tiles, depth_in_tiles);
 }
 
 template <class Code, int M_TILES, int COLUMNS>

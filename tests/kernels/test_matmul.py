@@ -165,3 +165,12 @@ def test_a_factor_of_an_einsum_that_sums_over_nothing_is_an_epilogue(device):
     first, _ = export.plan.tuned.stages
     assert first.op_names[-3:] == ["exp", "einsum", "mul"]
     export.agrees()
+
+
+def test_work_on_a_transposed_product_is_its_epilogue(device):
+    export = Export(
+        product("((x @ y).transpose(1, 2) - x[:, :, 0].unsqueeze(1)).relu()", "(2, 6, 5), (2, 5, 9)"),
+        device,
+        family="matmul",
+    )
+    export.agrees()

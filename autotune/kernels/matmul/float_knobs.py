@@ -27,7 +27,6 @@ class _Workload:
         self.k_tiles: int = ceil_div(stage.parameters["largest"]["depth"], TILE_K)
         self.longest_sum = self.k_tiles * TILE_K if stage.parameters["depth"].isdigit() else math.inf
         self.output_bytes = 4 * self.batches * math.prod(side["largest_rows"] for side in self._sides)
-        self.operand_bytes = self.k_tiles * ROW_BYTES * sum(map(self.rows, self._sides))
         self.larger = max(self._sides, key=lambda side: (self.rows(side), side["strides"] is not None))["field"]
 
     def operands(self, streamed: object) -> list[Operand]:
@@ -181,17 +180,13 @@ def _packing(stage: Stage, target: Target) -> Space:
 
 
 def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
-    work = _Workload(stage)
-    a, b = work.operands(config.get("STREAMED", "left"))
+    a, b = _Workload(stage).operands(config.get("STREAMED", "left"))
     engine, _, in_place = str(config["VARIANT"]).partition("_")
     implied = {"M_TILES": 1, "CLUSTER": 1, "COPIES": "engine", "ENGINE": engine}
-    columns = stage.parameters["right"]["largest_rows"]
     return {
         **(unpacked.variables(stage, config) if engine == unpacked.NAME else implied),
         **config,
         "a": a,
         "b": b,
         "in_place": bool(in_place),
-        "is_short": work.operand_bytes <= L2_BYTES / 2,
-        "vectors": [name for name, value in stage.inputs.items() if value.shape == (columns,)],
     }

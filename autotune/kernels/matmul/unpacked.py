@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from autotune.fusion.space import REGISTERS_PER_SM, SMS, Config, Knob, Target, Variant, at_most, ceil_div
 from autotune.fusion.stage import Stage
+from autotune.ir.sizes import times
 
 NAME = "unpacked"
 SIDES, DEPTHS = (4, 8, 16, 32, 64, 128, 256), (4, 8, 16, 32, 64, 128, 256, 512)
@@ -37,8 +38,11 @@ class _Sizes(NamedTuple):
 def goes_first(stage: Stage) -> bool:
     sizes = _Sizes.of(stage)
     are_batched = stage.parameters["left"]["is_batched"] and stage.parameters["right"]["is_batched"]
-    is_small = max(sizes.k, min(sizes.m, sizes.n)) <= 64 and sizes.per_element <= FEW_PER_ELEMENT
-    return math.prod(sizes) <= SHORT or (are_batched and is_small)
+    is_small = sizes.k <= 128 and min(sizes.m, sizes.n) <= 64 and sizes.per_element <= FEW_PER_ELEMENT
+    is_short = (
+        sizes.batches * sizes.k * max(sizes.m, sizes.n) * max(32, min(sizes.m, sizes.n)) <= SHORT
+    )  # few rows still read all weights
+    return is_short or (are_batched and is_small)
 
 
 def is_worth_a_trial(stage: Stage) -> bool:
@@ -71,7 +75,8 @@ def variant(stage: Stage, target: Target) -> Variant:
         )
 
     values = {"TILE_M": SIDES, "TILE_N": SIDES, "TILE_K": DEPTHS, "PATCH": (4, 8), "TEAMS": TEAMS, "SPLIT": SPLITS}
-    default = _default(sizes)
+    others = (value for name, value in stage.inputs.items() if name not in ("left", "right"))
+    default = _default(sizes, has_addend=times(*stage.output.shape) in (times(*value.shape) for value in others))
     return Variant(
         (
             Knob("VARIANT", (NAME,), NAME),
@@ -91,16 +96,18 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     return {"buffers": buffers, "min_blocks": max(1, blocks)}
 
 
-def _default(sizes: _Sizes) -> dict[str, int]:
+def _default(sizes: _Sizes, *, has_addend: bool) -> dict[str, int]:
     """The largest tiles of which each SM gets one, and teams that make up for small ones."""
     m, n = (min(64, _covering(size)) for size in (sizes.m, sizes.n))
-    n = min(_covering(sizes.n), max(n, 1024 // m))
-    while 3 * sizes.tiles(m, n) < 2 * SMS and m * n > 128:
+    m, n = min(_covering(sizes.m), 4096 // n, SIDES[-1]), min(_covering(sizes.n), 4096 // m, SIDES[-1])
+    while 3 * sizes.tiles(m, n) < 2 * SMS and m * n > 64:
         m, n = (m // 2, n) if m > n else (m, n // 2)
     is_crowded = sizes.tiles(m, n) > 4 * SMS  # then other blocks hide a block's waits
-    patch = 8 if is_crowded and m * n >= 4096 else 4
+    patch = 8 if is_crowded and m * n >= 4096 and not has_addend else 4  # whose loads need more threads to hide behind
     team = m * n // patch**2
-    depth = at_most(min(_covering(sizes.k), 64 if is_crowded else (40 << 10) // (4 * (m + n))), DEPTHS)
+    depth = at_most(
+        min(_covering(sizes.k), (64 if sizes.k <= 64 else 32) if is_crowded else (40 << 10) // (4 * (m + n))), DEPTHS
+    )
     teams = max(32 // team, 1 if is_crowded else min(256 // team, depth // 8))
     split = at_most(min(SMS // sizes.tiles(m, n), sizes.k // (2 * depth)), SPLITS) if sizes.k > 8 * depth else 1
     return {"TILE_M": m, "TILE_N": n, "TILE_K": max(depth, 4 * teams), "PATCH": patch, "TEAMS": teams, "SPLIT": split}
