@@ -1,7 +1,7 @@
 """Dense, grouped and transposed convolution in 1 to 3 dimensions, with its epilogue fused in.
 
 The variants are those of an implicit GEMM (knobs.py), of a kernel for small images and 1x1 layers (flat.py) and, for
-few input channels, of a direct one (direct.py).
+few input channels, of a direct one (direct.py) and of one that keeps its epilogue in registers (thin/).
 """
 
 import math
@@ -22,7 +22,7 @@ from autotune.fusion.stage import Stage, StageBuilder
 from autotune.fusion.windows import Window, windows_of, zero_padding
 from autotune.ir.graph import Op, Value
 from autotune.ir.pointwise import has_one_float_type
-from autotune.kernels.conv import direct, flat
+from autotune.kernels.conv import direct, flat, thin
 from autotune.kernels.conv.estimate import LAUNCH_MS, floor_ms, moving_ms
 from autotune.kernels.conv.flat_tiling import FlatLayer
 from autotune.kernels.conv.input_norm import InputNorm, image_stride
@@ -109,7 +109,10 @@ def space(stage: Stage, target: Target) -> Space:
     flats = flat.variants(stage, target) if stage.parameters["flat"] else ()
     if _is_direct_first(stage):
         return Space((*directs, *gemms, *flats))
-    return Space((*flats, *gemms, *directs) if _first_variant(stage) == flat.VARIANT else (*gemms, *directs, *flats))
+    first, thins = _first_variant(stage), thin.variants(stage, target)
+    if first == thin.VARIANT:
+        return Space((*thins, *gemms, *directs, *flats))
+    return Space((*flats, *gemms, *directs, *thins) if first == flat.VARIANT else (*gemms, *directs, *flats, *thins))
 
 
 def has_config(stage: Stage, target: Target) -> bool:
@@ -121,6 +124,8 @@ def has_config(stage: Stage, target: Target) -> bool:
 def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     if config["VARIANT"] in direct.VARIANTS:
         return {**config, "kernel": "direct"}
+    if config["VARIANT"] == thin.VARIANT:
+        return thin.variables(stage, config)
     if config["VARIANT"] == flat.VARIANT:
         return {**config, **flat.variables(stage, config), "kernel": "flat"}
     tiling = _tilings(stage).of(config)
@@ -133,6 +138,8 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
 def launches(stage: Stage, config: Config) -> int:
     if config["VARIANT"] in direct.VARIANTS:
         return direct.launches(stage)
+    if config["VARIANT"] == thin.VARIANT:
+        return thin.launches(stage)
     own = flat.launches(stage, config) if config["VARIANT"] == flat.VARIANT else _gemm_launches(stage)
     return own + bool(stage.parameters["input_norm"])
 
@@ -143,6 +150,8 @@ def launches_on(stage: Stage, config: Config, target: Target) -> bool:
         return Space(direct.variants(stage, target)).allows({**config, "MIN_BLOCKS": 1})
     if config["VARIANT"] == flat.VARIANT:
         return Space(flat.variants(stage, target)).allows(config)
+    if config["VARIANT"] == thin.VARIANT:
+        return config["ENGINE"] in engines_of(target) and thin.tiling_of(stage, config).bytes <= target.shared_bytes
     tiling = _tilings(stage).of(config)
     assert tiling
     k_tiles = tiling.stages(int(config["MIN_BLOCKS"]), int(config["SHARED_KB"]) << 10)
@@ -211,6 +220,8 @@ def _first_variant(stage: Stage) -> str:
     """A variant of the kernel that is likeliest to win on Hopper."""
     if _is_direct_first(stage):
         return direct.VARIANTS[0]
+    if thin.goes_first(stage):
+        return thin.VARIANT
     return flat.VARIANT if stage.parameters["flat"] and flat.goes_first(stage.parameters["flat"].layer) else "single"
 
 

@@ -115,22 +115,7 @@ struct Mapped : View {
 template <class View, class Function>
 DEVICE Mapped<View, Function> mapped(const Arguments& args, const View& view, Function function) { return {view, args, function}; }
 
-// `Merged` is the type in which the results of boxes are put together.
-struct Sum {
-  using Merged = double;
-  static constexpr float NONE = 0.f;
-  template <class T> static DEVICE T of(T a, T b) { return a + b; }
-};
-struct Largest {
-  using Merged = float;
-  static constexpr float NONE = -INFINITY;
-  static DEVICE float of(float a, float b) { return max_or_nan(a, b); }
-};
-struct Smallest {
-  using Merged = float;
-  static constexpr float NONE = INFINITY;
-  static DEVICE float of(float a, float b) { return min_or_nan(a, b); }
-};
+{% include "include/epilogue/reducers.cuh" %}
 
 // SIZE lanes that reduce something together. A vector read serves eight lanes at a time, so those
 // are either all of one team or all of different ones: they differ in the channel or in the pixel alone.

@@ -1,0 +1,130 @@
+"""The thin kernel: the variant for layers whose weights fit in shared memory, with the epilogue in registers."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from autotune.fusion.epilogue import Epilogue
+from autotune.fusion.space import Config, Knob, Target, Variant, ceil_div, round_up
+from autotune.fusion.stage import Stage
+from autotune.kernels.conv.layer import Layer
+from autotune.kernels.conv.thin.tiling import Ending, Tiling
+
+VARIANT = "thin"
+MOST_INPUTS, MOST_TERMS, MOST_OUTPUTS, MOST_PHASES = 64, 2048, 128, 8
+OCCUPANCIES = ((4, 4), (4, 3), (8, 2), (4, 2), (12, 1), (16, 1), (8, 1))  # warps a team, and teams
+LEAST_WGMMA_CHANNELS = 24
+
+
+def takes(stage: Stage) -> bool:
+    layer, epilogue = stage.parameters["layer"], stage.parameters["epilogue"]
+    is_fixed = all(size.isdigit() for size in stage.parameters["in_sizes"])
+    is_plain = stage.dtype == "float32" and stage.parameters["has_gemm"] and not stage.parameters["viewed"]
+    is_plain &= "gaps" not in stage.parameters and not stage.parameters["input_norm"]
+    is_thin = layer.inputs <= MOST_INPUTS and layer.inputs * sum(layer.taps) <= MOST_TERMS
+    is_thin &= layer.outputs <= MOST_OUTPUTS and len(layer.taps) <= MOST_PHASES
+    return is_fixed and is_plain and is_thin and _ending_of(epilogue) is not None
+
+
+def goes_first(stage: Stage) -> bool:
+    """Whether it is likely to beat the other kernels."""
+    return takes(stage) and stage.parameters["layer"].axes[2].positions >= 24
+
+
+def launches(stage: Stage) -> int:
+    epilogue = stage.parameters["epilogue"]
+    of_norm = (2 if stage.flags.get("training", True) else 1) if epilogue.norm else 0
+    return 1 + of_norm + bool(epilogue.reduction and epilogue.reduction["whole_planes"])
+
+
+def variants(stage: Stage, target: Target) -> tuple[Variant, ...]:
+    layer, epilogue = stage.parameters["layer"], stage.parameters["epilogue"]
+    arithmetics = [target.reference_arithmetic] * (target.reference_arithmetic != "float32")
+    arithmetics += ["split_bf16"] * target.split
+    if target.capability < 80 or not arithmetics or not takes(stage):
+        return ()
+    ending = _ending_of(epilogue)
+    whole, shared_kb = round_up(layer.outputs, 8), target.shared_bytes >> 10
+    parts = {round_up(ceil_div(layer.outputs, count), 16) for count in (2, 4, 8)}
+    values: dict[str, tuple[Any, ...]] = {
+        "VARIANT": (VARIANT,),
+        "ENGINE": ("wgmma", "mma") if target.capability == 90 and whole >= LEAST_WGMMA_CHANNELS else ("mma",),
+        "ARITHMETIC": tuple(arithmetics),
+        "WEIGHTS": ("registers", "shared"),
+        "OC_TILE": (*sorted(part for part in parts if part < whole and not epilogue.needs.all_channels), whole),
+        "PLANES": tuple(side for side in (1, 2, 4) if side <= layer.axes[0].positions),
+        "ROWS": tuple(side for side in (1, 2, 3, 4, 8) if side <= layer.axes[1].positions),
+        "COLUMNS": (2, 4),
+        "WARPS": (4, 8, 12, 16),
+        "TEAMS": (1, 2, 3, 4),
+        "SHARED_KB": (shared_kb,),
+    }
+
+    def is_valid(knobs: Config) -> bool:
+        if any(knobs[name] not in values[name] for name in ("ENGINE", "ARITHMETIC", "OC_TILE")):
+            return False
+        if knobs["ENGINE"] == "wgmma" and (knobs["WEIGHTS"] != "shared" or int(knobs["WARPS"]) % 4):
+            return False
+        is_positive = min(int(knobs[name]) for name in ("PLANES", "ROWS", "COLUMNS", "WARPS", "TEAMS")) > 0
+        return is_positive and int(knobs["COLUMNS"]) % 2 == 0 and int(knobs["SHARED_KB"]) <= shared_kb
+
+    def tiling(knobs: Config) -> Tiling:
+        return _tiling_of(layer, ending, knobs)
+
+    start = values | {"ARITHMETIC": arithmetics[:1], "COLUMNS": (2,), "WARPS": (0,), "TEAMS": (0,)}
+    points = (dict(zip(start, point, strict=True)) for point in itertools.product(*start.values()))
+    configs = (point | {"WARPS": warps, "TEAMS": teams} for point in points for warps, teams in OCCUPANCIES)
+    fitting = [(tiling(knobs), knobs) for knobs in filter(is_valid, configs) if tiling(knobs).fits()]
+    best, least = None, math.inf
+    for each, knobs in sorted(fitting, key=lambda pair: pair[0].least_cycles):
+        if each.least_cycles < least and each.is_possible() and each.cycles < least:
+            best, least = knobs, each.cycles
+    if not best:
+        return ()
+
+    def allows(knobs: Config) -> bool:
+        return is_valid(knobs) and tiling(knobs).is_possible()
+
+    return (
+        Variant(tuple(Knob(name, each, best[name]) for name, each in values.items()), allows, template="conv/thin"),
+    )
+
+
+def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
+    return {**config, **tiling_of(stage, config).variables(), "kernel": "thin", "has_bias": "bias" in stage.inputs}
+
+
+def tiling_of(stage: Stage, knobs: Config) -> Tiling:
+    return _tiling_of(stage.parameters["layer"], _ending_of(stage.parameters["epilogue"]), knobs)
+
+
+def _tiling_of(layer: Layer, ending: Ending | None, knobs: Config) -> Tiling:
+    sizes = (int(knobs[name]) for name in ("OC_TILE", "PLANES", "ROWS", "COLUMNS", "WARPS", "TEAMS"))
+    kind = knobs["ARITHMETIC"] == "split_bf16", knobs["ENGINE"], knobs["WEIGHTS"] == "registers"
+    return _tiling(layer, ending, *kind, *sizes, int(knobs["SHARED_KB"]) << 10)
+
+
+_tiling = lru_cache(maxsize=4096)(Tiling)
+
+
+def _ending_of(epilogue: Epilogue) -> Ending | None:
+    """None where a step needs values that other quads hold."""
+    steps, reduction, last = [*epilogue.steps, *epilogue.later_steps], epilogue.reduction, epilogue.last
+    windows = [tuple(step["window"]) for step in steps if step["kind"] == "pool"]
+    across = [step for step in steps if step["kind"] != "pointwise"]
+    drops_channels = [step["kind"] == "channels" and not step["function"].endswith("softmax") for step in across]
+    if any(drops_channels[:-1]) or any(step["kind"] not in ("pool", "channels", "rows") for step in across):
+        return None
+    folds_depth = bool(reduction and not reduction["whole_planes"])
+    if reduction and folds_depth:
+        if reduction["axes"] != ("d",) or not last.has_channels or epilogue.norm:
+            return None
+        windows.append((last.largest[2], 1, 1))
+    is_stored = last.has_channels and (folds_depth or not reduction)
+    if not math.prod(last.largest[2:]):
+        return None
+    return Ending(
+        tuple(windows), folds_depth, last.largest[4] if is_stored else 0, bool(epilogue.norm), epilogue.needs.whole_rows
+    )
