@@ -42,6 +42,12 @@ BETWEEN_NORMS = problem_of(
     "nn.BatchNorm2d(32, track_running_stats=False))",
 )
 TRANSPOSED = problem_of("self.f(x)", "torch.rand(2, 40, 9, 12)", "self.f = nn.ConvTranspose2d(40, 16, 3, stride=2)")
+TRANSPOSED_FEW = problem_of("self.f(x)", "torch.rand(2, 3, 9, 12)", "self.f = nn.ConvTranspose2d(3, 32, 3, stride=2)")
+POOLED_NORM = problem_of(
+    "F.max_pool2d(self.norm(self.conv(x)), 4).logsumexp(1).mean((1, 2))",
+    "torch.rand(2, 3, 20, 20)",
+    "self.conv, self.norm = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)",
+)
 LINEAR = problem_of("self.f(x).relu()", "torch.rand(1024, 2048)", "self.f = nn.Linear(2048, 4096)")
 VIEWED = problem_of(
     "self.f(x.permute(0, 3, 1, 2))", "torch.rand(2, 30, 32, 4)", "self.f = nn.Conv2d(4, 32, 3, padding=1)"
@@ -96,6 +102,8 @@ VARIANTS = {
         {"VARIANT": "single", "ENGINE": "mma", "NORM": "store"},
     ),
     "conv-epilogue-in-place": (NORMED_EPILOGUE, {"VARIANT": "plain", "NORM": "store"}),
+    "conv-thin-wgmma": (TRANSPOSED_FEW, {"VARIANT": "thin", "ENGINE": "wgmma", "WEIGHTS": "shared"}),
+    "conv-thin-mma": (POOLED_NORM, {"VARIANT": "thin", "ARITHMETIC": "tf32_even"}),
     "conv-viewed": (VIEWED, {"VARIANT": "single", "ENGINE": "wgmma"}),
     "conv-direct-viewed-mma": (VIEWED, {"VARIANT": "mma"}),
     "conv-direct-viewed-fma": (VIEWED, {"VARIANT": "fma"}),

@@ -15,17 +15,20 @@ from autotune.kernels.conv.thin.tiling import Ending, Tiling
 VARIANT = "thin"
 MOST_INPUTS, MOST_TERMS, MOST_OUTPUTS, MOST_PHASES = 64, 2048, 128, 8
 OCCUPANCIES = ((4, 4), (4, 3), (8, 2), (4, 2), (12, 1), (16, 1), (8, 1))  # warps a team, and teams
+MOST_GROUPS, MOST_PIXELS = 4096, 1 << 30
 LEAST_WGMMA_CHANNELS = 24
 
 
 def takes(stage: Stage) -> bool:
-    layer, epilogue = stage.parameters["layer"], stage.parameters["epilogue"]
-    is_fixed = all(size.isdigit() for size in stage.parameters["in_sizes"])
-    is_plain = stage.dtype == "float32" and stage.parameters["has_gemm"] and not stage.parameters["viewed"]
-    is_plain &= "gaps" not in stage.parameters and not stage.parameters["input_norm"]
+    given, layer = stage.parameters, stage.parameters["layer"]
+    if stage.dtype != "float32" or not given["has_gemm"] or not all(size.isdigit() for size in given["in_sizes"]):
+        return False
+    if given["viewed"] or given["input_norm"] or "gaps" in given:
+        return False
     is_thin = layer.inputs <= MOST_INPUTS and layer.inputs * sum(layer.taps) <= MOST_TERMS
-    is_thin &= layer.outputs <= MOST_OUTPUTS and len(layer.taps) <= MOST_PHASES
-    return is_fixed and is_plain and is_thin and _ending_of(epilogue) is not None
+    is_thin &= layer.outputs <= MOST_OUTPUTS and len(layer.taps) <= MOST_PHASES and layer.groups <= MOST_GROUPS
+    planes = math.prod(map(int, given["in_sizes"])), math.prod(given["epilogue"].source.largest[2:])
+    return is_thin and 0 < min(planes) <= max(planes) < MOST_PIXELS and _ending_of(given["epilogue"]) is not None
 
 
 def goes_first(stage: Stage) -> bool:

@@ -1,8 +1,8 @@
 """A convolution's terms, laid out along K for the tensor cores with little padding.
 
-A unit is the 16 bytes of one pixel that `ldmatrix` reads as a row: four TF32 values, or eight bfloat16 parts. A step along
-K takes two units. Where the channels leave a unit mostly empty, it holds several taps of a row, or both parts of a value.
-No zero weight ever meets an input, so infinities and NaN stay within the outputs that they belong to.
+A unit is the 16 bytes of one pixel that `ldmatrix` reads as a row: four TF32 values, or eight bfloat16 parts. A step
+along K takes two units. Where the channels would leave a unit mostly empty, it holds several taps of a row, or both
+parts of a value. No zero of the padding meets an input, so infinities and NaN stay within their own outputs.
 """
 
 import itertools
@@ -62,6 +62,7 @@ class Terms:
         self.slices = layer.inputs // SLICE if layer.inputs % SLICE == 0 else 1
         self.weights = list(dict.fromkeys(map(self.weights_of, self.steps)))
         self.fragments = cache(self._fragments)
+        self.unit_reach = max(slot.column for unit in self.units for slot in unit)
         self.reach = tuple(map(max, zip(*(half.shift for half in halves), strict=True)))
 
     def _fragments(self, brick: tuple[int, ...]) -> int:

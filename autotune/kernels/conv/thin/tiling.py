@@ -12,7 +12,7 @@ from autotune.kernels.conv.layer import Layer
 from autotune.kernels.conv.thin.terms import Half, Terms, terms_of
 
 QUADS, UNIT_BYTES, STEPS_A_TILE, MOST_THREADS, MOST_TEAMS = 8, 16, 4, 1024, 15
-MOST_SUMS, MOST_PRODUCTS, MOST_CELLS = 128, 1400, 32
+MOST_SUMS, MOST_LOADED, MOST_PRODUCTS, MOST_CELLS = 128, 96, 1400, 32
 ENOUGH_WARPS = 12
 BATCH = 3  # fragments that are loaded ahead of a run of wgmmas
 # In cycles of one of an SM's four schedulers.
@@ -91,6 +91,11 @@ class Tiling:
         return terms_of(self.layer, self.is_split, self.vec)
 
     @property
+    def span(self) -> int:
+        """The columns of the input from which a thread makes the units of `pitch` columns."""
+        return round_up(self.pitch + self.terms.unit_reach, self.vec)
+
+    @property
     def sums(self) -> int:
         return math.prod(self.pixels) * self.oc_tile // 4
 
@@ -126,6 +131,7 @@ class Tiling:
         return (
             nests
             and self.sums <= MOST_SUMS
+            and self.span * self.layer.inputs // self.terms.slices <= MOST_LOADED
             and threads <= MOST_THREADS
             and self.teams <= MOST_TEAMS
             and self.registers <= min(255, REGISTERS_PER_SM // threads // 8 * 8)
@@ -161,7 +167,7 @@ class Tiling:
             "patch": patch,
             "terms": terms,
             "vec": self.vec,
-            "span": round_up(self.pitch + max(slot.column for unit in terms.units for slot in unit), self.vec),
+            "span": self.span,
             "batches": list(self._batches(patch)),
             "folds_depth": self.ending.folds_depth,
             "stored_run": self.stored_run,
