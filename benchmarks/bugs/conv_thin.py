@@ -3,9 +3,9 @@ from bugs import Mutant, Subject
 _THIN = {"VARIANT": "thin", "ARITHMETIC": "split_bf16", "PLANES": 1, "ROWS": 1}
 SUBJECTS = {
     "thin-pooled": Subject(
-        "self.conv = nn.ConvTranspose2d(3, 8, 3, 2, 1); self.norm = nn.GroupNorm(2, 8)",
+        "self.conv = nn.ConvTranspose2d(16, 8, 3, 2, 1); self.norm = nn.GroupNorm(2, 8)",
         "F.max_pool2d(self.norm(self.conv(x)), 4)",
-        "2, 3, 7, 11",
+        "2, 16, 7, 11",
         _THIN,
     ),
 }
