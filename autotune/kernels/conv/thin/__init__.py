@@ -9,6 +9,7 @@ from typing import Any
 from autotune.fusion.epilogue import Epilogue
 from autotune.fusion.space import Config, Knob, Target, Variant, ceil_div, round_up
 from autotune.fusion.stage import Stage
+from autotune.ir.loops.index import SECTOR
 from autotune.kernels.conv.layer import Layer
 from autotune.kernels.conv.thin.tiling import Ending, Tiling
 
@@ -16,6 +17,7 @@ VARIANT = "thin"
 MOST_INPUTS, MOST_TERMS, MOST_OUTPUTS, MOST_PHASES = 64, 2048, 128, 8
 OCCUPANCIES = ((4, 4), (4, 3), (8, 2), (4, 2), (12, 1), (16, 1), (8, 1))  # warps a team, and teams
 MOST_GROUPS, MOST_PIXELS = 4096, 1 << 30
+FEW_INPUTS, LARGE, WIDE = 16, 1 << 23, 24
 LEAST_WGMMA_CHANNELS = 24
 
 
@@ -32,8 +34,13 @@ def takes(stage: Stage) -> bool:
 
 
 def goes_first(stage: Stage) -> bool:
-    """Whether it is likely to beat the other kernels."""
-    return takes(stage) and stage.parameters["layer"].axes[2].positions >= 24
+    """Whether it is likely to beat the implicit GEMM: on a large layer whose result is small, or has aligned rows."""
+    layer, epilogue = stage.parameters["layer"], stage.parameters["epilogue"]
+    if not takes(stage) or layer.inputs > FEW_INPUTS or any(axis.step > 1 for axis in layer.axes):
+        return False
+    is_large = math.prod(epilogue.source.largest) >= LARGE and layer.axes[2].positions >= WIDE
+    shrinks = epilogue.reduction or math.prod(epilogue.last.largest) < math.prod(epilogue.source.largest)
+    return is_large and bool(shrinks or epilogue.last.largest[4] % SECTOR == 0)
 
 
 def launches(stage: Stage) -> int:
