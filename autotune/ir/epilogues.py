@@ -35,7 +35,9 @@ def recompute_activations(joint: fx.Graph) -> None:
             continue
         steps, layers = _pointwise_behind(activation)
         of_input = next((it for it in itertools.islice(_after(of_weight), 8) if it.target is aten.mm.default), None)
-        if not of_input or not all(name_of(it) in _PRODUCTS and _is_read_in(backward, it, activation) for it in layers):
+        if not of_input or len(layers) > 2:  # a gate and its values, but no residual stream
+            continue
+        if not all(name_of(it) in _PRODUCTS and _is_read_in(backward, it, activation) for it in layers):
             continue
         depth, is_alike = of_input.all_input_nodes[0].meta["val"].shape[1], _count(of_input) == _count(activation)
         waiting = following([of_weight])
