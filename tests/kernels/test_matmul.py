@@ -174,3 +174,24 @@ def test_work_on_a_transposed_product_is_its_epilogue(device):
         family="matmul",
     )
     export.agrees()
+
+
+CHAINS = {
+    "heads": (
+        "torch.einsum('bhls,bshp->blhp', torch.einsum('blhn,bshn->hbls', x, x).tril().exp().transpose(0, 1), y).relu()",
+        "(2, 35, 3, 6), (2, 35, 3, 20)",
+    ),
+    "whole tiles": ("(x.mT @ x * y).tanh() @ y.flip(0)", "(2, 16, 64), (2, 64, 64)"),
+}
+
+
+@pytest.mark.parametrize("case", CHAINS)
+def test_a_small_product_that_only_another_reads_is_not_stored(device, case):
+    export = Export(product(*CHAINS[case]), device, family="matmul", beside="pointwise")
+    assert [stage.template for stage in export.plan.tuned.stages].count("matmul") == 1
+    export.agrees()
+
+
+def test_a_small_product_with_a_second_reader_is():
+    stages, _ = outline(product("(s := (x.mT @ x).tanh()) @ y + s", "(2, 16, 64), (2, 64, 64)"))
+    assert [stage[0] for stage in stages] == ["matmul", "matmul"]

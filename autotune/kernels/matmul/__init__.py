@@ -12,7 +12,7 @@ from autotune.ir.graph import Op
 from autotune.ir.loops.index import Place
 from autotune.ir.pointwise import HALVES
 from autotune.ir.sizes import Size
-from autotune.kernels.matmul import float_knobs, half_knobs
+from autotune.kernels.matmul import chained, float_knobs, half_knobs
 from autotune.kernels.matmul.half_products import Ending, Lines, biased, parameters_of
 from autotune.kernels.matmul.operand import SIDES, is_along_k, operand_of
 from autotune.kernels.matmul.reading import Reading, with_siblings
@@ -22,13 +22,14 @@ def match(op: Op, around: Neighbourhood, *, may_share: bool = True) -> Stage | N
     if not (reading := Reading.of(op, around)):
         return None
     if op.result.dtype not in HALVES:
-        return _in_float32(reading, around)
+        return _in_float32(reading, chained.product_before(reading, around) if may_share else None, around)
     return _in_half_precision(with_siblings(reading, around) if may_share else [reading], around)
 
 
-def _in_float32(reading: Reading, around: Neighbourhood) -> Stage:
+def _in_float32(reading: Reading, first: Reading | None, around: Neighbourhood) -> Stage:
     stage, product = StageBuilder("matmul", around.graph), reading.product
-    operands = {side: operand_of(side, product, reading.views, stage) for side in SIDES}
+    operands = chained.described(first, reading, around, stage) if first else {}
+    operands |= {side: operand_of(side, product, reading.views, stage) for side in SIDES if side not in operands}
     epilogue = reading.from_bare_product(reading.epilogue, around)
     function, place = epilogue.function(stage, reading.coordinates, stored=True), epilogue.place(reading.coordinates)
     batches, depth = product.size(product.batch), product.size(product.k)
@@ -40,7 +41,9 @@ def _in_float32(reading: Reading, around: Neighbourhood) -> Stage:
         "epilogue": function,
         "permuted": stage.offset(place) if place and epilogue.permutations else None,
     }
-    return stage.finish(around.in_order(reading.ops), parameters, launches=2, layer=PRODUCTS)
+    return stage.finish(
+        around.in_order([*(first.ops if first else ()), *reading.ops]), parameters, launches=2, layer=PRODUCTS
+    )
 
 
 def _in_half_precision(group: Sequence[Reading], around: Neighbourhood) -> Stage:

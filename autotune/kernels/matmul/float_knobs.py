@@ -71,6 +71,8 @@ def launches_on(knobs: Mapping[str, Any], target: Target) -> bool:
 
 
 def space(stage: Stage, target: Target) -> Space:
+    if "first" in stage.parameters:
+        return Space((unpacked.variant(stage, target),))
     packing = _packing(stage, target).variants
     if target.capability < 80 or not unpacked.is_worth_a_trial(stage):
         return Space(packing)

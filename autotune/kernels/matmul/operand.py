@@ -44,11 +44,11 @@ def is_along_k(place: Place) -> bool:
     return place.along("k")[0] == 1 or place.along("row")[0] != 1
 
 
-def operand_of(side: str, product: Contraction, views: Sequence[Op], stage: StageBuilder) -> Operand:
+def operand_of(side: str, product: Contraction, views: Sequence[Op], stage: StageBuilder, field: str = "") -> Operand:
     factor, rows = (product.left, product.m) if side == "left" else (product.right, product.n)
     place = product.place(factor, views)
     assert place is not None
-    stage.tensor(side, place.tensor)
+    stage.tensor(field := field or side, place.tensor)
     along_k = is_along_k(place)
     inner, outer, length = ("k", "row", product.k) if along_k else ("row", "k", rows)
     step, multiples = place.along(inner)
@@ -58,7 +58,7 @@ def operand_of(side: str, product: Contraction, views: Sequence[Op], stage: Stag
         is_aligned = all(known_factor(size) % 4 == 0 for size in (start, pitch, batch_stride))
         strides = (stage.size(start), stage.size(pitch), stage.size(batch_stride)) if is_aligned else None
     return Operand(
-        field=side,
+        field=field,
         rows=stage.size(product.size(rows)),
         offset=stage.offset(place),
         is_batched=batch_stride != 0,

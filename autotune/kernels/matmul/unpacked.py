@@ -55,7 +55,7 @@ def launches_on(knobs: Mapping[str, Any], target: Target) -> bool:
 
 
 def variant(stage: Stage, target: Target) -> Variant:
-    sizes = _Sizes.of(stage)
+    sizes, is_chained = _Sizes.of(stage), "first" in stage.parameters
 
     def allows(knobs: Mapping[str, Any]) -> bool:
         sides = knobs["TILE_M"], knobs["TILE_N"], knobs["TILE_K"]
@@ -65,6 +65,9 @@ def variant(stage: Stage, target: Target) -> Variant:
             or knobs["PATCH"] not in (4, 8)
         ):
             return False
+        if is_chained:  # each thread makes as much of the left operand as of the result
+            is_whole = knobs["TILE_K"] == knobs["TILE_N"] >= sizes.k and knobs["TEAMS"] == knobs["SPLIT"] == 1
+            return bool(is_whole and max(sides) <= 64 and _threads(knobs) >= 32 and launches_on(knobs, target))
         return bool(
             launches_on(knobs, target)
             and knobs["ARITHMETIC"] == "float32"
@@ -77,6 +80,9 @@ def variant(stage: Stage, target: Target) -> Variant:
     values = {"TILE_M": SIDES, "TILE_N": SIDES, "TILE_K": DEPTHS, "PATCH": (4, 8), "TEAMS": TEAMS, "SPLIT": SPLITS}
     others = (value for name, value in stage.inputs.items() if name not in ("left", "right"))
     default = _default(sizes, has_addend=times(*stage.output.shape) in (times(*value.shape) for value in others))
+    if is_chained:
+        default |= {"TILE_M": _covering(sizes.m), "TEAMS": 1, "SPLIT": 1}
+        default |= dict.fromkeys(("TILE_N", "TILE_K"), _covering(max(sizes.n, sizes.k)))
     return Variant(
         (
             Knob("VARIANT", (NAME,), NAME),
