@@ -60,5 +60,7 @@ def mark_backward(module: fx.GraphModule, of_forward: Mapping[str, Mapping[str, 
 def model_name() -> str:
     """The class of the module whose method Dynamo is compiling, or else the function's name."""
     frame = InstructionTranslator.current_tx()
-    owner = frame.f_locals.get("self", frame.f_locals.get("fn"))  # Dynamo wraps PyTorch's own modules in a function
-    return type(owner).__name__ if isinstance(owner, torch.nn.Module) else str(frame.f_code.co_name)
+    # Dynamo wraps PyTorch's own modules in a function, and a decorator may take `self` among its `args`.
+    given = frame.f_locals.get("args")
+    owners = frame.f_locals.get("self"), frame.f_locals.get("fn"), *(given[:1] if type(given) is tuple else ())
+    return next((type(it).__name__ for it in owners if isinstance(it, torch.nn.Module)), str(frame.f_code.co_name))
