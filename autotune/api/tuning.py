@@ -39,7 +39,9 @@ def search(
     `record` names a table of best known configurations, which the winner joins.
     `backward` then tunes a training step's two passes, with as many trials each, for an export as a module.
     """
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    seconds = math.inf if timeout is None else timeout
+    end = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds / (3 if backward else 1)
     source = options.problem(problem, settings)
     location = files.study_location(source, study, options)
     table = known.table_of(options)
@@ -78,6 +80,6 @@ def search(
         report |= files.record_entries(record, known.entries_of(run, subject.workloads))
     if backward:  # now that the workers have given the device's memory back
         assert isinstance(subject, ProblemStages) and isinstance(location, Path)
-        seconds = max(0.0, deadline - time.monotonic())
+        seconds = max(0.0, end - time.monotonic())
         report["passes"] = tune_passes(subject, run, device_pool.device, location, trials, seconds)
     return report

@@ -36,6 +36,7 @@ def assert_same(got, wanted, tolerance=1e-4):
     torch.testing.assert_close(got, wanted, atol=tolerance, rtol=tolerance, check_stride=True)
 
 
+@pytest.mark.slow
 def test_gradients_accumulate_over_steps_on_another_thread_and_a_retained_graph(device, plans):
     model, inputs = layers(device), torch.randn(3, 8, 16, device=device)
     twin = copy.deepcopy(model)
@@ -66,6 +67,7 @@ halved.register_fake(torch.empty_like)
 halved.register_autograd(lambda context, gradient: halved(gradient))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [torch.positive, halved], ids=["one segment", "two segments"])
 def test_saved_tensors_go_during_the_backward(device, monkeypatch, first):
     model, saved, alive = layers(device, 6), [], []
@@ -86,6 +88,7 @@ def test_saved_tensors_go_during_the_backward(device, monkeypatch, first):
     assert alive[0] >= 6 and alive[-1] <= alive[0] / 2 + 1 and alive[-1] < alive[0] - 1
 
 
+@pytest.mark.slow
 def test_unused_outputs_tied_weights_and_checkpoints(device):
     class Tied(nn.Module):
         def __init__(self):
@@ -104,6 +107,7 @@ def test_unused_outputs_tied_weights_and_checkpoints(device):
     assert_same(gradients_of(model), gradients_of(twin))
 
 
+@pytest.mark.slow
 def test_an_unused_output_gets_no_tangent(device, plans, monkeypatch):
     def function(x):
         return (y := x * x).sum(), y, x * 3

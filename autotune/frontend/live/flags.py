@@ -31,8 +31,9 @@ def flag_lines() -> list[str]:
 
 
 def _deterministic_lines() -> list[str]:
+    warns = torch.is_deterministic_algorithms_warn_only_enabled()
     fills = torch._C._get_deterministic_fill_uninitialized_memory()
     return [
-        f"torch.use_deterministic_algorithms(True, warn_only={torch.is_deterministic_algorithms_warn_only_enabled()})",
+        f"torch._C._set_deterministic_algorithms(True, warn_only={warns})",  # the public one imports Inductor
         f"torch.utils.deterministic.fill_uninitialized_memory = {fills}",
     ]
