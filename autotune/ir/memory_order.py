@@ -33,7 +33,7 @@ from autotune.ir.strides import is_contiguous, memory_order
 Order = Sequence[int]  # of a tensor's dimensions in memory, the outermost first
 _UNTAGGED = ("to", "to_copy", "clone", "contiguous", "hardswish", "leaky_relu")  # pointwise all the same
 _WINDOW = re.compile(r"(?:conv|(?:adaptive_)?(?:max|avg)_pool)([123])d")
-_READS_NO_VIEW = re.compile(r"conv|pool|^output$")  # they would only meet two more views
+_READS_NO_VIEW = re.compile(r"conv|pool(?!2d_with_indices|2d_backward)|^output$")  # they would only meet two more views
 
 
 def into_memory_order(graph: fx.Graph) -> None:

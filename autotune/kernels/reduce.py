@@ -218,7 +218,10 @@ class _Work:
         widest = 8 if all(each.suits_packs_of_eight for each in moving) else 4
         fewer = 2 * self.per_word if self.sums_words > 2 and not self.along_rows else widest
         vec = min(vec, self.parameters["widest_pack"], widest, fewer)
-        return self._unrolled(self._kept(vec) or self._streamed(vec))
+        knobs = self._kept(vec) or self._streamed(vec)
+        if self.parameters["run"] and knobs["CLUSTER"] > 1:  # twice the blocks, and the second pass finds the row in L2
+            knobs["KEEP"] = 0
+        return self._unrolled(knobs)
 
     def runners_up(self, default: Mapping[str, int]) -> list[Config]:
         """Second choices in half precision, which leaves less time for a cluster's barriers and for single loads."""

@@ -1,7 +1,7 @@
 """Statistics of rows beside sums of columns: a norm's backward with the gradients of its weight and of biases."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,8 @@ from autotune.fusion.space import REGISTERS_PER_SM, Config, Knob, Space, Target,
 from autotune.fusion.stage import Stage, StageBuilder
 from autotune.ir.graph import Op
 from autotune.ir.loops.columns import column_sums, is_of_columns
-from autotune.ir.loops.scalars import STEP
+from autotune.ir.loops.passes import Store
+from autotune.ir.loops.scalars import ROW, STEP, Scalar, needed_for
 from autotune.ir.sizes import times
 from autotune.kernels.reduce import power_under, words_of
 
@@ -36,11 +37,18 @@ def match(op: Op, around: Neighbourhood) -> Stage | None:
         "row": writer.row,
         "columns": list(map(writer.name, sums)),
         "finish": writer.elementwise(list(filter(is_of_columns, region.stores)), sums),
+        "of_row": [writer.access(place, each) for each in _loads_of_a_row(region.stores) if (place := each.place)],
         "rows": stage.size(times(*region.rows.across)),
         "length": length,
         "widest_pack": 1 if writer.multiples else math.gcd(writer.widest_pack, around.graph.largest(length)),
     }
     return stage.finish(region.ops, parameters, outputs=region.outputs, launches=2)
+
+
+def _loads_of_a_row(stores: Sequence[Store]) -> Iterator[Scalar]:
+    """Such as a saved mean. It comes from memory too, and the row has to wait for it."""
+    scalars = needed_for(scalar for _, scalar in stores)
+    return (each for each in scalars if each.place and each.place.variables == {ROW} and not each.place.bounds)
 
 
 def _may_sum_columns(op: Op, around: Neighbourhood) -> bool:

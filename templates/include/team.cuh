@@ -29,6 +29,19 @@ struct Team {
     return mine;
   }
 
+  // The same for the first member alone, which spares all warps but one the gathering.
+  template <class T>
+  static DEVICE T merged_for_first(T mine) {
+    mine = within_warp(mine);
+    if constexpr (WARPS > 1) {
+      T* of_warps = shared_memory<T>() + index();
+      if (member() % IN_WARP == 0) of_warps[member() / IN_WARP * COUNT] = mine;
+      __syncthreads();
+      if (member() < IN_WARP) mine = gathered<WARPS, T>([&](int warp) { return of_warps[warp * COUNT]; });
+    }
+    return mine;
+  }
+
  private:
   template <int PARTS, class T, class Part>
   static DEVICE T gathered(Part part) {

@@ -201,7 +201,7 @@ def test_batch_norm_and_pools(device, last, training):
     def stem(x, norm):
         pooled = F.max_pool2d(norm(x).relu(), 3, 2, 1)
         return (
-            F.avg_pool2d(pooled, 3, 2, 1),
+            F.avg_pool2d(pooled, 3, 2, int(not last)),  # PyTorch's CUDA backward in channels_last leaves padding out
             F.interpolate(pooled, scale_factor=2),
             F.adaptive_avg_pool2d(pooled, 1).flatten(1),
         )
@@ -213,6 +213,11 @@ def test_batch_norm_and_pools(device, last, training):
     step = agreeing_step(model, x)
     torch.testing.assert_close(model.layers[0].state_dict(), wanted.state_dict())
     assert not step.forward.library_ops + step.backward.library_ops
+
+
+def test_a_pools_backward_reads_channels_last_as_it_lies():
+    [stage] = planned_step(nn.MaxPool2d(3, 2, 1), drawn("cpu", 2, 8, 6, 6, last=True)).backward.tuned.stages
+    assert all(value.is_contiguous for value in (*stage.inputs.values(), *stage.outputs.values()))
 
 
 @slow

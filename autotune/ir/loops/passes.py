@@ -108,7 +108,7 @@ class Writer:
                     self.row[self.name(scalar)] = _type(scalar)
                     lines.append(self._statement(self.name(scalar), scalar))
             due = [(p, scalar) for p, scalar in stores if scalar.phase == phase and not _along_row(p)]
-            found.append(Settlement(tuple(lines), tuple(self._access(*store, packed=False) for store in due)))
+            found.append(Settlement(tuple(lines), tuple(self.access(*store, packed=False) for store in due)))
         return found
 
     def passes(self, stores: Sequence[Store], columns: Sequence[Scalar] = (), *, keeping: bool) -> list[Pass]:
@@ -138,14 +138,14 @@ class Writer:
 
     def _pass(self, scalars: Sequence[Scalar], stores: Sequence[Store], reducers: Sequence[Scalar]) -> Pass:
         return Pass(
-            tuple(self._access(scalar.place, scalar) for scalar in scalars if scalar.place),
+            tuple(self.access(scalar.place, scalar) for scalar in scalars if scalar.place),
             tuple(self.lines(scalar for scalar in scalars if not scalar.place)),
-            tuple(self._access(place, scalar) for place, scalar in stores if scalar.code != RUN_SUM),
+            tuple(self.access(place, scalar) for place, scalar in stores if scalar.code != RUN_SUM),
             tuple((r.code, self.name(r).removeprefix("sums."), self.name(r.sources[0])) for r in reducers),
-            runs=tuple(self._access(*store, packed=False) for store in stores if store[1].code == RUN_SUM),
+            runs=tuple(self.access(*store, packed=False) for store in stores if store[1].code == RUN_SUM),
         )
 
-    def _access(self, place: Place, scalar: Scalar, *, packed: bool = True) -> Access:
+    def access(self, place: Place, scalar: Scalar, *, packed: bool = True) -> Access:
         step, multiples = place.along(self.lane) if packed and self.lane else (None, [1])
         if self.aligned and self.lane in place.variables:
             multiples = [] if place.offset == self.aligned and not place.bounds else [1]

@@ -11,9 +11,9 @@ from functools import reduce
 from typing import NamedTuple
 
 from autotune.ir.loops.layouts import repeated, sliced
-from autotune.ir.loops.lazy import Lazy, apply, constant, placed, positions
+from autotune.ir.loops.lazy import Lazy, Point, apply, constant, placed, positions
 from autotune.ir.loops.rules import Call, rule
-from autotune.ir.loops.scalars import CHOICE, UnfusableError
+from autotune.ir.loops.scalars import CHOICE, Scalar, UnfusableError
 from autotune.ir.sizes import Size, quotient
 
 MOST_TAPS = 25
@@ -58,7 +58,14 @@ def _maximum_backward(call: Call) -> Lazy:
     own = apply(f"{{0}} * {axes[1].size} + {{1}}", positions(shape, -2), positions(shape, -1), dtype="int32")
     windows = zip(_windows(call.indices, axes), _windows(call.grad_output, axes), strict=True)
     terms = (apply("int32_t({0}) == {1} ? {2} : 0.f", index, own, share) for (_, index), (_, share) in windows)
-    return reduce(operator.add, terms)
+    total: Lazy = reduce(operator.add, terms)
+
+    def element(point: Point) -> Scalar:
+        if point.loop.step is not None:  # each pass along a row would load all these indices again
+            raise UnfusableError
+        return total(point)
+
+    return Lazy(total.shape, total.dtype, element)
 
 
 @rule("avg_pool2d_backward")
