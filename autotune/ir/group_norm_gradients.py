@@ -20,9 +20,9 @@ MOST_REPEATED = 32  # operations
 
 def group_norm_in_parts(x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes: Any) -> Any:
     images, channels, pixels, groups, eps = sizes
-    if not x.numel() or not x.is_contiguous():
+    if not x.numel() or not x.is_contiguous() or x.dtype == torch.float64:
         return NotImplemented
-    wide = x.to(torch.promote_types(x.dtype, torch.float32)).view(images, groups, channels // groups * pixels)
+    wide = x.float().view(images, groups, channels // groups * pixels)
     variance, mean = torch.var_mean(wide, 2, correction=0, keepdim=True)
     scale, along_channels = (variance + eps).rsqrt(), [channels, *[1] * (x.dim() - 2)]
     result = ((wide - mean) * scale).view(x.shape)
@@ -36,7 +36,8 @@ def split_group_norm_backward(graph: fx.Graph) -> None:
     node: Any
     for node in graph.find_nodes(op="call_function", target=aten.native_group_norm_backward.default):
         traced, result = node.args[1].meta["val"], node.meta["val"][0]
-        if traced.dim() < 3 or not all(isinstance(size, int) for size in (traced.shape[1], node.args[8])):
+        is_fixed = all(isinstance(size, int) for size in (traced.shape[1], node.args[8]))
+        if traced.dim() < 3 or traced.dtype == torch.float64 or not is_fixed:
             continue
         for at in range(4):
             _read_through_copies(node, at, may_narrow=at > 1)
@@ -107,8 +108,7 @@ def _by_channel(dtype: torch.dtype, layout: torch.memory_format, given: dict[str
 
 
 def _statistics(given: dict[str, Any]) -> list[Tensor]:
-    wide = torch.promote_types(given["input"].dtype, torch.float32)
-    return [given[name].to(wide).unsqueeze(2) for name in ("mean", "rstd")]
+    return [given[name].float().unsqueeze(2) for name in ("mean", "rstd")]
 
 
 def _of_affine(dtype: torch.dtype, given: dict[str, Any], of_weight: Tensor, of_bias: Tensor) -> list[Tensor | None]:

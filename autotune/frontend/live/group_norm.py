@@ -4,6 +4,7 @@ PyTorch's CUDA kernels copy to NCHW in both passes, and the layers around them w
 the norm becomes a function whose result and gradient have the input's layout.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -18,10 +19,13 @@ _ACTIVATIONS = (F.silu, F.relu, F.gelu, F.mish, F.leaky_relu, torch.relu)
 
 
 def keep_layout_of_group_norms(module: fx.GraphModule) -> None:
+    for part in module.children():  # such as what a checkpoint holds
+        if isinstance(part, fx.GraphModule):
+            keep_layout_of_group_norms(part)
     for node in module.graph.find_nodes(op="call_function", target=F.group_norm):
         given: Any = _ARGUMENTS | dict(zip(_ARGUMENTS, node.args, strict=False)) | node.kwargs
         x, result = given["input"].meta.get("example_value"), node.meta["example_value"]
-        if _has_channels_last(x) and isinstance(x.shape[1], int) and isinstance(given["num_groups"], int):
+        if _has_channels_last(x) and isinstance(given["num_groups"], int):
             keeps_layout = _has_channels_last(result) or _only_feeds_convolutions(node)
             node.target, node.args, node.kwargs = _group_norm, (result.dtype, keeps_layout, *given.values()), {}
             module.recompile()
@@ -46,7 +50,10 @@ class _GroupNorm(torch.autograd.Function):
         x, weight, mean, scale = ctx.saved_tensors
         weight = x.new_ones(x.shape[1]) if weight is None else weight
         operands = gradient.contiguous(), x.contiguous(), mean.to(weight.dtype), scale.to(weight.dtype), weight
-        sizes, wanted = (*x.shape[:2], x.shape[2:].numel(), ctx.groups), [ctx.needs_input_grad[at] for at in (0, 2, 3)]
+        sizes, wanted = (
+            (*x.shape[:2], math.prod(x.shape[2:]), ctx.groups),
+            [ctx.needs_input_grad[at] for at in (0, 2, 3)],
+        )
         of_input, *of_affine = torch.ops.aten.native_group_norm_backward(*operands, *sizes, wanted)
         layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
         return of_input.contiguous(memory_format=layout) if wanted[0] else None, None, *of_affine, None
