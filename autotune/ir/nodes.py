@@ -98,7 +98,7 @@ def is_view(node: Any) -> bool:
             node.meta["is_view"] = not written_by(node) and (
                 is_idle_dropout(node) or bool(result and result <= operands)
             )
-    return bool(node.meta["is_view"])
+    return bool(node.meta["is_view"]) and node.op != "placeholder"  # a saved view keeps its `meta`
 
 
 def owners_in(graph: fx.Graph) -> dict[fx.Node, fx.Node]:

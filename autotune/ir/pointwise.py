@@ -182,6 +182,11 @@ _ALIASES = {
 }  # fmt: skip
 
 
+def has_formula(name: str) -> bool:
+    """Whether some overload of that operator has one."""
+    return _ALIASES.get(name, name) in _RULES.keys() | _INTEGER_RULES.keys()
+
+
 def expression(op: Op) -> str | None:
     """The formula of an operation that cannot fail. Any family may fuse it, and compute it on padding too."""
     return None if may_divide_by_zero(op) else formula(op)

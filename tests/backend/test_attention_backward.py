@@ -79,6 +79,17 @@ def clamped(q, k, v):
     return (q @ k.mT).mul(0.25).clamp(-100, 100).softmax(-1) @ v
 
 
+def with_its_bias_in_the_product(q, k, v, bias):
+    """As BLOOM and nn.MultiheadAttention."""
+    return torch.baddbmm(bias, q, k.mT, beta=0.5).softmax(2).bmm(v)
+
+
+def in_place(q, memory):
+    scores = q @ memory.mT
+    scores *= 0.25
+    return scores.softmax(-1) @ memory
+
+
 def left_padded(length, padding):
     """The queries in the padding see no key, and so weigh all alike."""
     hidden = torch.ones(length, length).triu(1).bool() | (torch.arange(length) < padding)
@@ -140,6 +151,13 @@ def test_written_out_attention_saves_no_scores_and_hidden_rows_count(device):
     assert [shape for shape in saved if shape[-2:] == (150, 150)] == [mask.shape]
 
 
+@pytest.mark.parametrize("model, count", [(with_its_bias_in_the_product, 3), (in_place, 2)])
+def test_other_spellings(model, count, device):
+    inputs = [torch.randn(2, 24, 16, device=device).mul(0.5).bfloat16().requires_grad_() for _ in range(count)]
+    step = agreeing_step(model, *inputs, *[torch.randn(24, 24).to(inputs[0])] * (count == 3), tolerance=0.02)
+    assert {stage.template for stage in step.backward.tuned.stages} == {"attention", "pointwise"}
+
+
 @pytest.mark.parametrize("model", [plain, clamped])
 def test_keys_that_need_no_gradient(model, device):
     q, k, v = operands(2, 2, 30, 50, 16)
@@ -172,6 +190,8 @@ LEFT_ALONE = {
     "a bias's gradient": lambda q, k, v: (q @ k.mT + q[..., :1]).softmax(-1) @ v,
     "dropout": lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.5) @ v,
     "weights that are returned": lambda q, k, v: (weights := (q @ k.mT).softmax(-1), weights @ v),
+    "a score that no loop computes": lambda q, k, v: torch.special.i0(q @ k.mT).softmax(-1) @ v,
+    "scores in float8": lambda q, k, v: (q @ k.mT).to(torch.float8_e5m2).to(v.dtype).softmax(-1) @ v,
     "a softmax over the queries": lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
     "a gradient that is clipped": lambda q, k, v: Clipped.apply(q @ k.mT).softmax(-1) @ v,
 }

@@ -37,8 +37,11 @@ from autotune.frontend.live.joint_nodes import (
 )
 from autotune.ir.fakes import aten
 from autotune.ir.graph import FUSED_ATTENTION
-from autotune.ir.nodes import arguments_of, can_draw, is_tagged_pointwise, name_of, shape_of
+from autotune.ir.nodes import are_alike, arguments_of, name_of, shape_of
+from autotune.ir.pointwise import has_formula
 from autotune.kernels.attention.backward_knobs import takes_heads
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def keep_attention_whole(graph: fx.Graph) -> None:
@@ -92,15 +95,15 @@ class _WrittenOut:
         mixing = next((each for each in readers if each.target is aten.bmm.default and not is_backward(each)), None)
         scoring = next(_products_behind(softmax.args[0]), None)
         if not (
-            mixing and scoring and _source(mixing.args[0]) is softmax and _has_kernel(scoring.args[0], mixing.args[1])
+            mixing and scoring and _source(mixing.args[0]) is softmax and _has_kernel(scoring.args[-2], mixing.args[1])
         ):
             return None
         # Only the gradients of Q, K and V may come of it: not the weights themselves, nor a bias's gradient.
         derivative, ends = _spread(softmax_backward, _is_by_element)
         steps, scored = _spread(scoring, lambda node: _is_by_element(node) and node not in derivative)
         gradients = {
-            "q": _product_among(ends, 0, _transposes(scoring.args[1])),
-            "k": _product_among(ends, 1, _transposes(scoring.args[0])),
+            "q": _product_among(ends, 0, _transposes(scoring.args[-1])),
+            "k": _product_among(ends, 1, _transposes(scoring.args[-2])),
             "v": _product_among((it for each in readers for it in each.users), 0, [d_weights.args[0]]),
         }
         gradients = {name: product for name, product in gradients.items() if product}
@@ -112,7 +115,7 @@ class _WrittenOut:
             and all({*each.users} <= {gradients.get("v")} for each in _transposes(mixing.args[0]))
             and d_weights.args[1] in _transposes(mixing.args[1])
             and shape_of(scoring) == shape_of(mixing.args[0]) == shape_of(d_weights)
-            and shape_of(scoring)[-1] == shape_of(softmax)[-1]
+            and shape_of(scoring)[-1] == shape_of(softmax)[-1] != "1"
             and scoring.meta["val"].dtype == mixing.meta["val"].dtype
         )
         found = _WrittenOut(scoring, steps, softmax, mixing, d_weights, softmax_backward, derivative, gradients)
@@ -122,8 +125,14 @@ class _WrittenOut:
         half, pairs = self.mixing.meta["val"].dtype, self.scoring.meta["val"]
         before = set(self.scoring.graph.nodes)
         build = Builder(self.scoring)
-        q, k = build.dense(self.scoring.args[0]), build.dense(build.transposed(self.scoring.args[1]))
-        copies = {self.scoring: build.product_of_rows(q, k)}
+        q, k = build.dense(self.scoring.args[-2]), build.dense(build.transposed(self.scoring.args[-1]))
+        products, given = build.product_of_rows(q, k), {"alpha": 1, "beta": 0} | arguments_of(self.scoring)
+        if given["alpha"] != 1:
+            products = build(aten.mul.Tensor, products, given["alpha"])
+        if given["beta"]:
+            products = build(aten.add.Tensor, products, given["self"], alpha=given["beta"])
+            recompute_masks([given["self"]])
+        copies = {self.scoring: products}
         _copy_widened(self.steps, copies)
 
         build = Builder(self.mixing)
@@ -172,7 +181,9 @@ def _copy_widened(nodes: Iterable[Any], copies: dict[fx.Node, Any]) -> None:
     for node in nodes:
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: copies.get(each, each))
         is_idle = name_of(node) in ("detach", "alias", "to_copy") and _keeps_values(node)
-        copies[node] = args[0] if is_idle else Builder(node)(node.target, *args, **kwargs)
+        copies[node] = (
+            args[_overwrites(node)] if is_idle or _overwrites(node) else Builder(node)(node.target, *args, **kwargs)
+        )
 
 
 def _has_kernel(q: Any, v: Any) -> bool:
@@ -185,12 +196,18 @@ def _has_kernel(q: Any, v: Any) -> bool:
 
 def _keeps_values(node: Any) -> bool:
     is_cast = node.target is aten._to_copy.default
-    return reshapes(node) or (is_cast and all(each.meta["val"].is_floating_point() for each in (node, node.args[0])))
+    return reshapes(node) or (is_cast and all(each.meta["val"].dtype in _FLOATS for each in (node, node.args[0])))
 
 
 def _is_by_element(node: Any) -> bool:
-    is_pointwise = is_tagged_pointwise(node) or name_of(node) in ("to_copy", "masked_fill", *SHAPE_ONLY)
-    return reshapes(node) or (is_pointwise and not can_draw(node))
+    """A model that casts its scores to another type, such as float8, means their rounding."""
+    is_known = reshapes(node) or _overwrites(node) or has_formula(name_of(node)) or name_of(node) in SHAPE_ONLY
+    return is_known and bool(count_of(node)) and node.meta["val"].dtype in (*_FLOATS, torch.bool)
+
+
+def _overwrites(node: Any) -> bool:
+    """As the backward of an operation in place does."""
+    return node.target is aten.copy.default and are_alike(node, node.args[1])
 
 
 def _source(node: Any) -> Any:
@@ -212,7 +229,7 @@ def _spread(start: Any, follows: Callable[[Any], bool]) -> tuple[list[Any], list
 def _products_behind(scores: Any) -> Iterator[Any]:
     nodes = [scores]
     for node in nodes:
-        if node.target is aten.bmm.default:
+        if node.target in (aten.bmm.default, aten.baddbmm.default):
             yield node
         elif _is_by_element(node):
             nodes += [each for each in node.all_input_nodes if count_of(each) == count_of(scores) and each not in nodes]

@@ -12,7 +12,7 @@ from autotune.ir.memory_order import inverse
 from autotune.ir.nodes import ORIGIN, can_draw, is_tagged_pointwise, is_view, name_of, shape_of
 from autotune.ir.strides import is_contiguous
 
-SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
+SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "new_empty_strided")
 _RESHAPES = ("view", "unsafe_view", "reshape", "squeeze", "unsqueeze", "expand", "detach", "alias", "clone")
 _MOVES = (*_RESHAPES, "transpose", "permute", "repeat")
 _CHEAP = (*_MOVES, "to_copy", "lift_fresh_copy", "tril", "triu", "index", "masked_fill", "constant_pad_nd")
@@ -30,6 +30,7 @@ class Builder:
         with self._node.graph.inserting_before(self._node):
             node = self._node.graph.call_function(target, args, kwargs)
             node.meta |= {**self._meta, "val": target(*fakes, **keywords)}
+        is_view(node)  # which keeps its answer: the partitioner may merge the operand with its like
         return node
 
     def size(self, size: Any) -> Any:
