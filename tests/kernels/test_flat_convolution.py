@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from autotune.kernels.conv.flat_tiling import FlatLayer
 from autotune.measure.arithmetic import Declared
 from tests.helpers.harness import Export, outline, problem_of
 
@@ -32,11 +33,12 @@ def agrees_in_both_modes(export):
     ("layer", "shape", "knobs"),
     [
         ("Conv2d(20, 70, 3, padding=1)", "3, 20, 4, 5", {"CHUNK": 8, "SPLIT": 2}),
-        ("Conv2d(9, 6, (3, 2), (2, 3), (2, 1), (1, 2))", "2, 9, 7, 8", {"CHUNK": 8, "SPLIT": 1}),
+        ("Conv2d(10, 6, (3, 2), (2, 3), (2, 1), (1, 2))", "2, 10, 7, 8", {"CHUNK": 8, "SPLIT": 1}),
         ("Conv2d(48, 20, 1, groups=2)", "3, 48, 2, 6", {"CHUNK": 16, "SPLIT": 1, "POSITIONS": 64}),
+        ("Conv2d(80, 8, 5, padding=2)", "1, 80, 3, 3", {"CHUNK": 16, "SPLIT": 1}),
         ("Conv1d(24, 70, 1, bias=False)", "3, 24, 14", {"CHUNK": 8, "SPLIT": 3, "WARPGROUPS": 2}),
     ],
-    ids=["3x3", "strided", "grouped", "pairs"],
+    ids=["3x3", "strided", "grouped", "5x5", "pairs"],
 )
 def test_any_geometry(device, layer, shape, knobs):
     export = exported(device, "self.conv(x).tanh()", shape, f"self.conv = nn.{layer}", **FLAT | knobs)
@@ -62,6 +64,14 @@ def test_batch_norm_after(device, norm, kernel, shape):
     layers = f"self.conv, self.norm = nn.Conv2d(16, 16, {kernel}, padding='same'), nn.BatchNorm2d(16, momentum=None)"
     knobs = FLAT | {"CHUNK": 8, "SPLIT": 2, "NORM": norm}
     agrees_in_both_modes(exported(device, "(self.norm(self.conv(x)) + x).relu()", shape, layers, **knobs))
+
+
+def test_a_large_output_is_normalised_from_a_table(monkeypatch, device):
+    monkeypatch.setattr(FlatLayer, "is_large", True)
+    layers = "self.conv, self.norm = nn.Conv2d(8, 3, 1), nn.BatchNorm2d(3)"
+    agrees_in_both_modes(
+        exported(device, "self.norm(self.conv(x))", "3, 8, 27, 27", layers, VARIANT="flat", NORM="store")
+    )
 
 
 @pytest.mark.parametrize("knobs", [FLAT | {"CHUNK": 8, "SPLIT": 2}, {"VARIANT": "plain"}], ids=["flat", "gemm"])

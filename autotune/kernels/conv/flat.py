@@ -11,7 +11,7 @@ from autotune.fusion.chain import Function
 from autotune.fusion.epilogue_links import Link
 from autotune.fusion.space import Config, Knob, Target, Variant, at_most, ceil_div
 from autotune.fusion.stage import Stage, StageBuilder
-from autotune.kernels.conv.flat_tiling import FlatLayer, FlatTiling
+from autotune.kernels.conv.flat_tiling import SHARED_BYTES_AN_SM, FlatLayer, FlatTiling
 
 VARIANT = "flat"
 VALUES = {
@@ -36,7 +36,10 @@ class Flat:
 
 
 def takes(layer: FlatLayer) -> bool:
-    return not layer.layer.axes[0].transposed and layer.taps <= MOST_TAPS and any(_tilings(layer))
+    has_aligned_filters = layer.layer.inputs * layer.taps % 4 == 0  # for TMA
+    return (
+        not layer.layer.axes[0].transposed and layer.taps <= MOST_TAPS and has_aligned_filters and any(_tilings(layer))
+    )
 
 
 def goes_first(layer: FlatLayer) -> bool:
@@ -46,7 +49,9 @@ def goes_first(layer: FlatLayer) -> bool:
 
 def leaves_the_rest(layer: FlatLayer) -> bool:
     """Whether it gains more than another stage costs, for the pooling or the reduction that it cannot fuse."""
-    return goes_first(layer) and layer.layer.inputs * layer.taps >= 256 and layer.output_bytes < 8 << 20
+    terms = layer.layer.inputs * layer.taps
+    is_small, is_deep = terms >= 128 and layer.output_bytes < 10e6, layer.taps > 1 and terms >= 1024
+    return goes_first(layer) and (is_small or is_deep)
 
 
 def links_taken(links: Sequence[Link]) -> Sequence[Link]:
@@ -67,10 +72,10 @@ def described(layer: FlatLayer, links: Sequence[Link], stage: StageBuilder) -> F
 
 @lru_cache(maxsize=16)
 def ranked(layer: FlatLayer, *, is_split: bool) -> list[tuple[float, Config]]:
-    """The tilings that fit Hopper, each with as many blocks an SM as it can have, by their estimated time."""
+    """The tilings that fit Hopper, each with as many blocks an SM as it can use, by their estimated time."""
     found = []
     for tiling in _tilings(layer):
-        blocks = min(tiling.blocks_an_sm, VALUES["MIN_BLOCKS"][-1])
+        blocks = min(tiling.blocks_an_sm, tiling.most_blocks, VALUES["MIN_BLOCKS"][-1])
         times = {norm: tiling.ms(blocks, norm, is_split=is_split) for norm in layer.norm_choices}
         norm, point = (
             min(times, key=times.__getitem__),
@@ -110,19 +115,23 @@ def variants(stage: Stage, target: Target) -> tuple[Variant, ...]:
 def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     layer: FlatLayer = stage.parameters["flat"].layer
     axes = zip(layer.sizes, layer.layer.axes[1:], layer.pitches, strict=True)
+    blocks = int(config["MIN_BLOCKS"])
     a_round = 16 if layer.pixels % 4 == 0 else 8 * math.gcd(layer.pixels, 2)  # a thread's values in `normalise`
     return {
         "axis_arguments": [
             (size, axis.outputs, axis.kernel, axis.stride, axis.dilation, axis.pad, pitch) for size, axis, pitch in axes
         ],
         "vec": layer.vec,
+        "box_octets": _tiling(layer, config).box_octets,
+        "least_shared_bytes": SHARED_BYTES_AN_SM // (blocks + 1) if blocks < VALUES["MIN_BLOCKS"][-1] else 0,
+        "is_large": layer.is_large,
         "norm_threads": at_most(2 * ceil_div(layer.layer.images * layer.pixels, a_round) - 1, (32, 64, 128, 256)),
     }
 
 
 def launches(stage: Stage, config: Config) -> int:
     measures = bool(stage.parameters["norm"] and stage.flags.get("training", True))
-    return 1 + measures * (1 + (config.get("NORM") == "recompute"))
+    return 1 + measures * (1 + (config.get("NORM") == "recompute" or stage.parameters["flat"].layer.is_large))
 
 
 def _tilings(layer: FlatLayer) -> Iterator[FlatTiling]:

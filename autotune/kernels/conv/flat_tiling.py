@@ -1,15 +1,19 @@
 """What follows from a configuration of the flat kernel: its patch, what it takes of an SM, and its estimated time."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
 from autotune.fusion.epilogue import BYTES_PER_MS
 from autotune.fusion.space import REGISTERS_PER_SM, SMS, Target, ceil_div, round_up
-from autotune.kernels.conv.estimate import CLOCKS_PER_MS, LAUNCH_MS, moving_ms
+from autotune.kernels.conv.estimate import CLOCKS_PER_MS, L2_BYTES, LAUNCH_MS, moving_ms
 from autotune.kernels.conv.layer import Axis, Layer
 from autotune.kernels.conv.tiling import RESERVED_BYTES
 
+SHARED_BYTES_AN_SM = Target.shared_bytes + RESERVED_BYTES
+CLUSTER_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)  # the SMs of an H100 that can form clusters of more than two
+MOST_BOX_WORDS = 256
 MOST_STEPS, MOST_STAGED = 54, 64  # of a chunk, which is unrolled; and a thread's registers for a patch
 
 
@@ -56,6 +60,11 @@ class FlatLayer:
         return 4 * self.layer.images * self.layer.groups * self.layer.outputs * self.pixels
 
     @property
+    def is_large(self) -> bool:
+        """Whether BatchNorm's moments are worth a launch that merges them once, and not in each block."""
+        return self.output_bytes > L2_BYTES / 2
+
+    @property
     def norm_choices(self) -> tuple[str, ...]:
         return ("store", "recompute") if self.has_norm else ("",)
 
@@ -90,6 +99,19 @@ class FlatTiling:
         return channel_tiles * max(1, ceil_div(self.flat.positions, self.positions))
 
     @property
+    def most_blocks(self) -> int:
+        """The blocks of the SM that has most."""
+        groups = CLUSTER_GROUPS if self.split > 2 else (SMS,)
+        counts = itertools.count(ceil_div(self.tiles * self.split, SMS))
+        return next(count for count in counts if sum(sms * count // self.split for sms in groups) >= self.tiles)
+
+    @property
+    def box_octets(self) -> int:
+        """The octets of input channels in one box of weights."""
+        most = (MOST_BOX_WORDS - 4) // (8 * self.flat.taps)
+        return max(count for count in range(1, most + 1) if self.chunk // 8 % count == 0)
+
+    @property
     def staged(self) -> int:
         """The values of a patch that a thread holds."""
         return 8 * self.flat.vec * ceil_div(self.chunk // 8 * self.slots // self.flat.vec, 128 * self.warpgroups)
@@ -98,19 +120,19 @@ class FlatTiling:
     def shared_bytes(self) -> int:
         """As `Shared` of kernel.cu.j2 adds up."""
         flat, turns = self.flat, ceil_div(self.chunks, self.split)
-        operands = 4 * min(2, turns) * (self.chunk * self.slots + self.rows * (self.chunk * flat.taps + 4))
+        box = round_up(self.rows * (8 * self.box_octets * flat.taps + 4), 32)
+        operands = 4 * min(2, turns) * (self.chunk * self.slots + self.chunk // 8 // self.box_octets * box)
         operands += 16 * turns * self.chunk * flat.has_input_norm
         sums = 4 * self.rows * (self.positions + (4 if flat.vec == 4 else 8 * flat.vec))
-        return max(operands, sums) + 16 * self.rows * flat.has_norm
+        return max(operands, sums) + 16 * self.rows * flat.has_norm + 16
 
     @property
     def blocks_an_sm(self) -> int:
         # A single chunk's patch has left the registers before there are sums.
-        sums, staged = self.positions // 2 + 16, self.staged + self.staged // 8 // self.flat.vec
+        sums, staged = self.positions // 2 + 24, self.staged + self.staged // 8 // self.flat.vec
         registers = round_up(22 + (sums + staged if self.chunks > self.split else max(sums + 8, staged)), 8)
         by_registers = REGISTERS_PER_SM // (128 * self.warpgroups * registers) if registers <= 256 else 0
-        room = Target.shared_bytes + RESERVED_BYTES
-        return min(by_registers, room // (round_up(self.shared_bytes, 128) + RESERVED_BYTES))
+        return min(by_registers, SHARED_BYTES_AN_SM // (round_up(self.shared_bytes, 128) + RESERVED_BYTES))
 
     def ms(self, blocks: int, norm: str, *, is_split: bool) -> float:
         """The stage's time, but for the statistics of a norm before it."""
@@ -120,22 +142,28 @@ class FlatTiling:
         return self._run_ms(blocks, read + written, is_split) + (LAUNCH_MS + moving_ms(2 * written) if norm else 0)
 
     def _run_ms(self, blocks: int, moved: int, is_split: bool) -> float:
-        """One launch. A block's chain of waits, and what an SM's blocks ask of its units, overlap in part."""
-        turns, count = ceil_div(self.chunks, self.split), self.tiles * self.split
-        an_sm = ceil_div(count, SMS if self.split <= 2 else 120)
-        together = min(blocks, an_sm)
-        loaded = 4 * self.chunk * (self.rows * self.flat.taps + self.slots)
-        tensor = self.steps * self.warpgroups * max(self.positions / 2, 24 + self.positions / 4) * (1 + is_split)
-        fetch = loaded / 50 * max(1, min(count, SMS) / 80)
-        staging = self.staged * self.warpgroups * 4
-        sums = self.rows * self.positions
-        ending = sums / 16 * (1 + (self.split > 1)) + sums / self.split / 16 / self.flat.vec
-        chain = max(tensor, 45 * self.steps)
-        alone = 1200 + fetch + turns * (250 + staging + math.hypot(chain, 600 + fetch)) + ending
-        alone += 600 * (self.split > 1)
-        busy = turns * math.hypot(tensor + staging / 2, fetch) + ending / 2
-        clocks = math.hypot(alone, (together - 1) * busy * 1.3) * an_sm / together
-        return LAUNCH_MS / 2 + math.hypot(clocks / CLOCKS_PER_MS, moved / BYTES_PER_MS * (moved > 30e6))
+        """One launch. A block's chain of waits, and what an SM's blocks ask of its units, overlap in part.
+
+        The weights are clocks, or bytes a clock, and are fitted to some 300 timings of 40 layers on an H100.
+        """
+        flat, most, split = self.flat, self.most_blocks, self.split
+        turns, together = ceil_div(self.chunks, split), min(blocks, most)
+        weights, patch = 4 * self.chunk * self.rows * flat.taps, 4 * self.chunk * self.slots
+        tensor = 1.22 * self.steps * self.warpgroups * self.positions / 2 * (1 + is_split)
+        fetch, staging = weights / 70 + patch / 150, self.staged * (12 + 14 * flat.has_input_norm)
+        sums = 4 * self.rows * self.positions
+        leaving = sums / split / 32 + sums * (split - 1) / split / 11
+        passes = ceil_div(self.rows, split * 4 * self.warpgroups * flat.vec)
+
+        alone = 2300 + turns * (390 + staging + 60 * self.steps + 0.3 * tensor + fetch)
+        alone += sums / 59 + 230 * passes + leaving + 180 * (split > 1) + 29 * (split - 1)
+        neighbour = 0.44 * (fetch + leaving) + self.warpgroups * (2000 + 38 * turns * self.steps)
+        waves = ceil_div(most, together) if most <= 2 * together else most / together
+        chain = alone * waves + (together - 1) * neighbour
+        traffic = self.tiles * self.chunks * (weights + patch) / SMS / 28 + most * leaving
+        memory = moved / BYTES_PER_MS * CLOCKS_PER_MS * (moved > L2_BYTES)
+        parts = chain, most * self.chunks / split * tensor, traffic, memory
+        return float(sum(part**3 for part in parts) ** (1 / 3) / CLOCKS_PER_MS)
 
 
 def _phases(axis: Axis) -> int:
