@@ -11,6 +11,7 @@ from tests.helpers.harness import Export, plan_of, problem_of
 
 SPLIT = {"VARIANT": "thin", "ARITHMETIC": "split_bf16"}
 TF32 = {"VARIANT": "thin", "ARITHMETIC": "tf32_even"}
+DIRECT, TILE = {"STORES": "direct"}, {"STORES": "tile"}
 
 
 def problem(layers, forward, shape):
@@ -46,17 +47,19 @@ def slow(*case):
         ("ConvTranspose3d(3, 12, 3, 2, 1)", "F.max_pool3d(y, 2).softmax(1).amax(1)", "2, 3, 3, 5, 18", TF32),
         ("Conv3d(3, 16, 3)", "F.max_pool3d(F.max_pool3d(y.softmax(1), 2), 2)", "2, 3, 7, 11, 40", SPLIT),
         slow("ConvTranspose3d(3, 16, 3, 2, 1)", "(y * 40).logsumexp(1, True).sigmoid()", "2, 3, 2, 4, 20", TF32),
-        slow("ConvTranspose3d(3, 9, 3, 2, 1)", "F.avg_pool3d(y.tanh(), 2).log_softmax(1)", "2, 3, 3, 4, 20", SPLIT),
+        slow(
+            "ConvTranspose3d(3, 9, 3, 2, 1)", "F.avg_pool3d(y.tanh(), 2).log_softmax(1)", "2, 3, 3, 4, 20", SPLIT | TILE
+        ),
         slow("ConvTranspose3d(3, 16, 3, 2, 1)", "F.max_pool3d(y, 2).mean((2, 3, 4))", "2, 3, 3, 4, 20", TF32),
         slow("Conv3d(3, 24, 3)", "y.min(2)[0].sigmoid()", "2, 3, 14, 7, 21", SPLIT | {"ENGINE": "mma"}),
-        slow("Conv3d(3, 24, 4, padding=1)", "y.relu()", "2, 3, 4, 6, 24", SPLIT | {"ENGINE": "wgmma"}),
+        slow("Conv3d(3, 24, 4, padding=1)", "y.relu()", "2, 3, 4, 6, 24", SPLIT | TILE | {"ENGINE": "wgmma"}),
         slow("Conv2d(8, 40, 3)", "F.avg_pool2d(y, 4).sigmoid().sum((1, 2, 3))", "2, 8, 15, 44", SPLIT),
         slow("Conv2d(16, 32, 3)", "y.amin(1, True).tanh()", "2, 16, 9, 21", TF32 | {"ENGINE": "wgmma"}),
-        slow("Conv3d(10, 20, 3, (1, 2, 2), 2, (1, 1, 2), 2, bias=False)", "y", "2, 10, 3, 9, 38", TF32),
+        slow("Conv3d(10, 20, 3, (1, 2, 2), 2, (1, 1, 2), 2, bias=False)", "y", "2, 10, 3, 9, 38", TF32 | DIRECT),
         slow("ConvTranspose2d(8, 40, (2, 5), (3, 2), (0, 2), groups=2)", "y", "2, 8, 5, 19", SPLIT | {"OC_TILE": 16}),
         slow(
             "ConvTranspose3d(16, 8, 3, 2, 1); self.norm = nn.LayerNorm(37)",
-            "F.avg_pool3d(self.norm(y + 9), 2)",
+            "self.norm(y + 9).relu()",
             "2, 16, 2, 3, 19",
             SPLIT,
         ),
@@ -84,9 +87,10 @@ def test_a_batch_norm_tracks_all_pixels_though_the_pools_drop_some(device):
     export.agrees()
 
 
-def test_a_group_norm_whose_epilogue_reads_its_input(device):
+@pytest.mark.parametrize("knobs", [{"NORM": "recompute"}, slow({"NORM": "store", "STORES": "tile"})])
+def test_a_group_norm_whose_epilogue_reads_its_input(device, knobs):
     layers = "Conv2d(8, 12, 3); self.norm = nn.GroupNorm(3, 12)"
-    fused(device, layers, "(y + self.norm(y).tanh()).logsumexp(1)", "2, 8, 9, 23", SPLIT).agrees()
+    fused(device, layers, "(y + self.norm(y).tanh()).logsumexp(1)", "2, 8, 9, 23", SPLIT | knobs).agrees()
 
 
 @pytest.mark.slow

@@ -202,6 +202,8 @@ def _worth_fusing(links: Sequence[Link], layer: Layer, around: Neighbourhood) ->
 
     starts = (links[:count] for count in range(len(links), 0, -1))
     chosen = next(filter(is_possible, starts), links[:1])
+    if has_fixed_width and links[0].op.result.dtype == "float32" and thin.suits(layer):
+        return chosen  # the estimates below are the implicit GEMM's
     for shorter in filter(is_possible, starts):
         if Needs.of(shorter) != Needs.of(chosen):
             size = math.prod(map(around.graph.largest, shorter[-1].chain.result.shape))

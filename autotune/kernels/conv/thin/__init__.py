@@ -18,7 +18,7 @@ MOST_INPUTS, MOST_TERMS, MOST_OUTPUTS, MOST_PHASES = 64, 2048, 128, 8
 OCCUPANCIES = ((4, 4), (4, 3), (8, 2), (4, 2), (12, 1), (16, 1), (8, 1))  # warps a team, and teams
 MOST_GROUPS, MOST_PIXELS = 4096, 1 << 30
 FEW_INPUTS, LARGE, WIDE = 16, 1 << 23, 24
-LEAST_WGMMA_CHANNELS = 24
+LEAST_WGMMA_CHANNELS, SHORTLIST = 24, 64
 
 
 def takes(stage: Stage) -> bool:
@@ -33,14 +33,18 @@ def takes(stage: Stage) -> bool:
     return is_thin and 0 < min(planes) <= max(planes) < MOST_PIXELS and _ending_of(given["epilogue"]) is not None
 
 
+def suits(layer: Layer) -> bool:
+    """Whether the layer has few channels and enough work, so that this kernel is the likely winner."""
+    outputs = layer.images * layer.groups * layer.outputs * math.prod(axis.outputs for axis in layer.axes)
+    is_large = outputs >= LARGE and layer.axes[2].positions >= WIDE
+    return is_large and layer.inputs <= FEW_INPUTS and all(axis.step == 1 for axis in layer.axes)
+
+
 def goes_first(stage: Stage) -> bool:
-    """Whether it is likely to beat the implicit GEMM: on a large layer whose result is small, or has aligned rows."""
-    layer, epilogue = stage.parameters["layer"], stage.parameters["epilogue"]
-    if not takes(stage) or layer.inputs > FEW_INPUTS or any(axis.step > 1 for axis in layer.axes):
-        return False
-    is_large = math.prod(epilogue.source.largest) >= LARGE and layer.axes[2].positions >= WIDE
+    """Whether it is likely to beat the implicit GEMM, which is good at storing a large result with unaligned rows."""
+    epilogue = stage.parameters["epilogue"]
     shrinks = epilogue.reduction or math.prod(epilogue.last.largest) < math.prod(epilogue.source.largest)
-    return is_large and bool(shrinks or epilogue.last.largest[4] % SECTOR == 0)
+    return suits(stage.parameters["layer"]) and takes(stage) and bool(shrinks or epilogue.last.largest[4] % SECTOR == 0)
 
 
 def launches(stage: Stage) -> int:
@@ -69,11 +73,18 @@ def variants(stage: Stage, target: Target) -> tuple[Variant, ...]:
         "COLUMNS": (2, 4),
         "WARPS": (4, 8, 12, 16),
         "TEAMS": (1, 2, 3, 4),
+        "STORES": ("direct",) if epilogue.reduction else ("direct", "tile"),
         "SHARED_KB": (shared_kb,),
     }
+    if epilogue.norm:  # in eval, a norm that tracks its statistics has no first run
+        values["NORM"] = ("recompute",) if epilogue.norm["tracks"] else ("recompute", "store")
 
     def is_valid(knobs: Config) -> bool:
-        if any(knobs[name] not in values[name] for name in ("ENGINE", "ARITHMETIC", "OC_TILE")):
+        if any(
+            knobs[name] not in values[name]
+            for name in ("ENGINE", "ARITHMETIC", "OC_TILE", "STORES", "NORM")
+            if name in values
+        ):
             return False
         if knobs["ENGINE"] == "wgmma" and (knobs["WEIGHTS"] != "shared" or int(knobs["WARPS"]) % 4):
             return False
@@ -84,11 +95,13 @@ def variants(stage: Stage, target: Target) -> tuple[Variant, ...]:
         return _tiling_of(layer, ending, knobs)
 
     start = values | {"ARITHMETIC": arithmetics[:1], "COLUMNS": (2,), "WARPS": (0,), "TEAMS": (0,)}
+    start |= {"NORM": ("recompute",)} if epilogue.norm else {}
     points = (dict(zip(start, point, strict=True)) for point in itertools.product(*start.values()))
     configs = (point | {"WARPS": warps, "TEAMS": teams} for point in points for warps, teams in OCCUPANCIES)
     fitting = [(tiling(knobs), knobs) for knobs in filter(is_valid, configs) if tiling(knobs).fits()]
+    shortlist = sorted(fitting, key=lambda pair: pair[0].least_cycles)[:SHORTLIST]
     best, least = None, math.inf
-    for each, knobs in sorted(fitting, key=lambda pair: pair[0].least_cycles):
+    for each, knobs in shortlist:
         if each.least_cycles < least and each.is_possible() and each.cycles < least:
             best, least = knobs, each.cycles
     if not best:
@@ -113,7 +126,8 @@ def tiling_of(stage: Stage, knobs: Config) -> Tiling:
 def _tiling_of(layer: Layer, ending: Ending | None, knobs: Config) -> Tiling:
     sizes = (int(knobs[name]) for name in ("OC_TILE", "PLANES", "ROWS", "COLUMNS", "WARPS", "TEAMS"))
     kind = knobs["ARITHMETIC"] == "split_bf16", knobs["ENGINE"], knobs["WEIGHTS"] == "registers"
-    return _tiling(layer, ending, *kind, *sizes, int(knobs["SHARED_KB"]) << 10)
+    has_tile = knobs["STORES"] == "tile"
+    return _tiling(layer, ending, *kind, has_tile, *sizes, int(knobs["SHARED_KB"]) << 10)
 
 
 _tiling = lru_cache(maxsize=4096)(Tiling)
@@ -132,9 +146,5 @@ def _ending_of(epilogue: Epilogue) -> Ending | None:
         if reduction["axes"] != ("d",) or not last.has_channels or epilogue.norm:
             return None
         windows.append((last.largest[2], 1, 1))
-    is_stored = last.has_channels and (folds_depth or not reduction)
-    if not math.prod(last.largest[2:]):
-        return None
-    return Ending(
-        tuple(windows), folds_depth, last.largest[4] if is_stored else 0, bool(epilogue.norm), epilogue.needs.whole_rows
-    )
+    width = last.largest[4] if folds_depth or not reduction else 0
+    return Ending(tuple(windows), folds_depth, width, last.has_channels, bool(epilogue.norm), epilogue.needs.whole_rows)

@@ -17,6 +17,7 @@ from autotune.fusion.space import ceil_div
 from autotune.kernels.conv.layer import Axis, Layer
 
 NO_WEIGHT, SLICE = -1, 8
+SPLIT_PARTS = ((False, False), (True, False), (False, True))  # whether the input and the weight are low parts
 Item = TypeVar("Item")
 
 
@@ -29,13 +30,12 @@ class Slot(NamedTuple):
 
 
 class Term(NamedTuple):
-    channel: int
-    column: int
-    weight: int  # its offset among the weights of an output channel
+    slot: Slot
+    weight: int  # twice its offset among the weights of an output channel, plus 1 for a low part
 
 
 class Half(NamedTuple):
-    """Half a step: a unit at some distance from the position, and its weights as `2 * offset + is_low`."""
+    """Half a step: a unit at some distance from the position, with its weights."""
 
     shift: tuple[int, int, int]
     unit: tuple[Slot, ...]
@@ -52,9 +52,9 @@ class Terms:
         self.layer, self.is_split, self.slots = layer, is_split, 8 if is_split else 4
         lowest = [min(itertools.chain(*axis.shifts)) for axis in layer.axes]
         self.first = (lowest[0], lowest[1], lowest[2] // vec * vec)  # the input that a patch starts with
-        taps = [len(shifts) for shifts in layer.axes[2].shifts]
-        apart = sum(count * self._halves(layer.inputs) for count in taps)
-        self.joins_taps = sum(self._halves(count * layer.inputs) for count in taps) < apart
+        # The slots of a tap that fill no unit.
+        left, taps = layer.inputs * (3 if is_split else 1) % self.slots, map(len, layer.axes[2].shifts)
+        self.joins_taps = any(0 < ceil_div(count * left, self.slots) < count for count in taps)
         self.steps = self._steps()
         halves = [half for step in self.steps for half in step.halves]
         self.units = sorted({half.unit for half in halves})
@@ -85,9 +85,6 @@ class Terms:
         halves = [half.weights for half in step.halves] + [()] * (2 - len(step.halves))
         return tuple(code for half in halves for code in half + (NO_WEIGHT,) * (self.slots - len(half)))
 
-    def _halves(self, terms: int) -> int:
-        return ceil_div(terms * (3 if self.is_split else 1), self.slots)
-
     def _steps(self) -> list[Step]:
         """All steps, in an order that keeps those together which read the same units from neighbouring rows."""
         ranked: list[tuple[tuple[float, ...], Step]] = []
@@ -109,34 +106,41 @@ class Terms:
         """The steps of one row of the filter, each with its rank in the row."""
         layer = self.layer
         per_channel = math.prod(axis.kernel for axis in layer.axes) * (layer.outputs if layer.axes[0].transposed else 1)
-        whole: list[list[Half]] = []  # for each full unit of terms, its products
+        whole: list[list[Half]] = []  # for each full unit of channels, its products
         rest: list[Half] = []
-        for run in [taps] if self.joins_taps and taps else _cut(taps, 1):
-            column = 0 if self.joins_taps else run[0][1] - self.first[2]
-            terms = [
-                Term(channel, w - self.first[2] - column, channel * per_channel + row * layer.axes[2].kernel + kw)
-                for kw, w in run
-                for channel in range(layer.inputs)
-            ]
-            for group in _cut(terms, self.slots):
-                halves = self._products(group, (*shift, column))
-                if len(group) == self.slots:
-                    whole.append(halves)
+        joined: list[Term] = []
+        for kw, w in taps:
+            at, weight = (*shift, w - self.first[2]), row * layer.axes[2].kernel + kw
+            for channels in _cut(range(layer.inputs), self.slots):
+                is_full = len(channels) == self.slots
+                # Two channels share a word, and are split together.
+                order = [
+                    (channel, *parts)
+                    for run in ([channels] if is_full else _cut(channels, 2))
+                    for parts in (SPLIT_PARTS if self.is_split else SPLIT_PARTS[:1])
+                    for channel in run
+                ]
+                terms = [Term(Slot(c, 0, x_low), 2 * (c * per_channel + weight) + low) for c, x_low, low in order]
+                units = _cut(terms, self.slots)
+                if self.joins_taps and len(units[-1]) < self.slots:
+                    joined += [Term(slot._replace(column=at[2]), code) for slot, code in units.pop()]
+                if is_full:
+                    whole.append([_half(at, unit) for unit in units])
                 else:
-                    rest += halves
+                    rest += [_half(at, unit) for unit in units]
+        rest += [_half((*shift, 0), unit) for unit in _cut(joined, self.slots)]
         if len(whole) % 2:
             rest = whole.pop() + rest
         for rank, (one, other) in enumerate(_cut(whole, 2)):
             yield from ((rank, pair) for pair in zip(one, other, strict=True))
         yield from enumerate(_cut(rest, 2), len(whole) // 2)
 
-    def _products(self, terms: Sequence[Term], shift: tuple[int, int, int]) -> list[Half]:
-        parts = [(False, False), (True, False), (False, True)] if self.is_split else [(False, False)]
-        slots = [(Slot(it.channel, it.column, x_low), 2 * it.weight + low) for x_low, low in parts for it in terms]
-        return [Half(shift, *map(tuple, zip(*unit, strict=True))) for unit in _cut(slots, self.slots)]
-
 
 terms_of = lru_cache(maxsize=16)(Terms)
+
+
+def _half(shift: tuple[int, int, int], terms: Sequence[Term]) -> Half:
+    return Half(shift, tuple(term.slot for term in terms), tuple(term.weight for term in terms))
 
 
 def _taps(axis: Axis) -> list[list[tuple[int, int]]]:

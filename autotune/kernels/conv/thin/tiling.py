@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from autotune.fusion.space import REGISTERS_PER_SM, SMS, ceil_div, round_up
+from autotune.ir.loops.index import SECTOR
 from autotune.kernels.conv.layer import Layer
 from autotune.kernels.conv.thin.terms import Half, Terms, terms_of
 
@@ -16,15 +17,8 @@ MOST_SUMS, MOST_LOADED, MOST_PRODUCTS, MOST_CELLS = 128, 96, 1400, 32
 ENOUGH_WARPS = 12
 BATCH = 3  # fragments that are loaded ahead of a run of wgmmas
 # In cycles of one of an SM's four schedulers.
-MMA_CYCLES, WGMMA_CYCLES, LEAST_WGMMA_CYCLES, LOAD_CYCLES, UNIT_CYCLES, VALUE_CYCLES, BOX_CYCLES = (
-    6,
-    4,
-    18,
-    16,
-    1.2,
-    3,
-    1200,
-)
+MMA_CYCLES, WGMMA_CYCLES, LEAST_WGMMA_CYCLES, LOAD_CYCLES = 6, 4, 18, 16
+UNIT_CYCLES, VALUE_CYCLES, BOX_CYCLES, SPLIT_SECTOR_CYCLES = 1.2, 3, 1200, 80
 
 
 class Ending(NamedTuple):
@@ -32,7 +26,8 @@ class Ending(NamedTuple):
 
     windows: tuple[tuple[int, ...], ...]  # of its pools
     folds_depth: bool  # the last window is the whole depth
-    stored_width: int  # of a result with channels, or 0
+    stored_width: int  # of the result, unless that is merged
+    has_channels: bool
     has_norm: bool
     whole_rows: bool  # a warp needs them
 
@@ -44,6 +39,7 @@ class Tiling:
     is_split: bool
     engine: str
     holds_weights: bool
+    has_tile: bool
     oc_tile: int
     planes: int
     rows: int
@@ -112,12 +108,6 @@ class Tiling:
         weights = len(self.terms.weights) * self.oc_tile // 4 if self.holds_weights else 8
         return self.sums + weights + 40 + self.oc_tile // 4 * (3 if self.ending.has_norm else 1)
 
-    @cached_property
-    def stored_run(self) -> int:
-        """The columns that a warp stores through shared memory, where a lane's are no aligned vector. Else 0."""
-        side, width = self.pixels[2] // self.window[2], self.ending.stored_width
-        return QUADS * side if width and math.gcd(side, width, 4) < side else 0
-
     def is_possible(self) -> bool:
         return self.fits() and self._best is not None
 
@@ -136,7 +126,7 @@ class Tiling:
             and self.teams <= MOST_TEAMS
             and self.registers <= min(255, REGISTERS_PER_SM // threads // 8 * 8)
             and self.products * (1 if self.engine == "wgmma" else self.oc_tile // 8) <= MOST_PRODUCTS
-            and self._bytes(self._units((1, 1, 1))) <= self.shared_bytes
+            and self._bytes((1, 1, self._cells[2] if self.has_tile else 1)) <= self.shared_bytes
         )
 
     @property
@@ -148,13 +138,14 @@ class Tiling:
     @property
     def bytes(self) -> int:
         assert self._best
-        return self._bytes(self._units(self._best[1]))
+        return self._bytes(self._best[1])
 
     @property
     def least_cycles(self) -> float:
-        """A bound on `cycles` that needs no box."""
+        """About the least that `cycles` can be, whatever the box."""
         bricks = self.layer.images * self.kinds * math.prod(self._cells) * math.prod(self.cell)
-        return bricks * self.brick_cycles / SMS / 4 * self._unhidden
+        stores = 0 if self.ending.folds_depth else self._store_cycles((1, *self._cells[1:])) * self._cells[0]
+        return (bricks * self.brick_cycles + self.layer.images * self.kinds * stores) / SMS / 4 * self._unhidden
 
     def variables(self) -> dict[str, Any]:
         assert self._best
@@ -170,7 +161,6 @@ class Tiling:
             "span": self.span,
             "batches": list(self._batches(patch)),
             "folds_depth": self.ending.folds_depth,
-            "stored_run": self.stored_run,
         }
 
     @cached_property
@@ -197,29 +187,53 @@ class Tiling:
     def _units(self, box: tuple[int, ...]) -> int:
         return math.prod(self._patch(box)) * self.pitch * len(self.terms.units)
 
-    def _bytes(self, units: int) -> int:
-        """The size of `Shared`, with a patch of that many units."""
+    def _bytes(self, box: tuple[int, ...]) -> int:
+        """The size of `Shared`."""
         weights = 2 * round_up(len(self.terms.weights), STEPS_A_TILE) * self.oc_tile
-        rows = self.warps * (self.oc_tile * (self.stored_run + QUADS) if self.stored_run else 4)
-        return UNIT_BYTES * weights + self.teams * (UNIT_BYTES * units + 4 * rows)
+        channels = self.oc_tile if self.ending.has_channels else 1
+        results = channels * (round_up(math.prod(self._results(box)), 32) + 8) if self.has_tile else 4
+        return UNIT_BYTES * weights + self.teams * (UNIT_BYTES * self._units(box) + 4 * results)
 
     @cached_property
     def _best(self) -> tuple[float, tuple[int, ...]] | None:
         """The box, in cells, that fits and takes the fewest cycles."""
         found, brick_cycles = [], self.brick_cycles * math.prod(self.cell)
         sides = ({ceil_div(cells, boxes) for boxes in range(1, cells + 1)} | {1, 2, 4, 8, 16} for cells in self._cells)
-        for box in itertools.product(*([side for side in each if side <= MOST_CELLS] for each in sides)):
-            units = self._units(box)
+        depths, heights, widths = ([side for side in each if side <= MOST_CELLS] for each in sides)
+        for box in self._boxes(sorted(depths), sorted(heights), [self._cells[2]] if self.has_tile else sorted(widths)):
             layers = box[0] if self.ending.folds_depth else 1  # a warp then keeps its place from box to box
             turns = ceil_div(math.prod(box) // layers, self.warps)
-            if self._bytes(units) > self.shared_bytes or (self.ending.folds_depth and turns > 1):
+            if self.ending.folds_depth and turns > 1:
                 continue
             deep, high, wide = map(ceil_div, self._cells, box)
             series = deep if self.ending.folds_depth else 1
             tasks = self.layer.images * self.kinds * deep // series * high * wide
-            cycles = turns * layers * self.warps * brick_cycles + units * UNIT_CYCLES + BOX_CYCLES * self.warps / 4
+            cycles = turns * layers * self.warps * brick_cycles + BOX_CYCLES * self.warps / 4
+            cycles += self._units(box) * UNIT_CYCLES + self._store_cycles(box) / series
             found.append(((ceil_div(tasks, SMS) + self.teams / 4) * series * cycles / 4, box))
         return min(found, default=None)
+
+    def _boxes(self, depths: list[int], heights: list[int], widths: list[int]) -> Iterator[tuple[int, ...]]:
+        """Those that fit in shared memory."""
+        for width, depth in itertools.product(widths, depths):
+            boxes = ((depth, height, width) for height in heights)
+            yield from itertools.takewhile(lambda box: self._bytes(box) <= self.shared_bytes, boxes)
+
+    def _store_cycles(self, box: tuple[int, ...]) -> float:
+        """What it costs that runs of the result end within sectors, or that they go through the tile."""
+        (planes, rows, width), channels = self._results(box), self.oc_tile if self.ending.has_channels else 1
+        if self.has_tile:
+            return channels * planes * (SPLIT_SECTOR_CYCLES + rows * width / QUADS)
+        is_aligned = width % SECTOR == 0 and (self.pixels[2] // self.window[2] in (1, 2, 4) or channels == 1)
+        return 0 if is_aligned else channels * planes * rows * box[2] * SPLIT_SECTOR_CYCLES
+
+    def _results(self, box: tuple[int, ...]) -> tuple[int, int, int]:
+        """The planes and rows of the result that a box makes, and their whole width."""
+        d, h, _ = (
+            ceil_div(cells * cell * side, window)
+            for cells, cell, side, window in zip(box, self.cell, self.pixels, self.window, strict=True)
+        )
+        return d, h, self.ending.stored_width
 
     @cached_property
     def brick_cycles(self) -> float:
