@@ -54,7 +54,7 @@ def slow(*case):
         slow("Conv3d(3, 24, 3)", "y.min(2)[0].sigmoid()", "2, 3, 14, 7, 21", SPLIT | {"ENGINE": "mma"}),
         slow("Conv3d(3, 24, 4, padding=1)", "y.relu()", "2, 3, 4, 6, 24", SPLIT | TILE | {"ENGINE": "wgmma"}),
         slow("Conv2d(8, 40, 3)", "F.avg_pool2d(y, 4).sigmoid().sum((1, 2, 3))", "2, 8, 15, 44", SPLIT),
-        slow("Conv2d(16, 32, 3)", "y.amin(1, True).tanh()", "2, 16, 9, 21", TF32 | {"ENGINE": "wgmma"}),
+        slow("Conv3d(16, 32, (1, 3, 3))", "y.amin(1, True).tanh()", "2, 16, 2, 9, 21", TF32 | {"ENGINE": "wgmma"}),
         slow("Conv3d(10, 20, 3, (1, 2, 2), 2, (1, 1, 2), 2, bias=False)", "y", "2, 10, 3, 9, 38", TF32 | DIRECT),
         slow("ConvTranspose2d(8, 40, (2, 5), (3, 2), (0, 2), groups=2)", "y", "2, 8, 5, 19", SPLIT | {"OC_TILE": 16}),
         slow(

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -96,7 +96,9 @@ def variants(stage: Stage, target: Target) -> tuple[Variant, ...]:
 
     start = values | {"ARITHMETIC": arithmetics[:1], "COLUMNS": (2,), "WARPS": (0,), "TEAMS": (0,)}
     start |= {"NORM": ("recompute",)} if epilogue.norm else {}
-    points = (dict(zip(start, point, strict=True)) for point in itertools.product(*start.values()))
+    points: Iterator[dict[str, Any]] = (
+        dict(zip(start, point, strict=True)) for point in itertools.product(*start.values())
+    )
     configs = (point | {"WARPS": warps, "TEAMS": teams} for point in points for warps, teams in OCCUPANCIES)
     fitting = [(tiling(knobs), knobs) for knobs in filter(is_valid, configs) if tiling(knobs).fits()]
     shortlist = sorted(fitting, key=lambda pair: pair[0].least_cycles)[:SHORTLIST]
