@@ -14,7 +14,7 @@ from autotune.kernels.conv.tiling import RESERVED_BYTES
 SHARED_BYTES_AN_SM = Target.shared_bytes + RESERVED_BYTES
 CLUSTER_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)  # the SMs of an H100 that can form clusters of more than two
 MOST_BOX_WORDS = 256
-MOST_STEPS, MOST_STAGED = 54, 64  # of a chunk, which is unrolled; and a thread's registers for a patch
+MOST_STEPS, MOST_STAGED = 50, 64  # of a chunk, which is unrolled; and a thread's registers for a patch
 
 
 @dataclass(frozen=True)
