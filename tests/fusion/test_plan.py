@@ -204,8 +204,11 @@ def test_stages_that_share_a_kernel_take_the_same_sizes():
     assert len({stage.key for stage in stages}) == len({stage.symbols for stage in stages})
 
 
-@pytest.mark.parametrize(("channels", "templates"), [(4, ["conv/direct", "conv"]), (32, ["conv", "conv/direct"])])
-def test_both_convolution_kernels_share_one_space(device, channels, templates):
+@pytest.mark.parametrize(
+    ("channels", "templates"),
+    [(4, ["conv/direct", "conv", "conv/flat"]), (32, ["conv/flat", "conv", "conv/direct", "conv/thin"])],
+)
+def test_all_convolution_kernels_share_one_space(device, channels, templates):
     layers = f"self.conv, self.norm = nn.Conv2d({channels}, 8, 3), nn.BatchNorm2d(8)"
     problem = problem_of("self.norm(self.conv(x)) * 2", f"torch.randn(2, {channels}, 7, 9)", layers)
     [stage] = plan_of(problem).stages.values()

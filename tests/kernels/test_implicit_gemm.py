@@ -152,9 +152,9 @@ def test_nan_and_infinity_come_out_where_pytorch_puts_them(device, name):
 @pytest.mark.parametrize(
     ("layer", "forward", "kernels"),
     [
-        ("Conv2d(16, 8, 3)", "self.conv(x)", ["conv", "conv/direct"]),
-        ("Conv2d(8, 8, 3)", "self.conv(x[:, :8].exp())", ["conv/direct", "conv"]),
-        ("Conv2d(8, 8, 3)", "F.max_pool2d(self.conv(x[:, :8].exp()), 2)", ["conv"]),
+        ("Conv2d(16, 8, 3)", "self.conv(x)", ["conv/flat", "conv", "conv/direct", "conv/thin"]),
+        ("Conv2d(8, 8, 3)", "self.conv(x[:, :8].exp())", ["conv/direct", "conv", "conv/flat"]),
+        ("Conv2d(8, 8, 3)", "F.max_pool2d(self.conv(x[:, :8].exp()), 2)", ["conv", "conv/thin"]),
         ("Conv2d(16, 16, 3, groups=16)", "self.conv(x)", ["window"]),
     ],
 )

@@ -11,6 +11,7 @@ from autotune.fusion.chain import Function
 from autotune.fusion.epilogue_links import Link
 from autotune.fusion.space import Config, Knob, Target, Variant, at_most, ceil_div
 from autotune.fusion.stage import Stage, StageBuilder
+from autotune.kernels.conv.estimate import floor_ms
 from autotune.kernels.conv.flat_tiling import SHARED_BYTES_AN_SM, FlatLayer, FlatTiling
 
 VARIANT = "flat"
@@ -22,6 +23,7 @@ VALUES = {
     "MIN_BLOCKS": (1, 2, 3, 4),
 }
 MOST_TAPS, RUNNERS_UP = 25, 2
+LONG_MS, NARROW = 0.5, 66  # the time of a layer's floor, and the positions of its rows
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ def takes(layer: FlatLayer) -> bool:
 
 def goes_first(layer: FlatLayer) -> bool:
     """Whether the flat kernel is likely to beat the implicit GEMM."""
-    return layer.layer.inputs >= 8 and (layer.taps == 1 or layer.pitches[1] <= 66)
+    if layer.layer.inputs < 8 or (layer.layer.inputs <= 128 and floor_ms(layer.layer) > LONG_MS):
+        return False
+    return layer.taps == 1 or layer.pitches[1] <= NARROW
 
 
 def leaves_the_rest(layer: FlatLayer) -> bool:
