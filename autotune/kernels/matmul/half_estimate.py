@@ -112,7 +112,7 @@ def _slowest(*times: float) -> float:
 
 
 def _addressing(product: Product) -> int:
-    return 10 if product.shifts_packs else len(product.sweep.stores) * (64 // product.vec - 5)
+    return 26 if product.shifts_packs else len(product.sweep.stores) * (64 // product.vec - 5)
 
 
 def _instructions(line: str) -> int:
