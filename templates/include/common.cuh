@@ -238,3 +238,8 @@ DEVICE float mish(float v) {
   const float e = exp_approx(fminf(v, 20.f)), n = e * (e + 2.f);
   return v * (n * reciprocal_approx(n + 2.f));
 }
+
+// A knob that only the launch reads. A search builds a kernel once for all its values, and finds it by the mark.
+struct LaunchKnob {
+  volatile int64_t value, mark = 0x626f6e6b2d6e7572;  // "run-knob"
+};

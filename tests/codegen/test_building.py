@@ -80,3 +80,19 @@ def test_the_lean_headers_give_the_same_program_as_cudas_own(tmp_path, variant):
         subprocess.run(["sh", "build.sh"], cwd=folder, check=True)
         programs.append(_fingerprint(folder / "kernel.so"))
     assert programs[0] == programs[1]
+
+
+def test_kernels_that_differ_only_in_a_launch_knob_are_compiled_once(place, tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("os.nice", lambda increment: None)
+    builder, builds = Builder(), []
+    for value in (4, 9):
+        body = f"""static LaunchKnob WAVES{{{value}}};
+        __global__ void put(int* out, int value) {{ *out = value; }}
+        EXPORTED Error run(int** out, Stream s) {{ return launch(put, 1, 1, 0, s, *out, int(WAVES.value)); }}"""
+        kernel = Kernel({place.type: prelude(place.type)}, body)
+        builds.append(builder.build(kernel.source_for(place), runtime.architecture(place), "a compiler"))
+        monkeypatch.setattr(runtime, "prepare_build", None)
+        kernel.load(place, builds[-1].library)
+        assert written_by(kernel, place) == value
+    assert builds[0].binary != builds[1].binary

@@ -5,9 +5,11 @@ import ctypes
 import hashlib
 import json
 import os
+import re
 import shutil
 import struct
 import subprocess
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +23,10 @@ from autotune.measure.build.toolchain import remedy_for
 _OUT_OF_SPACE = ("No space left on device", "Disk quota exceeded", "File size limit exceeded", "File too large")
 # The host's code and constants, and the device's. The other sections hold names and paths, which always differ.
 _PROGRAM_SECTIONS = (b".text", b".rodata", b".data", b".nv_fatbin")
+_LAUNCH_KNOB, _KNOB_MARK = (
+    re.compile(r"^static LaunchKnob \w+\{([1-9]\d*)\};$", re.MULTILINE),
+    b"run-knob",
+)  # common.cuh
 
 
 class Builder:
@@ -31,7 +37,12 @@ class Builder:
     def build(self, source: str, arch: str, compiler: str) -> Build:
         entry = cache_folder() / f"{runtime.library_name(source, arch)}-{digest(compiler)[:8]}"  # where exports look
         with writing_to_cache():
-            return _cached(entry) or _publish(source, arch, entry)
+            if found := _cached(entry):
+                return found
+            if not (knob := _LAUNCH_KNOB.search(source)):
+                return _publish(entry, lambda folder: compile_in(folder, source, arch))
+            unset = self.build(f"{source[: knob.start(1)]}0{source[knob.end(1) :]}", arch, compiler)
+            return _publish(entry, lambda folder: _with_knob(folder, unset, int(knob[1]))) if unset.library else unset
 
     def import_submission(self, text: str, extensions: str) -> Build:
         """Lets a submission build itself in that folder, where the worker will find the work done."""
@@ -80,9 +91,16 @@ def compile_in(folder: Path, source: str, arch: str) -> Build:
     return Build(str(library), registers=registers, spill_bytes=spill_bytes, binary=_fingerprint(library))
 
 
-def _publish(source: str, arch: str, entry: Path) -> Build:
+def _with_knob(folder: Path, unset: Build, value: int) -> Build:
+    """A copy of a library whose LaunchKnob is 0, as the compiler would have made it with that value."""
+    before, after = Path(str(unset.library)).read_bytes().split(bytes(8) + _KNOB_MARK)
+    (library := folder / "kernel.so").write_bytes(before + struct.pack("<q", value) + _KNOB_MARK + after)
+    return replace(unset, library=str(library), binary=_fingerprint(library))
+
+
+def _publish(entry: Path, make: Callable[[Path], Build]) -> Build:
     with private_folder() as folder:
-        build = compile_in(folder, source, arch)
+        build = make(folder)
         if build.library is None:
             return _failed(build.error)
         library = Path(build.library)
