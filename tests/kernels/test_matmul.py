@@ -121,6 +121,7 @@ def test_the_defaults_stream_the_larger_operand_and_split_a_long_sum():
     assert default("(128, 8192), (8192, 32768)")["STREAMED"] == "right"
     assert default("(32768, 1024), (1024, 4096)")["STREAMED"] == "left"
     assert default("(256, 524288), (524288, 256)")["SPLIT"] >= 32
+    assert [default(f"(31360, {depth}), ({depth}, 384)")["WARPGROUPS"] for depth in (96, 768)] == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ TILE_NS, STAGES = (16, 32, 64, 128, 192, 256), (2, 3, 4, 5, 6, 8)
 SPLITS, GROUPS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128), (1, 4, 8, 16, 128)
 TILE_K, ROW_BYTES, BARRIER_BYTES = 32, 128, 1024
 L2_BYTES = 50 << 20  # only the defaults assume it
+SHORT_SUM = 12  # k-tiles
 LONGEST_RUN = 1024  # terms over which the tensor cores' drift stays well under the error of splitting
 
 
@@ -131,13 +132,16 @@ def _packing(stage: Stage, target: Target) -> Space:
         m, n = min(
             ((m, n) for m in m_tiles for n in useful if n <= widest and m * n <= 256), key=partial(work.cost, streamed)
         )
+        # After a short sum the epilogue takes much of the time. Two narrower blocks an SM overlap it with the products.
+        is_halved = n > 128 and work.k_tiles <= SHORT_SUM and work.output_bytes <= 2 * L2_BYTES
+        n, warpgroups, stages = (128, 1, 4) if is_halved else (n, 2, 6)
         tiles_in_l2 = L2_BYTES / 3 / (n * work.k_tiles * ROW_BYTES)
         return [
             Knob("STREAMED", tuple(sides), streamed),
             Knob("TILE_N", tile_ns, n),
             *[Knob("M_TILES", m_tiles, m)] * (len(m_tiles) > 1),
-            Knob("WARPGROUPS", (1, 2), 2),
-            Knob("STAGES", STAGES, at_most(min(6, most_stages(128 * m, n)), STAGES)),
+            Knob("WARPGROUPS", (1, 2), warpgroups),
+            Knob("STAGES", STAGES, at_most(min(stages, most_stages(128 * m, n)), STAGES)),
             Knob("SPLIT", SPLITS, work.split(streamed, m, n)),
             Knob("GROUP", GROUPS, at_most(max(8, tiles_in_l2), GROUPS)),
             Knob("STORES", ("kept", "evicted"), "evicted" if work.output_bytes > 2 * L2_BYTES else "kept"),

@@ -99,7 +99,8 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
     buffers = 1 if depth.isdigit() and int(depth) <= int(config["TILE_K"]) * int(config["SPLIT"]) else 2
     blocks = REGISTERS_PER_SM // (_registers(config) * _threads(config))
     blocks = min(blocks, Target().shared_bytes // (_shared_bytes(config, buffers) + 1024), 16)
-    return {"buffers": buffers, "min_blocks": max(1, blocks)}
+    vectors = [name for name, value in stage.inputs.items() if value.shape == (_Sizes.of(stage).n,)]
+    return {"buffers": buffers, "vectors": vectors, "min_blocks": max(1, blocks)}
 
 
 def _default(sizes: _Sizes, *, has_addend: bool) -> dict[str, int]:
