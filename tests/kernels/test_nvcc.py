@@ -93,7 +93,7 @@ VARIANTS = {
     "conv-half": (replace(TRANSPOSED, dtype="bfloat16"), {"VARIANT": "single", "ENGINE": "wgmma"}),
     "conv-borrowing": (
         problem_of("self.f(x)", "torch.rand(9, 16, 3001)", "self.f = nn.Conv1d(16, 8, 1)"),
-        {"ENGINE": "mma"},
+        {"VARIANT": "single", "ENGINE": "mma"},
     ),
     "conv-direct-73-half": (replace(Problem.read(PROBLEMS / "73.py"), dtype="float16"), {"VARIANT": "mma"}),
     "conv-epilogue-reloaded": (LONG_EPILOGUE, {"VARIANT": "plain", "NORM": "store"}),
