@@ -196,3 +196,9 @@ def test_a_small_product_that_only_another_reads_is_not_stored(device, case):
 def test_a_small_product_with_a_second_reader_is():
     stages, _ = outline(product("(s := (x.mT @ x).tanh()) @ y + s", "(2, 16, 64), (2, 64, 64)"))
     assert [stage[0] for stage in stages] == ["matmul", "matmul"]
+
+
+@pytest.mark.parametrize(("pixels", "library"), [(64, []), (8192, ["permute"])])
+def test_a_large_operand_whose_neighbours_lie_apart_both_ways_is_copied_first(pixels, library):
+    stages, left = outline(product("F.linear(x.permute(2, 0, 1), y)", f"(2, 64, {pixels}), (48, 64)"))
+    assert ([stage[0] for stage in stages], left) == (["matmul"], library)

@@ -7,14 +7,15 @@ from autotune.fusion.chain import Chain, epilogue_of
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.stored_results import with_stored_results
 from autotune.ir.graph import Op, Value
-from autotune.ir.loops.index import Place
+from autotune.ir.loops.index import SECTOR, Place
 from autotune.ir.pointwise import HALVES, element_bytes, has_one_float_type
-from autotune.ir.sizes import known_factor
-from autotune.kernels.matmul.contraction import Contraction, after_product, as_einsum, readings_of
+from autotune.ir.sizes import known_factor, times
+from autotune.kernels.matmul.contraction import Contraction, Factor, after_product, as_einsum, readings_of
 from autotune.kernels.matmul.operand import is_strided
 
 STORE_BYTES = 16  # the shortest runs in which a permuted result is written
 MOST_SIBLINGS = 4
+LEAST_COPIED = 1 << 20  # elements
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Reading:
         if not all(readings[0].place(factor, views) for factor in (first, second)):
             views = []
         product = next((each for each in readings if is_strided(each.place(each.left, views), "row")), readings[0])
+        if any(_is_gathered(product, factor, views, around) for factor in (product.left, product.right)):
+            views, product = [], readings[0]
         epilogue = epilogue_of(op, around, store_run=STORE_BYTES // element_bytes(op.result.dtype))
         if op.result.dtype in HALVES:
             epilogue = with_stored_results(epilogue, op, around)
@@ -91,6 +94,13 @@ def with_siblings(last: Reading, around: Neighbourhood) -> list[Reading]:
         if other and is_alike and len(group) < MOST_SIBLINGS and _are_independent([other, *group], around):
             group.insert(0, other)
     return group
+
+
+def _is_gathered(product: Contraction, factor: Factor, views: Sequence[Op], around: Neighbourhood) -> bool:
+    """Whether each element of a large operand would come from a sector of its own. A copy ahead is then far quicker."""
+    place = product.place(factor, views)
+    is_large = around.graph.largest(times(*factor.value.shape)) >= LEAST_COPIED
+    return is_large and place is not None and place.distance("k") == place.distance("row") == SECTOR
 
 
 def _rows(reading: Reading) -> object:
