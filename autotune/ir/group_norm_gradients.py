@@ -71,7 +71,7 @@ def _read_through_copies(node: Any, at: int, *, may_narrow: bool) -> None:
 def _by_group(dtype: torch.dtype, given: dict[str, Any]) -> list[Tensor | None]:
     """The loop that makes the input's gradient leaves partial sums of each channel for the other two."""
     x, weight, (mean, scale) = given["input"], given["weight"], _statistics(given)
-    images, channels, groups = *x.shape[:2], given["group"]
+    images, channels, groups = x.shape[0], x.shape[1], given["group"]
     grouped = (images, groups, channels // groups, given["HxW"])
     gradient, wide = (each.to(mean.dtype).view(grouped) for each in (given["grad_out"], x))
     product, mean, scale = gradient * wide, mean.unsqueeze(3), scale.unsqueeze(3)

@@ -269,6 +269,9 @@ class _Work:
         spare = min(packs * vec // (64 * self.per_word), wanted) // knobs["TEAM"]
         if self.rows * self.length < THREADS_TO_FILL_A_GPU:  # a second launch would cost more than it gains
             return knobs
+        if self.per_word == 2 and not self.along_rows and len(self.parameters["streaming"]) > 1 and spare >= 4:
+            # A small channels_last BatchNorm: few threads would wait for one round of loads after another.
+            spare = max(spare, min(packs // 4, THREADS_TO_FILL_A_GPU // 2 // threads) // knobs["TEAM"])
         return knobs | {"SPLIT": at_most(spare, KNOBS["SPLIT"])}
 
 

@@ -70,7 +70,7 @@ def space(stage: Stage, target: Target) -> Space:
     work = _Work(stage.parameters)
     default = work.default()
     knobs = tuple(Knob(name, values, default[name]) for name, values in KNOBS.items())
-    return Space((Variant(knobs, work.allows, runners_up=({"THREADS": 256}, {"AHEAD": 0})),))
+    return Space((Variant(knobs, work.allows, runners_up=({"THREADS": 256, "PACKS": 2}, {"AHEAD": 0})),))
 
 
 def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
