@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config as aot_config
 from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -213,7 +214,7 @@ class Backward(Subject):
         """The baseline's backward and ours, and whether our kernel won its stage."""
         *tensors, extra = self.inputs
         gradients = functools.partial(torch.autograd.grad, inputs=[each.requires_grad_() for each in tensors])
-        with tempfile.TemporaryDirectory() as folder, torch._functorch.config.patch(donated_buffer=False):
+        with tempfile.TemporaryDirectory() as folder, aot_config.patch(donated_buffer=False):
             options = {"trials": trials, "study": Path(folder, "study.db")}
             ours = torch.compile(self.namespace["Model"](), backend="autotune", dynamic=False, options=options)
             calls = [

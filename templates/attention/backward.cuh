@@ -5,19 +5,21 @@
 // A block stays on its SM and draws task after task. A task is a tile of keys, whose K and V stay in shared memory and
 // whose dK and dV stay in registers, while Q and dO stream past in steps: each tile of queries that the mask leaves, for
 // each head that adds to the same dK. A consumer has 64 of the keys, and computes its tiles transposed, so that P^T and
-// dS^T are left operands as they lie in its registers. Only dQ needs the keys of all consumers. So dS also goes through
-// shared memory, and each 64 x 64 piece of dQ is computed by one consumer and added to float32 sums in L2.
+// dS^T are left operands as they lie in its registers. It has a product running beside its other work. Those in
+// brackets are of the step before:
 //
-// A consumer always has a product running beside its other work. Those in brackets are of the step before:
+//   tensor cores   (dK, dQ)   K Q^T       V dO^T   dV
+//   its warps                 (adds dQ)   P        dS
 //
-//   in turn       tensor cores   (dK, dQ)   K Q^T            V dO^T     dV
-//                 its warps                 (adds dQ)        P          dS
-//   interleaved   tensor cores   K Q^T      (dK), V dO^T     (dQ)       dV
-//                 its warps                 P                dS         (adds dQ)
-template <int CONSUMERS, int SLICES, int QUERIES, int STAGES, int KEY_STAGES, int SECTION, int SHARES, bool BULK, bool INTERLEAVED, bool KEYS_IN_REGISTERS, int KEPT>
+// Only dQ needs the keys of all consumers. So dS also goes through shared memory, and each 64 x 64 piece of dQ is
+// computed by one consumer and added to float32 sums in L2.
+//
+// A narrow head leaves registers for an ADDER, a warpgroup that does all of dQ. A consumer then starts its products in
+// one batch, (dV, dK), K Q^T and V dO^T, and with TURNS that runs beside the other's P and dS.
+template <int CONSUMERS, int SLICES, int QUERIES, int STAGES, int KEY_STAGES, int SECTION, int SHARES, bool BULK, bool ADDER, bool TURNS, bool KEYS_IN_REGISTERS, int KEPT>
 struct Backward {
-  static constexpr int THREADS = 128 * (CONSUMERS + 1), KEYS = 64 * CONSUMERS / SLICES, HEADS = Problem::SUMMED_HEADS;
-  static constexpr int HEAD_SIZE = Problem::HEAD_SIZE, VALUE_SIZE = Problem::VALUE_SIZE, DO_STAGES = STAGES > 2 ? STAGES - 1 : 2;
+  static constexpr int THREADS = 128 * (CONSUMERS + ADDER + 1), KEYS = 64 * CONSUMERS / SLICES, HEADS = Problem::SUMMED_HEADS;
+  static constexpr int HEAD_SIZE = Problem::HEAD_SIZE, VALUE_SIZE = Problem::VALUE_SIZE, DO_STAGES = STAGES > 2 && !ADDER ? STAGES - 1 : STAGES;
   static constexpr int NO_TASK = -1, COVERAGE = 7, LAST = 8, STEP = 16;  // in notes
   using Tiles = Tiling<QUERIES, KEYS, 1, true>;
   using Rows = QueryRows<Tiles, SHARES ? SHARES : 1>;
@@ -27,13 +29,13 @@ struct Backward {
 
   struct Shared {
     SharedTile<KEYS, QUERIES> d_scores[2];
-    Queue<SharedTile<KEYS, HEAD_SIZE>, KEY_STAGES, CONSUMERS> k;
+    Queue<SharedTile<KEYS, HEAD_SIZE>, KEY_STAGES, CONSUMERS + ADDER> k;
     Queue<SharedTile<KEYS, VALUE_SIZE>, KEY_STAGES, CONSUMERS> v;
-    Queue<SharedTile<QUERIES, HEAD_SIZE>, STAGES, CONSUMERS> q;
+    Queue<SharedTile<QUERIES, HEAD_SIZE>, STAGES, CONSUMERS + ADDER> q;
     Queue<SharedTile<QUERIES, VALUE_SIZE>, DO_STAGES, CONSUMERS> d_out;
     typename Rows::Statistics statistics[STAGES];  // they come and go with Q
-    Piece staged[BULK ? 4 * CONSUMERS : 1];
-    Barrier has_d_scores[2];
+    Piece staged[!BULK ? 1 : ADDER ? 4 : 4 * CONSUMERS];
+    Barrier is_stored[2], is_read[2];  // of dS
   };
 
   struct Maps : Sources {
@@ -103,25 +105,17 @@ struct Backward {
 
   static DEVICE Task rows_at(const Task& task, unsigned note) { return {task.batch, int(task.head + note / STEP % HEADS), int(note / STEP / HEADS * QUERIES)}; }
 
-  struct Consumer {
+  // A warp that follows the stream, and can add to dQ.
+  struct Reader {
     Shared& shared;
     const Tiles& tiles;
     const Work& work;
-    const int warp, warpgroup = natural(warp) / 4, slice = natural(warpgroup) % SLICES;
-    const int first_key = natural(warpgroup) / SLICES * 64, warp_key = first_key + natural(warp) % 4 * 16;
+    const unsigned warp;
     Cursor<KEY_STAGES> k{};
     Cursor<STAGES> q{};
-    Cursor<DO_STAGES> d_out{};
     Cursor<2> stored{};
     Task task{};
     int share = 0, note = 0;
-    Fragments<HEAD_SIZE, 1> keys;
-    Fragments<VALUE_SIZE, 1> values;
-    Fragments<QUERIES, 1> weights, d_scores;
-    Sums<HEAD_SIZE / SLICES> dk;
-    Sums<VALUE_SIZE / SLICES> dv;
-
-    DEVICE Consumer(Shared& shared, const Tiles& tiles, const Work& work, int warp) : shared(shared), tiles(tiles), work(work), warp(warp) {}
 
     // False at the end of the stream.
     DEVICE bool begin_task() {
@@ -129,10 +123,67 @@ struct Backward {
       const int batch = shared.k.noted(k, 0);
       if (batch == NO_TASK) return false;
       task = {batch, shared.k.noted(k, 1), shared.k.noted(k, 2)}, share = SHARES ? shared.k.noted(k, 3) : 0;
-      shared.v.await(k);
-      if constexpr (KEYS_IN_REGISTERS) keys.load(shared.k.tiles[k.stage], warp_key), values.load(shared.v.tiles[k.stage], warp_key), keys.pin_all(), values.pin_all();
-      dk.clear(), dv.clear();
       return true;
+    }
+
+    DEVICE void await_d_scores() { shared.is_stored[stored.stage].wait(stored.parity); }
+
+    DEVICE void start_dq(Sums<Rows::WIDTH>& dq, unsigned piece) {
+      const auto& left = shared.d_scores[stored.stage];
+      start_product<false, false, false>(dq, [&](int part, int step) { return left.matrix(part, 16 * step, piece / Rows::PANELS * 64); },
+                                         columns_of(shared.k.tiles[k.stage], piece % Rows::PANELS * 64));
+    }
+
+    DEVICE void add_dq(Sums<Rows::WIDTH>& dq, int piece) {
+      Piece& sums = Rows::sums(tiles, work, share, Rows::index(tiles, rows_at(task, note)))[4 * piece + warp % 4];
+      Piece& staged = shared.staged[!BULK ? 0 : ADDER ? warp % 4 : warp];
+      const int lane = threadIdx.x % 32;
+      dq.pin_all();
+      if constexpr (BULK) await_bulk_additions<!SHARES>(), __syncwarp();
+#pragma unroll
+      for (int j = 0; j < Rows::WIDTH / 8; ++j) {
+        if constexpr (BULK) staged[j][lane] = {dq.at[j][0], dq.at[j][1], dq.at[j][2], dq.at[j][3]};
+        else add_to_global(&sums[j][lane][0], dq.at[j]);
+      }
+      if constexpr (BULK) fence_async_proxy(), __syncwarp(), add_bulk(&sums, &staged, sizeof(Piece));
+    }
+
+    DEVICE void run_as_adder() {
+      for (; begin_task(); shared.k.release(k)) do {
+        shared.q.await(q), note = shared.q.noted(q, 0), shared.q.release(q);
+        await_d_scores();
+#pragma unroll 1
+        for (int piece = 0; piece < PIECES; ++piece) {
+          Sums<Rows::WIDTH> dq;
+          start_dq(dq, piece), await_wgmmas<0>();
+          arrive_if(threadIdx.x % 32 == 0 && piece == PIECES - 1, shared.is_read[stored.stage]);
+          add_dq(dq, piece);
+        }
+        stored.advance();
+      } while (!(note & LAST));
+      if constexpr (BULK) await_bulk_additions<false>();
+    }
+  };
+
+  struct Consumer : Reader {
+    using Reader::shared, Reader::tiles, Reader::warp, Reader::k, Reader::q, Reader::stored, Reader::task, Reader::note;
+    using Reader::begin_task, Reader::await_d_scores, Reader::start_dq, Reader::add_dq;
+    const int warpgroup = warp / 4, slice = warp / 4 % SLICES, first_key = warp / 4 / SLICES * 64, warp_key = first_key + warp % 4 * 16;
+    Cursor<DO_STAGES> d_out{};
+    Fragments<HEAD_SIZE, 1> keys;
+    Fragments<VALUE_SIZE, 1> values;
+    Fragments<QUERIES, 1> weights, d_scores;
+    Sums<HEAD_SIZE / SLICES> dk;
+    Sums<VALUE_SIZE / SLICES> dv;
+
+    DEVICE explicit Consumer(const Reader& reader) : Reader(reader) {}
+
+    DEVICE void take_turn() {
+      if constexpr (TURNS) sync_threads(1 + warpgroup, 256);
+    }
+
+    DEVICE void end_turn() {
+      if constexpr (TURNS) arrive_threads(2 - warpgroup, 256);
     }
 
     // K Q^T or V dO^T.
@@ -143,108 +194,56 @@ struct Backward {
       else start_product<true, false>(sums, [&](int part, int step) { return left.matrix(part, row, 16 * step); }, right);
     }
 
-    DEVICE void start_dq(Sums<Rows::WIDTH>& dq, unsigned piece) {
-      const auto& left = shared.d_scores[stored.stage];
-      start_product<false, false, false>(dq, [&](int part, int step) { return left.matrix(part, 16 * step, piece / Rows::PANELS * 64); },
-                                         columns_of(shared.k.tiles[k.stage], piece % Rows::PANELS * 64));
-    }
-
-    DEVICE void add_dq(Sums<Rows::WIDTH>& dq, int piece, int step) {
-      Piece& sums = Rows::sums(tiles, work, share, Rows::index(tiles, rows_at(task, step)))[4 * piece + natural(warp) % 4];
-      const int lane = threadIdx.x % 32;
-      dq.pin_all();
-      if constexpr (BULK) await_bulk_additions<!SHARES>(), __syncwarp();
-#pragma unroll
-      for (int j = 0; j < Rows::WIDTH / 8; ++j) {
-        if constexpr (BULK) shared.staged[warp][j][lane] = {dq.at[j][0], dq.at[j][1], dq.at[j][2], dq.at[j][3]};
-        else add_to_global(&sums[j][lane][0], dq.at[j]);
-      }
-      if constexpr (BULK) fence_async_proxy(), __syncwarp(), add_bulk(&sums, &shared.staged[warp], sizeof(Piece));
-    }
-
     DEVICE void start_scores(Sums<QUERIES>& s, const Cursor<STAGES>& at) { start_by_key(s, keys, shared.k.tiles[k.stage], shared.q.await(at)); }
-    DEVICE void start_d_weights(Sums<QUERIES>& d_weights) { start_by_key(d_weights, values, shared.v.tiles[k.stage], shared.d_out.await(d_out)); }
     DEVICE void start_dv() { dv.pin_all(), start_product<false, true>(dv, weights, columns_of(shared.d_out.tiles[d_out.stage], slice * dv.COLUMNS)); }
-    DEVICE void finish_dv() { await_wgmmas<0>(), dv.pin_all(), weights.pin_all(), shared.d_out.release(d_out); }
-    DEVICE void start_dk() { start_product<false, true>(dk, d_scores, columns_of(shared.q.tiles[q.stage], slice * dk.COLUMNS)); }
+    DEVICE void release_d_out() { dv.pin_all(), weights.pin_all(), shared.d_out.release(d_out); }
 
-    template <int IN_FLIGHT>
-    DEVICE void finish_dk() { await_wgmmas<IN_FLIGHT>(), dk.pin_all(), d_scores.pin_all(), shared.q.release(q); }
-
-    template <int IN_FLIGHT>
-    DEVICE void weigh(Sums<QUERIES>& s, const Cursor<STAGES>& at) {
-      note = shared.q.noted(at, 0);
-      await_wgmmas<IN_FLIGHT>(), s.pin_all();
+    // From a step's scores, which are under way, to its dS. Without an adder, a consumer tells of its dS after its dQ of
+    // the step before, and all wait for each dS. So no buffer is written while it is read.
+    DEVICE void differentiate(Sums<QUERIES>& s) {
+      const auto& statistics = shared.statistics[q.stage];
+      Sums<QUERIES> d_weights;
+      start_by_key(d_weights, values, shared.v.tiles[k.stage], shared.d_out.await(d_out));
+      end_turn();
+      note = shared.q.noted(q, 0);
+      if constexpr (ADDER) shared.is_read[stored.stage].wait(stored.parity ^ 1);
+      await_wgmmas<1>(), s.pin_all();
       const bool is_whole = (!Problem::HAS_MASK || Coverage(note & COVERAGE) == Coverage::all) && (tiles.keys % KEYS == 0 || task.row + KEYS <= tiles.keys);
-      if (is_whole) shared.statistics[at.stage].template weigh<false>(tiles, rows_at(task, note), task.row + warp_key, s, weights);
-      else shared.statistics[at.stage].template weigh<true>(tiles, rows_at(task, note), task.row + afresh(warp_key), s, weights);
-    }
-
-    DEVICE void store_d_scores(const Sums<QUERIES>& s, Sums<QUERIES>& d_weights) {
-      d_weights.pin_all();
-      shared.statistics[q.stage].through_softmax(s, d_weights, d_scores);
+      if (is_whole) statistics.template weigh<false>(tiles, rows_at(task, note), task.row + warp_key, s, weights);
+      else statistics.template weigh<true>(tiles, rows_at(task, note), task.row + afresh(warp_key), s, weights);
+      if constexpr (!ADDER) start_dv();
+      await_wgmmas<!ADDER>(), d_weights.pin_all();
+      statistics.through_softmax(s, d_weights, d_scores);
       if (slice == 0) d_scores.store(shared.d_scores[stored.stage], afresh(warp_key));
       fence_async_proxy(), __syncwarp();
+      arrive_if(threadIdx.x % 32 == 0, shared.is_stored[stored.stage]);
+      if constexpr (!ADDER) await_wgmmas<0>(), release_d_out();
     }
 
-    // A consumer tells of its dS once its dQ of the step before is done, and all wait for each dS. So two buffers do.
-    DEVICE void tell_of_d_scores() { arrive_if(threadIdx.x % 32 == 0, shared.has_d_scores[stored.stage]); }
-    DEVICE void await_d_scores() { shared.has_d_scores[stored.stage].wait(stored.parity); }
-
-    // From a step's scores, which are under way, to its dV and dS.
-    DEVICE void differentiate(Sums<QUERIES>& s) {
-      Sums<QUERIES> d_weights;
-      start_d_weights(d_weights), weigh<1>(s, q), start_dv();
-      await_wgmmas<1>(), store_d_scores(s, d_weights), tell_of_d_scores();
-      finish_dv();
-    }
-
-    // A step's dK and dQ, and then the next step up to there.
-    template <bool HAS_PIECE, bool GOES_ON>
-    DEVICE void advance_in_turn(int piece) {
-      Sums<QUERIES> s;
-      Sums<Rows::WIDTH> dq;
-      d_scores.pin_all(), dk.pin_all(), start_dk();
-      if constexpr (HAS_PIECE) {
-        await_d_scores();
-#pragma unroll
-        for (int more = PIECES / CONSUMERS; more > 1; --more, piece += CONSUMERS) start_dq(dq, piece), await_wgmmas<0>(), add_dq(dq, piece, note);
-        start_dq(dq, piece);
-      }
-      if constexpr (GOES_ON) start_scores(s, q.next());
-      finish_dk<HAS_PIECE + GOES_ON>();
-      HAS_PIECE ? await_wgmmas<GOES_ON>() : await_d_scores();
-      if constexpr (!GOES_ON) shared.k.release(k);
-      if constexpr (HAS_PIECE) add_dq(dq, piece, note);
-      stored.advance();
-      if constexpr (GOES_ON) differentiate(s);
-    }
-
-    // The same, with the two steps side by side.
-    template <bool HAS_PIECE>
-    DEVICE void advance_interleaved(int piece) {
-      Sums<QUERIES> s, d_weights;
-      Sums<Rows::WIDTH> dq;
-      const int before = note;
-      d_scores.pin_all(), dk.pin_all();
-      start_scores(s, q.next()), start_dk(), start_d_weights(d_weights);
-      weigh<2>(s, q.next());
-      finish_dk<1>(), await_d_scores();
-      if constexpr (HAS_PIECE) start_dq(dq, piece);
-      start_dv(), stored.advance();
-      await_wgmmas<HAS_PIECE + 1>(), store_d_scores(s, d_weights);
-      await_wgmmas<1>(), tell_of_d_scores();
-      if constexpr (HAS_PIECE) add_dq(dq, piece, before);
-      finish_dv();
-    }
-
-    // Where the consumers outnumber the pieces, they take turns.
+    // The rest of a step, and then the next up to there.
     template <bool GOES_ON>
     DEVICE void advance() {
-      const int piece = PIECES < CONSUMERS ? __shfl_sync(WARP, (warpgroup + natural(note) / STEP) % CONSUMERS, 0) : afresh(warpgroup);
-      const bool has_piece = PIECES >= CONSUMERS || piece < PIECES;
-      if constexpr (INTERLEAVED && GOES_ON) has_piece ? advance_interleaved<true>(piece) : advance_interleaved<false>(piece);
-      else has_piece ? advance_in_turn<true, GOES_ON>(piece) : advance_in_turn<false, GOES_ON>(piece);
+      Sums<QUERIES> s;
+      Sums<Rows::WIDTH> dq;
+      int piece = afresh(warpgroup);
+      d_scores.pin_all(), dk.pin_all();
+      take_turn();
+      if constexpr (ADDER) start_dv();
+      start_product<false, true>(dk, d_scores, columns_of(shared.q.tiles[q.stage], slice * dk.COLUMNS));
+      if constexpr (!ADDER) {
+        await_d_scores();
+#pragma unroll
+        for (int more = PIECES / CONSUMERS; more > 1; --more, piece += CONSUMERS) start_dq(dq, piece), await_wgmmas<0>(), add_dq(dq, piece);
+        start_dq(dq, piece);
+      }
+      GOES_ON ? start_scores(s, q.next()) : end_turn();
+      await_wgmmas<!ADDER + GOES_ON>(), dk.pin_all(), d_scores.pin_all();
+      shared.q.release(q);
+      ADDER ? release_d_out() : await_wgmmas<GOES_ON>();
+      if constexpr (!GOES_ON) shared.k.release(k);
+      if constexpr (!ADDER) add_dq(dq, piece);
+      stored.advance();
+      if constexpr (GOES_ON) differentiate(s);
     }
 
     template <int COLUMNS>
@@ -257,9 +256,13 @@ struct Backward {
     }
 
     DEVICE void run() {
+      if (warpgroup == 1) end_turn();
       while (begin_task()) {
         Sums<QUERIES> s;
-        start_scores(s, q), differentiate(s);
+        shared.v.await(k);
+        if constexpr (KEYS_IN_REGISTERS) keys.load(shared.k.tiles[k.stage], warp_key), values.load(shared.v.tiles[k.stage], warp_key), keys.pin_all(), values.pin_all();
+        dk.clear(), dv.clear();
+        take_turn(), start_scores(s, q), differentiate(s);
         while (!(note & LAST)) advance<true>();
         Cursor<KEY_STAGES> v = k;
         shared.v.release(v);
@@ -267,7 +270,8 @@ struct Backward {
         store(Problem::dv(tiles.args), dv, 1.f), store(Problem::dk(tiles.args), dk, Problem::SLOPE_SCALE);
         __syncwarp();  // or the assembler takes all that follows a guarded store for divergent
       }
-      if constexpr (BULK) await_bulk_additions<false>();
+      if (warpgroup == 0) take_turn();  // the last that was given
+      if constexpr (BULK && !ADDER) await_bulk_additions<false>();
     }
   };
 
@@ -277,13 +281,16 @@ struct Backward {
     if (threadIdx.x == 64) prefetch_map(&maps.d_out.map);
     if (threadIdx.x == 0) {
       shared.k.open(), shared.v.open(), shared.q.open(), shared.d_out.open();
-      shared.has_d_scores[0].init(4 * CONSUMERS), shared.has_d_scores[1].init(4 * CONSUMERS);
+      for (int i = 0; i < 2; ++i) shared.is_stored[i].init(4 * CONSUMERS), shared.is_read[i].init(4);
       publish_barriers();
     }
     __syncthreads();
     await_earlier_launches();
-    specialise<CONSUMERS, KEPT>([&] { produce(shared, tiles, work, maps); }, [] {},
-                                                    [&](int) { Consumer(shared, tiles, work, __shfl_sync(WARP, threadIdx.x / 32, 0)).run(); });
+    const Reader reader{shared, tiles, work, __shfl_sync(WARP, threadIdx.x / 32, 0)};
+    if constexpr (!ADDER) specialise<CONSUMERS, KEPT>([&] { produce(shared, tiles, work, maps); }, [] {}, [&](int) { Consumer(reader).run(); });
+    else if (reader.warp < 4 * CONSUMERS) claim_registers<208>(), Consumer(reader).run();
+    else if (reader.warp < 4 * CONSUMERS + 4) keep_registers<64>(), Reader(reader).run_as_adder();
+    else if (keep_registers<32>(); reader.warp == 4 * CONSUMERS + 4) produce(shared, tiles, work, maps);
   }
 
   static int64_t staged_floats(const Tiles& tiles) { return Rows::floats(tiles); }

@@ -120,9 +120,9 @@ def check(model, inputs, device, knobs=None, *, dynamic=None):
 
 
 CASES = {
-    "causal": (causal, operands(4, 2, 200, 200, 16), {"SECTION": 1, "STEPS": "interleaved"}),
+    "causal": (causal, operands(4, 2, 200, 200, 16), {"SECTION": 1}),
     "two-pieces": (plain, operands(1, 1, 130, 140, 72, torch.float16), {"ADDING": "threads"}),
-    "three-consumers": (causal, operands(2, 1, 200, 200, 8), {"WARPGROUPS": 3, "KEYS_IN": "shared", "STAGES": 2}),
+    "two-stages": (causal, operands(2, 1, 200, 200, 8), {"KEYS_IN": "shared", "STAGES": 2, "TURNS": "no"}),
     "long-steps": (causal, operands(1, 1, 130, 260, 16, batches=2), {"ROWS": 128, "KEYS_IN": "shared"}),
     "wide-head": (causal, operands(1, 1, 70, 70, 256), {"SLICES": 2}),
     "in-order": (causal, operands(1, 1, 200, 200, 16), {"WARPGROUPS": 1, "SHARES": 2}),
@@ -142,6 +142,12 @@ def test_gradients(model, inputs, knobs, device):
 def test_a_query_that_sees_no_key_gets_what_pytorchs_operator_gives_it(device):
     inputs = [each.detach().to(device).requires_grad_() for each in operands(2, 1, 70, 70, 16)]
     agreeing_step(documents, *inputs, (torch.arange(70, device=device)[None] > 4).long(), tolerance=0.02)
+
+
+def test_in_float32_pytorchs_backward_reads_our_log_sum_exp(device):
+    inputs = [each.detach().to(device).requires_grad_() for each in operands(2, 2, 70, 70, 16, torch.float32)]
+    step = agreeing_step(causal, *inputs, tolerance=1e-3)
+    assert [stage.template for stage in step.forward.tuned.stages] == ["attention"] and not step.backward.tuned.stages
 
 
 def test_written_out_attention_saves_no_scores_and_hidden_rows_count(device):
