@@ -87,7 +87,7 @@ def test_a_batch_norm_tracks_all_pixels_though_the_pools_drop_some(device):
     export.agrees()
 
 
-@pytest.mark.parametrize("knobs", [{"NORM": "recompute"}, slow({"NORM": "store", "STORES": "tile"})])
+@pytest.mark.parametrize("knobs", [DIRECT, slow(TILE)])
 def test_a_group_norm_whose_epilogue_reads_its_input(device, knobs):
     layers = "Conv2d(8, 12, 3); self.norm = nn.GroupNorm(3, 12)"
     fused(device, layers, "(y + self.norm(y).tanh()).logsumexp(1)", "2, 8, 9, 23", SPLIT | knobs).agrees()

@@ -17,7 +17,7 @@ VARIANT = "thin"
 MOST_INPUTS, MOST_TERMS, MOST_OUTPUTS, MOST_PHASES = 64, 2048, 128, 8
 OCCUPANCIES = ((4, 4), (4, 3), (8, 2), (4, 2), (12, 1), (16, 1), (8, 1))  # warps a team, and teams
 MOST_GROUPS, MOST_PIXELS = 4096, 1 << 30
-FEW_INPUTS, LARGE, WIDE = 16, 1 << 23, 24
+FEW_INPUTS, LARGE, WIDE, RECOMPUTED_TERMS = 16, 1 << 23, 24, 128
 LEAST_WGMMA_CHANNELS, SHORTLIST = 24, 64
 
 
@@ -41,10 +41,12 @@ def suits(layer: Layer) -> bool:
 
 
 def goes_first(stage: Stage) -> bool:
-    """Whether it is likely to beat the implicit GEMM, which is good at storing a large result with unaligned rows."""
-    epilogue = stage.parameters["epilogue"]
+    """Whether it is likely to beat the implicit GEMM, which stores unaligned rows well, and can run once for a norm."""
+    layer, epilogue = stage.parameters["layer"], stage.parameters["epilogue"]
+    if not suits(layer) or not takes(stage) or (epilogue.norm and layer.inputs * max(layer.taps) > RECOMPUTED_TERMS):
+        return False
     shrinks = epilogue.reduction or math.prod(epilogue.last.largest) < math.prod(epilogue.source.largest)
-    return suits(stage.parameters["layer"]) and takes(stage) and bool(shrinks or epilogue.last.largest[4] % SECTOR == 0)
+    return bool(shrinks) or epilogue.last.largest[4] % SECTOR == 0
 
 
 def launches(stage: Stage) -> int:
@@ -76,15 +78,9 @@ def variants(stage: Stage, target: Target) -> tuple[Variant, ...]:
         "STORES": ("direct",) if epilogue.reduction else ("direct", "tile"),
         "SHARED_KB": (shared_kb,),
     }
-    if epilogue.norm:  # in eval, a norm that tracks its statistics has no first run
-        values["NORM"] = ("recompute",) if epilogue.norm["tracks"] else ("recompute", "store")
 
     def is_valid(knobs: Config) -> bool:
-        if any(
-            knobs[name] not in values[name]
-            for name in ("ENGINE", "ARITHMETIC", "OC_TILE", "STORES", "NORM")
-            if name in values
-        ):
+        if any(knobs[name] not in values[name] for name in ("ENGINE", "ARITHMETIC", "OC_TILE", "STORES")):
             return False
         if knobs["ENGINE"] == "wgmma" and (knobs["WEIGHTS"] != "shared" or int(knobs["WARPS"]) % 4):
             return False
@@ -95,7 +91,6 @@ def variants(stage: Stage, target: Target) -> tuple[Variant, ...]:
         return _tiling_of(layer, ending, knobs)
 
     start = values | {"ARITHMETIC": arithmetics[:1], "COLUMNS": (2,), "WARPS": (0,), "TEAMS": (0,)}
-    start |= {"NORM": ("recompute",)} if epilogue.norm else {}
     points: Iterator[dict[str, Any]] = (
         dict(zip(start, point, strict=True)) for point in itertools.product(*start.values())
     )

@@ -182,7 +182,9 @@ class Tiling:
     @property
     def _unhidden(self) -> float:
         """The slowdown by latencies that few warps leave open, and by copies that few teams do."""
-        return math.sqrt(max(1, ENOUGH_WARPS / (self.warps * self.teams))) * (1 + 0.2 / self.teams)
+        return math.sqrt(max(1, ENOUGH_WARPS / (self.warps * self.teams))) * (
+            1 + (0.8 if self.has_tile else 0.2) / self.teams
+        )
 
     def _units(self, box: tuple[int, ...]) -> int:
         return math.prod(self._patch(box)) * self.pitch * len(self.terms.units)
