@@ -59,9 +59,9 @@ def test_ties_nan_and_infinity(monkeypatch, device, arithmetic):
         torch.testing.assert_close(ours, export.model.cpu()(x.cpu()), atol=3e-5, rtol=3e-5, equal_nan=True)
 
 
-@pytest.mark.parametrize(("norm", "kernel", "shape"), [("store", 3, "3, 16, 9, 11"), ("recompute", 1, "3, 16, 4, 5")])
+@pytest.mark.parametrize(("norm", "kernel", "shape"), [("store", 3, "3, 24, 9, 11"), ("recompute", 1, "3, 24, 4, 5")])
 def test_batch_norm_after(device, norm, kernel, shape):
-    layers = f"self.conv, self.norm = nn.Conv2d(16, 16, {kernel}, padding='same'), nn.BatchNorm2d(16, momentum=None)"
+    layers = f"self.conv, self.norm = nn.Conv2d(24, 24, {kernel}, padding='same'), nn.BatchNorm2d(24, momentum=None)"
     knobs = FLAT | {"CHUNK": 8, "SPLIT": 2, "NORM": norm}
     agrees_in_both_modes(exported(device, "(self.norm(self.conv(x)) + x).relu()", shape, layers, **knobs))
 

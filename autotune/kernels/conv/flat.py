@@ -11,7 +11,7 @@ from autotune.fusion.chain import Function
 from autotune.fusion.epilogue_links import Link
 from autotune.fusion.space import Config, Knob, Target, Variant, at_most, ceil_div
 from autotune.fusion.stage import Stage, StageBuilder
-from autotune.kernels.conv.estimate import floor_ms
+from autotune.kernels.conv.estimate import L2_BYTES, floor_ms
 from autotune.kernels.conv.flat_tiling import SHARED_BYTES_AN_SM, FlatLayer, FlatTiling
 
 VARIANT = "flat"
@@ -128,6 +128,7 @@ def variables(stage: Stage, config: Config) -> Mapping[str, Any]:
         "vec": layer.vec,
         "box_octets": _tiling(layer, config).box_octets,
         "least_shared_bytes": SHARED_BYTES_AN_SM // (blocks + 1) if blocks < VALUES["MIN_BLOCKS"][-1] else 0,
+        "waits_for_memory": layer.taps == 1 and layer.layer.input_bytes > L2_BYTES,
         "is_large": layer.is_large,
         "norm_threads": at_most(2 * ceil_div(layer.layer.images * layer.pixels, a_round) - 1, (32, 64, 128, 256)),
     }

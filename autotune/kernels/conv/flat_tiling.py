@@ -102,8 +102,11 @@ class FlatTiling:
     def most_blocks(self) -> int:
         """The blocks of the SM that has most."""
         groups = CLUSTER_GROUPS if self.split > 2 else (SMS,)
-        counts = itertools.count(ceil_div(self.tiles * self.split, SMS))
-        return next(count for count in counts if sum(sms * count // self.split for sms in groups) >= self.tiles)
+        for count in itertools.count(ceil_div(self.tiles * self.split, SMS)):
+            slack = 1.2 if count > 1 and self.split > 12 else 1  # the largest clusters do not pack tightly
+            if sum(sms * count // self.split for sms in groups) >= self.tiles * slack:
+                break
+        return count
 
     @property
     def box_octets(self) -> int:
@@ -138,26 +141,29 @@ class FlatTiling:
         """The stage's time, but for the statistics of a norm before it."""
         read, written = self.layer.input_bytes, self.flat.output_bytes
         if norm == "recompute":
-            return self._run_ms(blocks, read, is_split) + LAUNCH_MS + self._run_ms(blocks, read + written, is_split)
+            runs = self._run_ms(blocks, read, is_split) + self._run_ms(blocks, read + written, is_split)
+            return runs + 2 * LAUNCH_MS
         return self._run_ms(blocks, read + written, is_split) + (LAUNCH_MS + moving_ms(2 * written) if norm else 0)
 
     def _run_ms(self, blocks: int, moved: int, is_split: bool) -> float:
         """One launch. A block's chain of waits, and what an SM's blocks ask of its units, overlap in part.
 
-        The weights are clocks, or bytes a clock, and are fitted to some 300 timings of 40 layers on an H100.
+        The weights are clocks, or bytes a clock, and are fitted to some 280 timings of 46 layers on an H100.
         """
         flat, most, split = self.flat, self.most_blocks, self.split
         turns, together = ceil_div(self.chunks, split), min(blocks, most)
         weights, patch = 4 * self.chunk * self.rows * flat.taps, 4 * self.chunk * self.slots
-        tensor = 1.22 * self.steps * self.warpgroups * self.positions / 2 * (1 + is_split)
-        fetch, staging = weights / 70 + patch / 150, self.staged * (12 + 14 * flat.has_input_norm)
+        tensor = 0.93 * self.steps * self.warpgroups * self.positions / 2 * (1 + is_split) + patch / 91
+        readers = min(ceil_div(flat.positions, self.positions), SMS)  # of the same weights, at the same time
+        fetch = weights / 53 * (1 + 0.003 * readers) + patch / 150
+        staging = self.staged * (13 + 26 * flat.has_input_norm)
         sums = 4 * self.rows * self.positions
-        leaving = sums / split / 32 + sums * (split - 1) / split / 11
+        leaving = sums / split / 23 + sums * (split - 1) / split / 9.6
         passes = ceil_div(self.rows, split * 4 * self.warpgroups * flat.vec)
 
-        alone = 2300 + turns * (390 + staging + 60 * self.steps + 0.3 * tensor + fetch)
-        alone += sums / 59 + 230 * passes + leaving + 180 * (split > 1) + 29 * (split - 1)
-        neighbour = 0.44 * (fetch + leaving) + self.warpgroups * (2000 + 38 * turns * self.steps)
+        alone = 2200 + turns * (400 + staging + 68 * self.steps + 0.11 * tensor + fetch)
+        alone += sums / 43 + 210 * passes + leaving + 220 * (split > 1) + 15 * (split - 1)
+        neighbour = 0.45 * (fetch + leaving) + self.warpgroups * (2700 + 11 * turns * self.steps)
         waves = ceil_div(most, together) if most <= 2 * together else most / together
         chain = alone * waves + (together - 1) * neighbour
         traffic = self.tiles * self.chunks * (weights + patch) / SMS / 28 + most * leaving
