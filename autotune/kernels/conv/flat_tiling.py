@@ -101,12 +101,9 @@ class FlatTiling:
     @property
     def most_blocks(self) -> int:
         """The blocks of the SM that has most."""
-        groups = CLUSTER_GROUPS if self.split > 2 else (SMS,)
-        for count in itertools.count(ceil_div(self.tiles * self.split, SMS)):
-            slack = 1.2 if count > 1 and self.split > 12 else 1  # the largest clusters do not pack tightly
-            if sum(sms * count // self.split for sms in groups) >= self.tiles * slack:
-                break
-        return count
+        groups = [sms for sms in CLUSTER_GROUPS if sms >= self.split] if self.split > 2 else [SMS]
+        counts = itertools.count(ceil_div(self.tiles * self.split, SMS))
+        return next(count for count in counts if sum(sms * count // self.split for sms in groups) >= self.tiles)
 
     @property
     def box_octets(self) -> int:
