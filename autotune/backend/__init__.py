@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from autotune.backend.backward import Backward, without_zero_tangents
+from autotune.backend.rewrites import Rewrites, can_be_checked
 from autotune.backend.segment import Segment
 from autotune.backend.settings import budget_of
 from autotune.errors import InputError
@@ -19,9 +20,9 @@ from autotune.frontend.live.attention import hide_unfused_attention, restore_att
 from autotune.frontend.live.frozen import with_weights_folded
 from autotune.frontend.live.group_norm import keep_layout_of_group_norms
 from autotune.frontend.live.inputs import mark_backward, mark_inputs, model_name, unite_equal_sizes
-from autotune.frontend.live.joint import DECOMPOSITIONS, partition
+from autotune.frontend.live.joint import DECOMPOSITIONS, cut, partition
 from autotune.frontend.live.resizing import resizing_kept_whole
-from autotune.frontend.live.segments import Boxed, with_segments
+from autotune.frontend.live.segments import Boxed, in_pytorch, with_segments
 
 
 def compile_graph(
@@ -32,6 +33,8 @@ def compile_graph(
         raise InputError(f'The backend "autotune" has no mode {mode!r}. It times a CUDA graph by itself.')
     budget, names = budget_of(options), [node.name for node in module.graph.find_nodes(op="placeholder")]
     model, marks, may_lack_tangents = model_name(), dict[str, Any](), list[object]()
+    needs_backward = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in examples)
+    rewrites = Rewrites(module, model, budget.settings) if needs_backward and can_be_checked(module) else None
 
     def compiled(lowered: fx.GraphModule, name: str) -> Boxed:
         return with_segments(lowered, functools.partial(Segment, name, budget))
@@ -46,30 +49,42 @@ def compile_graph(
             may_lack_tangents.append(metadata)
         whole = functools.partial(compiled, name=model)
         with unset_fake_temporarily():  # the graph's constants are real
-            return _boxed(with_weights_folded(lowered, whole) if budget.settings.frozen else whole(lowered))
+            tuned = with_weights_folded(lowered, whole) if budget.settings.frozen else whole(lowered)
+        if not rewrites:
+            return _boxed(tuned)
+        rewrites.note(lowered)
+        return _boxed(rewrites.half(tuned, lambda: in_pytorch(lowered)))
 
     def backward(lowered: fx.GraphModule, fakes: Sequence[Any]) -> Any:
         mark_backward(lowered, marks)
         with unset_fake_temporarily():
-            return _boxed(Backward(lowered, functools.partial(compiled, name=f"{model}.backward")))
+            tuned = Backward(lowered, functools.partial(compiled, name=f"{model}.backward"))
+        return _boxed(rewrites.half(tuned, lambda: Backward(lowered, in_pytorch)) if rewrites else tuned)
+
+    def halves(*arguments: Any, **keywords: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        if not rewrites:
+            return cut(*arguments, **keywords)
+        rewrites.note(*(both := partition(*arguments, **keywords)))
+        return both
 
     unite_equal_sizes(examples)
-    needs_backward = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in examples)
     compiler = aot_autograd(
         fw_compiler=forward,
         bw_compiler=backward,
-        partition_fn=partition,
-        decompositions=DECOMPOSITIONS if needs_backward else {},
+        partition_fn=halves,
+        decompositions=DECOMPOSITIONS if rewrites else {},
         keep_inference_input_mutations=True,
     )
-    if needs_backward:
+    if rewrites:
         keep_layout_of_group_norms(module)
-    else:
+    if not needs_backward:
         hide_unfused_attention(module)
     sizes_vary = any(isinstance(each, torch.SymInt) for each in examples)  # in a resizing's backward they could not
-    with contextlib.nullcontext() if needs_backward and sizes_vary else resizing_kept_whole():
+    with contextlib.nullcontext() if needs_backward and (sizes_vary or not rewrites) else resizing_kept_whole():
         call = compiler(module, examples)
-    return without_zero_tangents(call, may_lack_tangents[0]) if needs_backward and may_lack_tangents else call
+    if not rewrites:
+        return call
+    return rewrites.checked(without_zero_tangents(call, may_lack_tangents[0]) if may_lack_tangents else call)
 
 
 def _boxed(call: Boxed) -> Boxed:

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import fx
@@ -38,6 +39,12 @@ def key_of(module: fx.GraphModule, device: torch.device, settings: Settings) -> 
     return digest(graph, flag_lines(), machine, settings)
 
 
+def key_of_step(graphs: Sequence[fx.GraphModule], forward: fx.GraphModule, settings: Settings) -> str:
+    """A digest of a training step, before and after its rewrites."""
+    inputs = [_described(node.meta.get("val")) for node in forward.graph.find_nodes(op="placeholder")]
+    return digest([str(each.graph) for each in graphs], inputs, flag_lines(), torch.__version__, _version(), settings)
+
+
 def find(key: str, study: Path) -> Ready | None:
     """The program under that key, if it is whole. Deleting its study makes a model tune again."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
@@ -48,9 +55,26 @@ def find(key: str, study: Path) -> Ready | None:
     return None
 
 
+def find_verdict(key: str, study: Path) -> str | None:
+    """How that step's rewrites differ from autograd. It is empty if they agree, and None if that is not known."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        record = json.loads(_path(key).read_text(encoding="utf-8"))
+        if record["checksum"] == digest(record["miss"]) and study.exists():
+            return str(record["miss"])
+    return None
+
+
 def keep(key: str, ready: Ready) -> None:
+    _write(key, {"program": asdict(ready), "checksum": digest(ready)})
+
+
+def keep_verdict(key: str, miss: str) -> None:
+    _write(key, {"miss": miss, "checksum": digest(miss)})
+
+
+def _write(key: str, record: Mapping[str, Any]) -> None:
     with private_folder() as folder, writing_to_cache():
-        (folder / "record").write_text(json.dumps({"program": asdict(ready), "checksum": digest(ready)}), "utf-8")
+        (folder / "record").write_text(json.dumps(record), "utf-8")
         _path(key).parent.mkdir(exist_ok=True)
         (folder / "record").replace(_path(key))
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autotune import backend, runtime
-from autotune.backend import ready, tuning
+from autotune.backend import ready, rewrites, tuning
 from autotune.codegen.cuda import Candidate, launcher_source
 from autotune.codegen.live import live_text
 from autotune.frontend.live.plan import LiveGraph, LivePlan
@@ -113,7 +113,8 @@ def planned_step(model, *inputs, target=None, **keywords):
             torch.utils.swap_tensors(tensor, torch.nn.Parameter(made, made.requires_grad) if is_parameter else made)
     inputs, keywords = tree_map_only(torch.Tensor, on_host, (inputs, keywords))
     at_once = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
-    with mock.patch.object(backend, "Segment", segment), at_once:
+    unchecked = mock.patch.object(rewrites.Rewrites, "checked", lambda self, rewritten: rewritten)
+    with mock.patch.object(backend, "Segment", segment), at_once, unchecked:
         torch.compile(model, backend="autotune")(*inputs, **keywords)
     return step
 

@@ -36,7 +36,7 @@ JOINT_PASSES: tuple[Callable[[fx.Graph], None], ...] = (
 
 
 def partition(joint: fx.GraphModule, inputs: Sequence[Any], **given: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """PyTorch's min-cut partitioner saves the fewest bytes from which the backward can cheaply recompute the rest."""
+    """The halves, after our passes."""
     joint.graph.eliminate_dead_code()
     as_traced, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in joint.graph.nodes:
@@ -47,8 +47,14 @@ def partition(joint: fx.GraphModule, inputs: Sequence[Any], **given: Any) -> tup
     except Exception as error:  # a training step that is slower is better than none
         warnings.warn(f"autotune: a training step is cut as PyTorch traced it, after {error!r}.", stacklevel=1)
         joint.graph = as_traced
+    return cut(joint, inputs, **given)
+
+
+def cut(joint: fx.GraphModule, inputs: Sequence[Any], **given: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """PyTorch's min-cut partitioner saves the fewest bytes from which the backward can cheaply recompute the rest."""
     joint.graph.eliminate_dead_code()
     joint.recompile()
-    with config.patch(recompute_views=True):  # type: ignore[attr-defined]  # a kernel reads through a view that it sees
+    # A kernel reads through a view that it sees. A dropout in a checkpoint draws from torch's generator, as eager's.
+    with config.patch(recompute_views=True, graphsafe_rng_functionalization=False):  # type: ignore[attr-defined]
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **given)
     return forward, backward

@@ -1,0 +1,135 @@
+"""A training step is only run in its rewritten form once that has agreed with autograd, at its first call."""
+
+import contextlib
+import functools
+import gc
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from autotune.backend import ready
+from autotune.backend.settings import Settings
+from autotune.frontend.live.segments import Boxed
+from autotune.ir.graph import leaves_of
+
+
+def can_be_checked(module: fx.GraphModule) -> bool:
+    """No copy stands in for a graph's own state, and a subclass such as DTensor communicates when it is compared."""
+    values = leaves_of([node.meta.get("example_value") for node in module.graph.nodes])
+    return not module.state_dict() and not any(map(is_traceable_wrapper_subclass, values))
+
+
+class Rewrites:
+    """It is made from Dynamo's graph before anything has changed that."""
+
+    def __init__(self, module: fx.GraphModule, model: str, settings: Settings) -> None:
+        self._traced, self._model, self._settings = _copy_of(module), model, settings
+        self._halves: list[fx.GraphModule] = []
+        self._around: Callable[[], Any] | None = None  # during the check
+        self._call: Callable[..., Any] | None = None  # after it
+        self._lock = threading.Lock()
+
+    def note(self, *halves: fx.GraphModule) -> None:
+        self._halves += [each for each in halves if each not in self._halves]
+
+    def half(self, tuned: Boxed, in_pytorch: Callable[[], Boxed]) -> Boxed:
+        """The check must not start a search, whose operands it would have made up."""
+
+        def call(arguments: list[Any]) -> Any:
+            if self._around is None:
+                return tuned(arguments)
+            plain = in_pytorch()
+            with self._around():
+                return plain(arguments)
+
+        return call
+
+    def checked(self, rewritten: Callable[..., Any]) -> Callable[..., Any]:
+        graphs = [each for each in (*self._traced.modules(), *self._halves) if isinstance(each, fx.GraphModule)]
+        key = ready.key_of_step(graphs, self._halves[0], self._settings)
+
+        @functools.wraps(rewritten)
+        def call(*arguments: Any) -> Any:
+            if self._call:
+                return self._call(*arguments)
+            if any(isinstance(each, FakeTensor) for each in arguments):  # as DistributedDataParallel's compiler does
+                return rewritten(*arguments)
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                return self._traced(*arguments)
+            with self._lock:
+                if not self._call:
+                    return self._first_call(rewritten, arguments, key)
+            return call(*arguments)
+
+        return call
+
+    def _first_call(self, rewritten: Callable[..., Any], arguments: Sequence[Any], key: str) -> Any:
+        miss, obstacle = ready.find_verdict(key, self._settings.study), None
+        if miss is None:
+            try:
+                miss = self._check(rewritten, arguments)
+            except Exception as error:
+                obstacle = repr(error)
+            else:
+                ready.keep_verdict(key, miss)
+            gc.collect()
+            torch.cuda.empty_cache()
+        if miss:
+            self._warn(f"runs in PyTorch, without the rewrites, which differ from autograd. With them, {miss}.")
+        call = self._traced if miss else rewritten
+        results = call(*arguments)  # which raises by itself if the arguments were the obstacle
+        if obstacle:
+            self._warn(f"has rewrites that could not be compared with autograd, because of {obstacle}.")
+        self._call = call
+        return results
+
+    def _check(self, rewritten: Callable[..., Any], arguments: Sequence[Any]) -> str:
+        """How the rewritten step differs, or nothing."""
+        from autotune.measure.gate.rewrites import check_rewrites  # a process that finds the verdict needs no gate
+        from autotune.measure.gate.step import Step
+        from autotune.measure.results import RejectedError
+
+        values = leaves_of([node.meta.get("val") for half in self._halves for node in half.graph.nodes])
+        fakes = list({(each.dtype, each.device): each for each in values if torch.is_tensor(each)}.values())
+        names = [_label(node) for node in self._traced.graph.find_nodes(op="placeholder")]
+        names = [name + f" ({at})" * (names.count(name) > 1) for at, name in enumerate(names)]
+        step = Step(arguments, names, {each.device for each in fakes})
+        try:
+            check_rewrites(self._traced, rewritten, self._in_pytorch, step, fakes)
+        except RejectedError as miss:
+            return miss.detail
+        return ""
+
+    @contextlib.contextmanager
+    def _in_pytorch(self, around: Callable[[], Any]) -> Iterator[None]:
+        self._around = around
+        try:
+            yield
+        finally:
+            self._around = None
+
+    def _warn(self, text: str) -> None:
+        warnings.warn(f"autotune: a training step of {self._model} {text}", stacklevel=1)
+
+
+def _label(placeholder: fx.Node) -> str:
+    name = re.sub(r"^[lg]_(self_|kwargs_|fn_)?|_$", "", placeholder.name)
+    return re.sub(r"(^|_)(modules|parameters|buffers)_", ".", name).lstrip(".")
+
+
+def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    copy = fx.GraphModule(module, graph)
+    copy.meta = module.meta
+    for name, part in list(copy.named_children()):
+        if isinstance(part, fx.GraphModule):
+            setattr(copy, name, _copy_of(part))
+    return copy
