@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils.checkpoint import checkpoint
 
 from autotune.backend import ready
 from autotune.backend.settings import Settings
@@ -127,9 +129,16 @@ def _label(placeholder: fx.Node) -> str:
 def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
+    for node in graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
+        node.target, node.kwargs = _checkpoint, {}
     copy = fx.GraphModule(module, graph)
     copy.meta = module.meta
     for name, part in list(copy.named_children()):
         if isinstance(part, fx.GraphModule):
             setattr(copy, name, _copy_of(part))
     return copy
+
+
+def _checkpoint(part: fx.GraphModule, *arguments: Any) -> Any:
+    """Dynamo's operator is meant for tracing. When it is run, its backward may draw another mask for a dropout."""
+    return checkpoint(part, *arguments, use_reentrant=False)

@@ -70,7 +70,7 @@ def head_behind_dropouts(device):
     def attend(x):
         return F.dropout(F.scaled_dot_product_attention(*[x[None, None]] * 3, dropout_p=0.5))[0, 0]
 
-    return head(device, attend, shows_logits=True)
+    return head(device, lambda x: attend(x) + checkpoint(attend, x, use_reentrant=False), shows_logits=True)
 
 
 def many_rows(device):
@@ -134,7 +134,7 @@ MUTANTS = {
 @pytest.mark.parametrize("subject", dict.fromkeys(subject for subject, *_ in MUTANTS.values()))
 def test_the_rewrites_as_they_are_pass(device, halves_run, subject):
     agreeing_step(*subject(device), tolerance=3e-2)
-    assert len(halves_run) == 2
+    assert len(set(halves_run)) == 2
 
 
 @pytest.mark.parametrize("bug", MUTANTS)
@@ -239,15 +239,18 @@ def test_a_later_process_finds_the_verdict(monkeypatch, tmp_path, recwarn, is_wr
     ] * 2 * is_wrong
 
 
-def test_without_memory_it_saves_on_the_host_and_then_says_so(device, monkeypatch, halves_run):
-    def run(step, *given, fits=lambda step: step.saves_on_host, run=Step.run, **keywords):
+def test_without_memory_it_saves_in_files_and_then_says_so(device, monkeypatch, halves_run):
+    def run(step, *given, fits=lambda step: step.saves_in_files, run=Step.run, **keywords):
         if not fits(step):
             raise torch.OutOfMemoryError
         return run(step, *given, **keywords)
 
     monkeypatch.setattr(Step, "run", run)
+    with monkeypatch.context() as wrong, pytest.warns(UserWarning, match=f"{DIFFERS}.* times the accuracy bound"):
+        mutate(wrong, *COUNTED)
+        agreeing_step(*head_behind_dropouts(device), tolerance=1e-2)
     agreeing_step(*head(device), tolerance=3e-2)
-    monkeypatch.setattr(Step, "run", lambda step, *given, **more: run(replace(step, saves_on_host=False)))
+    monkeypatch.setattr(Step, "run", lambda step, *given, **more: run(replace(step, saves_in_files=False)))
     with pytest.warns(UserWarning, match="could not be compared with autograd, because of OutOfMemoryError"):
         agreeing_step(*head(device), tolerance=3e-2)
     assert len(halves_run) == 4

@@ -86,7 +86,7 @@ def _running(widening: Callable[[torch.dtype], Any], wide: torch.dtype | None) -
 def _fitting(run: Callable[[Step], tuple[dict[str, Tensor], bool]], step: Step) -> tuple[dict[str, Tensor], bool]:
     with contextlib.suppress(torch.OutOfMemoryError):
         return run(step)
-    return run(replace(step, saves_on_host=True))
+    return run(replace(step, saves_in_files=True))
 
 
 def _among(names: Iterable[str], results: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -2,22 +2,26 @@
 
 import contextlib
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.nn import attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from autotune.frontend.problem.loaded import tensors_in
-from autotune.measure.gate.compare import differ
-from autotune.measure.gate.wide import _own_type, widen, widened
+from autotune.measure.build.cache import private_folder
+from autotune.measure.gate.compare import identical
+from autotune.measure.gate.wide import _own_type, _own_types, widen, widened
 
 ALONE = 2  # outputs, the smallest, that each get a backward of their own
 GRADIENT = "the gradient of "
@@ -30,7 +34,7 @@ class Step:
     names: Sequence[str]
     devices: Collection[torch.device]
     turn: int = 0  # which outputs have a tangent: a loss's gradient would be lost beside that of its logits
-    saves_on_host: bool = False
+    saves_in_files: bool = False
 
     def run(
         self, forward: Callable[..., Any], around: Callable[[], Any], wide: torch.dtype | None, *, zeros: bool
@@ -39,7 +43,7 @@ class Step:
 
         Both passes run in the context that `around` gives. With `zeros`, those are the other outputs' tangents.
         """
-        with _isolated(self.devices), self._saving():
+        with _isolated(self.devices), _saving_in_files() if self.saves_in_files else _saving_in_memory():
             leaves = _copies(self.arguments, wide)
             given = [
                 _Alias.apply(leaf) if getattr(each, "grad_fn", None) else leaf  # type: ignore[no-untyped-call]
@@ -48,30 +52,57 @@ class Step:
             nodes = [getattr(each, "grad_fn", None) for each in given]
             with around():
                 outputs = tensors_in(forward(*given))
-            results = {f"output {at}": each.detach() for at, each in enumerate(outputs)} | self._left_in(given, wide)
+            results = {f"output {at}": each.detach() for at, each in enumerate(outputs)} | dict(self._left_in(given))
             outputs += [it for it, node in zip(given, nodes, strict=True) if node and it.grad_fn is not node]
             roots = sorted((each for each in outputs if each.requires_grad), key=torch.numel)
             chosen = range(self.turn, self.turn + 1 if self.turn < ALONE else len(roots))
             pairs = [(it, _tangent(it, at, at in chosen)) for at, it in enumerate(roots) if zeros or at in chosen]
             wanted = {name: it for name, it in zip(self.names, leaves, strict=True) if getattr(it, "requires_grad", 0)}
             if pairs:
-                ends, tangents = zip(*pairs, strict=True)
                 with around():
-                    found = torch.autograd.grad(ends, list(wanted.values()), tangents, materialize_grads=True)
-                results |= {GRADIENT + name: it.detach() for name, it in zip(wanted, found, strict=True)}
+                    results |= _gradients(pairs, wanted)
         return results, chosen.stop < len(roots)
 
-    def _left_in(self, copies: Sequence[Any], wide: torch.dtype | None) -> dict[str, Tensor]:
+    def _left_in(self, copies: Sequence[Any]) -> Iterator[tuple[str, Tensor]]:
         """The copy of an input that has not changed need not be kept."""
-        named = zip(self.names, self.arguments, copies, strict=True)
-        pairs = {name: (own.detach(), copy.detach()) for name, own, copy in named if torch.is_tensor(own)}
-        changed = [True] * len(pairs) if wide else differ(list(pairs.values()))
-        return {f"what it leaves in {name}": pairs[name][at] for name, at in zip(pairs, changed, strict=True)}
+        for name, own, copy in zip(self.names, self.arguments, copies, strict=True):
+            if torch.is_tensor(own):
+                yield f"what it leaves in {name}", own.detach() if identical(own, copy) else copy.detach().clone()
 
-    def _saving(self) -> Any:
-        """The caller's own hooks, such as a checkpoint's, must not see this step."""
-        graph = torch.autograd.graph
-        return graph.save_on_cpu() if self.saves_on_host else graph.saved_tensors_hooks(Tensor.detach, lambda it: it)
+
+def _gradients(pairs: Sequence[tuple[Tensor, Tensor]], leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Given tensors and not their edges, autograd would leave the function modes, which a checkpoint needs again."""
+    ends, starts = [get_gradient_edge(end) for end, _ in pairs], list(map(get_gradient_edge, leaves.values()))
+    found = torch.autograd.grad(ends, starts, [tangent for _, tangent in pairs], allow_unused=True)
+    return {
+        GRADIENT + name: torch.zeros_like(leaf) if gradient is None else gradient
+        for (name, leaf), gradient in zip(leaves.items(), found, strict=True)
+    }
+
+
+def _saving_in_memory() -> saved_tensors_hooks:
+    """The hooks around it, such as a checkpoint's, then see nothing."""
+    return saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+@contextlib.contextmanager
+def _saving_in_files() -> Iterator[None]:
+    """A full disk raises an error, where a lack of the host's memory would end the user's process."""
+    numbers = itertools.count()
+
+    def pack(tensor: Tensor) -> tuple[Path, torch.dtype]:
+        with _disable_current_modes():
+            torch.save(tensor.detach(), path := folder / str(next(numbers)))
+        return path, _own_type(tensor)
+
+    def unpack(packed: tuple[Path, torch.dtype]) -> Any:
+        with _disable_current_modes():
+            tensor = torch.load(packed[0])
+        _own_types[tensor.untyped_storage()] = packed[1]
+        return tensor
+
+    with private_folder() as folder, saved_tensors_hooks(pack, unpack):
+        yield
 
 
 def _tangent(like: Tensor, seed: int, is_chosen: bool) -> Tensor:
@@ -161,7 +192,7 @@ class _InOwnType(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Callable[..., Tensor], dtype: torch.dtype, *tensors: Tensor) -> Any:
         own = _own_type(tensors[0])
-        with _disable_current_modes(), torch.enable_grad():
+        with _disable_current_modes(), torch.enable_grad(), _saving_in_memory():
             narrow = (each.detach().to(own if each.is_floating_point() else each.dtype) for each in tensors)
             ctx.leaves = [it.requires_grad_(need) for it, need in zip(narrow, ctx.needs_input_grad[2:], strict=True)]
             ctx.result, ctx.dtype = call(*ctx.leaves), dtype
