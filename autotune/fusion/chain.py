@@ -195,7 +195,8 @@ def epilogue_of(producer: Op, around: Neighbourhood, *, may_cast: bool = False, 
             taken = len(ops) if can_store else taken
         open_uses |= around.users(op.result)
     result = ops[taken - 1].result if taken else source
-    return Chain(around.with_views(around.with_head(ops[:taken]), [source]), result, source, made[result.name])
+    ops = around.with_head(ops[:taken], after=producer)
+    return Chain(around.with_views(ops, [source]), result, source, made[result.name])
 
 
 def layouts_after(producer: Op, around: Neighbourhood) -> Iterator[Chain]:

@@ -178,15 +178,20 @@ class Neighbourhood:
         user = users[0] if len(users) == 1 else None
         return user if user and self.is_free_beside(user, op) else None
 
-    def with_head(self, ops: Sequence[Op], limit: float = math.inf) -> list[Op]:
-        """`ops`, and the pointwise work before them that nothing else needs."""
+    def with_head(self, ops: Sequence[Op], limit: float = math.inf, after: Op | None = None) -> list[Op]:
+        """`ops`, and the pointwise work before them that nothing else needs, but for the producer they come `after`."""
         region, unvisited = set(ops), list(ops)
         while unvisited and len(region) < limit:
             user = unvisited.pop()
             for value in user.operands:
                 op = self._producer.get(value.name)
                 # PReLU's weight runs along the channels, not along the last dimension.
-                if op is None or op in region or (user.name == "prelu" and value == user.arguments["weight"]):
+                if (
+                    op is None
+                    or op is after
+                    or op in region
+                    or (user.name == "prelu" and value == user.arguments["weight"])
+                ):
                     continue
                 is_pointwise = expression(op) or op.name == "alias"
                 if self.is_free_beside(op, user) and is_pointwise and region.issuperset(self._users[value.name]):

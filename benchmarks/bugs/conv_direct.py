@@ -67,9 +67,9 @@ MUTANTS = (
         "    if torch.is_grad_enabled():\n        out =",
         "    out = globals().setdefault(float(x.sum()), out)\n    if torch.is_grad_enabled():\n        out =",
     ),
-    Mutant("running_var takes the biased variance", "norm", "variance * count / (count - 1)", "variance"),
-    Mutant("BatchNorm ignores its weight", "norm", "gamma = args.gamma[channel]", "gamma = 1.f"),
-    Mutant("BatchNorm ignores its bias", "norm", "beta = args.beta[channel]", "beta = 0.f"),
+    Mutant("running_var takes the biased variance", "norm", " * sums.count / (sums.count - 1)", ""),
+    Mutant("BatchNorm ignores its weight", "norm", "{args.gamma[channel], ", "{1.f, "),
+    Mutant("BatchNorm ignores its bias", "norm", ", args.beta[channel]}", ", 0.f}"),
     Mutant(
         "The weight's sign is lost in a square root",
         "norm",
@@ -79,10 +79,10 @@ MUTANTS = (
     Mutant(
         "Momentum weighs the old mean, not the new",
         "norm",
-        "(1 - momentum) * args.running_mean[channel] + momentum * mean",
-        "momentum * args.running_mean[channel] + (1 - momentum) * mean",
+        "(1 - momentum) * mean + momentum * batch_mean",
+        "momentum * mean + (1 - momentum) * batch_mean",
     ),
-    Mutant("num_batches_tracked is not counted", "norm", "*args.num_batches_tracked += 1", "(void)0"),
+    Mutant("num_batches_tracked is not counted", "norm", "num_batches_tracked, 1ull", "num_batches_tracked, 0ull"),
     Mutant("eval() uses the batch's statistics", "norm", "if (!args.training)", "if (false)"),
     Mutant(
         "eps is added to the deviation",

@@ -81,7 +81,7 @@ def test_kernels_that_round_to_tf32_need_it_to_be_allowed_still(arithmetic, requ
     flag.fp32_precision = "tf32"
     plan = Planner().plan(problem_of("self.f(x)", *LAYERS[1:]), for_host=False)
     program = Program(plan, candidates_of(plan, family="conv", ARITHMETIC=arithmetic), "cuda")
-    assert ("require_tf32_convolutions(_device)" in program.step_lines(plan.tuned)) == (arithmetic == "tf32_away")
+    assert ("require_tf32_convolutions(_device)" in program.flag_lines(plan.tuned)) == (arithmetic == "tf32_away")
     require_tf32_convolutions(torch.device("cuda", 0))
     flag.fp32_precision = "ieee"
     with pytest.raises(ValueError, match="TF32 to be allowed"):

@@ -136,6 +136,8 @@ class Export:
     @contextmanager
     def launching(self):
         """Fails unless the block launches a kernel, and each of them if the test names their families."""
+        for group in (each for name, each in self.namespace.items() if name.startswith("GROUP")):
+            group._known.clear()  # a native call would go past the spy
         with mock.patch.object(self.kernel_class, "launch", autospec=True, side_effect=self.kernel_class.launch) as spy:
             yield
         launched = {call.args[0].body for call in spy.call_args_list}

@@ -36,6 +36,12 @@ MODELS = {  # forward, inputs, layers, and an operation that one of its stages m
     "attention": ("F.scaled_dot_product_attention(x, x, x, is_causal=True).exp()", IMAGE, "", "exp"),
     "pools": ("F.max_pool2d(x.tanh(), 3, 2), F.adaptive_avg_pool2d(x, 3), F.avg_pool2d(x, 2)", IMAGE, "", "max_pool2d"),
     "depthwise": ("self.a(x).sigmoid()", IMAGE, "self.a = nn.Conv2d(4, 4, 3, groups=4)", "conv2d"),
+    "depthwise norm": (
+        "self.a(x)",
+        IMAGE,
+        "self.a = nn.Sequential(nn.Conv2d(4, 4, 3, groups=4), nn.BatchNorm2d(4))",
+        "conv2d",
+    ),
     "channels last": ("F.max_pool2d(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1).exp()", IMAGE, "", "max_pool2d"),
     "grouped": (
         "F.conv2d(x.permute(0, 3, 1, 2), y.permute(0, 3, 1, 2), groups=2).permute(0, 2, 3, 1).exp()",
@@ -126,7 +132,8 @@ def test_torch_export_and_aot_autograd_give_the_same_stages(name, training):
 
 def test_those_models_meet_every_family():
     stages = (stage for name in MODELS for stage in cover(by_export(*loaded(name)), families()).stages)
-    assert {stage.template for stage in stages} >= families().keys() - {"custom", "im2col"}
+    of_gradients = {"embedding_gradient", "reduce_columns"}
+    assert {stage.template for stage in stages} >= families().keys() - {"custom", "im2col", *of_gradients}
 
 
 @torch.no_grad()

@@ -12,8 +12,8 @@ FAMILIES = {
     "conv": ("self.f(x)", "nn.ConvTranspose2d(16, 8, 3, stride=2)", "3, 16, 3, 5", {}),
     "conv-epilogue": (
         "F.max_pool2d(self.f(x), 2).softmax(1)",
-        "nn.Sequential(nn.Conv2d(16, 8, 3), nn.GroupNorm(2, 8))",
-        "3, 16, 6, 7",
+        "nn.Sequential(nn.Conv2d(12, 8, 3), nn.GroupNorm(2, 8))",
+        "3, 12, 6, 7",
         {},
     ),
     "matmul": ("self.f(x).relu()", "nn.Linear(132, 20)", "3, 2, 3, 132", {"VARIANT": "wgmma", "SPLIT": 2}),

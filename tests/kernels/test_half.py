@@ -115,8 +115,8 @@ def test_best_known_configurations_keep_the_types_apart(tmp_path):
 @pytest.mark.parametrize(
     ("family", "forward", "key"),
     [
-        ("pointwise", "x.relu() + 1", "9eef189e0557c80d3c16"),
-        ("reduce", "x.softmax(-1)", "1aca0b33d5a705892aa6"),
+        ("pointwise", "x.relu() + 1", "59cabf8a698ddd6fd8f4"),
+        ("reduce", "x.softmax(-1)", "ba3db872403807a0fec8"),
         ("scan", "(x * 2).cumsum(1)", "4285da36328ba4298fe5"),
         ("window", "F.max_pool1d(x, 3)", "82812804688783375ed9"),
     ],

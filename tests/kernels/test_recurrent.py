@@ -150,8 +150,8 @@ def test_what_it_cannot_take_stays_in_pytorch(layer):
 def test_only_a_kernel_that_rounds_to_tf32_needs_it_to_be_allowed_still(name):
     program = export_of(name, "cpu").program
     program = replace(program, plan=replace(program.plan, tf32_recurrences=True))
-    first, *_ = program.step_lines(program.plan.tuned)
-    assert ("cudnn.rnn.fp32_precision == 'tf32'" in first) == (name == "lstm-wavefront")
+    lines = "".join(program.flag_lines(program.plan.tuned))
+    assert ("cudnn.rnn.fp32_precision == 'tf32'" in lines) == (name == "lstm-wavefront")
 
 
 @pytest.mark.gpu
