@@ -62,7 +62,8 @@ class FakeCall(TorchFunctionMode):
                     if id(tensor) not in self._fakes:
                         fake = self._fakes[id(tensor)] = self._fake(tensor, {})
                         self._originals[id(fake)] = tensor
-                    self.state[f"{path}.{name}".lstrip(".")] = self.recorder.nodes(self._fakes[id(tensor)])
+                    node = self.state[f"{path}.{name}".lstrip(".")] = self.recorder.nodes(self._fakes[id(tensor)])
+                    node.meta["may_be_elsewhere"] = name in vars(layer)  # `model.cuda()` moves no plain attribute
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

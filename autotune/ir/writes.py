@@ -21,6 +21,7 @@ from autotune.ir.nodes import (
     changes_strides,
     is_idle_dropout,
     is_view,
+    name_of,
     origin_of,
     owners_in,
     updated_by,
@@ -237,7 +238,10 @@ def count_last(graph: fx.Graph) -> None:
 
 
 def mark_hidden_writes(graph: fx.Graph) -> None:
-    """Marks what must keep its place: a norm whose statistics others use, and a view of a tensor that meets `t_`."""
+    """Marks what must keep its place: a norm whose statistics others use, and a view of a tensor that meets `t_`.
+
+    So must the `to` of a tensor that may be on another device than it was traced on: it is then no view.
+    """
     owners = owners_in(graph)
     users = collections.Counter(
         owner
@@ -248,4 +252,6 @@ def mark_hidden_writes(graph: fx.Graph) -> None:
     reshaped = {owners[node] for node in graph.nodes if changes_strides(node)}
     for node in graph.nodes:
         is_shared = any(users[owners[each]] > 1 for each in updated_by(node))
-        node.meta["keeps_its_place"] = is_shared or (is_view(node) and owners[node] in reshaped)
+        names_a_device = name_of(node) in ("to", "type_as") and any(map(arguments_of(node).get, ("device", "other")))
+        may_move = names_a_device and owners[node.all_input_nodes[0]].meta.get("may_be_elsewhere", False)
+        node.meta["keeps_its_place"] = is_shared or may_move or (is_view(node) and owners[node] in reshaped)

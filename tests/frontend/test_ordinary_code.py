@@ -230,3 +230,12 @@ def test_the_other_side_of_a_branch_on_a_small_size_is_refused(forward, drawn, s
     assert_agree(model, namespace["ModelNew"](), inputs=[torch.randn(drawn, 7)])
     with pytest.raises(ValueError, match=cause):
         namespace["ModelNew"]()(torch.randn(shape))
+
+
+@pytest.mark.parametrize("before", ["", "self.k.copy_(x[0])\n"], ids=["read", "written first"])
+def test_a_plain_attribute_that_forward_moves_to_the_device(device, before):
+    forward = f"{before}self.k = self.k.to(x.device)\nreturn (x * self.k).tanh()"
+    export = Export(problem_of(forward, "torch.randn(4, 8)", "self.k = torch.rand(8)"), device)
+    [stage] = export.plan.tuned.stages
+    assert export.ours.k.is_cpu and "to" in {value.name for value in stage.inputs.values()}
+    export.agrees()
