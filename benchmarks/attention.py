@@ -27,7 +27,6 @@ from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import autotune
-from autotune import runtime
 from autotune.codegen.cuda import Candidate
 from autotune.codegen.program import Program
 from autotune.codegen.submission import submission_text
@@ -38,6 +37,7 @@ from autotune.fusion.space import Config, Target
 from autotune.kernels.families import space_of
 from autotune.measure.machine import describe_device
 from autotune.measure.timing import Timer
+from autotune.runtime import building
 
 PROBLEM = """import torch
 from torch.nn import functional as F
@@ -179,7 +179,7 @@ class Subject:
         """The text of an export whose kernel is built."""
         [(name, stage)] = self.plan.stages.items()
         candidate = Candidate(name, stage, config)
-        runtime.library_for(candidate.source(self.device.type), self.device)
+        building.library_for(candidate.source(self.device.type), self.device)
         return submission_text(Program(self.plan, [candidate], self.device.type))
 
     def ours(self, text: str) -> Call:

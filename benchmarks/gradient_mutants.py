@@ -12,7 +12,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from autotune import runtime
 from autotune.backend import ready, tuning
 from autotune.codegen.cuda import Candidate, launcher_source
 from autotune.codegen.live import live_text
@@ -23,6 +22,7 @@ from autotune.measure.build.result import Build
 from autotune.measure.client import WorkerClient
 from autotune.measure.results import ACCURACY, ModelResult, Setup
 from autotune.measure.tour import audit_tour
+from autotune.runtime import building
 from autotune.runtime.live.native import LAUNCHER_NAME
 from autotune.workers.remote import ForkServer, Remote
 
@@ -112,7 +112,7 @@ def _mutated(text: str, site: str, mutant: GradientMutant | None) -> str:
 
 
 def _built(source: str, device: torch.device) -> Build:
-    return Build(runtime.library_for(source, device))
+    return Build(building.library_for(source, device))
 
 
 @contextlib.contextmanager

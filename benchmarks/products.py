@@ -14,7 +14,6 @@ from pathlib import Path
 
 import torch
 
-from autotune import runtime
 from autotune.codegen.cuda import Candidate
 from autotune.codegen.python import launch_code
 from autotune.frontend.planner import Planner
@@ -24,6 +23,7 @@ from autotune.kernels.families import space_of
 from autotune.measure.bench import define
 from autotune.measure.machine import describe_device
 from autotune.measure.timing import Timer
+from autotune.runtime import building
 
 PROBLEM = """import torch
 
@@ -58,7 +58,7 @@ def candidates(m: int, k: int, n: int, capability: int, shared_bytes: int) -> li
 
 def built(candidate: Candidate, device: torch.device) -> Product:
     namespace = define(launch_code(candidate))
-    namespace["PRODUCT"].load(device, runtime.library_for(candidate.source(device.type), device))
+    namespace["PRODUCT"].load(device, building.library_for(candidate.source(device.type), device))
 
     def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         shapes = zip(("left", "right"), (x, weight), strict=True)

@@ -137,7 +137,7 @@ def runtime_source(user: str) -> str:
         f"import {module}" for module in ("math", "operator", "os", "warnings") if re.search(rf"\b{module}\.", user)
     ]
     bodies = []
-    for name in ("__init__", *wanted):
+    for name in ("building", "__init__", *wanted):
         text = (_RUNTIME / f"{name}.py").read_text(encoding="utf-8")
         statements = ast.parse(text).body[1:]
         first = next(each for each in statements if not isinstance(each, ast.Import | ast.ImportFrom))

@@ -12,6 +12,7 @@ from autotune.measure.build import toolchain
 from autotune.measure.build.builder import compile_in
 from autotune.measure.build.cache import private_folder
 from autotune.measure.build.toolchain import CUDA_KERNEL, HOST_KERNEL, Check
+from autotune.runtime import building
 
 _THREADS = 32
 _SOURCE = f"""
@@ -35,7 +36,7 @@ def examine() -> list[Check]:
     if ninja.found and cxx.found:
         host = _try_kernel(HOST_KERNEL, "cpu", {"host": torch.device("cpu")})
     if host.found and built_for and nvcc.found:
-        one_of_each = {runtime.architecture(gpu): gpu for gpu in reversed(gpus)}
+        one_of_each = {building.architecture(gpu): gpu for gpu in reversed(gpus)}
         cuda = _try_kernel(CUDA_KERNEL, "cuda", one_of_each or {str(Target.capability): None})
     driver, names = toolchain.nvidia_smi("driver_version"), ", ".join(map(torch.cuda.get_device_name, gpus))
     return [

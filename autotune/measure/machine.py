@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from autotune import runtime
 from autotune.fusion.space import Target
 from autotune.measure import doctor
 from autotune.measure.build.cache import keep_files
 from autotune.measure.build.toolchain import nvidia_smi, require_compiler
+from autotune.runtime import building
 from autotune.workers.devices import Device, NoGpuError
 
 BUSY_PERCENT = 10
@@ -18,14 +18,14 @@ BUSY_PERCENT = 10
 def describe_device(spec: str | None) -> Device:
     spec, version = spec or ("cuda" if torch.cuda.is_available() else "cpu"), str(torch.__version__)
     if spec == "cpu":
-        name, flags = f"cpu ({platform.machine()})", tuple(runtime.HOST_FLAGS)
+        name, flags = f"cpu ({platform.machine()})", tuple(building.HOST_FLAGS)
         return Device("cpu", spec, name, "host", Target.shared_bytes, version, flags)
     index = int(spec.partition(":")[2] or 0)
     if index >= torch.cuda.device_count():
         raise NoGpuError(f"torch finds no GPU {spec}. Run `autotune doctor`, or use `--device cpu`.")
     gpu: Any = torch.cuda.get_device_properties(index)
-    arch, shared_bytes = runtime.architecture(torch.device("cuda", index)), gpu.shared_memory_per_block_optin
-    flags, warnings = tuple(runtime.CUDA_FLAGS), other_users(f"GPU-{gpu.uuid}")
+    arch, shared_bytes = building.architecture(torch.device("cuda", index)), gpu.shared_memory_per_block_optin
+    flags, warnings = tuple(building.CUDA_FLAGS), other_users(f"GPU-{gpu.uuid}")
     return Device("cuda", f"cuda:{index}", gpu.name, arch, shared_bytes, version, flags, warnings)
 
 

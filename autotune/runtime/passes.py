@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autotune.runtime import build_all, library_for
+from autotune.runtime.building import build_all, library_for
 from autotune.runtime.layouts import copy_with_strides
 from autotune.runtime.live.native import LAUNCHER_NAME
 from autotune.runtime.live.program import LiveProgram, with_strides

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from autotune import runtime
 from autotune.codegen.cuda import prelude
 from autotune.measure.build.builder import Builder, _fingerprint
 from autotune.measure.build.toolchain import nvcc
-from autotune.runtime import Kernel, compiler_flags, library_for, load_all
+from autotune.runtime import Kernel, building, load_all
+from autotune.runtime.building import compiler_flags, library_for
 from tests.kernels.test_nvcc import candidate_of
 
 
@@ -33,12 +33,12 @@ def place(device, tmp_path, monkeypatch):
 
 
 def test_kernels_are_built_side_by_side_and_once(place, tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime, "load_inline", None)
+    monkeypatch.setattr(building, "load_inline", None)
     kernels = [kernel_writing(value, place) for value in (1, 2, 1)]
     load_all(kernels, place)
     assert [written_by(kernel, place) for kernel in kernels] == [1, 2, 1]
     assert len(list((tmp_path / "autotune").iterdir())) == 2
-    monkeypatch.setattr(runtime, "prepare_build", None)
+    monkeypatch.setattr(building, "prepare_build", None)
     load_all([kernel_writing(value, place) for value in (1, 2)], place)
 
 
@@ -51,7 +51,7 @@ def test_one_that_does_not_build_gives_the_compilers_error(place, tmp_path):
 def test_an_export_finds_what_a_search_has_built_unless_torch_is_given_a_folder(place, tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOTUNE_CACHE", str(tmp_path / "cache"))
     source = kernel_writing(3, place).source_for(place)
-    built = Builder.build(None, source, runtime.architecture(place), "a compiler").library
+    built = Builder.build(None, source, building.architecture(place), "a compiler").library
     assert Path(library_for(source, place)).parent == tmp_path / "autotune"
     monkeypatch.delenv("TORCH_EXTENSIONS_DIR")
     assert library_for(source, place) == built
@@ -76,7 +76,7 @@ def test_the_lean_headers_give_the_same_program_as_cudas_own(tmp_path, variant):
     source, programs = candidate_of(variant).source("cuda"), []
     for name, text in (("lean", source), ("whole", f"{source}#include <cuda_runtime.h>\n")):
         (folder := tmp_path / name).mkdir()
-        runtime.prepare_build(text, "90", folder)
+        building.prepare_build(text, "90", folder)
         subprocess.run(["sh", "build.sh"], cwd=folder, check=True)
         programs.append(_fingerprint(folder / "kernel.so"))
     assert programs[0] == programs[1]
@@ -91,8 +91,8 @@ def test_kernels_that_differ_only_in_a_launch_knob_are_compiled_once(place, tmp_
         __global__ void put(int* out, int value) {{ *out = value; }}
         EXPORTED Error run(int** out, Stream s) {{ return launch(put, 1, 1, 0, s, *out, int(WAVES.value)); }}"""
         kernel = Kernel({place.type: prelude(place.type)}, body)
-        builds.append(builder.build(kernel.source_for(place), runtime.architecture(place), "a compiler"))
-        monkeypatch.setattr(runtime, "prepare_build", None)
+        builds.append(builder.build(kernel.source_for(place), building.architecture(place), "a compiler"))
+        monkeypatch.setattr(building, "prepare_build", None)
         kernel.load(place, builds[-1].library)
         assert written_by(kernel, place) == value
     assert builds[0].binary != builds[1].binary

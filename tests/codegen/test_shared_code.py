@@ -8,7 +8,8 @@ import torch
 
 from autotune.codegen.cuda import environment, prelude
 from autotune.measure.build.result import first_error
-from autotune.runtime import CUDA_FLAGS, Kernel
+from autotune.runtime import Kernel
+from autotune.runtime.building import CUDA_FLAGS
 
 DEPTH = 160  # more tiles than the ring holds
 ENGINES = pytest.mark.parametrize("engine", ["wgmma", "mma"])

@@ -14,7 +14,7 @@ from autotune.frontend.problem.source import Problem
 from autotune.fusion.space import Target
 from autotune.kernels.families import space_of
 from autotune.measure.build.builder import Builder
-from autotune.runtime import CUDA_FLAGS
+from autotune.runtime.building import CUDA_FLAGS
 from autotune.search.constants import constant_knobs, with_constants
 from autotune.search.knobs import with_knobs
 from tests.helpers.harness import PROBLEMS, ROOT, SMALL, Export, autotune, plan_of, problem_of, problem_text

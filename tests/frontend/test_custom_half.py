@@ -11,7 +11,7 @@ from autotune.frontend.custom.stage import with_template
 from autotune.frontend.custom.template import Template
 from autotune.frontend.problem.source import Problem
 from autotune.measure.build.result import first_error
-from autotune.runtime import CUDA_FLAGS
+from autotune.runtime.building import CUDA_FLAGS
 from tests.helpers.harness import ROOT, Export, candidates_of, plan_of, problem_of
 
 

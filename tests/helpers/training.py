@@ -8,13 +8,14 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from autotune import backend, runtime
+from autotune import backend
 from autotune.backend import ready, rewrites, tuning
 from autotune.codegen.cuda import Candidate, launcher_source
 from autotune.codegen.live import live_text
 from autotune.frontend.live.plan import LiveGraph, LivePlan
 from autotune.fusion.space import Target
 from autotune.kernels.families import space_of
+from autotune.runtime import building
 from autotune.runtime.live import native
 
 
@@ -53,11 +54,11 @@ def default_kernels(note, choose=None):
     def built(live, arguments, budget, key):
         target = Target(deterministic=torch.are_deterministic_algorithms_enabled())
         note(plan := LivePlan.of(live, target))
-        libraries = {native.LAUNCHER_NAME: runtime.library_for(launcher_source(), torch.device("cpu"))}
+        libraries = {native.LAUNCHER_NAME: building.library_for(launcher_source(), torch.device("cpu"))}
         configs = {}
         for name, stage in plan.stages.items():
             config = configs[name] = (choose and choose(stage)) or space_of(stage, target).defaults()[0]
-            libraries[name] = runtime.library_for(Candidate(name, stage, config).source(live.device.type), live.device)
+            libraries[name] = building.library_for(Candidate(name, stage, config).source(live.device.type), live.device)
         return ready.Ready(live_text(plan, list(plan.stages)), libraries, live.can_replay, configs)
 
     with mock.patch.object(tuning, "tune", built):

@@ -13,7 +13,7 @@ from autotune.fusion.space import SHARED_KB, Target
 from autotune.kernels.families import architectures, space_of
 from autotune.measure.build.result import first_error
 from autotune.measure.build.toolchain import output_of
-from autotune.runtime import CUDA_FLAGS
+from autotune.runtime.building import CUDA_FLAGS
 from tests.helpers.harness import nearest, plan_of, problem_of
 
 LONG_ROWS = problem_of("x.softmax(1)", "torch.rand(64, 1 << 18)")

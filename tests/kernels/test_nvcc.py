@@ -10,7 +10,7 @@ from autotune.frontend.problem.source import Problem
 from autotune.kernels.families import families
 from autotune.measure.build.result import first_error
 from autotune.measure.build.toolchain import output_of
-from autotune.runtime import compiler_flags
+from autotune.runtime.building import compiler_flags
 from tests.helpers.harness import PROBLEMS, candidates_of, plan_of, problem_of
 from tests.helpers.operations import EMBEDDING_BACKWARD, NORM_BACKWARD, every_operation
 from tests.kernels.test_attention_variants import CASES as ATTENTIONS

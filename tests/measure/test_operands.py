@@ -8,7 +8,6 @@ from collections import Counter
 import pytest
 import torch
 
-from autotune import runtime
 from autotune.frontend.problem.loaded import LoadedProblem, tensors_in
 from autotune.measure.build.result import Build
 from autotune.measure.client import WorkerClient
@@ -16,6 +15,7 @@ from autotune.measure.interception import Interception, name_of
 from autotune.measure.operands import OperandStore
 from autotune.measure.results import Setup
 from autotune.measure.stage_reference import reference_pass
+from autotune.runtime import building
 from autotune.workers.calls import WORKER
 from autotune.workers.remote import ForkServer, Remote
 from tests.helpers.harness import candidates_of, plan_of, problem_of
@@ -123,7 +123,7 @@ def test_a_worker_runs_the_model_once_and_its_successor_once_more(tmp_path, devi
     inputs = f"(x := torch.rand(3, 40), x.is_meta or open({str(log)!r}, 'a').write('.'))[0]"
     plan, spec = plan_of(chain([2, 3, 4], inputs)), device.replace("cuda", "cuda:0")
     builds = [
-        (each, Build(runtime.library_for(each.source(device), torch.device(spec)))) for each in candidates_of(plan)
+        (each, Build(building.library_for(each.source(device), torch.device(spec)))) for each in candidates_of(plan)
     ]
     log.write_text("")
     with ForkServer() as fork_server, contextlib.closing(Remote(fork_server, WORKER)) as worker:

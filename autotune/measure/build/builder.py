@@ -13,12 +13,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from autotune import runtime
 from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.measure.build.cache import cache_folder, checksum_of, is_whole, private_folder, writing_to_cache
 from autotune.measure.build.result import Build, first_error, resources
 from autotune.measure.build.toolchain import remedy_for
+from autotune.runtime import building
 
 _OUT_OF_SPACE = ("No space left on device", "Disk quota exceeded", "File size limit exceeded", "File too large")
 # The host's code and constants, and the device's. The other sections hold names and paths, which always differ.
@@ -35,7 +35,7 @@ class Builder:
         os.nice(5)  # the worker's launches come first
 
     def build(self, source: str, arch: str, compiler: str) -> Build:
-        entry = cache_folder() / f"{runtime.library_name(source, arch)}-{digest(compiler)[:8]}"  # where exports look
+        entry = cache_folder() / f"{building.library_name(source, arch)}-{digest(compiler)[:8]}"  # where exports look
         with writing_to_cache():
             if found := _cached(entry):
                 return found
@@ -74,7 +74,7 @@ def _cached(entry: Path) -> Build | None:
 
 def compile_in(folder: Path, source: str, arch: str) -> Build:
     """Compiles in that folder, past the cache. Raises OSError where the disk is full."""
-    runtime.prepare_build(source, arch, folder)
+    building.prepare_build(source, arch, folder)
     done = subprocess.run(["sh", "build.sh"], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
     log, library = done.stdout.decode(errors="replace"), folder / "kernel.so"
     if done.returncode:
