@@ -94,7 +94,7 @@ def is_view(node: Any) -> bool:
         if node.target is operator.getitem:
             node.meta["is_view"] = is_view(node.args[0])
         else:
-            result, operands = _storages([node]), _storages(node.all_input_nodes)
+            result, operands = storages_of([node]), storages_of(node.all_input_nodes)
             node.meta["is_view"] = not written_by(node) and (
                 is_idle_dropout(node) or bool(result and result <= operands)
             )
@@ -107,7 +107,7 @@ def owners_in(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     for node in graph.nodes:
         maker = node.args[0] if node.target is operator.getitem else node
         sources = written_by(maker) or (maker.all_input_nodes if is_view(node) and not _changes_device(node) else [])
-        matching = [each for each in sources if _storages([each]) & _storages([node])] if len(sources) > 1 else []
+        matching = [each for each in sources if storages_of([each]) & storages_of([node])] if len(sources) > 1 else []
         owners[node] = owners[(matching or sources)[0]] if sources else node
     return owners
 
@@ -136,7 +136,7 @@ def _changes_device(node: Any) -> bool:
     return name_of(node) in ("to", "type_as") and node.meta["val"].device != node.args[0].meta["val"].device
 
 
-def _storages(nodes: Iterable[fx.Node]) -> set[int]:
+def storages_of(nodes: Iterable[fx.Node]) -> set[int]:
     leaves = leaves_of([node.meta.get("val") for node in nodes])
     return {storage_of(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided}
 

@@ -167,6 +167,36 @@ def test_batch_norm_updates_its_buffers_once_a_step(device):
     assert_same((model.state_dict(), gradients_of(model)), (twin.state_dict(), gradients_of(twin)))
 
 
+class MovingAverage(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.average = nn.Parameter(torch.ones(16)), nn.Buffer(torch.ones(16))
+
+    def forward(self, x):
+        result = (x * self.gain * self.average.sqrt()).tanh()
+        self.average.lerp_(x.square().mean(0), 0.5)
+        return result
+
+
+@pytest.mark.slow
+def test_the_backward_reads_a_buffer_as_it_was_before_the_forward_changed_it(device):
+    """The first call leaves the average as it is, so the gate of the rewrites would see nothing."""
+    twin, x = copy.deepcopy(model := MovingAverage().to(device)), torch.ones(8, 16, device=device)
+    for call in (compiled(model), twin):
+        call(x).sum().backward()
+        (call(x / 4) + call(x / 2)).sum().backward()
+    assert_same((model.state_dict(), gradients_of(model)), (twin.state_dict(), gradients_of(twin)))
+
+
+@pytest.mark.slow
+def test_the_backward_reads_an_input_as_it_was_before_an_activation_in_place(device):
+    def function(x):
+        return F.silu(x, inplace=True) * 2
+
+    x = torch.randn(8, 16, device=device, requires_grad=True)
+    assert_same(*(torch.autograd.grad(call(x.clone()).sum(), x) for call in (compiled(function), function)))
+
+
 @pytest.mark.slow
 def test_one_backward_serves_all_sizes(device, plans):
     twin = copy.deepcopy(model := layers(device))

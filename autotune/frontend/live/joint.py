@@ -10,6 +10,7 @@ from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from autotune.frontend.live.joint_attention import keep_attention_whole
+from autotune.frontend.live.overwritten import read_from_copy, stale_inputs
 from autotune.ir.cross_entropy import CROSS_ENTROPY
 from autotune.ir.epilogues import recompute_activations
 from autotune.ir.fakes import aten
@@ -57,4 +58,8 @@ def cut(joint: fx.GraphModule, inputs: Sequence[Any], **given: Any) -> tuple[fx.
     # A kernel reads through a view that it sees. A dropout in a checkpoint draws from torch's generator, as eager's.
     with config.patch(recompute_views=True, graphsafe_rng_functionalization=False):  # type: ignore[attr-defined]
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **given)
+        if stale := stale_inputs(joint.graph, backward.graph):
+            for placeholder in stale:
+                read_from_copy(placeholder)
+            forward, backward = min_cut_rematerialization_partition(joint, inputs, **given)
     return forward, backward
