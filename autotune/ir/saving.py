@@ -70,7 +70,8 @@ def forget_unread_statistics(graph: fx.Graph) -> None:
         given = arguments_of(node)
         changes: dict[str, Any] = dict.fromkeys(["running_mean", "running_var"] if given["train"] else [])
         if not given["train"] and given["save_mean"] and shape_of(given["save_mean"]) == ["0"]:
-            fake = given["save_mean"].meta["val"]
+            traced, running = (given[name].meta["val"] for name in ("save_mean", "running_mean"))
+            fake = traced.to(torch.promote_types(traced.dtype, running.dtype))  # as the CPU's kernel demands
             with graph.inserting_before(node):
                 empty = graph.call_function(aten.zeros.default, ([0],), {"dtype": fake.dtype, "device": fake.device})
             empty.meta = node.meta | {"val": fake, "recompute": CheckpointPolicy.MUST_RECOMPUTE}

@@ -167,6 +167,12 @@ def test_batch_norm_updates_its_buffers_once_a_step(device):
     assert_same((model.state_dict(), gradients_of(model)), (twin.state_dict(), gradients_of(twin)))
 
 
+@pytest.mark.slow
+def test_a_float32_batch_norm_in_eval_takes_half_precision(device):
+    x = torch.randn(2, 8, 4, 4, device=device, dtype=torch.bfloat16, requires_grad=True)
+    assert agreeing_step(nn.BatchNorm2d(8).to(device).eval(), x, tolerance=2e-2).backwards
+
+
 class MovingAverage(nn.Module):
     def __init__(self):
         super().__init__()
