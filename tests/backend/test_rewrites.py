@@ -262,3 +262,11 @@ def test_a_tensor_subclass_gets_no_rewrites(monkeypatch, halves_run):
     torch.compile(torch.sin, backend="autotune")(x).sum().backward()
     torch.testing.assert_close(x.grad.b, x.b.cos())
     assert len(halves_run) == 2
+
+
+def test_a_sparse_gradient_is_compared_and_stays_sparse(device, halves_run):
+    table, ids = nn.Embedding(9, 4, sparse=True).to(device), torch.tensor([1, 5, 1], device=device)
+    calls = torch.compile(table, backend="autotune"), table
+    ours, theirs = (torch.autograd.grad(call(ids).square().sum(), table.weight) for call in calls)
+    torch.testing.assert_close(ours, theirs)
+    assert len(halves_run) == 2

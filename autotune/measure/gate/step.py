@@ -75,7 +75,7 @@ def _gradients(pairs: Sequence[tuple[Tensor, Tensor]], leaves: Mapping[str, Tens
     ends, starts = [get_gradient_edge(end) for end, _ in pairs], list(map(get_gradient_edge, leaves.values()))
     found = torch.autograd.grad(ends, starts, [tangent for _, tangent in pairs], allow_unused=True)
     return {
-        GRADIENT + name: torch.zeros_like(leaf) if gradient is None else gradient
+        GRADIENT + name: torch.zeros_like(leaf) if gradient is None else gradient.to_dense()
         for (name, leaf), gradient in zip(leaves.items(), found, strict=True)
     }
 
