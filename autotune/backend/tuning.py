@@ -31,6 +31,7 @@ from autotune.options import Options
 from autotune.report import summaries
 from autotune.report.progress import live_progress, print_summary
 from autotune.report.terminal import console, say
+from autotune.runtime.layouts import copy_with_strides
 from autotune.search import known
 from autotune.search.builds import Builds, open_builders
 from autotune.search.clients import Clients
@@ -199,9 +200,16 @@ def target_of(device: torch.device) -> Target:
 
 def _saved(arguments: Sequence[Any], folder: Path) -> Path:
     """A worker gets a copy, since a candidate may write anywhere."""
+    types = dict[torch.UntypedStorage, torch.dtype]()
+
+    def savable(tensor: torch.Tensor) -> torch.Tensor:
+        """`torch.save` refuses one memory in two types, as where a forward has saved a tensor and its complex view."""
+        is_first_type = types.setdefault(tensor.untyped_storage(), tensor.dtype) == tensor.dtype
+        return tensor if is_first_type else copy_with_strides(tensor)
+
     unchecked = serialization.patch({"save.compute_crc32": False})  # type: ignore[attr-defined]
     with writing_to_cache(), unchecked, (folder / "inputs").open("wb") as file:
-        torch.save([each.detach() if torch.is_tensor(each) else each for each in arguments], file)
+        torch.save([savable(each.detach()) if torch.is_tensor(each) else each for each in arguments], file)
     return folder / "inputs"
 
 

@@ -132,3 +132,11 @@ def test_with_no_time_the_model_still_runs_and_says_what_is_untried(tmp_path):
     assert torch.equal(torch.compile(torch.cosh, backend="autotune", options=options)(x), x.cosh())
     [run] = runs_in(options["study"])
     assert not run["submission"] and [part["reason"] for part in run["parts"]] == ["untried"]
+
+
+def test_a_worker_gets_operands_that_show_one_memory_in_two_types(tmp_path):
+    pairs = torch.randn(3, 4, 2)
+    operands = [pairs, torch.view_as_complex(pairs).t(), pairs[1], 7]
+    copies = torch.load(tuning._saved(operands, tmp_path))
+    torch.testing.assert_close(copies, operands, rtol=0, atol=0, check_stride=True)
+    assert copies[0].untyped_storage() is copies[2].untyped_storage()
