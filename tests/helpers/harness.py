@@ -136,7 +136,7 @@ class Export:
     @contextmanager
     def launching(self):
         """Fails unless the block launches a kernel, and each of them if the test names their families."""
-        for group in (each for name, each in self.namespace.items() if name.startswith("GROUP")):
+        for group in (each for each in self.namespace.values() if type(each).__name__ == "StageGroup"):
             group._known.clear()  # a native call would go past the spy
         with mock.patch.object(self.kernel_class, "launch", autospec=True, side_effect=self.kernel_class.launch) as spy:
             yield
