@@ -5,7 +5,7 @@ kernels obey. But reading `allow_tf32` raises once a problem has set the other, 
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -42,25 +42,26 @@ def recurrences_use_tf32() -> bool:
 
 @contextlib.contextmanager
 def with_tf32_products() -> Iterator[None]:
-    before, _MATMUL.fp32_precision = _MATMUL.fp32_precision, "tf32"
-    try:
+    with _set_for_now([_MATMUL], "tf32"):
         yield
-    finally:
-        _MATMUL.fp32_precision = "none"  # it may have had its value from a more general flag
-        if _MATMUL.fp32_precision != before:
-            _MATMUL.fp32_precision = before
 
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
     """Switches TF32 off for matrix products, convolutions and recurrent layers."""
-    flags = [flag for flag in (_MATMUL, _CUDNN.conv, _CUDNN.rnn) if flag.fp32_precision == "tf32"]
+    with _set_for_now([flag for flag in (_MATMUL, _CUDNN.conv, _CUDNN.rnn) if flag.fp32_precision == "tf32"], "ieee"):
+        yield
+
+
+@contextlib.contextmanager
+def _set_for_now(flags: Sequence[Any], precision: str) -> Iterator[None]:
+    before = [flag.fp32_precision for flag in flags]
     for flag in flags:
-        flag.fp32_precision = "ieee"
+        flag.fp32_precision = precision
     try:
         yield
     finally:
-        for flag in flags:
+        for flag, value in zip(flags, before, strict=True):
             flag.fp32_precision = "none"  # it may have had its value from a more general flag
-            if flag.fp32_precision != "tf32":
-                flag.fp32_precision = "tf32"
+            if flag.fp32_precision != value:
+                flag.fp32_precision = value
