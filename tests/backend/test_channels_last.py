@@ -7,19 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from tests.helpers.layers import Layers
+
 pytestmark = pytest.mark.usefixtures("plans")
-
-
-class Layers(nn.Module):
-    def __init__(self, forward, *layers):
-        super().__init__()
-        self.function, self.layers = forward, nn.ModuleList(layers)
-        for name, tensor in self.state_dict().items():
-            if tensor.dim() == 1:
-                tensor.uniform_(0.5 if name.endswith("var") else -1, 1)
-
-    def forward(self, x):
-        return self.function(x, *self.layers)
 
 
 def depthwise(channels, kernel, **keywords):

@@ -7,21 +7,10 @@ from torch.nn import functional as F
 
 from autotune.fusion.space import Target
 from autotune.kernels.families import space_of
+from tests.helpers.layers import Layers
 from tests.helpers.training import agreeing_step, compiled_step, eager_step, planned_step
 
 slow = pytest.mark.slow
-
-
-class Layers(nn.Module):
-    def __init__(self, forward, *layers):
-        super().__init__()
-        self.function, self.layers = forward, nn.ModuleList(layers)
-        for name, tensor in self.state_dict().items():
-            if tensor.dim() == 1:
-                tensor.uniform_(0.5 if name.endswith("var") else -1, 1)
-
-    def forward(self, *inputs):
-        return self.function(*inputs, *self.layers)
 
 
 class WrittenOutNorm(nn.Module):
