@@ -141,7 +141,8 @@ def test_gradients(model, inputs, knobs, device):
 
 def test_a_query_that_sees_no_key_gets_what_pytorchs_operator_gives_it(device):
     inputs = [each.detach().to(device).requires_grad_() for each in operands(2, 1, 70, 70, 16)]
-    agreeing_step(documents, *inputs, (torch.arange(70, device=device)[None] > 4).long(), tolerance=0.02)
+    step = agreeing_step(documents, *inputs, (torch.arange(70, device=device)[None] > 4).long(), tolerance=0.02)
+    assert "attention" in {stage.template for stage in step.backward.tuned.stages}
 
 
 def test_in_float32_pytorchs_backward_reads_our_log_sum_exp(device):

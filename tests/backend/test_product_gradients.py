@@ -36,7 +36,8 @@ def test_a_gated_layer_is_nine_products_and_saves_two_of_their_results():
 @pytest.mark.slow
 def test_a_gated_layers_gradients_are_eagers(device):
     shapes = (2, 20, 64), (72, 64), (72, 64), (1024, 72)
-    agreeing_step(gated, *(exact(*shape, device=device) for shape in shapes), tolerance=2**-6)
+    step = agreeing_step(gated, *(exact(*shape, device=device) for shape in shapes), tolerance=2**-6)
+    assert products(step.forward) and products(step.backward)
 
 
 def test_autocasts_gradients_leave_their_products_in_float32():
@@ -90,3 +91,4 @@ def test_a_convolutions_gradients_are_eagers(device, weight, settings, knobs):
 
     step = agreeing_step(lambda *given: F.conv2d(*given, **settings), *operands, tolerance=2**-7, choose=choose)
     assert not knobs or any("convolution_backward" in stage.op_names for stage in products(step.backward))
+    assert step.backward.tuned.stages
