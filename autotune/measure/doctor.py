@@ -66,7 +66,9 @@ def _try_kernel(name: str, device_type: str, targets: Mapping[str, torch.device 
                 if device and (error := _error_of_run(build.library, device)):
                     remedy = "Install a driver that supports nvcc's version of CUDA, and see that the GPU is free."
                     return Check(name, None, f"It fails on {device}: {error}. {remedy * on_gpu}")
-        except (InputError, OSError) as error:
+        except InputError as error:
+            return Check(name, None, str(error))
+        except OSError as error:
             return Check(name, None, f"{str(error).rstrip('.')}. Name another folder for builds in AUTOTUNE_CACHE.")
         done.append(f"built{f' for sm_{arch}' * on_gpu}{' and run' if device else ''}")
     return Check(name, ", ".join(done), "")

@@ -31,6 +31,8 @@ def blaming_candidate() -> Iterator[None]:
     except (Exception, SystemExit) as error:
         message = str(error).strip()
         line = message.partition("\n")[0][:400]
+        if type(error).__name__ == "ToolchainError":  # each export has a class of its own
+            raise InputError(message) from None
         if is_out_of_memory(error):
             raise RejectedError(Cause.MEMORY, line) from None
         if "Error building extension" in message:

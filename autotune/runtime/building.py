@@ -1,5 +1,6 @@
 """Building a kernel's library, and finding one that has been built."""
 
+import functools
 import hashlib
 import os
 import re
@@ -108,10 +109,41 @@ def prepare_build(source: str, arch: str, folder: Path) -> None:
     (folder / "build.sh").write_text(f"{_LARGE_PAGES} {compiling} && {linking} && : > done\n")
 
 
+class ToolchainError(RuntimeError):
+    """No kernel can be built on this machine, whatever its source and its inputs."""
+
+
+def _require_toolchain(arch: str) -> None:
+    if not shutil.which("ninja"):  # pip puts it beside Python, which is on the PATH only in an activated environment
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    if lack := _toolchain_lack(arch):
+        raise ToolchainError(f"ModelNew cannot build its kernels: {lack}.")
+
+
+def _toolchain_lack(arch: str) -> str:
+    cxx = [*shlex.split(os.environ.get("CXX", "")), "c++"][0]
+    nvcc = [*shlex.split(os.environ.get("PYTORCH_NVCC", "")), f"{CUDA_HOME or '/usr/local/cuda'}/bin/nvcc"][0]
+    if arch != "host" and not shutil.which(nvcc):
+        return f"there is no nvcc at {nvcc}. Install the CUDA toolkit, and set CUDA_HOME to its folder"
+    if not shutil.which(cxx):
+        return f"there is no C++ compiler {cxx}. Install g++, or name one in CXX"
+    if arch != "host" and (known := _gpus_known_to(nvcc)) and f"sm_{arch}" not in known:
+        return f"{nvcc} does not know this GPU, sm_{arch}. Install a CUDA toolkit that does, and set CUDA_HOME to it"
+    if not shutil.which("ninja"):
+        return "there is no ninja. Install it with `pip install ninja`"
+    nearest = next(filter(os.path.exists, [_library_folder(), *_library_folder().parents]))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        return f"{_library_folder()} cannot be written. Name another folder for builds in TORCH_EXTENSIONS_DIR"
+    return ""
+
+
+@functools.cache
+def _gpus_known_to(nvcc: str) -> list[str]:
+    return subprocess.run([nvcc, "--list-gpu-code"], capture_output=True, text=True, check=False).stdout.split()
+
+
 def _build_inline(source: str, arch: str, folder: str) -> Path:
     """Without torch's headers this takes a second or two, not most of a minute."""
-    if not shutil.which("ninja"):  # pip puts it beside Python, which is on the PATH only in an activated environment
-        os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
     on_host, flags = arch == "host", compiler_flags(source, arch)
     path = load_inline(
         "kernel_" + hashlib.sha256(folder.encode()).hexdigest()[:16],
@@ -163,6 +195,7 @@ def library_for(source: str, device: torch.device) -> str:
     arch = architecture(device)
     if found := _find_library(name := library_name(source, arch)):
         return str(found)
+    _require_toolchain(arch)
     with _private_folder() as folder:
         return str(_keep_library(_build_inline(source, arch, folder), name))
 
@@ -173,6 +206,7 @@ def build_all(sources: Iterable[str], device: torch.device) -> None:
     missing = {name: source for source in sources if not _find_library(name := library_name(source, arch))}
     if len(missing) < 2:
         return
+    _require_toolchain(arch)
     names = sorted(missing, key=lambda name: -len(missing[name]))  # the slowest should not start last
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
     with _private_folder() as folder:

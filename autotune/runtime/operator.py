@@ -20,6 +20,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from autotune.runtime import comparable
+from autotune.runtime.building import ToolchainError
 from autotune.runtime.guards import (
     TensorGuard,
     at_path,
@@ -317,6 +318,9 @@ class Operator:
                 raise ValueError("ModelNew writes to a copy of a tensor, so no other that it gets may overlap that.")
         try:
             results = self.run(tensors, training, in_pytorch=False)
+        except ToolchainError as error:
+            results = self.run(tensors, training, in_pytorch=True)
+            warn_once(f"to be built, and {str(error).partition(': ')[2].removesuffix('.')}")
         except (ValueError, RuntimeError) as error:  # some limits, such as 2^31 along one side, show only at the launch
             if type(error) not in (ValueError, RuntimeError) or "Error building extension" in str(error):
                 raise

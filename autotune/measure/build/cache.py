@@ -30,7 +30,10 @@ def writing_to_cache() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"Cannot write to the build cache {cache_folder()}: {error.strerror or error}.") from None
+        raise InputError(
+            f"Cannot write to the build cache {cache_folder()}: {error.strerror or error}. "
+            "Name another folder for builds in AUTOTUNE_CACHE."
+        ) from None
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -24,11 +25,13 @@ def ninja() -> Check:
 
 
 def cxx() -> Check:
-    return Check("C++ compiler", version_of(os.environ.get("CXX", "c++")), "Install g++, or name one in CXX.")
+    command = shlex.split(os.environ.get("CXX", "c++"))  # such as `ccache g++`
+    remedy = f"`{shlex.join(command)}` does not run. Install g++, or name a compiler in CXX."
+    return Check("C++ compiler", version_of(*command), remedy)
 
 
 def nvcc() -> Check:
-    remedy = "Install the CUDA toolkit, and put nvcc on PATH or set CUDA_HOME. `--device cpu` works without it."
+    remedy = f"{_nvcc_path()} does not run. Install the CUDA toolkit, and put its nvcc on PATH or set CUDA_HOME."
     return Check("nvcc", version_of(str(_nvcc_path()), containing="release"), remedy)
 
 
@@ -72,8 +75,8 @@ def require_compiler(device_type: str) -> str:
     return checks[-1].found or ""
 
 
-def version_of(program: str, containing: str = "") -> str | None:
-    output = output_of(program, "--version") or ""
+def version_of(*command: str, containing: str = "") -> str | None:
+    output = output_of(*command, "--version") or ""
     return next((line.strip() for line in output.splitlines() if containing in line), None)
 
 
