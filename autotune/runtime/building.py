@@ -11,9 +11,9 @@ import sysconfig
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, CUDA_HOME, include_paths, load_inline
 
 CUDA_FLAGS = ["-O1", "-Xptxas=-v", "-Xcompiler=-fvisibility=hidden"]  # -O is for the host's code alone
 CUDA_FLAGS += ["-D_GLIBCXX_BITS_SPECFUN_H"]  # skips <cmath>'s Bessel functions, a quarter of the build time
@@ -71,13 +71,32 @@ def architecture(device: torch.device) -> str:
     return "{}{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else "host"
 
 
+def arch_name(arch: str) -> str:
+    return "the host" if arch == "host" else f"sm_{arch}"
+
+
+def _cpp_extension() -> Any:
+    """Only a build needs it, and it needs setuptools."""
+    from torch.utils import cpp_extension
+
+    return cpp_extension
+
+
+def cuda_home() -> str:
+    return _cpp_extension().CUDA_HOME or "/usr/local/cuda"
+
+
+def parallel_builds() -> int:
+    return int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
+
+
 def compiler_flags(source: str, arch: str) -> list[str]:
     if arch == "host":
         return ["-std=c++17", *HOST_FLAGS]
     arch = "90a" if arch == "90" else arch  # Hopper's own instructions, such as wgmma
     flags = ["-std=c++17", *CUDA_FLAGS, f"-gencode=arch=compute_{arch},code=sm_{arch}"]
     if "#include <cuda_runtime.h>" in source:
-        return [*flags, *(f"-isystem={path}" for path in include_paths())]
+        return [*flags, *(f"-isystem={path}" for path in _cpp_extension().include_paths())]
     unused = (guard for guard, names in _RARE_HEADERS.items() if not re.search(names, source))
     return [*flags, *(f"-D{guard}" for guard in ("__CUDA_RUNTIME_H__", *unused))]  # see cuda_headers.h
 
@@ -96,10 +115,10 @@ def prepare_build(source: str, arch: str, folder: Path) -> None:
     if arch == "host":
         file, compiler, libraries = "main.cpp", [*cxx, "-fPIC"], []
     else:
-        home = CUDA_HOME or "/usr/local/cuda"
+        home = cuda_home()
         compiler = shlex.split(os.environ.get("PYTORCH_NVCC", "")) or [f"{home}/bin/nvcc"]
         compiler += ["-ccbin", os.environ["CC"]] if "CC" in os.environ else ["-Xcompiler=-ftrack-macro-expansion=0"]
-        compiler += [*COMMON_NVCC_FLAGS, "-Xcompiler=-fPIC"]
+        compiler += [*_cpp_extension().COMMON_NVCC_FLAGS, "-Xcompiler=-fPIC"]
         file, libraries = "cuda.cu", [f"-L{home}/lib64", f"-L{home}/lib", "-lcudart"]
     if "CXX" not in os.environ and shutil.which("ld.gold"):  # it takes half as long to read libstdc++
         libraries.append("-fuse-ld=gold")
@@ -145,7 +164,7 @@ def _gpus_known_to(nvcc: str) -> list[str]:
 def _build_inline(source: str, arch: str, folder: str) -> Path:
     """Without torch's headers this takes a second or two, not most of a minute."""
     on_host, flags = arch == "host", compiler_flags(source, arch)
-    path = load_inline(
+    path = _cpp_extension().load_inline(
         "kernel_" + hashlib.sha256(folder.encode()).hexdigest()[:16],
         cpp_sources=_translation_unit(source) * on_host,
         cuda_sources=None if on_host else _translation_unit(source),
@@ -208,12 +227,11 @@ def build_all(sources: Iterable[str], device: torch.device) -> None:
         return
     _require_toolchain(arch)
     names = sorted(missing, key=lambda name: -len(missing[name]))  # the slowest should not start last
-    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
     with _private_folder() as folder:
         for name in names:
             Path(folder, name).mkdir()
             prepare_build(missing[name], arch, Path(folder, name))
-        command = ["xargs", "-P", jobs, "-I{}", "sh", "-c", "cd {} && sh build.sh"]
+        command = ["xargs", "-P", str(parallel_builds()), "-I{}", "sh", "-c", "cd {} && sh build.sh"]
         subprocess.run(command, input="\n".join(names).encode(), cwd=folder, capture_output=True, check=False)
         for done in Path(folder).glob("*/done"):
             _keep_library(done.with_name("kernel.so"), done.parent.name)

@@ -33,7 +33,7 @@ def place(device, tmp_path, monkeypatch):
 
 
 def test_kernels_are_built_side_by_side_and_once(place, tmp_path, monkeypatch):
-    monkeypatch.setattr(building, "load_inline", None)
+    monkeypatch.setattr("torch.utils.cpp_extension.load_inline", None)
     kernels = [kernel_writing(value, place) for value in (1, 2, 1)]
     load_all(kernels, place)
     assert [written_by(kernel, place) for kernel in kernels] == [1, 2, 1]

@@ -35,14 +35,7 @@ class Builder:
         os.nice(5)  # the worker's launches come first
 
     def build(self, source: str, arch: str, compiler: str) -> Build:
-        entry = cache_folder() / f"{building.library_name(source, arch)}-{digest(compiler)[:8]}"  # where exports look
-        with writing_to_cache():
-            if found := _cached(entry):
-                return found
-            if not (knob := _LAUNCH_KNOB.search(source)):
-                return _publish(entry, lambda folder: compile_in(folder, source, arch))
-            unset = self.build(f"{source[: knob.start(1)]}0{source[knob.end(1) :]}", arch, compiler)
-            return _publish(entry, lambda folder: _with_knob(folder, unset, int(knob[1]))) if unset.library else unset
+        return cached_build(source, arch, compiler)
 
     def import_submission(self, text: str, extensions: str) -> Build:
         """Lets a submission build itself in that folder, where the worker will find the work done."""
@@ -60,6 +53,17 @@ class Builder:
             return Build("")
         build = self.build(*arguments)
         return replace(build, content=Path(build.library).read_bytes()) if build.library else build
+
+
+def cached_build(source: str, arch: str, compiler: str) -> Build:
+    entry = cache_folder() / f"{building.library_name(source, arch)}-{digest(compiler)[:8]}"  # where exports look
+    with writing_to_cache():
+        if found := _cached(entry):
+            return found
+        if not (knob := _LAUNCH_KNOB.search(source)):
+            return _publish(entry, lambda folder: compile_in(folder, source, arch))
+        unset = cached_build(f"{source[: knob.start(1)]}0{source[knob.end(1) :]}", arch, compiler)
+        return _publish(entry, lambda folder: _with_knob(folder, unset, int(knob[1]))) if unset.library else unset
 
 
 def _cached(entry: Path) -> Build | None:
