@@ -141,7 +141,7 @@ def _require_toolchain(arch: str) -> None:
 
 def _toolchain_lack(arch: str) -> str:
     cxx = [*shlex.split(os.environ.get("CXX", "")), "c++"][0]
-    nvcc = [*shlex.split(os.environ.get("PYTORCH_NVCC", "")), f"{CUDA_HOME or '/usr/local/cuda'}/bin/nvcc"][0]
+    nvcc = [*shlex.split(os.environ.get("PYTORCH_NVCC", "")), f"{cuda_home()}/bin/nvcc"][0]
     if arch != "host" and not shutil.which(nvcc):
         return f"there is no nvcc at {nvcc}. Install the CUDA toolkit, and set CUDA_HOME to its folder"
     if not shutil.which(cxx):

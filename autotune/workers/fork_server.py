@@ -37,6 +37,7 @@ def main(control_descriptor: int) -> None:
     os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # for ninja, where no venv is activated
     with _without_gpus():
         importlib.import_module("autotune.runtime")
+        importlib.import_module("torch.utils.cpp_extension")
     gc.freeze()
     gc.enable()  # it is off from the start, for the imports
     _prctl(_PR_SET_PDEATHSIG, 0)
