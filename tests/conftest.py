@@ -48,6 +48,7 @@ def private_caches(tmp_path_factory):
     os.environ["TORCH_EXTENSIONS_DIR"] = str(tmp_path_factory.mktemp("extensions"))
     os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
     os.environ["OMP_NUM_THREADS"] = "1"  # in children, where the idle threads of each BLAS would spin
+    os.environ["COLUMNS"] = "400"  # so that a sentence which a test looks for is on one line
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False  # in this process only: its comparisons want an exact reference
     WarmCommand.allowed = not torch.cuda.is_available()

@@ -19,7 +19,7 @@ from autotune.url import LOOKS_LIKE_URL, MISPLACED, Url
 ProblemFile = Annotated[
     Path, Argument(metavar="PROBLEM", help="A file with Model, get_inputs() and get_init_inputs().")
 ]
-ProblemOrModels = Annotated[Path | None, Argument(metavar="[PROBLEM]", help="A problem file. Without it, live models.")]
+ProblemOrModels = Annotated[Path | None, Argument(metavar="PROBLEM", help="A problem file. Without it, live models.")]
 ModelName = Annotated[str | None, Option(metavar="TEXT", help="Only the live models with this in their name.")]
 Timeout = Annotated[float | None, Option(min=0, max=1e9, help="Seconds after which no more trials start.")]
 Record = Annotated[Path | None, Option(help="Add a GPU's winners to this table of best known configurations.")]
@@ -49,7 +49,7 @@ def search(
     backward: Annotated[bool, Option("--backward", help="Also tune a training step, for --format module.")] = False,
     **shared: Any,
 ) -> Report:
-    """Tune a problem. The same command resumes."""
+    """Tune a problem file. The same command resumes, and `export` writes the result. For several files, see `suite`."""
     from autotune.report.progress import live_progress
 
     with live_progress(trials) as progress:
@@ -72,7 +72,7 @@ def export(
     problem: Annotated[
         Path, Argument(metavar="PROBLEM", help="A problem file or, for kernelbench-run, also a suite's folder of them.")
     ],
-    folder: Annotated[Path | None, Argument(metavar="[DIR]", help="The run folder, for kernelbench-run.")] = None,
+    folder: Annotated[Path | None, Argument(metavar="DIR", help="The run folder, for kernelbench-run.")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="The file, or the run folder, to write.")] = None,
     format: Annotated[
         str, Option(help="submission; module, for use in a real model; or kernelbench-run, for KernelBench's scripts.")
@@ -84,7 +84,7 @@ def export(
     sanitize: Annotated[bool, Option("--sanitize", help="Also run it under memcheck and racecheck.")] = False,
     **shared: Any,
 ) -> Report:
-    """Write the best verified kernel as a ModelNew submission, or as a module."""
+    """Write the best verified kernels as a submission or a module."""
     target = folder or output
     if target is None or (folder and (output or format != "kernelbench-run")):
         raise InputError("Write `export PROBLEM -o FILE`, or `export PROBLEM --format kernelbench-run DIR`.")
@@ -133,18 +133,18 @@ def evaluate(
 
 @command(("study", "template", "knobs", "no_split", *CONDITIONS))
 def plan(problem: ProblemOrModels = None, model: ModelName = None, **shared: Any) -> Report:
-    """Show stages, their share of the time, and what stays in PyTorch. Needs no GPU."""
+    """Show the stages, and what stays in PyTorch. Needs no GPU."""
     return autotune.make_plan(problem, model=model, **shared)
 
 
 @command(("study", *CONDITIONS, "storage"))
 def show(
-    problem: Annotated[Path | None, Argument(metavar="[PROBLEM]", help="Without it, all studies are listed.")] = None,
+    problem: Annotated[Path | None, Argument(metavar="PROBLEM", help="Without it, all studies are listed.")] = None,
     model: ModelName = None,
     as_csv: Annotated[bool, Option("--csv", help="Print every trial, in the form that `replay` reads.")] = False,
     **shared: Any,
 ) -> Report | None:
-    """List studies, or show what became of each part of a problem, or of the live models of --study."""
+    """List studies, or show the result of a problem or a live model."""
     if not as_csv:
         return autotune.show(problem, model=model, **shared)
     if not problem or model is not None or "--json" in sys.argv:
@@ -193,7 +193,7 @@ def replay(
 
 @command((), status=lambda report: 0 if report["ready"]["cpu"] else 2)
 def doctor(**shared: Any) -> Report:
-    """Check GPU, driver, nvcc, torch and ninja, and build and run a kernel."""
+    """Check the GPU and the build tools, by running a kernel."""
     return autotune.doctor()
 
 

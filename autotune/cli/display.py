@@ -6,10 +6,10 @@ from typing import Any
 
 from rich.console import Console
 
-from autotune.cli.tables import column_widths, parts_table, plain_table, unbroken_table
+from autotune.cli.tables import parts_table, table
 from autotune.report.parts import left_to_pytorch
 from autotune.report.summaries import HOST_NOTICE, Report, assignments, outcome, size_and_type_flags
-from autotune.report.terminal import console, say
+from autotune.report.terminal import console, say, say_command
 from autotune.suite import board
 
 PARTS_AFTER_SEARCH = 10
@@ -18,6 +18,11 @@ _STOPS = {
     "timeout": "Stopped at --timeout; the same command goes on.",
     "every_trial_fails": "Stopped early: every trial of a stage fails.",
 }
+# The columns that may go below their row, and how they are written there.
+_OF_PROBLEMS = {"device": "on {}", "arithmetic": "in {}", "launches": "launches: {}"}
+_OF_PROBLEMS |= {"library call": "library call: {}", "result": "{}"}
+_OF_RUNS = {"settings": "with {}", "study": "in {}", "device": "on {}", "gate": "{} gate", "mode": "{} mode"}
+_RUN_FIGURES = ["trials", "best", "over eager"]
 
 
 def search(out: Console, report: Report) -> None:
@@ -25,7 +30,8 @@ def search(out: Console, report: Report) -> None:
     _run(out, report, top=5 if len(report.get("stages", ())) <= 1 else 0, most_parts=PARTS_AFTER_SEARCH)
     say(out, _STOPS.get(report["stopped"]))
     for key, label in (("export", "To export it"), ("reproduce", "To reproduce it")):
-        say(out, key in report and f"{label}: {report[key]}")
+        if key in report:
+            say_command(out, label, report[key])
     say(out, report.get("hint"))
     _recorded(out, report)
 
@@ -38,14 +44,10 @@ def suite_progress(state: Report) -> None:
 
 
 def suite(out: Console, report: Report) -> None:
-    devices = report["summary"]["devices"]
-    problems = board.problem_table(report)
-    if len(devices) == 1 and sum(column_widths(problems)) > out.width:
-        say(out, f"On {devices[0]}:")
-        problems = board.problem_table(report, with_device=False)
-    unbroken_table(out, problems)
+    problems, summary = board.problem_table(report), board.summary_table(report)
+    table(out, problems.headings, problems.rows, numbers=problems.numbers, movable=_OF_PROBLEMS)
     say(out, *board.remarks(report))
-    unbroken_table(out, board.summary_table(report))
+    table(out, summary.headings, summary.rows, numbers=summary.numbers)
     say(out, *board.legend(report), *report["warnings"], report["stopped"] == "timeout" and "Stopped at --timeout.")
     say(out, f"{report['new_rows']} new rows. The scoreboard is in {report['csv']} and {report['markdown']}.")
     _recorded(out, report)
@@ -59,20 +61,19 @@ def _recorded(out: Console, report: Report) -> None:
 def _run(out: Console, report: Report, top: int | None = None, most_parts: int | None = None) -> None:
     new = f", {report['new_trials']} new" if "stopped" in report else ""
     where = f"{report['study']} in {report['storage']}" if "storage" in report else report["study"]
-    say(
-        out,
-        f"{report['problem']} on {report['device']}: {report['trials']} trials{new}, {report['gate']} gate, in {where}",
-    )
+    say(out, f"{report['name']} on {report['device']}: {report['trials']} trials{new}, {report['gate']} gate")
+    say(out, f"Study: {where}")
     say(out, _settings(report["conditions"]["settings"]), report["mode"] == "eval" and "In eval() mode")
     say(out, (flags := size_and_type_flags(report["conditions"])) and f"With {flags}")
     say(out, report["conditions"].get("tf32") and "With TF32 for matrix products, in the reference too")
-    headings = ["trial", "stage", "ms", "error", "regs", "spills", "shared", "occupancy", "configuration"]
-    plain_table(out, headings, list(map(_trial_row, report["top"][:top])))
+    figures = ["ms", "error", "regs", "spills", "shared", "occupancy"]
+    trials, movable = list(map(_trial_row, report["top"][:top])), {"configuration": "{}", "stage": "of {}"}
+    table(out, ["trial", "stage", *figures, "configuration"], trials, numbers=figures, movable=movable)
     rows = [
         [cause, report["failures"][cause], trial["number"], trial["detail"]]
         for cause, trial in report["first_failures"].items()
     ]
-    plain_table(out, ["failure", "count", "first", "message"], rows)
+    table(out, ["failure", "count", "first", "message"], rows, numbers=["count", "first"])
     say(out, *(f"Trial {number} failed the whole gate: {reason}" for number, reason in report["rejected"].items()))
     parts_table(out, report["parts"], most=most_parts)
     _winner(out, report)
@@ -91,14 +92,14 @@ report = new
 
 def replay(out: Console, report: Report) -> None:
     rows = [[trials, f"{score:.3f}"] for trials, score in report["score"].items()]
-    plain_table(out, ["trials", "optimum / best found"], rows)
+    table(out, ["trials", "optimum / best found"], rows, numbers=["trials"])
     say(out, f"{report['sampler']} on {report['configs']:,} configurations: {report['sampler_ms']:.1f} ms a trial.")
     say(out, f"{report['repeated']} trials were repeated, and {report['invalid']} invalid.")
 
 
 def export(out: Console, report: Report) -> None:
     if "files" in report:
-        plain_table(out, ["without a file", "why"], list(report["missing"].items()))
+        table(out, ["without a file", "why"], list(report["missing"].items()))
         say(out, *report["warnings"], f"Wrote {len(report['files'])} files to {report['output']}.")
         say(out, report["verified"] and "Each builds and runs without autotune, and passed the whole gate again.")
         return
@@ -143,13 +144,18 @@ def show(out: Console, report: Report) -> None:
         return
     runs = report["studies"]
     rows = [_study_row(run) for run in runs if not run["live"]]
-    plain_table(out, ["study", "problem", "settings", "mode", "gate", "device", "trials", "best", "over eager"], rows)
+    headings = ["problem", "study", "settings", "mode", "gate", "device", *_RUN_FIGURES]
+    table(out, headings, rows, numbers=_RUN_FIGURES, movable=_OF_RUNS)
     for study in dict.fromkeys(run["study"] for run in runs if run["live"]):
         rows = [[run["problem"], *_result_cells(run)] for run in runs if run["live"] and run["study"] == study]
-        plain_table(out, ["live model", "gate", "device", "trials", "best", "over eager"], rows)
-        say(out, f"Their parts: autotune show --study {shlex.quote(study)}")
+        table(out, ["live model", "gate", "device", *_RUN_FIGURES], rows, numbers=_RUN_FIGURES, movable=_OF_RUNS)
+        say_command(out, "Their parts", f"autotune show --study {shlex.quote(study)}")
     _models(out, report)
-    say(out, not (runs or report["models"]) and "There is no study yet.", *report["warnings"])
+    say(
+        out,
+        not (runs or report["models"]) and "There is no study yet. `autotune search PROBLEM` makes one.",
+        *report["warnings"],
+    )
 
 
 def _models(out: Console, report: Report) -> None:
@@ -164,7 +170,7 @@ def _models(out: Console, report: Report) -> None:
 
 def doctor(out: Console, report: Report) -> None:
     rows = [[check["name"], check["found"] or f"MISSING. {check['remedy']}"] for check in report["checks"]]
-    plain_table(out, ["", "found"], rows)
+    table(out, ["needed", "found"], rows)
     for extra, use in (("ray", "--ray"), ("postgres", "--storage with PostgreSQL")):
         say(out, not report["extras"][extra] and f"The extra `{extra}` is not installed. Only {use} needs it.")
     on_host = "works" if report["ready"]["cpu"] else "does not work either"
@@ -202,7 +208,7 @@ def _trial_row(trial: Report) -> list[object]:
 
 def _study_row(run: Report) -> list[object]:
     asked = f"{assignments(run['conditions']['settings'])} {size_and_type_flags(run['conditions'])}".strip()
-    return [run["study"], run["problem"], asked, run["mode"], *_result_cells(run)]
+    return [run["problem"], run["study"], asked, run["mode"], *_result_cells(run)]
 
 
 def _result_cells(run: Report) -> list[object]:

@@ -56,12 +56,21 @@ def page_of_runs(runs: Sequence[tuple[Run, Report]]) -> str:
     )
     environment.globals.update(frame=charts)
     text = environment.get_template("page.html.j2").render(
+        title=_title([report for _, report in runs]),
         graphs=[_graph(run, report) for run, report in runs],
         open_stages=OPEN_STAGES,
         fewest_trials=insights.FEWEST_TRIALS,
         arithmetics=ARITHMETICS,
     )
     return text.encode(errors="backslashreplace").decode()  # a file's name need not be valid UTF-8
+
+
+def _title(reports: Sequence[Report]) -> str:
+    """The name of the only run, or else those of the models that the graphs are of."""
+    if len(reports) == 1:
+        return str(reports[0]["name"])
+    names = list(dict.fromkeys(report["name"].partition(" (")[0].removesuffix(".backward") for report in reports))
+    return ", ".join(names[: parts.NAMED]) + f" and {len(names) - parts.NAMED} more" * (len(names) > parts.NAMED)
 
 
 def _graph(run: Run, report: Report) -> dict[str, Any]:

@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 
 from rich import progress
+from rich.table import Column
 
 from autotune.report import parts, summaries
 from autotune.report.summaries import Report
-from autotune.report.terminal import console, say
+from autotune.report.terminal import console, say, say_command
 from autotune.search.store.location import InDatabase, Location, name_of
 from autotune.search.store.records import Run
 
@@ -22,7 +23,8 @@ LOG_A_GAIN_AFTER_SECONDS = 1
 def live_progress(trials: int | None) -> Iterator[Callable[[Report], None]]:
     """Shows the states of `summaries.progress`: a bar on a terminal, and a line now and then in a log or a notebook."""
     out = console(stderr=True)
-    columns = progress.BarColumn(20), progress.TimeElapsedColumn(), progress.TextColumn("{task.description}")
+    elapsed = progress.TimeElapsedColumn(Column(no_wrap=True))  # so that only the bar gives way
+    columns = progress.BarColumn(20), elapsed, progress.TextColumn("{task.description}")
     bar = progress.Progress(*columns, console=out, transient=True, disable=not out.is_terminal, redirect_stdout=False)
     task = bar.add_task("tracing", total=trials)
     logged_at, logged_ms, warned = -math.inf, None, 0
@@ -43,10 +45,12 @@ def live_progress(trials: int | None) -> Iterator[Callable[[Report], None]]:
 
 
 def _time(state: Report) -> str:
-    ms, eager_ms, where = state["best_ms"], state["eager_ms"], "" if state["on_gpu"] else " on the host"
+    ms, eager_ms, on_host = state["best_ms"], state["eager_ms"], not state["on_gpu"]
     if not ms:
         return "no time yet"
-    return f"model {ms:.4g} ms{where} (eager {eager_ms:.4g})" if eager_ms else f"best {ms:.4g} ms{where}"
+    if eager_ms:
+        return f"model {ms:.4g} ms ({'host; ' * on_host}eager {eager_ms:.4g})"
+    return f"best {ms:.4g} ms{' on the host' * on_host}"
 
 
 def print_summary(run: Run, study: Location) -> None:
@@ -54,8 +58,8 @@ def print_summary(run: Run, study: Location) -> None:
     report = summaries.of_run(run, study)
     storage = ["--storage", study.url.public] if isinstance(study, InDatabase) else []
     say(
-        console(stderr=True),
+        out := console(stderr=True),
         f"autotune: {run.problem} on {report['device']}",
         *(f"  {line}" for line in (*summaries.outcome(report), parts.left_to_pytorch(report["parts"]))),
-        f"  Each part: autotune show {shlex.join(['--study', name_of(study), *storage])}",
     )
+    say_command(out, "  Each part", f"autotune show {shlex.join(['--study', name_of(study), *storage])}")

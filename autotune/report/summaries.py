@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from pathlib import PurePath
 from typing import Any
 
 from autotune.frontend.plan import Plan
@@ -68,6 +69,7 @@ def of_run(run: Run, study: Location) -> Report:
     rejected = winner.rejected if winner else {}
     report: Report = {
         "problem": run.problem,
+        "name": run.problem if run.is_live else PurePath(run.problem).name,
         "study": name_of(study),
         **({"storage": study.url.public} if isinstance(study, InDatabase) else {}),
         "device": run.conditions["device"],

@@ -33,7 +33,7 @@ class _Column:
 class Table:
     headings: list[str]
     rows: list[list[str]]
-    numbers: list[bool]  # whether each column is aligned right
+    numbers: list[str]  # the headings of the columns that are aligned right
 
 
 def _figure(heading: str, key: str, form: str, needs: str | None = "gpu") -> _Column:
@@ -80,8 +80,8 @@ _SUMMARIES = (
 )
 
 
-def problem_table(board: Report, *, with_device: bool = True) -> Table:
-    return _table(board, (column for column in _PROBLEMS if with_device or column.heading != "device"), board["rows"])
+def problem_table(board: Report) -> Table:
+    return _table(board, _PROBLEMS, board["rows"])
 
 
 def summary_table(board: Report) -> Table:
@@ -150,11 +150,11 @@ def _table(board: Report, columns: Iterable[_Column], lines: Sequence[Mapping[st
     has = {None, "gpu" if board["on_gpu"] else "host", *["compile"] * bool(board["summary"]["with_compile"])}
     shown = [column for column in columns if column.needs in has]
     rows = [[str(column.cell(dict(line)) or "") for column in shown] for line in lines]
-    return Table([column.heading for column in shown], rows, [column.is_number for column in shown])
+    return Table([column.heading for column in shown], rows, [column.heading for column in shown if column.is_number])
 
 
 def _markdown_table(table: Table) -> str:
-    rule = ["---:" if is_number else "---" for is_number in table.numbers]
+    rule = ["---:" if heading in table.numbers else "---" for heading in table.headings]
     rows = [table.headings, rule, *([_plain(cell) for cell in row] for row in table.rows)]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 

@@ -62,6 +62,13 @@ def test_the_verdict_names_every_baseline():
     assert text.count("<svg") == 3 and text.count('class="dot spill"') == 3 * 8
 
 
+def test_the_title_is_a_name_and_not_a_path():
+    text = page_of(replace(make_run(trials=2), problem="/data/level2/87_Conv.py"))
+    assert "<title>87_Conv.py · autotune" in text and "<h1>87_Conv.py<" in text and "/data/level2/87_Conv.py" in text
+    graphs = map(live_run, ["Llama (x 1 x 8)", "Llama.backward (x 1 x 8)", "ViT (x 2)"])
+    assert "<h1>Llama, ViT<" in page_of_runs([(each, report_of(each)) for each in graphs])
+
+
 def test_a_missing_compile_time_comes_with_its_remedy():
     assert "run <code>autotune report</code> on the GPU" in page_of(with_winner(make_run()))
 
@@ -175,8 +182,7 @@ def test_in_a_browser(tmp_path):
             assert tab.evaluate("document.documentElement.scrollWidth") <= width
             backgrounds.add(tab.evaluate("getComputedStyle(document.body).backgroundColor"))
         assert tab.locator("script, img").count() == 0
-        assert tab.title().startswith(HOSTILE)
-        assert tab.text_content("h1") == tab.text_content(".message") == HOSTILE
+        assert tab.text_content("h1") == Path(HOSTILE).name and tab.text_content(".message") == HOSTILE
         assert tab.text_content(".source") == source
         assert HOSTILE in tab.text_content(".failed title")
         browser.close()
@@ -200,5 +206,6 @@ def test_the_layers_of_live_models_in_a_browser(tmp_path):
             assert before > 100 and after == pytest.approx(before / 2, abs=1)
             assert tab.evaluate("document.documentElement.scrollWidth") <= width
         assert tab.locator("script, img").count() == 0 and tab.text_content(".part code") == HOSTILE
+        assert tab.title().startswith(HOSTILE)
         assert tab.locator("#parts-2 .reason").all_text_contents()[:2] == ["slower", "no template"]
         browser.close()
