@@ -32,15 +32,17 @@ from autotune.search.store.records import Run, Winner
 from autotune.suite.exports import run_file_name, suite_exports
 from autotune.workers.devices import NoGpuError
 
-FORMATS = ("submission", "module", "kernelbench-run")
+FORMATS = ("submission", "module", "kernelbench-run", "bundle")
 _OUTDATED = "The stored winner is not what the problem, the templates and this autotune give now"
 
 
 def export(
-    problem: PathLike,
-    output: PathLike,
+    problem: PathLike | None = None,
+    output: PathLike | None = None,
     *,
     format: str = FORMATS[0],
+    model: str | None = None,
+    arch: str | Sequence[str] = (),
     level: int | None = None,
     problem_id: int | None = None,
     trial: int | None = None,
@@ -55,11 +57,22 @@ def export(
     The format "module" makes it an operator for use in a real model. For "kernelbench-run", `output` is a folder,
     `level` and `problem_id` stand in for what the problem's path does not say, and a folder as `problem` or as `study`
     means the results of a suite.
+    "bundle" takes no `problem`: it writes a folder of the study's live models, or of those with `model` in their names.
     `verify` builds the written file anew, away from the package, and gates it again.
     `sanitize` also runs it under compute-sanitizer.
     """
     if format not in FORMATS:
         raise InputError(f"--format takes {', '.join(FORMATS)}, not {format!r}.")
+    if output is None:
+        raise InputError("Name what to write, as in output='submission.py'.")
+    if format == "bundle":
+        from autotune.api.bundling import export_bundle  # it imports torch
+
+        given = {"a PROBLEM": problem, "--trial": trial, "--level": level, "--problem-id": problem_id}
+        given |= {"--verify": verify or None, "--sanitize": sanitize or None, "--set": settings or None}
+        return export_bundle(Path(output), study, model, arch, options, given)
+    if problem is None or model is not None or arch:
+        raise InputError(f"--format {format} takes a PROBLEM. --model and --arch go with --format bundle.")
     problem, output, as_module = Path(problem), Path(output), format == "module"
     if format == "kernelbench-run":
         if output.exists() and not output.is_dir():

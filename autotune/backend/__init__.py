@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from autotune.backend.backward import Backward, without_zero_tangents
+from autotune.backend.bundled import BundledSegment, open_bundle
 from autotune.backend.rewrites import Rewrites, can_be_checked
 from autotune.backend.segment import Segment
 from autotune.backend.settings import budget_of
@@ -34,9 +35,14 @@ def compile_graph(
     budget, names = budget_of(options), [node.name for node in module.graph.find_nodes(op="placeholder")]
     model, marks, may_lack_tangents = model_name(), dict[str, Any](), list[object]()
     needs_backward = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in examples)
-    rewrites = Rewrites(module, model, budget.settings) if needs_backward and can_be_checked(module) else None
+    bundle = open_bundle(budget.settings.bundle) if budget.settings.bundle else None
+    is_rewritten, verdicts = needs_backward and can_be_checked(module), bundle.steps if bundle else None
+    rewrites = Rewrites(module, model, budget.settings, verdicts) if is_rewritten else None
 
     def compiled(lowered: fx.GraphModule, name: str) -> Boxed:
+        if bundle:
+            segment = functools.partial(BundledSegment, name, bundle, frozen=budget.settings.frozen)
+            return with_segments(lowered, segment)
         return with_segments(lowered, functools.partial(Segment, name, budget))
 
     def forward(lowered: fx.GraphModule, fakes: Sequence[Any]) -> Any:

@@ -3,14 +3,16 @@
 import contextlib
 import functools
 import json
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
+from autotune.backend.keys import graph_key, step_key
 from autotune.backend.settings import Settings
 from autotune.digest import digest
 from autotune.frontend.live.flags import flag_lines
@@ -27,66 +29,73 @@ class Ready:
     kernels: Mapping[str, Config] = field(default_factory=dict)
 
 
-def key_of(module: fx.GraphModule, device: torch.device, settings: Settings) -> str:
-    """A digest of all that decides a segment's program."""
-    placeholders = module.graph.find_nodes(op="placeholder")
-    inputs = [(_described(node.meta.get("val")), node.meta.get("is_static")) for node in placeholders]
-    constants = [getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")]
-    sizes = [size for node in placeholders if isinstance(size := node.meta.get("val"), torch.SymInt)]
+class Key(NamedTuple):
+    graph: str  # by which a study and a bundle know a graph, or a training step
+    cached: str  # a digest of all that decides its program, or its verdict
+
+
+def key_of(module: fx.GraphModule, device: torch.device, settings: Settings) -> Key:
+    fakes = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
+    sizes = [size for size in fakes if isinstance(size, torch.SymInt)]
     guards = sorted(str(guard.expr) for size in sizes[:1] for guard in size.node.shape_env.guards)
-    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu", torch.__version__, _version()
-    graph = str(module.graph), inputs, [(each.dtype, each.item()) for each in constants], guards
-    return digest(graph, flag_lines(), machine, settings)
+    return _key(
+        graph_key(module), settings, guards, torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    )
 
 
-def key_of_step(graphs: Sequence[fx.GraphModule], forward: fx.GraphModule, settings: Settings) -> str:
-    """A digest of a training step, before and after its rewrites."""
-    inputs = [_described(node.meta.get("val")) for node in forward.graph.find_nodes(op="placeholder")]
-    return digest([str(each.graph) for each in graphs], inputs, flag_lines(), torch.__version__, _version(), settings)
+def key_of_step(graphs: Sequence[fx.GraphModule], settings: Settings) -> Key:
+    return _key(step_key(graphs), settings)
 
 
-def find(key: str, study: Path) -> Ready | None:
+def find(key: Key, study: Path) -> Ready | None:
     """The program under that key, if it is whole. Deleting its study makes a model tune again."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads(_path(key).read_text(encoding="utf-8"))
+        record = json.loads(_path(key, study).read_text(encoding="utf-8"))
         ready = Ready(**record["program"])
         if record["checksum"] == digest(ready) and study.exists() and all(map(is_whole, ready.libraries.values())):
             return ready
     return None
 
 
-def find_verdict(key: str, study: Path) -> str | None:
+def find_verdict(key: Key, study: Path) -> str | None:
     """How that step's rewrites differ from autograd. It is empty if they agree, and None if that is not known."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads(_path(key).read_text(encoding="utf-8"))
+        record = json.loads(_path(key, study).read_text(encoding="utf-8"))
         if record["checksum"] == digest(record["miss"]) and study.exists():
             return str(record["miss"])
     return None
 
 
-def keep(key: str, ready: Ready) -> None:
-    _write(key, {"program": asdict(ready), "checksum": digest(ready)})
+def keep(key: Key, study: Path, ready: Ready) -> None:
+    _write(_path(key, study), {"program": asdict(ready), "checksum": digest(ready)})
 
 
-def keep_verdict(key: str, miss: str) -> None:
-    _write(key, {"miss": miss, "checksum": digest(miss)})
+def keep_verdict(key: Key, study: Path, miss: str) -> None:
+    _write(_path(key, study), {"miss": miss, "checksum": digest(miss)})
 
 
-def _write(key: str, record: Mapping[str, Any]) -> None:
+def forget(study: Path) -> None:
+    """Drops what came from an earlier study at this path. Or a graph would run, and be missing from an export."""
+    shutil.rmtree(_folder(study), ignore_errors=True)
+
+
+def _key(graph: str, settings: Settings, *more: object) -> Key:
+    return Key(graph, digest(graph, *more, flag_lines(), torch.__version__, _version(), settings))
+
+
+def _write(path: Path, record: Mapping[str, Any]) -> None:
     with private_folder() as folder, writing_to_cache():
         (folder / "record").write_text(json.dumps(record), "utf-8")
-        _path(key).parent.mkdir(exist_ok=True)
-        (folder / "record").replace(_path(key))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (folder / "record").replace(path)
 
 
-def _path(key: str) -> Path:
-    return cache_folder() / "programs" / f"{key}.json"
+def _folder(study: Path) -> Path:
+    return cache_folder() / "programs" / digest(str(study.resolve()))
 
 
-def _described(fake: object) -> object:
-    if isinstance(fake, torch.Tensor):
-        return fake.dtype, fake.device.type, fake.shape, fake.stride(), fake.storage_offset()
-    return str(fake)
+def _path(key: Key, study: Path) -> Path:
+    return _folder(study) / f"{key.cached}.json"
 
 
 @functools.cache

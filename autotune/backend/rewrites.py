@@ -6,7 +6,7 @@ import gc
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.checkpoint import checkpoint
 
 from autotune.backend import ready
+from autotune.backend.keys import step_key
+from autotune.backend.segment import import_tuning
 from autotune.backend.settings import Settings
 from autotune.frontend.live.segments import Boxed
 from autotune.ir.graph import leaves_of
@@ -31,8 +33,11 @@ def can_be_checked(module: fx.GraphModule) -> bool:
 class Rewrites:
     """It is made from Dynamo's graph before anything has changed that."""
 
-    def __init__(self, module: fx.GraphModule, model: str, settings: Settings) -> None:
-        self._traced, self._model, self._settings = _copy_of(module), model, settings
+    def __init__(
+        self, module: fx.GraphModule, model: str, settings: Settings, bundled: Mapping[str, str] | None
+    ) -> None:
+        """`bundled` are a bundle's verdicts. A step that it lacks is checked in each process, and nothing is kept."""
+        self._traced, self._model, self._settings, self._bundled = _copy_of(module), model, settings, bundled
         self._halves: list[fx.GraphModule] = []
         self._around: Callable[[], Any] | None = None  # during the check
         self._call: Callable[..., Any] | None = None  # after it
@@ -55,7 +60,7 @@ class Rewrites:
 
     def checked(self, rewritten: Callable[..., Any]) -> Callable[..., Any]:
         graphs = [each for each in (*self._traced.modules(), *self._halves) if isinstance(each, fx.GraphModule)]
-        key = ready.key_of_step(graphs, self._halves[0], self._settings)
+        key = ready.key_of_step(graphs, self._settings) if self._bundled is None else ready.Key(step_key(graphs), "")
 
         @functools.wraps(rewritten)
         def call(*arguments: Any) -> Any:
@@ -72,15 +77,18 @@ class Rewrites:
 
         return call
 
-    def _first_call(self, rewritten: Callable[..., Any], arguments: Sequence[Any], key: str) -> Any:
-        miss, obstacle = ready.find_verdict(key, self._settings.study), None
+    def _first_call(self, rewritten: Callable[..., Any], arguments: Sequence[Any], key: ready.Key) -> Any:
+        study, obstacle = self._settings.study, None
+        miss = ready.find_verdict(key, study) if self._bundled is None else self._bundled.get(key.graph)
         if miss is None:
             try:
                 miss = self._check(rewritten, arguments)
             except Exception as error:
                 obstacle = repr(error)
             else:
-                ready.keep_verdict(key, miss)
+                if self._bundled is None:
+                    devices = {each.device for each in arguments if torch.is_tensor(each)}
+                    import_tuning().keep_verdict(self._model, key, miss, study, devices)
             gc.collect()
             torch.cuda.empty_cache()
         if miss:

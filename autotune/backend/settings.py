@@ -14,6 +14,7 @@ from autotune.search.store.location import require_no_url
 
 TRIALS = 4  # for each stage, where neither `trials` nor `timeout` is given
 TRIALS_WITHIN_A_TIMEOUT = 1000
+_OF_A_SEARCH = ("trials", "timeout", "study", "gate", "library")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Settings:
     gate: str = GATES[1]
     library: bool = True
     frozen: bool = False
+    bundle: Path | None = None
 
 
 @dataclass
@@ -56,10 +58,16 @@ def settings_of(options: Mapping[str, Any]) -> Settings:
             "trials": (is_number and isinstance(value, int) and value >= 1, "a whole number of at least 1"),
             "timeout": (is_number and value >= 0, "a number of seconds"),
             "study": (isinstance(value, str | os.PathLike), "a file's path"),
+            "bundle": (isinstance(value, str | os.PathLike) and value != "", "a folder's path"),
             "gate": (value in GATES, " or ".join(map(repr, GATES))),
         }.get(name, (isinstance(value, bool), "True or False"))
         if not is_valid:
             raise InputError(f"The option {name!r} takes {wanted}, not {value!r}.")
+    if "bundle" in given:
+        if searching := [name for name in _OF_A_SEARCH if name in given]:
+            raise InputError(f"With the option 'bundle' nothing is searched, so it does not go with {searching[0]!r}.")
+        # There may be no home for the default study to be in.
+        given["bundle"] = given["study"] = Path(given["bundle"]).expanduser().absolute()
     if "study" in given:
         given["study"] = require_no_url(Path(given["study"])).expanduser().absolute()
     if given.get("timeout", math.inf) < math.inf:

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,14 @@ from torch.utils.serialization import config as serialization
 
 from autotune.backend import ready
 from autotune.backend.inheritance import inherited_configs
-from autotune.backend.ready import Ready
+from autotune.backend.ready import Key, Ready
 from autotune.backend.settings import Budget, Settings
+from autotune.backend.storing import keep_program
 from autotune.codegen.live_problem import problem_of
 from autotune.errors import InputError, NoKernelError
-from autotune.frontend.live.plan import LiveGraph, LivePlan
+from autotune.frontend.live.plan import LiveGraph, LivePlan, target_of
 from autotune.frontend.precision import products_use_tf32
 from autotune.frontend.problem.source import Problem
-from autotune.fusion.space import Target
 from autotune.ir.graph import values_in
 from autotune.measure.build.cache import private_folder, writing_to_cache
 from autotune.options import Options
@@ -39,6 +39,7 @@ from autotune.search.driver import Driver
 from autotune.search.live import LiveStages
 from autotune.search.problem import conditions_of, setup_of
 from autotune.search.store.file import open_study
+from autotune.search.store.programs import StoredStep, holds_programs, store_step
 from autotune.search.store.rows import Storage
 from autotune.workers.calls import ask_about_machine
 from autotune.workers.device_pool import DevicePool, DeviceWorker, cores_for_builds
@@ -49,7 +50,7 @@ TRIALS_AT_A_NEW_SIZE = 3
 RESERVE = 0.25  # of the time that is left: further trials leave it to the first trials of later graphs
 
 
-def tune(live: LiveGraph, arguments: Sequence[Any], budget: Budget, key: str) -> Ready:
+def tune(live: LiveGraph, arguments: Sequence[Any], budget: Budget, key: Key) -> Ready:
     """The best program that the budget allows. Raises NoKernelError where the graph cannot run in a worker."""
     settings, fork_server = budget.settings, _fork_server()
     try:
@@ -59,12 +60,9 @@ def tune(live: LiveGraph, arguments: Sequence[Any], budget: Budget, key: str) ->
     if not plan.stages:
         return Ready(None, {})
     if live.device.type == "cuda":
-        # Before the study's lock: a collective that is under way may need a rank that is about to wait for it.
-        torch.cuda.synchronize(live.device)
         torch.cuda.empty_cache()
     with contextlib.ExitStack() as stack:
-        stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
-        storage = stack.enter_context(open_study(settings.study, writing=True, waiting=_say_waiting))
+        storage = stack.enter_context(_study(settings.study, [live.device]))
         if found := ready.find(key, settings.study):  # another process has just tuned it
             return found
         began = (watch := _Stopwatch()).began
@@ -75,9 +73,30 @@ def tune(live: LiveGraph, arguments: Sequence[Any], budget: Budget, key: str) ->
         pool = DevicePool([worker], [fork_server] * cores_for_builds(joblib.cpu_count(), [worker]), []).with_compiler()
         search = _Search(plan, problem_of(live, saved), pool, settings, watch)
         found, is_final = search.run(storage, began + budget.seconds)
+        keep_program(storage, plan, key.graph, found, pool.device, settings, is_final=is_final)
         if is_final:
-            ready.keep(key, found)
+            ready.keep(key, settings.study, found)
         return found
+
+
+def keep_verdict(model: str, key: Key, miss: str, study: Path, devices: Iterable[torch.device]) -> None:
+    """Keeps how a training step's rewrites differ from autograd, for later processes and for bundles."""
+    with _study(study, devices) as storage:
+        store_step(storage, StoredStep(model, key.graph, miss))
+        ready.keep_verdict(key, study, miss)
+
+
+@contextlib.contextmanager
+def _study(path: Path, devices: Iterable[torch.device]) -> Iterator[Storage]:
+    for device in (each for each in devices if each.type == "cuda"):
+        # Before the study's lock: a collective that is under way may need a rank that is about to wait for it.
+        torch.cuda.synchronize(device)
+    with contextlib.ExitStack() as stack:
+        stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        storage = stack.enter_context(open_study(path, writing=True, waiting=_say_waiting))
+        if not holds_programs(storage):
+            ready.forget(path)
+        yield storage
 
 
 class _Stopwatch:
@@ -188,14 +207,6 @@ class _Search:
 def _fork_server() -> ForkServer:
     """One for all graphs, as it takes seconds to start. It holds no GPU, and ends with this process."""
     return ForkServer()
-
-
-def target_of(device: torch.device) -> Target:
-    target = Target(deterministic=torch.are_deterministic_algorithms_enabled())
-    if device.type != "cuda":
-        return target
-    gpu: Any = torch.cuda.get_device_properties(device)
-    return replace(target, shared_bytes=gpu.shared_memory_per_block_optin, capability=10 * gpu.major + gpu.minor)
 
 
 def _saved(arguments: Sequence[Any], folder: Path) -> Path:

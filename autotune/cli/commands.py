@@ -70,13 +70,20 @@ def search(
 @command(("study", *CUSTOM_CODE, *RULES, "trial_timeout", *CONDITIONS, "storage"))
 def export(
     problem: Annotated[
-        Path, Argument(metavar="PROBLEM", help="A problem file or, for kernelbench-run, also a suite's folder of them.")
-    ],
+        Path | None,
+        Argument(metavar="PROBLEM", help="A problem file or, for kernelbench-run, also a suite's folder of them."),
+    ] = None,
     folder: Annotated[Path | None, Argument(metavar="DIR", help="The run folder, for kernelbench-run.")] = None,
-    output: Annotated[Path | None, Option("--output", "-o", help="The file, or the run folder, to write.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="The file, or the folder, to write.")] = None,
     format: Annotated[
-        str, Option(help="submission; module, for use in a real model; or kernelbench-run, for KernelBench's scripts.")
+        str,
+        Option(
+            help="submission; module, for use in a real model; kernelbench-run, for KernelBench's scripts; "
+            "or bundle, of the live models of --study."
+        ),
     ] = "submission",
+    model: ModelName = None,
+    arch: Annotated[list[str] | None, Option(metavar="SM", help="Also build for this GPU, such as 80.")] = None,
     level: FromPath = None,
     problem_id: FromPath = None,
     trial: Annotated[int | None, Option(min=0, help="Gate and write this trial, not the best.")] = None,
@@ -84,12 +91,15 @@ def export(
     sanitize: Annotated[bool, Option("--sanitize", help="Also run it under memcheck and racecheck.")] = False,
     **shared: Any,
 ) -> Report:
-    """Write the best verified kernels as a submission or a module."""
+    """Write the best kernels as a submission, a module or a bundle."""
     target = folder or output
     if target is None or (folder and (output or format != "kernelbench-run")):
-        raise InputError("Write `export PROBLEM -o FILE`, or `export PROBLEM --format kernelbench-run DIR`.")
+        raise InputError(
+            "Write `export PROBLEM -o FILE`, `export PROBLEM --format kernelbench-run DIR`, "
+            "or `export --study PATH --format bundle -o DIR`."
+        )
     shared |= {"level": level, "problem_id": problem_id, "trial": trial, "verify": verify, "sanitize": sanitize}
-    return autotune.export(problem, target, format=format, **shared)
+    return autotune.export(problem, target, format=format, model=model, arch=arch or (), **shared)
 
 
 @command(

@@ -84,7 +84,8 @@ def _as_traced(output: object, traced: object) -> str:
 def _unmet(plan: LivePlan) -> str:
     """What Dynamo may not guard: its integers can have any sign, and it does not look at cuDNN's flag."""
     graph = plan.tuned.graph
-    conditions = [*(f"{name} > 0" for name in graph.sizes), *map(str, graph.conditions), *plan.live.flags]
+    conditions = [*(f"{name} > 0" for name in graph.sizes), *map(str, graph.conditions)]
+    conditions += [*plan.live.ranges, *plan.live.flags]
     lines = [line for each in conditions for line in (f"if not ({each}):", f"    return {each!r}")]
     is_of_sizes = bool(graph.sizes)
     return function("unmet", list(graph.inputs) if is_of_sizes else ["*_"], [*size_lines(graph), *lines, "return None"])

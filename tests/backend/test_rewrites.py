@@ -14,7 +14,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 from autotune import backend
-from autotune.backend import backward, ready, rewrites
+from autotune.backend import backward, rewrites, tuning
 from autotune.frontend.live import group_norm, joint, joint_attention, resizing
 from autotune.frontend.live.segments import in_pytorch
 from autotune.ir import cross_entropy, group_norm_gradients, logits, saving
@@ -34,7 +34,7 @@ def halves_run(monkeypatch):
         return lambda arguments: names.append(name) or in_pytorch(module)(arguments)
 
     monkeypatch.setattr(backend, "Segment", segment)
-    monkeypatch.setattr(ready, "keep_verdict", lambda key, miss: None)
+    monkeypatch.setattr(tuning, "keep_verdict", lambda *given: None)
     monkeypatch.setattr(logits, "LEAST_BYTES", 0)
     monkeypatch.setattr(backward, "FEW_BYTES", 0)
     torch.manual_seed(0)

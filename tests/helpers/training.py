@@ -61,7 +61,7 @@ def default_kernels(note, choose=None):
             libraries[name] = building.library_for(Candidate(name, stage, config).source(live.device.type), live.device)
         return ready.Ready(live_text(plan, list(plan.stages)), libraries, live.can_replay, configs)
 
-    with mock.patch.object(tuning, "tune", built):
+    with mock.patch.multiple(tuning, tune=built, keep_verdict=lambda *given: None):
         yield
 
 

@@ -1,11 +1,13 @@
 """A live graph's plan."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import fx
 
+from autotune.frontend.live.flags import takes
 from autotune.frontend.live.segments import extracted
 from autotune.frontend.plan import Covered
 from autotune.frontend.precision import convolutions_use_tf32
@@ -35,6 +37,7 @@ class LiveGraph:
     on_host: frozenset[str]  # 0-d CPU tensors among a GPU's inputs
     can_replay: bool  # from a CUDA graph
     flags: tuple[str, ...]  # conditions on PyTorch's settings, as Python
+    ranges: tuple[str, ...]  # and on its sizes
     saved: tuple[str, ...] = ()  # the inputs of a backward that come from its forward, but for weights
     gradients: tuple[str, ...] = ()  # its other inputs
 
@@ -57,8 +60,9 @@ class LiveGraph:
         shows_sizes = graph.sizes.keys() <= inputs.keys()
         can_replay = device.type == "cuda" and are_apart and shows_sizes and not (on_host or graph.is_random)
         can_replay &= copies_little(graph, static)
-        may_use_tf32 = any(op.name.startswith("conv") and op.result.dtype == "float32" for op in graph.as_traced.ops)
+        may_use_tf32 = takes(graph, "conv", "float32")
         flags = (f"({TF32_CONVOLUTIONS}) is {convolutions_use_tf32()}",) * (may_use_tf32 and device.type == "cuda")
+        ranges = tuple(dict.fromkeys(_ranges(graph, inputs)))
         shown = (
             f"{inputs[name].meta.get('label') or name} {' x '.join(map(str, fake.shape))}"
             for name, fake in tensors.items()
@@ -67,7 +71,7 @@ class LiveGraph:
         name = f"{model} ({first})" if (first := next(shown, None)) else model
         varying = {name: inputs[name].meta for name in tensors if not inputs[name].meta.get("is_static")}
         kinds = (tuple(name for name in varying if varying[name].get(mark)) for mark in ("is_saved", "is_gradient"))
-        return cls(model, name, graph, device, frozenset(static), on_host, can_replay, flags, *kinds)
+        return cls(model, name, graph, device, frozenset(static), on_host, can_replay, flags, ranges, *kinds)
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,14 @@ class LivePlan(Covered):
         return cls(live, cover(live.graph, families(), target))
 
 
+def target_of(device: torch.device) -> Target:
+    target = Target(deterministic=torch.are_deterministic_algorithms_enabled())
+    if device.type != "cuda":
+        return target
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return replace(target, shared_bytes=gpu.shared_memory_per_block_optin, capability=10 * gpu.major + gpu.minor)
+
+
 def copies_little(graph: Graph, static: Collection[str]) -> bool:
     """Whether the inputs and results, of which a replay holds copies, are small beside all else that a call holds."""
 
@@ -90,6 +102,17 @@ def copies_little(graph: Graph, static: Collection[str]) -> bool:
     inputs = list(values_in(graph.inputs))
     copied = total([*(each for each in inputs if each.name not in static), *values_in(graph.outputs)])
     return copied <= max(FEW_BYTES, SMALL_SHARE * total(inputs))
+
+
+def _ranges(graph: Graph, inputs: Mapping[str, fx.Node]) -> Iterator[str]:
+    """What lies within the `min` and `max` of `mark_dynamic` is taken for granted, and leaves no guard."""
+    for name, node in inputs.items():
+        given, fake = graph.inputs[name], node.meta.get("val")
+        for size, traced in zip(given.shape, fake.shape, strict=True) if torch.is_tensor(fake) else [(given, fake)]:
+            if isinstance(traced, torch.SymInt) and traced.node.expr.is_Symbol:
+                ends = traced.node.shape_env.var_to_range[traced.node.expr]
+                yield from [f"{size} >= {ends.lower}"] * bool(ends.lower > 2)
+                yield from [f"{size} <= {ends.upper}"] * bool(ends.upper.is_Integer)
 
 
 def _name(placeholder: fx.Node, position: int) -> str:

@@ -1,0 +1,41 @@
+"""Keeping a finished program in its study, with all that a bundle is built from."""
+
+from collections import defaultdict
+
+from autotune.backend.keys import stage_key
+from autotune.backend.ready import Ready
+from autotune.backend.settings import Settings
+from autotune.codegen.cuda import Candidate, launcher_source, prelude
+from autotune.frontend.live.flags import allowances
+from autotune.frontend.live.plan import LivePlan
+from autotune.kernels.families import architectures
+from autotune.search.store.programs import StoredProgram, StoredStage, store_program
+from autotune.search.store.rows import Storage
+from autotune.workers.devices import Device
+
+
+def keep_program(
+    storage: Storage, plan: LivePlan, key: str, found: Ready, device: Device, settings: Settings, *, is_final: bool
+) -> None:
+    keys, stages, graph = defaultdict(set), {}, plan.tuned.graph
+    for stage in plan.tuned.stages:
+        keys[stage.key].add(stage_key(stage))
+    for name, stage in plan.stages.items():
+        config = found.kernels.get(name) if found.text else None
+        source = None if config is None else Candidate(name, stage, config).source(device.type)
+        runs_on = architectures(stage, config) if config is not None and device.is_gpu else []
+        stages[name] = StoredStage(sorted(keys[stage.key]), source, runs_on)
+    program = StoredProgram(
+        name=plan.live.name,
+        key=key,
+        text=found.text,
+        stages=stages,
+        launcher=prelude(device.type) + launcher_source(),
+        replayed=found.replayed,
+        arch=device.arch,
+        assumes=allowances(graph),
+        frozen=settings.frozen,
+        gated={"gate": settings.gate, "device": device.name, "torch": device.torch},
+        is_final=is_final,
+    )
+    store_program(storage, program, repr((graph.conditions, plan.live.ranges, plan.live.flags)))
