@@ -47,6 +47,12 @@ def test_operands_broadcast_along_any_dimensions(device, knobs):
         export.ours(*export.inputs[:4], 0.5)
 
 
+def test_a_0d_integer_takes_the_type_of_the_tensor_beside_it(device):
+    inputs = "torch.randint(-100, 100, (4, 9), dtype=torch.int8), torch.tensor(300)"
+    problem = problem_of("x < limit, torch.maximum(x, limit), x / limit", inputs, parameters="x, limit")
+    Export(problem, device, family="pointwise").agrees()
+
+
 def test_a_mask_can_be_the_result(device):
     Export(problem_of("(x > 0) & (x < 1)", "torch.randn(3, 1500)"), device, family="pointwise").agrees()
 

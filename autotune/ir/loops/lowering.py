@@ -105,6 +105,8 @@ def _pointwise(op: Op, code: str, arguments: Mapping[str, Any]) -> Lazy:
             if rounding and op.result.dtype in HALVES and not is_exact:
                 return apply(f"{rounding}<{STORAGE_TYPES[op.result.dtype]}>({{0}})", number)
             return number
+        if numbers == "int64" and "int" in argument.dtype and not argument.shape and (common := _common_integer(op)):
+            return cast(argument, common)  # beside an int8, a 0-d 300 is 44
         if numbers != "float32" or argument.dtype == "float32" or name in ("condition", "mask"):
             return argument
         return cast(argument, numbers).rounded(op.result.dtype)
@@ -127,6 +129,12 @@ def _common_float(op: Op) -> str | None:
     """The one type of float among the operands, where a 0-d tensor gives way to the others."""
     floats = [value for value in op.operands if "float" in (value.dtype or "")]
     dtypes = {value.dtype for value in floats if value.shape} or {value.dtype for value in floats}
+    return dtypes.pop() if len(dtypes) == 1 else None
+
+
+def _common_integer(op: Op) -> str | None:
+    """The one type of integer among the operands that are not 0-d."""
+    dtypes = {value.dtype for value in op.operands if value.shape and "int" in (value.dtype or "")}
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
