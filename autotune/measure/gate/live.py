@@ -15,6 +15,7 @@ from autotune.measure.gate.compare import Errors, Reference, checksum, root_mean
 from autotune.measure.gate.draws import is_data, redrawn
 from autotune.measure.gate.indices import CheckedIndices
 from autotune.measure.gate.like_gpu import like_gpu
+from autotune.measure.gate.means import Means
 from autotune.measure.gate.structure import Structure, cast_copies
 from autotune.measure.gate.wide import wide_type, widen, widened
 from autotune.measure.results import ACCURACY, Cause, RejectedError
@@ -99,8 +100,8 @@ class LiveGate:
         self._audit.require_passed()
 
     def _compare(self, forwards: Sequence[Forward], inputs: Sequence[Any], *, like_evaluator: bool = True) -> Errors:
-        sources, before = tensors_in(inputs), checksum(inputs)
-        with CheckedIndices(), like_gpu(self._problem.device, sources):
+        sources, before, means = tensors_in(inputs), checksum(inputs), Means()
+        with CheckedIndices(), means.watched(), like_gpu(self._problem.device, sources):
             eager = self._call(self.model, inputs)
         worst, wanted = Errors(), Structure(eager)
         for forward in forwards:
@@ -108,7 +109,8 @@ class LiveGate:
             with blaming_candidate(), like_gpu(self._problem.device, sources):
                 results = self._call(forward, inputs)
                 synchronize(self._problem.device)
-            (ours := Structure(results)).require_like(wanted)
+            Structure(results).require_like(wanted)
+            ours = Structure(results := means.settle(results, eager, eager))
             accurately = functools.partial(self._accurately, results, eager, inputs, like_evaluator=like_evaluator)
             if self._audit.gate == ACCURACY:
                 errors = accurately()

@@ -9,7 +9,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from autotune.frontend.problem.loaded import tensors_in
-from autotune.measure.gate.compare import RELATIVE, differ, identical, measure_errors, root_mean_square
+from autotune.measure.gate.compare import FLOAT_TOLERANCE, RELATIVE, differ, identical, measure_errors, root_mean_square
+from autotune.measure.gate.means import settle_mean
 from autotune.measure.gate.structure import Structure
 from autotune.measure.results import Cause, RejectedError
 from autotune.measure.timing import synchronize
@@ -146,6 +147,8 @@ class SharedState:
         """Compares the state. `bound` is for the state_dict, except in half precision, where a rounding exceeds it."""
         for name, at, our, their in _small_on_host(self._differing()):
             our, most = our.to(their.device), 1.0 if half or name in self._changed else bound / RELATIVE
+            if (variance := self._variance_beside(name, their)) is not None:
+                our = settle_mean(our, their, variance.sqrt(), most * FLOAT_TOLERANCE)
             errors = measure_errors(our, their, root_mean_square(their), half=half)
             # The reference's own mean is only as exact as the spread of its data allows.
             is_off = errors.relative > most and (errors.largest > (1e-5 if half else 1e-7) or "mean" not in name)
@@ -157,6 +160,11 @@ class SharedState:
         for *_, our, their in self._differing():
             with contextlib.suppress(RuntimeError):  # an expanded tensor takes no copy
                 our.detach().copy_(their)
+
+    def _variance_beside(self, name: str, mean: torch.Tensor) -> torch.Tensor | None:
+        owner, attribute = _owner_of(self._model, name)
+        variance = getattr(owner, "running_var", None) if attribute == "running_mean" else None
+        return variance if isinstance(variance, torch.Tensor) and variance.shape == mean.shape else None
 
     def _differing(self) -> list[_Pair]:
         pairs = list(self._all_pairs())
