@@ -100,11 +100,11 @@ def replay(out: Console, report: Report) -> None:
 def export(out: Console, report: Report) -> None:
     if "graphs" in report:
         rows = [[graph[name] for name in ("name", "arch", "kernels", "device")] for graph in report["graphs"]]
-        plain_table(out, ["graph", "arch", "kernels", "gated on"], rows)
+        table(out, ["graph", "arch", "kernels", "gated on"], rows, numbers=["kernels"])
         say(out, *report["warnings"], f"Wrote {report['output']}, of {report['bytes'] / 1e6:.1f} MB.")
         frozen = ", 'frozen': True" * any(graph["frozen"] for graph in report["graphs"])
         options = f"{{'bundle': {report['output']!r}{frozen}}}"
-        say(out, f"To use it: torch.compile(model, backend='autotune', options={options})")
+        say_command(out, "To use it", f"torch.compile(model, backend='autotune', options={options})")
         return
     if "files" in report:
         table(out, ["without a file", "why"], list(report["missing"].items()))
