@@ -1,5 +1,6 @@
 """`search --backward`: a problem's training step, tuned as a live model's is. It runs in a child process."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -18,7 +19,9 @@ from autotune.frontend.live.plan import LiveGraph, LivePlan
 from autotune.frontend.live.segments import in_pytorch, with_segments
 from autotune.frontend.problem.loaded import LoadedProblem, tensors_in
 from autotune.frontend.problem.source import blaming
-from autotune.measure.results import Setup
+from autotune.measure.gate.rewrites import Around, check_rewrites
+from autotune.measure.gate.step import Step
+from autotune.measure.results import RejectedError, Setup
 from autotune.runtime.live.program import with_strides
 
 
@@ -40,6 +43,13 @@ class PassTuner:
         backward = _whole(f"{name}.backward", halves.backward, problem)
         forward = _whole(name, halves.forward, problem)
         budget = Budget(settings, settings.timeout)
+        strides = [
+            tuple(map(backward.graph.largest, getattr(like, "strides", ()))) for like in backward.graph.inputs.values()
+        ]
+        try:
+            _check_rewrites(operator, halves, tensors, model.training, strides)
+        except RejectedError as miss:
+            raise InputError(f"{backward.name} cannot be tuned. It differs from autograd: {miss.detail}.") from None
 
         def tuned(live: LiveGraph, graph: fx.GraphModule, arguments: Sequence[Any]) -> TunedPass:
             plan = LivePlan.of(live, tuning.target_of(device))
@@ -54,14 +64,44 @@ class PassTuner:
             first = tuned(forward, halves.forward, tensors)
             values = [*tensors, *in_pytorch(halves.forward)(list(tensors))]
             values += [torch.randn_like(values[len(tensors) + at]) for at in halves.tangents]
-            operands = [
-                with_strides(values[at], tuple(map(backward.graph.largest, like.strides)))
-                if torch.is_tensor(values[at])
-                else values[at]
-                for at, like in zip(halves.operands, backward.graph.inputs.values(), strict=True)
-            ]
-            second = tuned(backward, halves.backward, operands)
+            second = tuned(backward, halves.backward, _operands(halves, values, strides))
         return passes_source(halves, modes, first, second), [forward.name, backward.name]
+
+
+def _operands(halves: Halves, values: Sequence[Any], strides: Sequence[Sequence[int]]) -> list[Any]:
+    """The backward's, from all values."""
+    taken = zip(map(values.__getitem__, halves.operands), strides, strict=True)
+    return [with_strides(value, wanted) if torch.is_tensor(value) else value for value, wanted in taken]
+
+
+def _check_rewrites(
+    operator: Any, halves: Halves, tensors: Sequence[torch.Tensor], training: bool, strides: Sequence[Sequence[int]]
+) -> None:
+    """Compares the halves, as PyTorch runs them, with autograd. Raises RejectedError."""
+    contexts: list[Around] = []
+
+    class Rewritten(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            with contexts[-1]():
+                results = in_pytorch(halves.forward)(list(given))
+            ctx.values, visible = [*given, *results], [each.detach() for each in results[: halves.visible]]
+            ctx.mark_non_differentiable(*(each for at, each in enumerate(visible) if at not in halves.tangents))
+            return tuple(visible)
+
+        @staticmethod
+        def backward(ctx: Any, *tangents: torch.Tensor) -> Any:
+            operands = _operands(halves, [*ctx.values, *(tangents[at] for at in halves.tangents)], strides)
+            with contexts[-1]():
+                found = dict(zip(halves.gradients, in_pytorch(halves.backward)(operands), strict=True))
+            return tuple(map(found.get, range(len(tensors))))
+
+    def traced(*given: torch.Tensor) -> Any:
+        return operator.run(given, training, in_pytorch=True)
+
+    fakes = tensors_in([node.meta.get("val") for node in halves.forward.graph.nodes])
+    step = Step(tensors, [f"tensor {at}" for at in range(len(tensors))], {each.device for each in tensors})
+    check_rewrites(traced, Rewritten.apply, lambda around: contextlib.nullcontext(contexts.append(around)), step, fakes)
 
 
 def _traced(operator: Any, tensors: Sequence[torch.Tensor], training: bool) -> Halves:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.checkpoint import checkpoint
@@ -27,7 +28,13 @@ from autotune.ir.graph import leaves_of
 def can_be_checked(module: fx.GraphModule) -> bool:
     """No copy stands in for a graph's own state, and a subclass such as DTensor communicates when it is compared."""
     values = leaves_of([node.meta.get("example_value") for node in module.graph.nodes])
-    return not module.state_dict() and not any(map(is_traceable_wrapper_subclass, values))
+    has_stand_ins = not any(map(_is_custom_with_sizes_from_data, module.graph.nodes))
+    return has_stand_ins and not module.state_dict() and not any(map(is_traceable_wrapper_subclass, values))
+
+
+def _is_custom_with_sizes_from_data(node: fx.Node) -> bool:
+    is_custom = isinstance(node.target, OpOverload | OpOverloadPacket) and not str(node.target).startswith("aten.")
+    return is_custom and bool(node.meta.get("unbacked_bindings"))
 
 
 class Rewrites:
@@ -93,10 +100,10 @@ class Rewrites:
             torch.cuda.empty_cache()
         if miss:
             self._warn(f"runs in PyTorch, without the rewrites, which differ from autograd. With them, {miss}.")
-        call = self._traced if miss else rewritten
+        call = self._traced if miss or obstacle else rewritten
         results = call(*arguments)  # which raises by itself if the arguments were the obstacle
         if obstacle:
-            self._warn(f"has rewrites that could not be compared with autograd, because of {obstacle}.")
+            self._warn(f"runs in PyTorch, as its rewrites could not be compared with autograd, because of {obstacle}.")
         self._call = call
         return results
 

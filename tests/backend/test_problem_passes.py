@@ -13,6 +13,7 @@ import autotune
 from autotune.backend.problem import PassTuner
 from autotune.codegen.module import module_text
 from autotune.errors import InputError
+from autotune.frontend.live import joint
 from autotune.measure.gate.module import ModuleGate
 from autotune.measure.results import ModelResult, Setup, TrialResult
 from autotune.options import Options
@@ -88,6 +89,12 @@ def test_verification_holds_it_in_both_modes_and_under_torch_compile(module):
 def test_verification_finds_a_backward_that_is_wrong_or_idle(product, old, new, detail):
     assert product.text.count(old) == 1
     assert detail in product.verdict(product.text.replace(old, new.format(old))).verdict.detail
+
+
+def test_the_search_refuses_rewrites_that_differ_from_autograd(device, monkeypatch):
+    monkeypatch.setitem(joint.DECOMPOSITIONS, torch.ops.aten.tanh_backward.default, lambda gradient, y: gradient * y)
+    with pytest.raises(InputError, match="differs from autograd: the gradient of"):
+        Module(problem_of("x.tanh()", "torch.randn(6, 16)"), device)
 
 
 def test_a_second_derivative_comes_from_pytorch(product, device):

@@ -92,6 +92,12 @@ def norms_with_channels_last(device):
     return model[1], x
 
 
+def attention_behind_zeros(device):
+    """As behind LoRA's B, or a residual's scale."""
+    attend, *operands = attention(device)
+    return lambda scale, *given: attend(*given) * scale, nn.Parameter(operands[0][0, 0].detach() * 0), *operands
+
+
 COUNTED = cross_entropy._loss_backward, "gradient / total", "gradient / len(labels)"
 MUTANTS = {
     "ignored rows count, beside logits": (head_with_logits, *COUNTED),
@@ -113,6 +119,12 @@ MUTANTS = {
         "    results = -sum(picked) / len(picked), results[1]\n    return tuple(",
     ),
     "attention lacks its row sums": (attention, joint_attention._WrittenOut.rewrite, "row_sums))", "0))"),
+    "attention lacks its row sums, behind zeros": (
+        attention_behind_zeros,
+        joint_attention._WrittenOut.rewrite,
+        "row_sums))",
+        "0))",
+    ),
     "an unbiased variance": (norms, group_norm_gradients.group_norm_in_parts, "correction=0", "correction=1"),
     "corners are aligned": (norms, resizing._by_size, "*flags, *(", "True, *("),
     "a buffer is not written": (
@@ -121,6 +133,12 @@ MUTANTS = {
         "    for node in graph.find_nodes(",
         "    write = graph.find_nodes(op='call_function', target=aten.copy_.default)[0]\n"
         "    write.update_arg(1, write.args[0])\n    for node in graph.find_nodes(",
+    ),
+    "a norm's backward ignores its weight of ones": (
+        norms_with_channels_last,
+        group_norm._GroupNorm.backward,
+        " if weight is None else weight",
+        "",
     ),
     "a norm's gradients change places": (
         norms_with_channels_last,
@@ -239,7 +257,7 @@ def test_a_later_process_finds_the_verdict(monkeypatch, tmp_path, recwarn, is_wr
     ] * 2 * is_wrong
 
 
-def test_without_memory_it_saves_in_files_and_then_says_so(device, monkeypatch, halves_run):
+def test_without_memory_it_saves_in_files_and_then_runs_in_pytorch(device, monkeypatch, halves_run):
     def run(step, *given, fits=lambda step: step.saves_in_files, run=Step.run, **keywords):
         if not fits(step):
             raise torch.OutOfMemoryError
@@ -251,8 +269,35 @@ def test_without_memory_it_saves_in_files_and_then_says_so(device, monkeypatch, 
         agreeing_step(*head_behind_dropouts(device), tolerance=1e-2)
     agreeing_step(*head(device), tolerance=3e-2)
     monkeypatch.setattr(Step, "run", lambda step, *given, **more: run(replace(step, saves_in_files=False)))
-    with pytest.warns(UserWarning, match="could not be compared with autograd, because of OutOfMemoryError"):
+    with pytest.warns(
+        UserWarning, match="runs in PyTorch, as its rewrites could not be .* because of OutOfMemoryError"
+    ):
         agreeing_step(*head(device), tolerance=3e-2)
+    assert len(halves_run) == 2
+
+
+@torch.library.custom_op("autotune_tests::positive_rows", mutates_args=())
+def positive_rows(x: torch.Tensor) -> torch.Tensor:
+    return x[x[:, 0] > 0]
+
+
+positive_rows.register_fake(lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size(), x.shape[1]))
+
+
+def test_a_custom_operator_whose_size_depends_on_data_gets_no_rewrites(monkeypatch, halves_run):
+    monkeypatch.setattr(joint, "JOINT_PASSES", [lambda graph: pytest.fail("A pass has run.")])
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        agreeing_step(lambda x: x.sin() * positive_rows(x.detach()).sum(), *leaves("cpu", (8, 4)), tolerance=3e-2)
+    assert len(set(halves_run)) == 2
+
+
+def test_views_of_one_tensor_may_cross_a_graph_break_and_be_written_to(device, halves_run):
+    def model(x):
+        first, second = (y := x * 2)[:6], y[2:]
+        torch._dynamo.graph_break()
+        return (first.mul_(3) * second).tanh()
+
+    agreeing_step(model, *leaves(device, (8, 16), dtype=torch.float32))
     assert len(halves_run) == 4
 
 

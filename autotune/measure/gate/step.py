@@ -44,11 +44,7 @@ class Step:
         Both passes run in the context that `around` gives. With `zeros`, those are the other outputs' tangents.
         """
         with _isolated(self.devices), _saving_in_files() if self.saves_in_files else _saving_in_memory():
-            leaves = _copies(self.arguments, wide)
-            given = [
-                _Alias.apply(leaf) if getattr(each, "grad_fn", None) else leaf  # type: ignore[no-untyped-call]
-                for each, leaf in zip(self.arguments, leaves, strict=True)
-            ]
+            leaves, given = _leaves_and_arguments(self.arguments, wide)
             nodes = [getattr(each, "grad_fn", None) for each in given]
             with around():
                 outputs = tensors_in(forward(*given))
@@ -112,6 +108,29 @@ def _tangent(like: Tensor, seed: int, is_chosen: bool) -> Tensor:
     return torch.randn(like.shape, dtype=torch.bfloat16, device=like.device, generator=draws).to(like.dtype)
 
 
+def _leaves_and_arguments(arguments: Sequence[Any], wide: torch.dtype | None) -> tuple[list[Any], list[Any]]:
+    """Views of one intermediate stay its views, as a write to one changes the others' gradients.
+
+    The first of them has that base as its leaf, and the others have none.
+    """
+    views = defaultdict[Tensor, list[int]](list)
+    for at, each in enumerate(arguments):
+        if getattr(each, "grad_fn", None):
+            views[each if each._base is None or each._base.dtype != each.dtype else each._base].append(at)
+    shared = {base: places for base, places in views.items() if len(places) > 1 and base.grad_fn}
+    copies = _copies([*arguments, *shared], wide)
+    leaves, given = copies[: len(arguments)], copies[: len(arguments)]
+    for at in itertools.chain(*views.values()):
+        given[at] = _Alias.apply(leaves[at])  # type: ignore[no-untyped-call]
+    for (base, places), leaf in zip(shared.items(), copies[len(arguments) :], strict=True):
+        alias = _Alias.apply(leaf)  # type: ignore[no-untyped-call]
+        for at in places:
+            layout = copies[at].shape, copies[at].stride(), copies[at].storage_offset()
+            given[at] = alias if arguments[at] is base else alias.as_strided(*layout)
+            leaves[at] = leaf if at == places[0] else None
+    return leaves, given
+
+
 def _copies(arguments: Sequence[Any], wide: torch.dtype | None) -> list[Any]:
     """Leaves with the same strides, which share memory where the arguments do."""
     sharing, copies = defaultdict[object, dict[int, Tensor]](dict), list(arguments)
@@ -124,8 +143,25 @@ def _copies(arguments: Sequence[Any], wide: torch.dtype | None) -> list[Any]:
         memory = widen(memory, wide) if wide else memory.clone()
         for at, each in tensors.items():
             view = memory.as_strided(each.shape, each.stride(), each.storage_offset() - start)
+            if _is_blank_weight(arguments[at]):
+                view.copy_(_filled(each, seed=at))
             copies[at] = view.data.requires_grad_(arguments[at].requires_grad)
     return copies
+
+
+def _is_blank_weight(tensor: Tensor) -> bool:
+    """Zeros hide the gradients behind them, as LoRA's B does, and ones hide a factor that is left out."""
+    is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+    if not (is_weight and tensor.is_floating_point() and tensor.numel()) or tensor.itemsize < 2 or 0 in tensor.stride():
+        return False
+    return torch.stack(tensor.detach().aminmax()).tolist() in ([0, 0], [1, 1])
+
+
+def _filled(blank: Tensor, seed: int) -> Tensor:
+    """Such values as some training gives, and the same in each run."""
+    draws = torch.Generator(blank.device).manual_seed(seed)
+    noise = torch.empty_like(blank, memory_format=torch.contiguous_format).uniform_(-1, 1, generator=draws)
+    return noise.mul_(0.25).add_(1) if blank.any() else noise.mul_(0.03)
 
 
 def _end(tensor: Tensor) -> int:
