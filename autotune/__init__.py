@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from autotune.errors import InputError, NoKernelError
+from autotune.errors import backend_line as _backend_line
 from autotune.options import Options
 
 __all__ = ["InputError", "NoKernelError", "Options", "doctor", "evaluate", "export", "make_plan", "new", "replay"]
@@ -20,7 +21,8 @@ else:
     def __getattr__(name: str) -> object:
         """Imports the functions when one is first used, so that `--help` answers at once."""
         if name not in __all__:
-            raise AttributeError(f"module 'autotune' has no attribute {name!r}")
+            advice = f". A model is tuned by {_backend_line()}" * (name in ("compile", "tune", "optimize", "autotune"))
+            raise AttributeError(f"module 'autotune' has no attribute {name!r}{advice}")
         return getattr(importlib.import_module("autotune.api"), name)
 
     def __dir__() -> list[str]:

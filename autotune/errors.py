@@ -11,3 +11,8 @@ class StorageError(InputError):
 
 class NoKernelError(Exception):
     """There is no correct kernel to give. Exit status 1."""
+
+
+def backend_line(model: str = "model") -> str:
+    """What to write for whatever is not a problem file."""
+    return f'torch.compile({model}, backend="autotune", options={{"timeout": 300}})'

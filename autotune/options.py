@@ -1,10 +1,12 @@
 """What a command is asked to do. `--help` imports this, so it imports little."""
 
+import numbers
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, Union, get_args, get_origin
 
 from autotune.errors import InputError
 from autotune.frontend.problem.source import DTYPES, MODES, Problem, require_range
@@ -13,6 +15,29 @@ from autotune.workers.devices import device_specs
 SAMPLERS = ("gp", "tpe", "random", "grid")  # the first is the default
 GATES = ("evaluator", "accuracy")  # the first is the default for problem files, and the second for live models
 SUITE_TRIALS = 16
+# For an annotation, the classes that will do, and what to call them.
+_KINDS: dict[object, tuple[Any, str]] = {
+    bool: (numbers.Integral, "True or False"),
+    int: (numbers.Integral, "a whole number"),
+    float: (numbers.Real, "a number"),
+    str: (str, "a string"),
+    Path: ((str, os.PathLike), "a path"),
+    os.PathLike: (os.PathLike, "a path"),
+    Mapping: (Mapping, "a dict"),
+    Sequence: (Iterable, "a list"),
+    Callable: (Callable, "a function"),
+    types.NoneType: (types.NoneType, "None"),
+}
+
+
+def require_type(what: str, value: object, annotation: Any) -> None:
+    """Checks a value against its annotation, but not its items."""
+    members = get_args(annotation) if get_origin(annotation) in (Union, types.UnionType) else [annotation]
+    origins = (get_origin(member) or member for member in members)
+    kinds = [_KINDS.get(origin) or (origin, f"{origin.__name__}(...)") for origin in origins]
+    if not any(isinstance(value, classes) for classes, _ in kinds):
+        found = repr(value) if isinstance(value, str | int | float | None) else f"a {type(value).__name__}"
+        raise InputError(f"{what} takes {' or '.join(name for _, name in kinds)}, not {found}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,15 +64,31 @@ class Options:
     trial_timeout: float = 60.0
     build_timeout: float = 300.0
 
+    def __new__(cls, **given: Any) -> Self:
+        if unknown := given.keys() - (names := cls.__dataclass_fields__):
+            raise InputError(
+                f"Options has no {min(unknown)!r}. It has: {', '.join(names)}. "
+                "trials, timeout, study and settings are arguments of the functions themselves."
+            )
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
+        for name in ("device", "dtype"):  # torch's own objects go by their names
+            if type(value := getattr(self, name)).__module__ == "torch":
+                object.__setattr__(self, name, str(value).removeprefix("torch."))
+        for each in fields(self):
+            if each.name != "storage":  # which may hold a password
+                require_type(f"The option {each.name!r}", getattr(self, each.name), each.type)
         if self.device:
             device_specs(self.device)
         if self.mode not in MODES:
             raise InputError(f"--mode takes {' or '.join(MODES)}, not {self.mode!r}.")
         if self.dtype not in (None, *DTYPES):
             raise InputError(f"--dtype takes {', '.join(DTYPES)}, not {self.dtype!r}.")
-        for name, (low, high) in self.vary.items():
-            require_range(name, low, high)
+        for name, ends in self.vary.items():
+            if not (isinstance(ends, tuple | list) and list(map(type, ends)) == [int, int]):
+                raise InputError(f"vary takes both ends of a range, as in {{{name!r}: (16, 4096)}}, not {ends!r}.")
+            require_range(name, *ends)
         if self.gate not in GATES:
             raise InputError(f"The gate is {' or '.join(GATES)}, not {self.gate!r}.")
         if self.sampler not in SAMPLERS:
@@ -61,6 +102,17 @@ class Options:
         """The problem in that file, to be run as these options say."""
         vary = {name: (low, high) for name, (low, high) in sorted(self.vary.items())}
         return replace(Problem.read(Path(path), settings, self.mode, self.tf32), dtype=self.dtype, vary=vary)
+
+    def flags(self, settings: Mapping[str, Any]) -> list[str]:
+        """The words of a command line that name a run with these options and settings."""
+        given: list[tuple[str, object]] = [("--device", self.device)]
+        given += [("--template", self.template), ("--submission", self.submission)]
+        given += [("--mode", self.mode != MODES[0] and self.mode), ("--dtype", self.dtype)]
+        given += [("--gate", self.gate != GATES[0] and self.gate)]
+        given += [("--vary", f"{name}={low}:{high}") for name, (low, high) in self.vary.items()]
+        given += [("--set", f"{name}={value!r}") for name, value in settings.items()]
+        given += [("--knob", f"{name}={','.join(map(str, values))}") for name, values in self.knobs.items()]
+        return [word for flag, value in given if value for word in (flag, str(value))] + ["--tf32"] * self.tf32
 
     @property
     def device_type(self) -> str | None:

@@ -5,6 +5,7 @@ import importlib.util
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from autotune.api.arguments import checked
 from autotune.errors import InputError
 from autotune.frontend.plan import Plan
 from autotune.frontend.problem.source import Problem, read_python
@@ -26,6 +27,7 @@ MODULE_GATE = "autotune.measure.gate.module:ModuleGate"
 _EXTRAS = {"ray": "ray", "postgres": "psycopg"}  # and the module that each brings
 
 
+@checked
 def evaluate(
     problem: PathLike, submission: PathLike, *, settings: Settings = None, options: Options = DEFAULTS
 ) -> Report:

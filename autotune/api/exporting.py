@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.api.arguments import checked
 from autotune.api.evaluating import evaluate_text
 from autotune.api.passes import stored_passes
 from autotune.codegen.module import module_text
@@ -36,6 +37,7 @@ FORMATS = ("submission", "module", "kernelbench-run", "bundle")
 _OUTDATED = "The stored winner is not what the problem, the templates and this autotune give now"
 
 
+@checked
 def export(
     problem: PathLike | None = None,
     output: PathLike | None = None,

@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.api.arguments import checked
 from autotune.codegen.starter import starter
 from autotune.errors import InputError
 from autotune.frontend.custom.stage import with_template
@@ -23,6 +24,7 @@ from autotune.workers.calls import call_users_code
 from autotune.workers.remote import ForkServer, Remote
 
 
+@checked
 def make_plan(
     problem: PathLike | None = None,
     *,
@@ -58,6 +60,7 @@ def make_plan(
     return report | {"study": name_of(location), "warnings": warnings}
 
 
+@checked
 def new(problem: PathLike, output: PathLike | None = None, *, settings: Settings = None) -> Report:
     """Writes a template that is right for the problem, and never over an existing file."""
     source = Problem.read(Path(problem), settings)

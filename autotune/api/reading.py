@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from autotune.api.arguments import checked
 from autotune.api.evaluating import evaluate_text
 from autotune.errors import InputError, StorageError
 from autotune.measure.build.cache import shared_study
@@ -28,6 +29,7 @@ from autotune.search.store.records import Run
 from autotune.url import Url
 
 
+@checked
 def show(
     problem: PathLike | None = None,
     *,
@@ -74,6 +76,7 @@ def _locations(study: PathLike | None, options: Options) -> list[Location]:
     return [InDatabase(url, str(name)) for name in given or study_names(url)]
 
 
+@checked
 def trials_csv(
     problem: PathLike, *, study: PathLike | None = None, settings: Settings = None, options: Options = DEFAULTS
 ) -> str:
@@ -81,6 +84,7 @@ def trials_csv(
     return to_csv(latest_run(options.problem(problem, settings), study, options, any_gate=True)[0])
 
 
+@checked
 def report(
     problem: PathLike | None = None,
     output: PathLike | None = None,
@@ -124,6 +128,7 @@ def report(
     return found | {"output": str(output), "warnings": warnings}
 
 
+@checked
 def replay(
     space: PathLike,
     *,

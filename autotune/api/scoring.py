@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from autotune.api.arguments import checked
 from autotune.errors import InputError
 from autotune.options import SUITE_TRIALS, Options
 from autotune.report import files
@@ -21,6 +22,7 @@ from autotune.suite.score import scoreboard
 from autotune.suite.standings import Standings
 
 
+@checked
 def suite(
     paths: PathLike | Sequence[PathLike],
     *,

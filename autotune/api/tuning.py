@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from autotune.api.arguments import checked
 from autotune.api.passes import tune_passes
 from autotune.errors import InputError
 from autotune.options import Options
@@ -22,6 +23,7 @@ from autotune.search.store.location import open_study, require_reachable
 from autotune.search.store.records import Run
 
 
+@checked
 def search(
     problem: PathLike,
     *,

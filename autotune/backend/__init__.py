@@ -16,7 +16,7 @@ from autotune.backend.bundled import BundledSegment, open_bundle
 from autotune.backend.rewrites import Rewrites, can_be_checked
 from autotune.backend.segment import Segment
 from autotune.backend.settings import budget_of
-from autotune.errors import InputError
+from autotune.errors import InputError, backend_line
 from autotune.frontend.live.attention import hide_unfused_attention, restore_attention
 from autotune.frontend.live.frozen import with_weights_folded
 from autotune.frontend.live.group_norm import keep_layout_of_group_norms
@@ -31,7 +31,10 @@ def compile_graph(
 ) -> Any:
     """Compiles one of Dynamo's graphs. Its forward and its backward are each tuned at their first call."""
     if mode:
-        raise InputError(f'The backend "autotune" has no mode {mode!r}. It times a CUDA graph by itself.')
+        raise InputError(
+            f'The backend "autotune" has no mode {mode!r}: it always tunes, and times a CUDA graph by itself. '
+            f"Write {backend_line()}"
+        )
     budget, names = budget_of(options), [node.name for node in module.graph.find_nodes(op="placeholder")]
     model, marks, may_lack_tangents = model_name(), dict[str, Any](), list[object]()
     needs_backward = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in examples)

@@ -49,6 +49,8 @@ def budget_of(options: Mapping[str, Any] | None) -> Budget:
 
 def settings_of(options: Mapping[str, Any]) -> Settings:
     names = [each.name for each in fields(Settings)]
+    if not isinstance(options, Mapping):
+        raise InputError(f'The options of the backend "autotune" are a dict, with any of: {", ".join(names)}.')
     if unknown := [name for name in options if name not in names]:
         raise InputError(f'The backend "autotune" has no option {unknown[0]!r}. It has: {", ".join(names)}.')
     given = {name: value for name, value in options.items() if value is not None}

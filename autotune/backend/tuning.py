@@ -93,6 +93,7 @@ def _study(path: Path, devices: Iterable[torch.device]) -> Iterator[Storage]:
         torch.cuda.synchronize(device)
     with contextlib.ExitStack() as stack:
         stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        stack.enter_context(private_folder())  # so that a cache which cannot be written is not blamed on its study
         storage = stack.enter_context(open_study(path, writing=True, waiting=_say_waiting))
         if not holds_programs(storage):
             ready.forget(path)

@@ -4,26 +4,42 @@ import contextlib
 import functools
 import inspect
 import json
+import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from autotune.cli.options import FLAGS, default_of, shared_arguments
-from autotune.errors import InputError, NoKernelError
+from autotune.errors import InputError, NoKernelError, backend_line
 from autotune.url import hide_in_command_line
 
 Report = dict[str, Any]
 Command = Callable[..., Report | None]
 
+
+class _Commands(TyperGroup):
+    def resolve_command(self, context: Any, words: list[str]) -> Any:
+        if words[0] not in self.commands and not words[0].startswith("-"):
+            problem = next((word for word in words if word.endswith(".py")), "PROBLEM")
+            context.fail(
+                "There is no such command. "
+                f"To tune, write `autotune search {shlex.quote(problem)}`.\nThe commands: {', '.join(self.commands)}."
+            )
+        return super().resolve_command(context, words)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Tunes CUDA templates for a PyTorch problem file, behind a correctness gate.",
+    epilog=f"\b\nA live model needs no command:\n  {backend_line()}",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # importing rich would double the time that --help takes
-    context_settings={"max_content_width": 120},
+    context_settings={"max_content_width": 120, "help_option_names": ["--help", "-h"]},
 )
 
 
@@ -77,9 +93,12 @@ def exit_status(as_json: bool, interrupted: str = "") -> Iterator[None]:
         status, message = 1, str(error)
     except KeyboardInterrupt:
         status, message = 130, f"Interrupted. {interrupted}".strip()
-    from autotune.report.terminal import printable
+    from autotune.report.terminal import console, printable, say
 
-    print(f"autotune: {printable(message)}", file=sys.stderr)
+    if (out := console(stderr=True)).is_terminal:
+        say(out, f"autotune: {message}")
+    else:  # one line, for a log
+        print(f"autotune: {printable(message)}", file=sys.stderr)
     if as_json:
         print(json.dumps({"error": message}))
     raise typer.Exit(status)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import autotune
 from autotune.cli.app import Report, command, exit_status
@@ -21,13 +21,23 @@ ProblemFile = Annotated[
 ]
 ProblemOrModels = Annotated[Path | None, Argument(metavar="PROBLEM", help="A problem file. Without it, live models.")]
 ModelName = Annotated[str | None, Option(metavar="TEXT", help="Only the live models with this in their name.")]
-Timeout = Annotated[float | None, Option(min=0, max=1e9, help="Seconds after which no more trials start.")]
+Timeout = Annotated[float | None, Option(min=0, max=10**9, help="Seconds after which no more trials start.")]
 Record = Annotated[Path | None, Option(help="Add a GPU's winners to this table of best known configurations.")]
 FromPath = Annotated[int | None, Option(min=0, help="For kernelbench-run.", show_default="from the path")]
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"autotune {version('autotune')}")
+        raise Exit
+
+
 @app.callback()
-def refuse_misplaced_url() -> None:
+def refuse_misplaced_url(
+    _: Annotated[bool, Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
     """Refuses a database's URL that is not after --storage: any other complaint would repeat its password."""
     with exit_status("--json" in sys.argv):
         for before, word in zip(sys.argv, sys.argv[1:], strict=False):
@@ -209,14 +219,7 @@ def doctor(**shared: Any) -> Report:
 
 def _export_command(problem: Path, study: Path | None, settings: Mapping[str, Any], options: Options) -> str:
     """The export command, with the flags that find this search's run again."""
-    given: list[tuple[str, object]] = [("--study", study), ("--device", options.device)]
-    given += [("--storage", options.storage and Url.parse(options.storage).public)]
-    given += [("--template", options.template), ("--submission", options.submission)]
-    given += [("--mode", options.mode != Options.mode and options.mode), ("--dtype", options.dtype)]
-    given += [("--gate", options.gate != Options.gate and options.gate)]
-    given += [("--vary", f"{name}={low}:{high}") for name, (low, high) in options.vary.items()]
-    given += [("--set", f"{name}={value!r}") for name, value in settings.items()]
-    given += [("--knob", f"{name}={','.join(map(str, values))}") for name, values in options.knobs.items()]
+    given = [("--study", study), ("--storage", options.storage and Url.parse(options.storage).public)]
     words = [str(problem), *(word for flag, value in given if value for word in (flag, str(value)))]
-    words += ["--tf32"] * options.tf32
+    words += options.flags(settings)
     return f"autotune export {shlex.join(words)} -o {'tuned' if options.submission else 'submission'}.py"

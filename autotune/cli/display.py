@@ -100,11 +100,11 @@ def replay(out: Console, report: Report) -> None:
 def export(out: Console, report: Report) -> None:
     if "graphs" in report:
         rows = [[graph[name] for name in ("name", "arch", "kernels", "device")] for graph in report["graphs"]]
-        table(out, ["graph", "arch", "kernels", "gated on"], rows, numbers=["kernels"])
+        table(out, ["graph", "arch", "kernels", "gated on"], rows, numbers=["kernels"], movable={"gated on": "on {}"})
         say(out, *report["warnings"], f"Wrote {report['output']}, of {report['bytes'] / 1e6:.1f} MB.")
         frozen = ", 'frozen': True" * any(graph["frozen"] for graph in report["graphs"])
         options = f"{{'bundle': {report['output']!r}{frozen}}}"
-        say_command(out, "To use it", f"torch.compile(model, backend='autotune', options={options})")
+        say(out, f"To use it: `torch.compile(model, backend='autotune', options={options})`")
         return
     if "files" in report:
         table(out, ["without a file", "why"], list(report["missing"].items()))

@@ -85,11 +85,17 @@ def _width(columns: Sequence[_Column], *, wrapping: bool) -> int:
     return sum(widths) + len(GAP) * (len(columns) - 1)
 
 
+def _span(columns: Sequence[_Column]) -> int:
+    return sum(column.width + len(GAP) for column in columns) - len(GAP)
+
+
 def _fitted(columns: list[_Column], width: int) -> list[_Column]:
-    """The first column gives way, and then the last."""
+    """Headings wrap where they have to. Then the first column gives way, and then the last."""
+    roomy = [replace(column, width=max(column.width, len(column.heading))) for column in columns]
+    if _span(roomy) <= width:
+        return roomy
     for at in (0, -1):
-        excess = sum(column.width + len(GAP) for column in columns) - len(GAP) - width
-        if excess > 0 and not columns[at].is_number:
+        if (excess := _span(columns) - width) > 0 and not columns[at].is_number:
             least = columns[at].least if at == 0 else min(columns[at].least, NARROWEST // 2)
             columns[at] = replace(columns[at], width=max(least, columns[at].width - excess))
     return columns
@@ -107,7 +113,7 @@ def _print(out: Console, columns: Sequence[_Column], below: Sequence[Sequence[st
     height = max(map(len, headings))
     out.print("\n".join(lines_of([[""] * (height - len(lines)) + lines for lines in headings])), style="bold")
     rule = "─" if out.is_terminal and not out.options.ascii_only else "-"
-    lines = [rule * (sum(column.width + len(GAP) for column in columns) - len(GAP))]
+    lines = [rule * _span(columns)]
     for at, notes in enumerate(below):
         lines += [""] * bool(spaced and at)
         cells = [[line for text in column.cells[at] for line in wrapped(text, column.width)] for column in columns]

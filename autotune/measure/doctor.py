@@ -14,6 +14,7 @@ from autotune.measure.build.cache import private_folder
 from autotune.measure.build.toolchain import CUDA_KERNEL, HOST_KERNEL, Check
 from autotune.runtime import building
 
+INSTALL_TORCH = "Install a CUDA build of torch, from https://pytorch.org/get-started/locally/."
 _THREADS = 32
 _SOURCE = f"""
 __global__ void number_threads(int* out) {{ out[threadIdx.x] = threadIdx.x; }}
@@ -44,7 +45,7 @@ def examine() -> list[Check]:
         cxx,
         Check("torch", str(torch.__version__), ""),
         host,
-        Check("CUDA in torch", built_for, "Install a CUDA build of torch: https://pytorch.org/get-started/locally/"),
+        Check("CUDA in torch", built_for, INSTALL_TORCH),
         nvcc,
         Check("driver", driver, "Install NVIDIA's driver; `nvidia-smi` should then list the GPU."),
         Check("GPU", names or None, "Check the driver, the build of torch and CUDA_VISIBLE_DEVICES."),

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from autotune.frontend.problem.source import Problem
 from autotune.measure.build.cache import shared_study
 from autotune.options import Options
 from autotune.report import summaries
+from autotune.report.mismatch import listed, why_no_run
 from autotune.search import known
 from autotune.search.store.location import InDatabase, Location, file_of, open_study, require_no_url
 from autotune.search.store.records import Run
@@ -60,12 +62,14 @@ def latest_run(
 ) -> tuple[Run, Location]:
     """The problem's latest run, and where its study is. With `any_gate`, one under another gate may stand in."""
     path = study_location(problem, study, options)
+    if isinstance(path, Path) and not study and not os.path.exists(path):
+        raise InputError(
+            f"There is no study at {path}. Run `autotune search {shlex.quote(str(problem.path))}` first. "
+            "If it ran in another folder or with --study, name that file in --study."
+        )
     runs = runs_in(path)
     if not (matching := runs_of(problem, runs, options)):
-        raise InputError(
-            f"{path} has no trials of this version of {problem.path}, with these --set values, this --mode, --tf32, "
-            f"--dtype, --vary and --gate, and this device. It holds: {_listed(runs)}."
-        )
+        raise InputError(why_no_run(problem, path, runs))
     if (gate := summaries.gate_of(matching[0])) != options.gate and not any_gate:
         raise InputError(f"{path} has trials of {problem.path} only under the {gate} gate. Add --gate {gate}.")
     return matching[0], path
@@ -87,19 +91,15 @@ def live_runs(study: PathLike | None, model: str | None, options: Options) -> tu
         raise InputError(f"Name a PROBLEM or a --study: no live model has been tuned into {path} yet.")
     runs = runs_in(path)
     if not (live := [run for run in runs if run.is_live]):
-        raise InputError(f"{path} has no live model, so name a PROBLEM. It holds: {_listed(runs)}.")
+        raise InputError(f"{path} has no live model, so name a PROBLEM. It holds: {listed(runs)}.")
     if not (named := [run for run in live if (model or "").casefold() in run.problem.casefold()]):
-        raise InputError(f"{path} has no live model with {model!r} in its name. It holds: {_listed(live)}.")
+        raise InputError(f"{path} has no live model with {model!r} in its name. It holds: {listed(live)}.")
     return named, path
 
 
 def require_one_subject(problem: PathLike | None, model: str | None) -> None:
     if problem is not None and model is not None:
         raise InputError("--model picks among live models, so it does not go with a PROBLEM.")
-
-
-def _listed(runs: Iterable[Run]) -> str:
-    return "; ".join(map(summaries.one_line, runs)) or "nothing"
 
 
 def require_writable(output: Path, precious: Iterable[Location | None]) -> None:

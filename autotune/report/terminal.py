@@ -44,7 +44,7 @@ def say(out: Console, *sentences: object) -> None:
 
 
 def say_command(out: Console, label: str, command: str) -> None:
-    """Prints a command so that it can be pasted into a shell, however many lines it takes."""
+    """Prints a shell command so that it can be pasted, however many lines it takes."""
     if cell_len(line := printable(f"{label}: {command}")) <= out.width:
         out.print(line)
         return

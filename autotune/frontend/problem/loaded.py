@@ -18,7 +18,7 @@ from autotune.errors import InputError
 from autotune.frontend.lost_arguments import keeping_arguments
 from autotune.frontend.precision import allow_tf32_products, keep_host_exact
 from autotune.frontend.problem.helpers import import_from_beside
-from autotune.frontend.problem.source import Problem, blaming
+from autotune.frontend.problem.source import WHAT_A_PROBLEM_IS, Problem, blaming
 from autotune.ir.graph import leaves_of
 from autotune.runtime import comparable
 
@@ -66,9 +66,9 @@ class LoadedProblem:
         namespace.setdefault("get_init_inputs", list)
         for name in ("Model", "get_inputs", "get_init_inputs"):
             if not callable(self.namespace.get(name)):
-                raise InputError(
-                    f"{self.path} defines no {name}. A problem has Model, get_inputs() and get_init_inputs()."
-                )
+                as_submission = f"It is a submission, which comes second: `autotune eval PROBLEM {self.path}`."
+                advice = as_submission if "ModelNew" in namespace else WHAT_A_PROBLEM_IS
+                raise InputError(f"{self.path} defines no {name}. {advice}")
 
     def unload(self) -> None:
         """Lets go of the tensors in its globals, whoever still holds the module."""
@@ -98,7 +98,7 @@ class LoadedProblem:
     def model(self, seed: int = 0) -> torch.nn.Module:
         model_class = self.namespace["Model"]
         if not (isinstance(model_class, type) and issubclass(model_class, torch.nn.Module)):
-            raise InputError(f"{self.path}: Model is not a subclass of torch.nn.Module.")
+            raise InputError(f"{self.path}: Model is not a subclass of torch.nn.Module. {WHAT_A_PROBLEM_IS}")
         with blaming(self.path), keeping_arguments(), _CudaMeans(self.device):
             if self.device == META:
                 return self._model_without_memory(model_class, seed)

@@ -2,7 +2,10 @@
 
 import ast
 import codecs
+import difflib
 import importlib.util
+import os
+import shlex
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,12 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from autotune.digest import digest
-from autotune.errors import InputError
+from autotune.errors import InputError, backend_line
 
 MAX_FILE_BYTES = 8 << 20
 MODES = ("train", "eval")  # the first leaves a model as it was constructed, which is how KernelBench runs it
 
 DTYPES = ("float32", "float16", "bfloat16")
+WHAT_A_PROBLEM_IS = (
+    "A problem is a Python file with a class Model, get_inputs() and, for its constructor, get_init_inputs(). "
+    f"Any other model is tuned from Python: `{backend_line()}`"
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Problem:
     def read(
         cls, path: Path, settings: Mapping[str, Any] | None = None, mode: str = MODES[0], tf32: bool = False
     ) -> "Problem":
-        return cls(path, read_python(path), mode=mode, tf32=tf32).with_settings(settings or {})
+        return cls(path, _read_problem(path), mode=mode, tf32=tf32).with_settings(settings or {})
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Problem":
         known = self.constants()
@@ -132,6 +139,30 @@ def read_python(path: Path) -> str:
     except (ValueError, RecursionError, MemoryError) as error:
         raise InputError(f"{path} is not Python that can be read: {error}") from None
     return text
+
+
+def _read_problem(path: Path) -> str:
+    """Where that fails, the error says what to do with a file of its kind."""
+    try:
+        return read_python(path)
+    except InputError as error:
+        word = shlex.quote(str(path))
+        if os.path.isdir(path):
+            advice = f"{path} is a folder. Name one problem in it, or tune them all with `autotune suite {word}`."
+        elif not os.path.exists(path):
+            names = sorted(file.stem for file in path.parent.glob("*.py")) if os.path.isdir(path.parent) else []
+            close = [name for name in names if name.startswith(f"{path.stem}_")]  # KernelBench's go by their numbers
+            close = [path.with_name(f"{name}.py") for name in close or difflib.get_close_matches(path.stem, names)]
+            advice = f"{error} Did you mean {close[0]}?" if close else f"{error} {WHAT_A_PROBLEM_IS}"
+        elif path.suffix == ".db":
+            advice = f"{path} is no problem file. A study goes after --study: `autotune show --study {word}`."
+        elif path.suffix in (".cu", ".cuh", ".j2"):
+            advice = f"{path} is no problem file. A kernel needs one: `autotune search PROBLEM --template {word}`."
+        elif path.suffix not in ("", ".py", ".txt"):
+            advice = f"{path} is no problem file. {WHAT_A_PROBLEM_IS}"
+        else:
+            raise
+    raise InputError(advice)
 
 
 def describe_error(error: BaseException, path: Path) -> str:

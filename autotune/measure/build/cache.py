@@ -42,11 +42,12 @@ def private_folder() -> Iterator[Path]:
     attempts = cache_folder() / "attempts"
     with writing_to_cache():
         attempts.mkdir(parents=True, exist_ok=True)
+        temporary = tempfile.TemporaryDirectory(dir=attempts, ignore_cleanup_errors=True)
     for old in attempts.iterdir():
         with contextlib.suppress(OSError):
             if time.time() - old.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
                 shutil.rmtree(old)
-    with tempfile.TemporaryDirectory(dir=attempts, ignore_cleanup_errors=True) as folder:
+    with temporary as folder:
         yield Path(folder)
 
 

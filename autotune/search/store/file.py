@@ -18,6 +18,9 @@ APPLICATION_ID = 0x41545545
 @contextlib.contextmanager
 def open_study(path: Path, *, writing: bool, waiting: Waiting = None) -> Iterator[Storage]:
     """Opens a study file, and makes it for a writer. Readers take no lock, and work during a search."""
+    if path.is_dir():
+        example = min(path.glob("*.db"), default=path / "study.db")
+        raise InputError(f"{path} is a folder. --study names a file, such as {example}.")
     with contextlib.ExitStack() as stack:
         if writing:
             stack.enter_context(_only_writer(path, waiting))
@@ -36,12 +39,10 @@ def open_study(path: Path, *, writing: bool, waiting: Waiting = None) -> Iterato
 
 
 def _holds_anything(path: Path) -> bool:
-    return path.exists() and (path.is_dir() or path.stat().st_size > 0)
+    return path.exists() and path.stat().st_size > 0
 
 
 def _only_writer(path: Path, waiting: Waiting) -> contextlib.AbstractContextManager[None]:
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. --study names a file, such as {path / 'study.db'}.")
     if is_read_only(path):
         raise InputError(
             f"Cannot write to the study {path}: it or its folder is read-only. "
@@ -67,7 +68,7 @@ def _create(path: Path) -> None:
 def _require_ours(path: Path, file: Path) -> None:
     """Refuses all but a sound study. `file` is the one at `path`, or a copy of it."""
     if not _holds_anything(path):
-        raise InputError(f"There is no study at {path}. Run `autotune search` first.")
+        raise InputError(f"There is no study at {path}. Run `autotune search` first, or give another --study.")
     with contextlib.closing(sqlite3.connect(file, timeout=30)) as database:
         owner, version, health = (
             database.execute(f"PRAGMA {name}").fetchone()[0]

@@ -34,6 +34,6 @@ def holds_file(lock: Path, until: contextlib.ExitStack) -> bool:
         except BlockingIOError:
             return False
         except OSError as error:
-            raise InputError(f"Cannot write the study's lock {lock}: {error.strerror}.") from None
+            raise InputError(f"Cannot write the study's lock {lock}: {error.strerror}. Give another --study.") from None
         until.push(stack.pop_all())
         return True
