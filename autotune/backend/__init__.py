@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from autotune.backend.backward import Backward, without_zero_tangents
+from autotune.backend.backward import Backward, tangents_like_outputs, without_zero_tangents
 from autotune.backend.bundled import BundledSegment, open_bundle
 from autotune.backend.rewrites import Rewrites, can_be_checked
 from autotune.backend.segment import Segment
@@ -89,7 +89,8 @@ def compile_graph(
     if not needs_backward:
         hide_unfused_attention(module)
     sizes_vary = any(isinstance(each, torch.SymInt) for each in examples)  # in a resizing's backward they could not
-    with contextlib.nullcontext() if needs_backward and (sizes_vary or not rewrites) else resizing_kept_whole():
+    resizing = contextlib.nullcontext() if needs_backward and (sizes_vary or not rewrites) else resizing_kept_whole()
+    with resizing, tangents_like_outputs(module):
         call = compiler(module, examples)
     if not rewrites:
         return call

@@ -10,10 +10,13 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch import config
 
 from autotune.frontend.live.segments import Boxed, extracted
 from autotune.ir.fakes import aten
+from autotune.ir.graph import leaves_of
 from autotune.ir.nodes import are_alike
+from autotune.ir.strides import is_contiguous, memory_order
 
 FEW_BYTES = 16 << 20  # of zeros, which are not worth tuning another graph for
 
@@ -53,6 +56,16 @@ def without_zero_tangents(compiled: Callable[..., Any], metadata: object) -> Cal
         return results
 
     return call
+
+
+def tangents_like_outputs(traced: fx.GraphModule) -> Any:
+    """A context in which AOTAutograd expects each tangent in its output's layout, and so need not copy it.
+
+    An output whose elements overlap has no layout that could hold a tangent.
+    """
+    outputs = leaves_of([node.meta.get("example_value") for node in traced.graph.output_node().all_input_nodes])
+    are_dense = all(is_contiguous(each) or memory_order(each) for each in outputs)
+    return config.patch(guess_tangent_strides_as_outputs=are_dense)  # type: ignore[attr-defined]
 
 
 def _without(module: fx.GraphModule, missing: Collection[int]) -> fx.GraphModule:

@@ -58,6 +58,21 @@ def test_a_gradient_becomes_the_parameters_without_a_copy(device):
     assert addresses == {name: each.data_ptr() for name, each in gradients_of(model).items()}
 
 
+def test_a_transposed_outputs_tangent_is_read_where_it_lies(device):
+    x = torch.randn(2, 6, 4, 8, device=device, requires_grad=True)
+    agreeing_step(lambda x: x.transpose(1, 2).sin(), x)
+    y = compiled(lambda x: x.transpose(1, 2).cos())(x)
+    y.backward(torch.ones_like(y), retain_graph=True)
+    with torch.profiler.profile() as profile:
+        torch.autograd.grad(y, x, torch.ones_like(y))
+    assert not {"aten::copy_", "aten::clone"} & {each.name for each in profile.events()}
+
+
+@pytest.mark.parametrize("overlapping", [lambda y: y.expand(3, 4, 8), lambda y: y.unfold(1, 4, 2)])
+def test_an_output_whose_elements_overlap_takes_any_tangent(device, overlapping):
+    agreeing_step(lambda x: overlapping(x.sin()), torch.randn(4, 8, device=device, requires_grad=True))
+
+
 @torch.library.custom_op("autotune_tests::halved", mutates_args=())
 def halved(x: torch.Tensor) -> torch.Tensor:
     return x / 2
