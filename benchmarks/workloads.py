@@ -92,6 +92,9 @@ def gpt2_train(small=False, layers=12):
 def resnet50_train(small=False):
     smaller = {"batch": 4, "side": 64, "layers": (1, 1, 1, 1), "channels": (8, 16, 16, 32), "num_classes": 16}
     model, inputs = image_model("resnet50", **smaller if small else {"batch": 64})
+    for name, weight in model.named_parameters():  # with larger branches, eager's own gradients are all rounding
+        if name.endswith("bn3.weight"):
+            weight.uniform_(0.05, 0.15)
     return model.train(), inputs | {"labels": torch.randint(model.num_classes, inputs["x"].shape[:1])}
 
 
