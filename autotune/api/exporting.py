@@ -166,8 +166,11 @@ def _is_decided(source: Problem, run: Run, options: Options) -> bool:
     if run.conditions["own_code"] == "--submission":
         return _has_other_imports(source, run) or not (options.submission or winner.is_damaged)
     if options.template and winner.template:  # an edited one makes other trials, which the study has to hold
-        template = Template.read(Path(options.template))
-        return (template.head, template.body) == (winner.template["head"], winner.template["body"])
+        template, stored = Template.read(Path(options.template)), winner.template
+        return [template.head, template.body, template.headers] == [
+            *map(stored.get, ("head", "body")),
+            stored.get("headers", {}),
+        ]
     return True
 
 

@@ -42,7 +42,7 @@ def make_plan(
         runs, location = files.live_runs(study, model, options)
         return {"models": [summaries.of_run(run, location) for run in runs]}
     source = options.problem(problem, settings)
-    template = Template.read(Path(options.template)) if options.template else None
+    template = Template.read(Path(options.template), options.knobs) if options.template else None
     plan = plan_in_child(source, for_host=options.device_type == "cpu")
     plan = with_template(plan, template) if template else plan
     exact = Target(split=options.split)

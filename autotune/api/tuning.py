@@ -9,13 +9,14 @@ from pathlib import Path
 
 from autotune.api.arguments import checked
 from autotune.api.passes import tune_passes
-from autotune.errors import InputError
+from autotune.errors import InputError, NoKernelError
 from autotune.options import Options
 from autotune.report import files, summaries
 from autotune.report.files import DEFAULTS, PathLike, Settings
 from autotune.report.summaries import Report
 from autotune.search import known
 from autotune.search.builds import Builds, open_builders
+from autotune.search.compile_check import compile_check
 from autotune.search.driver import Driver
 from autotune.search.problem import prepare
 from autotune.search.problem_stages import ProblemStages
@@ -74,6 +75,9 @@ def search(
         with open_builders(device_pool, options) as pool:
             driver.start(Builds(pool), trials, table)
             stopped = driver.search(deadline, on_trial)
+        for name, stage in subject.plan.stages.items() if subject.plan and subject.template else ():
+            if outcome := compile_check(run, name, stage):
+                raise NoKernelError(outcome)
         if not driver.has_winner():
             with open_builders(device_pool, options) as pool:  # anew, since a time-out leaves the others busy
                 driver.select(Builds(pool))

@@ -5,13 +5,11 @@ from typing import Any
 from autotune.fusion.family import Family
 from autotune.fusion.space import Config, Space, Target
 from autotune.fusion.stage import Stage
-from autotune.ir.pointwise import FLOATS, STORAGE_TYPES
 
 
 def variables(stage: Stage, config: Config) -> dict[str, Any]:
-    """The user's rendered CUDA. `Element` is the output's type, since the inputs are in no meaningful order."""
-    dtype = stage.output.dtype if stage.output.dtype in FLOATS else stage.dtype
-    return {**stage.parameters["custom"].rendered(config), "element": STORAGE_TYPES[dtype]}
+    rendered: dict[str, Any] = stage.parameters["custom"].rendered(config)
+    return rendered
 
 
 def space(stage: Stage, target: Target) -> Space:

@@ -30,7 +30,7 @@ def prepare(
     stack: contextlib.ExitStack, problem: Problem, options: Options, meanwhile: Callable[[], object] = lambda: None
 ) -> tuple[ProblemStages | Constants, Clients, DevicePool]:
     """Starts the processes, which `stack` ends, and plans. `meanwhile` runs while the first of them is starting."""
-    template = Template.read(Path(options.template)) if options.template else None
+    template = Template.read(Path(options.template), options.knobs) if options.template else None
     fork_server = stack.enter_context(ForkServer())
     meanwhile()
     families()  # for their imports

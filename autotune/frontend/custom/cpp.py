@@ -3,12 +3,13 @@
 Patterns, not a parser. A declaration that they miss becomes a compiler's error, since the name is then a macro.
 """
 
+import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 COMMENT = r"//.*|/\*(?s:.*?)\*/"
-LITERAL = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
+LITERAL = r"""\bR"\((?s:.*?)\)"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
 _REST_OF_DIRECTIVE = r"(?:.*\\\n)*.*"
 _VALUE = r"(?:[^,;(){}]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))*"
 _TEMPLATE_HEAD = r"\btemplate\s*<(?:[^<>]|<[^<>]*>)*>"
@@ -21,6 +22,7 @@ _INDICES = {"threadIdx", "blockIdx", "blockDim", "gridDim"}
 class Definition:
     at: int
     value: str
+    value_at: int
     is_macro: bool = False
 
 
@@ -29,8 +31,7 @@ class Code:
 
     def __init__(self, text: str, macro: str) -> None:
         """Leaves out comments, literals, and the lines that the preprocessor skips once `macro` is defined."""
-        text = re.sub(f"{LITERAL}|{COMMENT}", _blank, text)
-        self.text = "\n".join(_compiled_lines(text, macro))
+        self.text = "\n".join(_compiled_lines(bare(text), macro))
         # What is left reads as statements: a macro's body, but not its name.
         directive = rf"^[ \t]*#[ \t]*(?:define[ \t]+\w+|{_REST_OF_DIRECTIVE})"
         statements = re.sub(directive, _blank, self.text, flags=re.MULTILINE)
@@ -50,6 +51,15 @@ class Code:
 
     def tests_of_presence(self, name: str) -> list[int]:
         return _starts(rf"(?:#[ \t]*ifn?def\s+|\bdefined\b[\s(]*)({name})\b", self.text)
+
+    def own_guards(self, name: str) -> list[int]:
+        """Those tests of its presence that only give it a default."""
+        return _starts(rf"(?:ifndef\s+|![ \t]*defined\b[\s(]*)({name})[\s)]*#[ \t]*define[ \t]+{name}\b", self.text)
+
+    def uses(self, name: str) -> set[int]:
+        """Where its value is read."""
+        defined = (definition.at for definition in self.definitions(name))
+        return set(self.mentions(name)) - {*defined, *self.tests_of_presence(name), *self.removals(name)}
 
     def removals(self, name: str) -> list[int]:
         return _starts(rf"#[ \t]*undef\s+({name})\b", self.text)
@@ -73,8 +83,8 @@ class Code:
         )
         others = (found for form in forms for found in re.finditer(form, self._statements))
         return [
-            *(Definition(found.start(1), found[2], is_macro=True) for found in macros),
-            *(Definition(found.start(1), found[2]) for found in others),
+            *(Definition(found.start(1), found[2], found.start(2), is_macro=True) for found in macros),
+            *(Definition(found.start(1), found[2], found.start(2)) for found in others),
         ]
 
     def constants(self, name: str) -> set[tuple[int, tuple[str, ...]]]:
@@ -94,6 +104,38 @@ class Code:
                         return None
                     texts += [each.value for each in self.definitions(word)]
         return tuple(texts)
+
+
+class Constants:
+    """The macros and constants of a file, which its head may name."""
+
+    def __init__(self, text: str) -> None:
+        self._code = Code(text, macro="")
+
+    def names(self) -> list[str]:
+        written = r"#[ \t]*define[ \t]+(\w+)[ \t]+\S|\bconstexpr\b[\w\s:]*\s(\w+)\s*="
+        return list(dict.fromkeys(macro or other for macro, other in re.findall(written, self._code.text)))
+
+    def __contains__(self, name: str) -> bool:
+        return name.isidentifier() and name in self.names()
+
+    def number(self, name: str) -> int | float | None:
+        """Its value, if that is one number, written out."""
+        values = {re.sub(r"(?<=[\d.])[uUlLfF]+\b", "", each.value.strip()) for each in self._code.definitions(name)}
+        try:
+            [number] = map(ast.literal_eval, values)
+        except (ValueError, SyntaxError):
+            return None
+        return number if isinstance(number, int | float) else None
+
+
+def bare(text: str) -> str:
+    """With spaces for its comments and literals."""
+    return re.sub(f"{LITERAL}|{COMMENT}", _blank, text)
+
+
+def without_comments(text: str) -> str:
+    return re.sub(f"({LITERAL})|{COMMENT}", lambda found: found[1] or _blank(found), text)
 
 
 def _compiled_lines(text: str, macro: str) -> Iterator[str]:

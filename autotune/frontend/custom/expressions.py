@@ -4,8 +4,10 @@ import ast
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from autotune.frontend.custom.cpp import Constants
 from autotune.frontend.custom.template import Template
 from autotune.ir.graph import Value
 from autotune.ir.sizes import Size, times
@@ -35,12 +37,19 @@ class Scope:
     def as_cpp(self, text: object, size: Callable[[Size], str], others: Mapping[str, str]) -> str:
         """The expression in C++. `others` gives the C++ of further names."""
         names = {knob.name: f"knob_{knob.name}" for knob in self.template.knobs} | dict(others)
-        return ast.unparse(self._resolved(text, size, names, _ARITHMETIC)).replace("//", "/")
+        own = {name: name for name in self._constants.names()}
+        return ast.unparse(self._resolved(text, size, names, _ARITHMETIC, own)).replace("//", "/")
 
-    def as_python(self, text: object, size: Callable[[Size], int]) -> str:
+    def as_python(self, text: object, size: Callable[[Size], object]) -> str:
         """The expression with only knobs and FUNCTIONS left in it."""
         names = {knob.name: knob.name for knob in self.template.knobs}
-        return ast.unparse(self._resolved(text, size, names, _ARITHMETIC + _LOGIC))
+        words = (word for word in re.findall(r"\w+", str(text)) if word in self._constants)
+        own = {word: f"({number})" for word in words if (number := self._constants.number(word)) is not None}
+        return ast.unparse(self._resolved(text, size, names, _ARITHMETIC + _LOGIC, own))
+
+    @cached_property
+    def _constants(self) -> Constants:
+        return self.template.constants()
 
     def for_jinja(self) -> dict[str, Any]:
         """The template's variables, nested by name. None stands for a size that is only known at run time."""
@@ -49,7 +58,10 @@ class Scope:
             name: {"shape": list(map(_fixed, value.shape)), "numel": _fixed(times(*value.shape))}
             for name, value in self.tensors.items()
         }
-        for name, leaf in {**self.numbers, **described}.items():
+        # A number that the file never names, such as a layer's index, must not tell one stage from another.
+        words = set(re.findall(r"\w+", self.template.body))
+        named = {name: it for name, it in self.numbers.items() if words.issuperset(re.findall(r"\w+$", name))}
+        for name, leaf in {**named, **described}.items():
             *path, last = [int(part) if part.isdigit() else part for part in re.findall(r"[^.\[\]']+", name)]
             branch: Any = root
             for part in path:
@@ -58,11 +70,18 @@ class Scope:
         return root
 
     def _resolved(
-        self, text: object, size: Callable[[Size], object], names: Mapping[str, str], allowed: tuple[type, ...]
+        self,
+        text: object,
+        size: Callable[[Size], object],
+        names: Mapping[str, str],
+        allowed: tuple[type, ...],
+        constants: Mapping[str, str],
     ) -> ast.AST:
         def resolve(node: Any) -> Any:
             if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
-                return ast.Name(self._lookup(text, ast.unparse(node), size, names))
+                name = ast.unparse(node)
+                is_constant = name in constants and name not in {*names, *self.numbers, *self.tensors}
+                return ast.Name(constants[name] if is_constant else self._lookup(text, name, size, names))
             if isinstance(node, ast.Call) and ast.unparse(node.func) in FUNCTIONS and len(node.args) == 2:
                 return ast.Call(node.func, list(map(resolve, node.args)), [])
             if not issubclass(type(node), allowed):
@@ -86,14 +105,18 @@ class Scope:
         if measured and measured[1] in self.tensors:
             shape = self.tensors[measured[1]].shape
             if measured[2] is None:
-                return str(size(times(*shape)))
+                return _enclosed(size(times(*shape)))
             if -len(shape) <= int(measured[2]) < len(shape):
-                return str(size(shape[int(measured[2])]))
+                return _enclosed(size(shape[int(measured[2])]))
             raise self.template.mistake(text, f"{measured[1]} has {len(shape)} dimensions, so there is no {name}.")
         known = ", ".join(dict.fromkeys([*names, *self.numbers, *self.tensors]))
         raise self.template.mistake(
             text, f"{name} is not known here. Known are: {known}; a tensor has .numel and .shape[i]."
         )
+
+
+def _enclosed(size: object) -> str:
+    return str(size) if re.fullmatch(r"[\w.]+", str(size)) else f"({size})"
 
 
 def _fixed(size: Size) -> int | None:

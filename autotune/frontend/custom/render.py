@@ -12,14 +12,16 @@ from jinja2.ext import Extension
 from jinja2.lexer import Token, TokenStream
 
 from autotune.errors import InputError
-from autotune.frontend.custom.knobs import Lines, macros
+from autotune.frontend.custom.cpp import without_comments
+from autotune.frontend.custom.headers import Line, lines_of, with_headers
+from autotune.frontend.custom.knobs import Lines, macros, with_values
+from autotune.frontend.custom.platforms import for_any_platform
 from autotune.fusion.space import Config
 
 if TYPE_CHECKING:
-    from autotune.frontend.custom.stage import CustomKernel
+    from autotune.frontend.custom.binding import CustomKernel
 
 _MARK = "\0"
-_DYNAMIC_SHARED = re.compile(r"^(\s+)extern\s+__shared__\s+(?:__align__\(\d+\)\s+)?([\w: ]+?)\s+(\w+)\s*\[\s*\]\s*;")
 
 
 class _MarkLines(Extension):
@@ -35,41 +37,45 @@ class _MarkLines(Extension):
 
 
 def render(kernel: "CustomKernel", config: Config) -> dict[str, Any]:
-    """What templates/custom/kernel.cu.j2 needs. Includes are lifted out, as the rest goes into a namespace."""
-    template = kernel.template
-    file = json.dumps(re.sub(r"[^\w.+-]", "_", template.path.name, flags=re.ASCII))
-    code = [
-        (_DYNAMIC_SHARED.sub(r"\1\2* const \3 = shared_memory<\2>();", line), number)
-        for line, number in _lines(kernel, config)
-    ]
-    includes = [(line, number) for line, number in code if re.match(r"\s*#\s*include", line)]
-    code = [("" if entry in includes else entry[0], entry[1]) for entry in code]
-    includes = [(line, number) for line, number in includes if not re.search(r"<cuda(_runtime)?\.h>", line)]
+    """What templates/custom/kernel.cu.j2 needs."""
+    template, lines = kernel.template, functools.cache(lambda items: _lines(kernel, dict(items)))
+    defined = macros(template, config, lambda each: lines(tuple(each.items())))
+    code = for_any_platform(lines(tuple(config.items())), defined)
+    values = {knob.name: config[knob.name] for knob in template.knobs}
     return {
-        "includes": _with_line_directives(includes, file),
-        "macros": macros(template, config, functools.partial(_lines, kernel)),
-        "code": _with_line_directives(code, file),
-        "launch_lines": [f"#line {template.line_of(launch['written'])} {file}" for launch in kernel.launches],
-        "numbers": {name: value + 0 for name, value in config.items() if not isinstance(value, str)},
-        "strings": {name: value for name, value in config.items() if isinstance(value, str)},
+        "element": kernel.element,
+        "macros": defined,
+        "code": _with_line_directives(code, template.path.name),
+        "launch_lines": [_directive(template.line_of(it["written"]), template.path.name) for it in kernel.launches],
+        "numbers": {name: value + 0 for name, value in values.items() if not isinstance(value, str)},
+        "strings": {name: value for name, value in values.items() if isinstance(value, str)},
     }
 
 
 def _lines(kernel: "CustomKernel", config: Config) -> Lines:
+    template = kernel.template
+    if template.is_plain:
+        own = [*lines_of(template.opening), *lines_of(template.body, template.first_body_line)]
+    else:
+        own = _through_jinja(kernel, config)
+    return with_values(template, with_headers(own, template.headers, template.path), config)
+
+
+def _through_jinja(kernel: "CustomKernel", config: Config) -> Lines:
     skipped = kernel.template.first_body_line - 1
     try:
-        text = _compiled(kernel.body).render(_with_hints(kernel.variables) | dict(config))
+        text = _compiled(kernel.template.body).render(_with_hints(kernel.variables) | dict(config))
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == "<template>"]
         line = getattr(error, "lineno", None) or (lines[-1] if lines else None) or 1
         raise InputError(f"{kernel.template.path}:{line + skipped}: {type(error).__name__}: {error}") from None
     # An expression may give several lines, and only the last has the mark.
-    numbered, number = [], kernel.body.count("\n")
+    numbered, number = [], kernel.template.body.count("\n")
     for marked in reversed(text.removesuffix("\n").split("\n")):
         code, _, mark = marked.partition(_MARK)
         number = int(mark or number)
-        numbered.append((code, number + skipped))
+        numbered.append(Line(code, number + skipped))
     return numbered[::-1]
 
 
@@ -85,17 +91,24 @@ def _compiled(body: str) -> jinja2.Template:
     return environment.from_string(body)
 
 
-def _with_line_directives(lines: Lines, file: str) -> str:
+def _with_line_directives(lines: Lines, own_file: str) -> str:
+    """One that stands in a branch counts only where that is taken, so the end of each branch gets another."""
     written: list[str] = []
-    expected = -1
-    for line, number in lines:
-        continues_a_macro = bool(written) and written[-1].endswith("\\")
-        if number != expected and not continues_a_macro:
-            written.append(f"#line {number} {file}")
-            expected = number
-        written.append(line)
-        expected += 1
-    return "\n".join(written)
+    expected: tuple[str, int] | None = None
+    open_comments = without_comments("".join(f"{_MARK}{line.text}\n" for line in lines)).split("\n")
+    for line, code in zip(lines, open_comments, strict=False):
+        continues = not code.startswith(_MARK) or (bool(written) and written[-1].endswith("\\"))
+        if (line.header, line.number) != expected and not continues:
+            written.append(_directive(line.number, line.header or own_file))
+            expected = line.header, line.number
+        written.append(line.text)
+        ends_branch = re.match(rf"{_MARK}\s*#\s*(el|endif)", code)
+        expected = None if ends_branch or not expected else (expected[0], expected[1] + 1)
+    return "\n".join([*written, ""])
+
+
+def _directive(number: int, file: str) -> str:
+    return f"#line {number} " + json.dumps(re.sub(r"[^\w.+/ -]", "_", file, flags=re.ASCII))
 
 
 def _with_hints(value: Any) -> Any:

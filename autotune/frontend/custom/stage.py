@@ -1,52 +1,22 @@
-"""A user's template as a stage like any other. PyTorch computes what it does not replace."""
+"""A user's template as a stage of a problem. PyTorch computes what it does not replace."""
 
 import contextlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.frontend.custom.expressions import FUNCTIONS, Scope, spelled
-from autotune.frontend.custom.render import render
+from autotune.frontend.custom.binding import Signature, custom_stage, output_names
+from autotune.frontend.custom.expressions import spelled
 from autotune.frontend.custom.template import Template
 from autotune.frontend.plan import Plan
 from autotune.fusion.cover import Cover
-from autotune.fusion.space import Config, Space, Variant
-from autotune.fusion.stage import StageBuilder
+from autotune.fusion.stage import Stage
 from autotune.ir.graph import Graph, Op, Value, counts_a_batch, values_in
 from autotune.ir.pointwise import STORAGE_TYPES
 
 COPY = "output_copy"  # an operation that may be replaced in any model: a copy of its first output
-
-
-@dataclass(frozen=True)
-class CustomKernel:
-    """A template bound to a model. Its repr goes into the stage's key, so it leaves out what outdates no timing."""
-
-    body: str
-    variables: Mapping[str, Any]
-    launches: tuple[Mapping[str, str], ...]
-    workspace: str | None
-    template: Template = field(repr=False)
-    constraints: Mapping[str, str] = field(repr=False)  # as written, to as evaluated
-
-    def rendered(self, config: Config) -> dict[str, Any]:
-        return render(self, config)
-
-    def space(self) -> Space:
-        compiled = {text: compile(code, text, "eval") for text, code in self.constraints.items()}
-
-        def allows(config: Config) -> bool:
-            for text, code in compiled.items():
-                try:
-                    if not eval(code, dict(FUNCTIONS), dict(config)):
-                        return False
-                except (ArithmeticError, TypeError) as error:
-                    raise self.template.mistake(text, f"{text!r} fails for {dict(config)}: {error}.") from None
-            return True
-
-        return Space((Variant(self.template.knobs, allows),))
 
 
 def with_template(plan: Plan, template: Template) -> Plan:
@@ -79,69 +49,58 @@ def _cover(graph: Graph, attributes: Mapping[str, Any], template: Template) -> C
         if name not in names and not str(name).startswith("count_batch"):  # eval() counts nothing
             raise template.mistake(name, f"the model has no operation {name}. It has: {', '.join(names)}.")
     ops = [op for op in graph.ops if wanted is None or op.result.name in wanted]
-    made = {op.result.name for op in ops}
+    made = {op.result.name: op.result for op in ops}
     used_outside = [value for op in graph.ops if op not in ops for value in op.operands]
-    results = {value.name for value in (*used_outside, *values_in(graph.outputs))} & made
-    if not ops or results != {ops[-1].result.name} or ops[-1].result.dtype not in STORAGE_TYPES:
+    results = [made[name] for name in dict.fromkeys(it.name for it in values_in(graph.outputs)) if name in made]
+    results += [value for value in made.values() if value in used_outside and value not in results]
+    if not results or any(value.dtype not in STORAGE_TYPES for value in results):
+        found = ", ".join(f"{value.name} ({value.dtype or 'no tensor'})" for value in results)
         raise template.mistake(
             "replaces",
-            f"a template makes one tensor, but its operations give: {', '.join(sorted(results)) or 'nothing'}. "
-            f"List those that it replaces, as in replaces = {names[:2]}. The model has: {', '.join(names)}.",
+            f"a template makes tensors of the types {', '.join(STORAGE_TYPES)}, but its operations give: "
+            f"{found or 'nothing'}. List those that it replaces, as in replaces = {names[:2]}. "
+            f"The model has: {', '.join(names)}.",
         )
-    stage = StageBuilder("custom", graph)
-    kernel = _bind(stage, ops, attributes, template)
-    finished = stage.finish(ops, {"custom": kernel}, launches=len(kernel.launches))
-    return Cover(graph, tuple(finished if op is ops[-1] else op for op in graph.ops if op not in ops[:-1]))
+    before, after = _around(graph, ops, template)
+    return Cover(graph, (*before, _stage(graph, ops, results, attributes, template), *after))
 
 
-def _bind(stage: StageBuilder, ops: list[Op], attributes: Mapping[str, Any], template: Template) -> CustomKernel:
-    graph, made = stage.graph, {op.result.name for op in ops}
+def _around(graph: Graph, ops: list[Op], template: Template) -> tuple[list[Op], list[Op]]:
+    """PyTorch's operations before and after the stage. One that takes an early result waits for the stage's end."""
+    end, made = graph.ops.index(ops[-1]), {op.result.name for op in ops}
+    before, waiting = list[Op](), dict[str, Op]()
+    for op in graph.ops[:end]:
+        if op not in ops:
+            if any(value.name in made or value.name in waiting for value in op.operands):
+                waiting[op.result.name] = op
+            else:
+                before.append(op)
+    needed = [value.name for op in ops for value in op.operands if value.name in waiting]
+    if needed or (waiting and any(op.mutates for op in (*waiting.values(), *before))):
+        name = [*needed, *waiting][0]
+        raise template.mistake(
+            "replaces", f"PyTorch would compute {name} in the middle of the kernels. Replace it too."
+        )
+    return before, [*waiting.values(), *graph.ops[end + 1 :]]
+
+
+def _stage(
+    graph: Graph, ops: list[Op], results: list[Value], attributes: Mapping[str, Any], template: Template
+) -> Stage:
+    made = {op.result.name for op in ops}
     operands = {v.name: v for op in ops for v in op.operands if v.name not in made and v.constant is None}
     for name in list(operands):  # so that training and eval take the same arguments
         counter = name.removesuffix("running_mean") + "num_batches_tracked"
         if name.endswith("running_mean") and counter in graph.state:
             operands[counter] = Value(counter, (), "int64")
     counters = {op.operands[0].name for op in ops if counts_a_batch(op)}
-    pointers = {"out": "args.out", "workspace": "args.workspace", "training": "args.training"}
-    for number, (name, value) in enumerate(sorted(operands.items())):
-        if value.dtype not in STORAGE_TYPES:
-            raise template.mistake(
-                "replaces", f"{spelled(name)} is {value.dtype or 'no tensor'}, which templates cannot take."
-            )
-        stage.tensor(
-            f"in{number}", value, updated=name in counters or bool(re.search(r"\.(running_|num_batches)", name))
-        )
-        pointers.setdefault(spelled(name), f"args.in{number}")
-    stage.flags["training"] = int(graph.training)
-
-    tensors = {
-        spelled(value.name): value
-        for value in (*values_in(graph.inputs), *(operands[name] for name in sorted(operands)))
-    }
     scalars = {**graph.inputs, **attributes}
-    numbers = {spelled(name): value for name, value in scalars.items() if type(value) in (int, float)}
-    scope = Scope(template, tensors | {"out": ops[-1].result}, numbers)
-
-    def cpp(value: object, names: Mapping[str, str] | None = None) -> str:
-        items = value if isinstance(value, list) else [value]
-        return ", ".join(scope.as_cpp(item, stage.size, names or {"training": "args.training"}) for item in items)
-
-    def kernel(text: str) -> str:
-        name, bracket, parameters = text.partition("<")
-        knobs = "|".join(knob.name for knob in template.knobs)
-        return name + bracket + re.sub(rf"\b({knobs})\b", r"knob_\1", parameters)
-
-    launches = tuple(
-        {
-            "written": launch["kernel"],
-            "kernel": kernel(launch["kernel"]),
-            "grid": cpp(launch["grid"]),
-            "block": cpp(launch["block"]),
-            "shared": cpp(launch.get("shared", 0)),
-            "arguments": cpp(launch["arguments"], pointers),
-        }
-        for launch in template.declared["launch"]
+    signature = Signature(
+        inputs={spelled(name): operands[name] for name in sorted(operands)},
+        outputs=dict(zip(output_names(len(results)), results, strict=True)),
+        numbers={spelled(name): value for name, value in scalars.items() if type(value) in (int, float)},
+        updated={spelled(it) for it in operands if it in counters or re.search(r"\.(running_|num_batches)", it)},
+        others={spelled(value.name): value for value in values_in(graph.inputs)},
+        training=graph.training,
     )
-    workspace = cpp(template.declared["workspace"]) if "workspace" in template.declared else None
-    constraints = {str(text): scope.as_python(text, graph.largest) for text in template.declared.get("constraints", ())}
-    return CustomKernel(template.body, scope.for_jinja(), launches, workspace, template, constraints)
+    return custom_stage(template, graph, ops, signature)
