@@ -61,8 +61,7 @@ def _try_kernel(name: str, device_type: str, targets: Mapping[str, torch.device 
             with private_folder() as folder:
                 build = compile_in(folder, prelude(device_type) + _SOURCE, arch)
                 if build.library is None:
-                    remedy = toolchain.remedy_for(build.error)
-                    remedy = remedy or "Mend the compiler, or name another in CXX or CUDA_HOME."
+                    remedy = toolchain.remedy_for(build.error) or toolchain.ANY_REMEDY
                     return Check(name, None, f"It does not build: {build.error.rstrip('.')}. {remedy}")
                 if device and (error := _error_of_run(build.library, device)):
                     remedy = "Install a driver that supports nvcc's version of CUDA, and see that the GPU is free."

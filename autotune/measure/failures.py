@@ -33,6 +33,9 @@ def blaming_candidate() -> Iterator[None]:
         line = message.partition("\n")[0][:400]
         if type(error).__name__ == "ToolchainError":  # each export has a class of its own
             raise InputError(message) from None
+        if "driver version is insufficient" in line:
+            remedy = "Update the driver, or set CUDA_HOME to a toolkit of torch's version of CUDA."
+            raise InputError(f"No kernel can run here: {line}. {remedy}") from None
         if is_out_of_memory(error):
             raise RejectedError(Cause.MEMORY, line) from None
         if "Error building extension" in message:

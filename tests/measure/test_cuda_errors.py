@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 
+from autotune.errors import InputError
 from autotune.measure.failures import RaisedError, blaming_candidate
 from autotune.measure.results import Cause, RejectedError
 from autotune.workers.remote import ForkServer, Remote, launch
@@ -36,6 +37,11 @@ def rejection_of(error):
 )
 def test_an_error_gets_its_cause(error, cause):
     assert rejection_of(error).cause == cause
+
+
+def test_a_driver_that_is_older_than_the_toolkit_is_no_fault_of_a_kernel():
+    with pytest.raises(InputError, match="Update the driver"), blaming_candidate():
+        raise RuntimeError("CUDA driver version is insufficient for CUDA runtime version")
 
 
 def test_any_error_is_a_crash_once_the_context_is_lost(monkeypatch):

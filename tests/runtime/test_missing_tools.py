@@ -1,4 +1,4 @@
-"""An export that cannot build says which tool it lacks, and blames no input."""
+"""Whatever cannot build says which tool it lacks, and blames no input and no kernel."""
 
 import shutil
 import sysconfig
@@ -7,8 +7,10 @@ import warnings
 import pytest
 import torch
 
+from autotune.codegen.cuda import prelude
 from autotune.codegen.module import module_text
 from autotune.errors import InputError
+from autotune.measure.build.builder import Builder
 from autotune.measure.failures import blaming_candidate
 from autotune.runtime import building
 from tests.helpers.harness import Export, problem_of
@@ -49,6 +51,29 @@ def test_a_submission_raises_and_a_module_falls_back(tmp_path, monkeypatch, forw
         export.ours(*export.inputs)
     with warnings.catch_warnings(action="ignore"), pytest.warns(UserWarning, match=f"need to be built, .*{message}"):
         torch.testing.assert_close(module["ModelNew"]()(*export.inputs), export.model(*export.inputs))
+
+
+@pytest.mark.parametrize(
+    ("arch", "variable"), [("host", "CXX"), pytest.param("90", "CC", marks=[pytest.mark.nvcc, pytest.mark.slow])]
+)
+def test_a_compiler_that_can_build_nothing_is_told_from_a_bad_kernel(tmp_path, monkeypatch, arch, variable):
+    source = prelude("cpu" if arch == "host" else "cuda") + "int bad = undeclared_name;"
+    monkeypatch.setenv("CXX", "c++")  # the tests' own links no CUDA
+    assert "undeclared_name" in Builder.build(None, source, arch, "a compiler").error
+    (broken := tmp_path / "gcc").write_text("#!/bin/sh\necho 'gcc: fatal error: cannot execute cc1plus' >&2; exit 1\n")
+    broken.chmod(0o755)
+    monkeypatch.setenv(variable, str(broken))
+    with pytest.raises(InputError, match="No kernel can be built here: .*cc1plus.* in CXX and CC"):
+        Builder.build(None, source, arch, "another compiler")
+
+
+@pytest.mark.slow
+def test_the_backend_blames_the_cache_and_not_the_study_in_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("autotune.backend.tuning._fork_server", lambda: None)  # it would outlive this environment
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("AUTOTUNE_CACHE", str(tmp_path / "file"))
+    with pytest.raises(InputError, match="Cannot write to the build cache .* in AUTOTUNE_CACHE"):
+        torch.compile(lambda x: x.exp() + 1, backend="autotune")(torch.rand(4))
 
 
 def test_a_missing_nvcc_is_told_from_an_old_one(tmp_path, monkeypatch):

@@ -13,11 +13,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.codegen.cuda import prelude
 from autotune.digest import digest
 from autotune.errors import InputError
 from autotune.measure.build.cache import cache_folder, checksum_of, is_whole, private_folder, writing_to_cache
 from autotune.measure.build.result import Build, first_error, resources
-from autotune.measure.build.toolchain import remedy_for
+from autotune.measure.build.toolchain import ANY_REMEDY, remedy_for
 from autotune.runtime import building
 
 _OUT_OF_SPACE = ("No space left on device", "Disk quota exceeded", "File size limit exceeded", "File too large")
@@ -35,7 +36,11 @@ class Builder:
         os.nice(5)  # the worker's launches come first
 
     def build(self, source: str, arch: str, compiler: str) -> Build:
-        return cached_build(source, arch, compiler)
+        build = cached_build(source, arch, compiler)
+        if build.library is None:  # it is no fault of the kernel if our headers alone fail too
+            empty = cached_build(prelude("cpu" if arch == "host" else "cuda"), arch, compiler)
+            return build if empty.library else _failed(empty.error, ANY_REMEDY)
+        return build
 
     def import_submission(self, text: str, extensions: str) -> Build:
         """Lets a submission build itself in that folder, where the worker will find the work done."""
@@ -116,9 +121,9 @@ def _publish(entry: Path, make: Callable[[Path], Build]) -> Build:
     return replace(build, library=str(published))
 
 
-def _failed(error: str) -> Build:
+def _failed(error: str, remedy: str | None = None) -> Build:
     """A failed build. The toolchain's own fault raises, or a study would hold it against the candidate for good."""
-    if remedy := remedy_for(error):
+    if remedy := remedy_for(error) or remedy:
         raise InputError(f"No kernel can be built here: {error.rstrip('.')}. {remedy}")
     return Build(None, error)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from autotune.errors import InputError
 
 HOST_KERNEL, CUDA_KERNEL = "host kernel", "CUDA kernel"  # the checks that build one and run it
+ANY_REMEDY = "Mend the compiler, or name another: a C++17 one in CXX and CC, or a CUDA toolkit in CUDA_HOME."
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ def remedy_for(error: str) -> str | None:
         return "Name a compiler that this nvcc supports in CC."
     if re.search(r"cannot find -l|unable to find library", error):
         return "Install that library, or add its folder to LIBRARY_PATH."
+    if "failed to map segment" in error:
+        return "The build cache may be mounted noexec. Name another folder for builds in AUTOTUNE_CACHE."
     if "cannot open shared object file" in error:
         return "Add that library's folder to LD_LIBRARY_PATH."
     return None
