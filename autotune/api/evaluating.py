@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from autotune.api.arguments import checked
+from autotune.codegen.prebuilt import is_prebuilt
 from autotune.errors import InputError
 from autotune.frontend.plan import Plan
 from autotune.frontend.problem.source import Problem, read_python
@@ -54,7 +55,8 @@ def evaluate_text(
     options = replace(options, ray=None)  # a submission builds itself, and is gated, on this machine
     with ForkServer() as fork_server, contextlib.ExitStack() as stack:
         device_pool = open_device_pool(stack, fork_server, options)
-        device = (device_pool.with_compiler() if "load_inline" in text else device_pool).device
+        needs_compiler = "load_inline" in text and not is_prebuilt(text)
+        device = (device_pool.with_compiler() if needs_compiler else device_pool).device
         with contextlib.closing(Remote(fork_server, PLANNER)) as planner:
             setup = setup_of(sized_for(device, source, planner)[0], device, options)
         client = Clients(device_pool.workers, setup, options).first

@@ -8,7 +8,9 @@ from pathlib import Path
 from autotune.api.arguments import checked
 from autotune.api.evaluating import evaluate_text
 from autotune.api.passes import stored_passes
+from autotune.api.prebuilding import prebuilt_texts
 from autotune.codegen.module import module_text
+from autotune.codegen.prebuilt import is_prebuilt
 from autotune.codegen.program import Program
 from autotune.codegen.submission import split_header
 from autotune.errors import InputError, NoKernelError
@@ -16,6 +18,8 @@ from autotune.frontend.custom.stage import with_template
 from autotune.frontend.custom.template import Template
 from autotune.frontend.plan import Plan
 from autotune.frontend.problem.source import Problem
+from autotune.measure.build.portable import parse_archs
+from autotune.measure.results import RAN_PREBUILT
 from autotune.options import Options
 from autotune.report import files, summaries
 from autotune.report.files import DEFAULTS, STUDIES, PathLike, Settings
@@ -48,6 +52,7 @@ def export(
     level: int | None = None,
     problem_id: int | None = None,
     trial: int | None = None,
+    prebuilt: bool = False,
     verify: bool = False,
     sanitize: bool = False,
     study: PathLike | None = None,
@@ -60,6 +65,7 @@ def export(
     `level` and `problem_id` stand in for what the problem's path does not say, and a folder as `problem` or as `study`
     means the results of a suite.
     "bundle" takes no `problem`: it writes a folder of the study's live models, or of those with `model` in their names.
+    `prebuilt` puts the compiled kernels into the file, for the GPU that it was tuned on and for those of `arch`.
     `verify` builds the written file anew, away from the package, and gates it again.
     `sanitize` also runs it under compute-sanitizer.
     """
@@ -73,8 +79,10 @@ def export(
         given = {"a PROBLEM": problem, "--trial": trial, "--level": level, "--problem-id": problem_id}
         given |= {"--verify": verify or None, "--sanitize": sanitize or None, "--set": settings or None}
         return export_bundle(Path(output), study, model, arch, options, given)
-    if problem is None or model is not None or arch:
-        raise InputError(f"--format {format} takes a PROBLEM. --model and --arch go with --format bundle.")
+    if problem is None or model is not None:
+        raise InputError(f"--format {format} takes a PROBLEM. --model goes with --format bundle.")
+    if (archs := parse_archs(arch)) and not prebuilt:
+        raise InputError("--arch goes with --prebuilt or a bundle: any other export builds for the GPU that it finds.")
     problem, output, as_module = Path(problem), Path(output), format == "module"
     if format == "kernelbench-run":
         if output.exists() and not output.is_dir():
@@ -83,7 +91,13 @@ def export(
             if trial is not None or (problem_id is not None and problem.is_dir()):
                 raise InputError("--trial and --problem-id belong to one problem's study, and not to a suite.")
             texts, report = suite_exports(problem, Path(study or STUDIES / "suite"), settings or {}, options)
-            written = _write_run_folder(texts, output, level, problem_id)
+            written = _run_folder(texts, output, level, problem_id)
+            if prebuilt:
+                built, report["prebuilt"], told = prebuilt_texts({file: it[1] for file, it in written.items()}, archs)
+                written = {file: (source, built[file]) for file, (source, _) in written.items()}
+                report["warnings"] += told
+            for file, (_, text) in written.items():
+                files.write(file, text)
             options = replace(options, device=options.device or ("cuda" if report["on_gpu"] else "cpu"))
             for file, (source, gated) in written.items() if verify or sanitize else ():
                 _verified(source, gated, file, options, sanitize=sanitize)
@@ -100,6 +114,8 @@ def export(
     is_ours = run.conditions["own_code"] != "--submission"  # and so rendered from a plan
     if as_module and not is_ours:
         raise InputError("--format module is for templates: a --submission launches its kernels in a way of its own.")
+    if prebuilt and not is_ours:
+        raise InputError("--prebuilt is for templates: a --submission builds its kernels in a way of its own.")
     options = replace(options, device=options.device or run.conditions["device_type"])
     winner, plan, warnings = run.winner, None, []
     if trial is not None or not _is_decided(source, run, options):
@@ -121,26 +137,27 @@ def export(
         plan = plan or plan_in_child(source, for_host=not run.on_gpu)
         program = Program.of(plan, run.winner.kernels, run.conditions["device_type"])
         text = module_text(program, split_header(text)[0], passes)
-    files.write(output, text)
     report = summaries.of_run(run, location) | {"output": str(output), "format": format, "warnings": warnings}
+    if prebuilt:
+        built, report["prebuilt"], told = prebuilt_texts({output: text}, archs)
+        text, report["warnings"] = built[output], warnings + told
+    files.write(output, text)
     report |= {"tuned_backward": bool(passes)} if as_module else {}
     if verify or sanitize:
         report["verification"] = _verified(source, text, output, options, plan, sanitize=sanitize, as_module=as_module)
     return report
 
 
-def _write_run_folder(
+def _run_folder(
     texts: Sequence[tuple[Problem, str]], output: Path, level: int | None, problem_id: int | None
 ) -> dict[Path, tuple[Problem, str]]:
-    """Writes a suite's submissions, all or none, and gives each file with its problem and its text."""
+    """The file for each of a suite's submissions, with its problem and its text. All can be written."""
     written: dict[Path, tuple[Problem, str]] = {}
     for source, text in texts:
         if (file := output / run_file_name(source.path, level, problem_id)) in written:
             raise InputError(f"{written[file][0].path} and {source.path} would both be {file.name}.")
         files.require_writable(file, [source.path])
         written[file] = source, text
-    for file, (_, text) in written.items():
-        files.write(file, text)
     return written
 
 
@@ -150,6 +167,8 @@ def _verified(
     report = evaluate_text(source, text, output, options, alone=True, plan=plan, **how)
     if not report["correct"]:
         raise NoKernelError(f"{output} was written, but fails verification: {report['detail']}")
+    if is_prebuilt(text) and RAN_PREBUILT not in report["checks"]:
+        raise NoKernelError(f"{output} was written, but cannot be verified here. {' '.join(report['notes'])}")
     return report
 
 

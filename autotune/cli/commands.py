@@ -97,6 +97,9 @@ def export(
     level: FromPath = None,
     problem_id: FromPath = None,
     trial: Annotated[int | None, Option(min=0, help="Gate and write this trial, not the best.")] = None,
+    prebuilt: Annotated[
+        bool, Option("--prebuilt", help="Put the compiled kernels in, so that it needs only torch and a driver.")
+    ] = False,
     verify: Annotated[bool, Option("--verify", help="Build the file in a fresh process, and gate it again.")] = False,
     sanitize: Annotated[bool, Option("--sanitize", help="Also run it under memcheck and racecheck.")] = False,
     **shared: Any,
@@ -109,7 +112,7 @@ def export(
             "or `export --study PATH --format bundle -o DIR`."
         )
     shared |= {"level": level, "problem_id": problem_id, "trial": trial, "verify": verify, "sanitize": sanitize}
-    return autotune.export(problem, target, format=format, model=model, arch=arch or (), **shared)
+    return autotune.export(problem, target, format=format, model=model, prebuilt=prebuilt, arch=arch or (), **shared)
 
 
 @command(

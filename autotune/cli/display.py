@@ -106,17 +106,20 @@ def export(out: Console, report: Report) -> None:
         options = f"{{'bundle': {report['output']!r}{frozen}}}"
         say(out, f"To use it: `torch.compile(model, backend='autotune', options={options})`")
         return
+    archs = [f"sm_{it}".replace("sm_host", "the host") for each in report.get("prebuilt", {}).values() for it in each]
+    prebuilt = f", prebuilt for {' and '.join(dict.fromkeys(archs))}" * bool(archs)
+    runs = f"{'loads and runs' if archs else 'builds and runs'} without autotune, and passed the whole gate again"
     if "files" in report:
         table(out, ["without a file", "why"], list(report["missing"].items()))
-        say(out, *report["warnings"], f"Wrote {len(report['files'])} files to {report['output']}.")
-        say(out, report["verified"] and "Each builds and runs without autotune, and passed the whole gate again.")
+        say(out, *report["warnings"], f"Wrote {len(report['files'])} files to {report['output']}{prebuilt}.")
+        say(out, report["verified"] and f"Each {runs}.")
         return
     _winner(out, report)
     mark = "" if report["on_gpu"] else ", marked as not tuned on a GPU"
     mark = ", with its tuned backward" * report.get("tuned_backward", False) + mark
-    say(out, *report["warnings"], f"Wrote {report['output']}{mark}.")
+    say(out, *report["warnings"], f"Wrote {report['output']}{prebuilt}{mark}.")
     if verified := report.get("verification"):
-        say(out, "It builds and runs without autotune, and passed the whole gate again.")
+        say(out, f"It {runs}.")
         if report["format"] == "module":
             say(out, f"Checked with: {'; '.join(verified['checks'])}.", *verified["notes"])
         say(out, verified.get("sanitized") and f"compute-sanitizer finds nothing: {', '.join(verified['sanitized'])}.")

@@ -56,7 +56,7 @@ def passes_source(halves: Halves, modes: Sequence[bool], forward: TunedPass, bac
         f"backward={_pass(backward, halves.operands)},",
     ]
     tests = " and ".join(_requirements(forward.plan, backward.plan))
-    suits = f"@torch.compiler.assume_constant_result\ndef suits_passes(device):\n    return {tests}\n"
+    suits = f"@constant_under_compile\ndef suits_passes(device):\n    return {tests}\n"
     return f"{suits}\n\nPASSES = Passes(\n" + "".join(f"    {line}\n" for line in lines) + ")\n"
 
 

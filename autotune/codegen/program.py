@@ -27,6 +27,7 @@ _USES = {
     "helpers": "HelperModules(",
     "live/native": "PASSES = Passes(",
     "live/program": "PASSES = Passes(",
+    "defining": "Operator(",
     "operator": "Operator(",
     "passes": "PASSES = Passes(",
 }
@@ -138,21 +139,27 @@ def runtime_source(user: str) -> str:
     ]
     bodies = []
     for name in ("building", "__init__", *wanted):
-        text = (_RUNTIME / f"{name}.py").read_text(encoding="utf-8")
-        statements = ast.parse(text).body[1:]
-        first = next(each for each in statements if not isinstance(each, ast.Import | ast.ImportFrom))
-        imports += (
-            line for each in statements[: statements.index(first)] if "autotune" not in (line := ast.unparse(each))
-        )
-        bodies.append("".join(text.splitlines(keepends=True)[first.lineno - 1 :]))
+        own_imports, body = runtime_module(name)
+        imports += own_imports
+        bodies.append(body)
     if "ops.aten" in user.replace("torch.ops", ""):
         imports.append("from torch import ops")
     return "\n\n".join(["\n".join(_merged(imports)), *bodies])
 
 
+def runtime_module(name: str) -> tuple[list[str], str]:
+    """Its imports from outside the runtime, and all that follows them."""
+    text = (_RUNTIME / f"{name}.py").read_text(encoding="utf-8")
+    statements = ast.parse(text).body[1:]
+    first = next(each for each in statements if not isinstance(each, ast.Import | ast.ImportFrom))
+    imports = [line for each in statements[: statements.index(first)] if "autotune" not in (line := ast.unparse(each))]
+    return imports, "".join(text.splitlines(keepends=True)[first.lineno - 1 :])
+
+
 @cache
 def _runtime_names() -> set[str]:
-    return names_bound_in(runtime_source(" ".join(_USES.values())))
+    imports, loader = runtime_module("prebuilt")
+    return names_bound_in("\n".join([runtime_source(" ".join(_USES.values())), *imports, loader]))
 
 
 def _merged(imports: Sequence[str]) -> list[str]:

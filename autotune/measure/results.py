@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 EVALUATOR, ACCURACY = "evaluator", "accuracy"  # the gates
 FACTOR = 2.0  # how many times as far from a wider-precision result as eager the accuracy gate lets any result be
+RAN_PREBUILT = "its prebuilt binaries"  # among the checks, where all that ran came from them
 TIE = 1.03  # PyTorch counts as faster only by more than this
 HOPELESS = 2.0  # times the best so far
 STRAGGLER_MS = 0.05

@@ -24,6 +24,7 @@ from autotune.measure.audit import Audit
 from autotune.measure.bench import RangeBench
 from autotune.measure.build.cache import keep_files, private_folder
 from autotune.measure.failures import blaming_candidate, is_out_of_memory
+from autotune.measure.gate.binaries import note_binaries, require_whole_binaries
 from autotune.measure.gate.model import Gate, has_constant_output
 from autotune.measure.gate.structure import Structure
 from autotune.measure.machine import Machine
@@ -162,6 +163,7 @@ class Worker(Machine):
                     gate = Gate(self._problem, submission, arithmetic, setup.seed, setup.gate, audit)
                     has_groups = "LAUNCHER" in namespace
                     errors = gate.run(has_groups=has_groups) if options.whole_gate else gate.run_first_check()
+                note_binaries(namespace, gate.checks, gate.notes)
             models: list[Any] = [submission, gate.model] if beside_eager or options.against_compile else [submission]
             inputs = self._problem.inputs(setup.seed)
             if options.against_compile:
@@ -216,6 +218,7 @@ class Worker(Machine):
                 raise RejectedError(Cause.COMPILE, describe_error(error, path)) from None
             if "ModelNew" not in namespace:
                 raise InputError(f"{path} defines no ModelNew.")
+            require_whole_binaries(namespace)
             for name, library in libraries.items():
                 namespace[name.upper()].load(self._problem.device, library)
             return self._problem.construct(namespace["ModelNew"], seed), namespace

@@ -1,12 +1,14 @@
 """What every export carries with it: building, checking operands and launching.
 
 The modules of this package are copied into exports, less their docstrings, and the search runs the same code.
-They import only torch, the standard library and each other, parse under Python 3.10, and, but for `operator`,
+They import only torch, the standard library and each other, parse under Python 3.10, and, but for a module's own,
 satisfy KernelBench's static checker.
 """
 
 import ctypes
+import functools
 import itertools
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,18 +19,33 @@ from torch.compiler import is_dynamo_compiling
 
 from autotune.runtime.building import architecture, build_all, library_for
 
-# The public spellings of these take longer than a small kernel runs. torch.compile's own code calls the same.
-_current_gpu: Any = getattr(torch._C, "_cuda_getDevice", lambda: None)
-_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-_allocate_on_gpu: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_function_modes = torch._C._len_torch_function_stack
-_any_autocast = torch._C._is_any_autocast_enabled
-_jit_tracing = torch._C._get_tracing_state
-_transforming = torch._C._are_functorch_transforms_active
 
-_CONVOLUTIONS: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+def of_torch(path: str, stand_in: Any = None) -> Any:
+    """A name that another version of torch may lack. Those that only save time have a `stand_in`."""
+    found = functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch) or stand_in
+    if found is None:
+        raise ImportError(f"ModelNew needs torch.{path}, which torch {torch.__version__} lacks. Use another version.")
+    return found
+
+
+# The public spellings of these take longer than a small kernel runs. torch.compile's own code calls the same.
+_current_gpu = of_torch("_C._cuda_getDevice", torch.cuda.current_device)
+_current_stream = of_torch("_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+_allocate_on_gpu = of_torch(
+    "_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+_TensorGuards = of_torch(
+    "_C._dynamo.guards.TensorGuards", lambda *tensors, **dims: types.SimpleNamespace(check=lambda *others: False)
+)
+# Without these, a call could not tell that PyTorch wants to see its operations.
+_dispatch_modes = of_torch("_C._len_torch_dispatch_stack")
+_function_modes = of_torch("_C._len_torch_function_stack")
+_any_autocast = of_torch("_C._is_any_autocast_enabled")
+_jit_tracing = of_torch("_C._get_tracing_state")
+_transforming = of_torch("_C._are_functorch_transforms_active")
+
+_CONVOLUTIONS = of_torch("backends.cudnn.conv")
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)  # a subclass may have no memory, or operations of its own
 
 
@@ -90,11 +107,15 @@ class Kernel:
         return library
 
     def require_architecture(self, found: int) -> None:
-        wanted = " or ".join(
+        wanted = self.other_gpus_wanted(found)
+        require(not wanted, f"{wanted}, not sm_{found}")
+
+    def other_gpus_wanted(self, found: int) -> str:
+        """The GPUs that it runs on, unless that compute capability is among them."""
+        if any(low <= found <= (high or found) for low, high in self.runs_on):
+            return ""
+        return "a GPU of " + " or ".join(
             f"sm_{low}" + ("" if high == low else f" to sm_{high}" if high else " on") for low, high in self.runs_on
-        )
-        require(
-            any(low <= found <= (high or found) for low, high in self.runs_on), f"a GPU of {wanted}, not sm_{found}"
         )
 
     def launch(self, device: torch.device, *words: int) -> None:

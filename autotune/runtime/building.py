@@ -1,7 +1,9 @@
 """Building a kernel's library, and finding one that has been built."""
 
 import functools
+import glob
 import hashlib
+import importlib.util
 import os
 import re
 import shlex
@@ -9,6 +11,7 @@ import shutil
 import subprocess
 import sysconfig
 import tempfile
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -27,6 +30,7 @@ _RARE_HEADERS = {
 }
 # The compilers spend much of their short lives in page faults.
 _LARGE_PAGES = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=33554432"
+PREBUILT: list[Any] = []  # the binaries that `export --prebuilt` put at the end of the file
 
 PYTHON_ENTRY = r"""// Makes a Python function of `run` or `workspace_bytes`: ctypes is slow to call them.
 namespace python {
@@ -83,7 +87,8 @@ def _cpp_extension() -> Any:
 
 
 def cuda_home() -> str:
-    return _cpp_extension().CUDA_HOME or "/usr/local/cuda"
+    """A torch for the CPU looks for no toolkit, though it can write an export for a GPU."""
+    return _cpp_extension().CUDA_HOME or os.environ.get("CUDA_HOME") or "/usr/local/cuda"
 
 
 def parallel_builds() -> int:
@@ -132,14 +137,16 @@ class ToolchainError(RuntimeError):
     """No kernel can be built on this machine, whatever its source and its inputs."""
 
 
-def _require_toolchain(arch: str) -> None:
+def _require_toolchain(arch: str, why_needed: str) -> None:
     if not shutil.which("ninja"):  # pip puts it beside Python, which is on the PATH only in an activated environment
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     if lack := _toolchain_lack(arch):
-        raise ToolchainError(f"ModelNew cannot build its kernels: {lack}.")
+        raise ToolchainError(f"ModelNew cannot build its kernels: {why_needed and why_needed + ', and '}{lack}.")
 
 
 def _toolchain_lack(arch: str) -> str:
+    if not importlib.util.find_spec("setuptools"):
+        return "there is no setuptools, without which torch builds nothing. Install it with `pip install setuptools`"
     cxx = [*shlex.split(os.environ.get("CXX", "")), "c++"][0]
     nvcc = [*shlex.split(os.environ.get("PYTORCH_NVCC", "")), f"{cuda_home()}/bin/nvcc"][0]
     if arch != "host" and not shutil.which(nvcc):
@@ -177,9 +184,14 @@ def _build_inline(source: str, arch: str, folder: str) -> Path:
     return Path(str(path))
 
 
+def source_digest(source: str) -> str:
+    """Of all in an export that decides what its source compiles to."""
+    return hashlib.sha256(ascii((source, PYTHON_ENTRY, CUDA_FLAGS, HOST_FLAGS)).encode()).hexdigest()[:24]
+
+
 def library_name(source: str, arch: str) -> str:
     """How a library's file name starts. It ends in a checksum: loading one that was cut short would kill a process."""
-    recipe = (source, arch, PYTHON_ENTRY, CUDA_FLAGS, HOST_FLAGS, str(torch.__version__))
+    recipe = (source_digest(source), arch, str(torch.__version__))  # load_inline links against torch
     return hashlib.sha256(repr(recipe).encode()).hexdigest()[:24]
 
 
@@ -196,7 +208,8 @@ def _ending_of(library: Path) -> str:
 
 
 def _find_library(name: str) -> Path | None:
-    return next((path for path in _library_folder().glob(f"{name}-*.so") if path.name.endswith(_ending_of(path))), None)
+    paths = map(Path, glob.glob(f"{glob.escape(str(_library_folder()))}/{name}-*.so"))  # the home may be unreadable
+    return next((path for path in paths if path.name.endswith(_ending_of(path))), None)
 
 
 def _private_folder() -> "tempfile.TemporaryDirectory[str]":
@@ -209,23 +222,34 @@ def _keep_library(library: Path, name: str) -> Path:
     return library.replace(_library_folder() / f"{name}{_ending_of(library)}")
 
 
+def _prebuilt(source: str, arch: str) -> tuple[str, str]:
+    """The path of the export's own binary, or else why it has none for this source."""
+    return PREBUILT[-1].find(source, arch) if PREBUILT else ("", "")
+
+
 def library_for(source: str, device: torch.device) -> str:
     """The path of the source's library, which is built if it is missing."""
     arch = architecture(device)
-    if found := _find_library(name := library_name(source, arch)):
-        return str(found)
-    _require_toolchain(arch)
-    with _private_folder() as folder:
-        return str(_keep_library(_build_inline(source, arch, folder), name))
+    path, failure = _prebuilt(source, arch)
+    if path:
+        return path
+    if not (found := _find_library(name := library_name(source, arch))):
+        _require_toolchain(arch, failure)
+        with _private_folder() as folder:
+            found = _keep_library(_build_inline(source, arch, folder), name)
+    if failure:
+        warnings.warn(f"ModelNew is built from source: {failure}.", stacklevel=1)
+    return str(found)
 
 
 def build_all(sources: Iterable[str], device: torch.device) -> None:
     """Builds the missing libraries side by side. A lone one is left to `library_for`, and so is telling of errors."""
     arch = architecture(device)
+    sources = [source for source in sources if not _prebuilt(source, arch)[0]]
     missing = {name: source for source in sources if not _find_library(name := library_name(source, arch))}
     if len(missing) < 2:
         return
-    _require_toolchain(arch)
+    _require_toolchain(arch, _prebuilt(sources[0], arch)[1])
     names = sorted(missing, key=lambda name: -len(missing[name]))  # the slowest should not start last
     with _private_folder() as folder:
         for name in names:

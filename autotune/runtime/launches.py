@@ -89,7 +89,8 @@ class StageGroup:
 
     def __call__(self, device: torch.device, sizes: tuple[int, ...], *operands: Tensor) -> list[Tensor]:
         is_watched = is_dynamo_compiling() or _dispatch_modes() or _function_modes()
-        if is_watched or device.index not in (None, _current_gpu()) or any(map(_is_nested, operands)):
+        is_elsewhere = device.index is not None and device.index != _current_gpu()  # which raises without a driver
+        if is_watched or is_elsewhere or any(map(_is_nested, operands)):
             return self._by_stages(device, *sizes, *operands)
         known = self._known.get((device, sizes))
         if known and known.is_alike(*operands):

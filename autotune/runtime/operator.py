@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 from autotune.runtime import comparable
 from autotune.runtime.building import ToolchainError
+from autotune.runtime.defining import Undrawn, constant_under_compile, define_operator
 from autotune.runtime.guards import (
     TensorGuard,
     at_path,
@@ -39,15 +40,19 @@ _SCHEMA = "(Tensor[] inputs, Tensor[] state, bool training) -> Tensor[]"
 _NO_GRADIENTS = "gradients to be off, as the model draws random numbers that a backward could not draw again"
 WARNED: list[str] = []
 for _function in (has_source, is_named, live_check, name_of, origin, text_of):  # torch.compile cannot trace these
-    torch.compiler.assume_constant_result(_function)
+    constant_under_compile(_function)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]  # so it runs while a graph is traced
+@constant_under_compile  # so it runs while a graph is traced
 def warn_once(need: str) -> bool:
     if not WARNED:
         WARNED.append(need)
         warnings.warn(f"ModelNew falls back to PyTorch, because its kernels need {need}.", stacklevel=3)
     return True
+
+
+def warn_of_toolchain(error: ToolchainError) -> None:
+    warn_once(f"to be built, and {str(error).partition(': ')[2].removesuffix('.')}")
 
 
 class Mode:
@@ -101,9 +106,9 @@ class Skeleton:
             torch.default_generator.manual_seed(0)
             random.seed(0)
             try:
-                with torch.device("meta"):
+                with torch.device("meta"), Undrawn():
                     self._model = model_class(*(arguments := get_init_inputs()))
-            except (RuntimeError, TypeError):  # its constructor looks at values
+            except (RuntimeError, TypeError, OSError):  # it looks at values, or Dynamo finds no folder to write to
                 self._model = model_class(*(arguments := get_init_inputs())).to("meta")
             if dtype:
                 self._model.to(dtype)
@@ -207,12 +212,8 @@ class Operator:
         numbered = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
         self.name = next(each for each in numbered if not hasattr(torch.ops.autotune, each))
         self._tags = [torch.Tag.nondeterministic_seeded] * (training.is_random or evaluating.is_random)
-        self._definition = torch.library.custom_op(
-            f"autotune::{self.name}", self._forward, mutates_args=(), schema=_SCHEMA, tags=self._tags
-        )
-        self._definition.register_fake(self._fake)
-        self._definition.register_autograd(self._backward, setup_context=self._save)
-        self.op = getattr(torch.ops.autotune, self.name).default
+        self.op = define_operator(self.name, _SCHEMA, self._forward, self._fake, self._tags)
+        torch.library.register_autograd(self.op, self._backward, setup_context=self._save)
 
     def adopt(self, model: Any, *args: Any, **kwargs: Any) -> None:
         """Notes whether a new model was constructed as the tuned one was. It may then warn once more."""
@@ -320,7 +321,7 @@ class Operator:
             results = self.run(tensors, training, in_pytorch=False)
         except ToolchainError as error:
             results = self.run(tensors, training, in_pytorch=True)
-            warn_once(f"to be built, and {str(error).partition(': ')[2].removesuffix('.')}")
+            warn_of_toolchain(error)
         except (ValueError, RuntimeError) as error:  # some limits, such as 2^31 along one side, show only at the launch
             if type(error) not in (ValueError, RuntimeError) or "Error building extension" in str(error):
                 raise

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autotune.runtime.building import build_all, library_for
+from autotune.runtime.building import ToolchainError, build_all, library_for
+from autotune.runtime.defining import constant_under_compile, define_operator
 from autotune.runtime.layouts import copy_with_strides
 from autotune.runtime.live.native import LAUNCHER_NAME
 from autotune.runtime.live.program import LiveProgram, with_strides
-from autotune.runtime.operator import _SCHEMA, Operator
+from autotune.runtime.operator import _SCHEMA, Operator, warn_of_toolchain
 
 
 class TensorLayout(NamedTuple):
@@ -29,6 +30,7 @@ class Pass:
 
     def __init__(self, text: str, *, operands: Sequence[int], kernels: Mapping[str, str]) -> None:
         self.text, self.operands, self.kernels = text, operands, kernels
+        self.libraries: dict[torch.device, dict[str, str]] = {}
         self.programs: dict[torch.device, LiveProgram] = {}
 
 
@@ -50,10 +52,11 @@ class Passes:
         forward: Pass,
         backward: Pass,
     ) -> None:
-        self._preludes, self._launcher, self._modes, self._suits = preludes, launcher, modes, suits
+        self._preludes, self.launcher, self._modes, self._suits = preludes, launcher, modes, suits
         self._sizes, self._conditions, self._layouts = sizes, conditions, layouts
         self.visible, self.tangents, self.gradients = visible, tangents, gradients
         self._differentiated, self.forward, self.backward = differentiated, forward, backward
+        self._are_built = constant_under_compile(lambda device: self._build(device))
 
     def take(self, tensors: Sequence[torch.Tensor], training: bool) -> bool:
         """torch.compile traces this."""
@@ -61,7 +64,25 @@ class Passes:
         if not (torch.is_grad_enabled() and wanted and all(at in self._differentiated for at in wanted)):
             return False
         is_alike = training in self._modes and self._suits(_device_of(tensors))
-        return is_alike and self._conditions(tensors, *self._sizes(tensors))
+        return is_alike and self._conditions(tensors, *self._sizes(tensors)) and self._are_built(_device_of(tensors))
+
+    def _build(self, device: torch.device) -> bool:
+        """Whether both have their libraries. Once the forward has run, it is too late to fall back."""
+        try:
+            for which in (self.forward, self.backward):
+                self._libraries(which, device)
+        except ToolchainError as error:
+            warn_of_toolchain(error)
+            return False
+        return True
+
+    def _libraries(self, which: Pass, device: torch.device) -> dict[str, str]:
+        if device not in which.libraries:
+            sources = {name: self._preludes[device.type] + body for name, body in which.kernels.items()}
+            build_all(sources.values(), device)
+            libraries = {name: library_for(source, device) for name, source in sources.items()}
+            which.libraries[device] = libraries | {LAUNCHER_NAME: library_for(self.launcher, torch.device("cpu"))}
+        return which.libraries[device]
 
     def run_forward(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The results that are tensors: first the visible ones, and then those that are only saved."""
@@ -99,11 +120,9 @@ class Passes:
     def _run(self, which: Pass, values: Sequence[Any], layouts: Sequence[Any]) -> Sequence[Any]:
         device = _device_of([each for each in values if torch.is_tensor(each)])
         if device not in which.programs:
-            sources = {name: self._preludes[device.type] + body for name, body in which.kernels.items()}
-            build_all(sources.values(), device)
-            libraries = {name: library_for(source, device) for name, source in sources.items()}
-            libraries[LAUNCHER_NAME] = library_for(self._launcher, torch.device("cpu"))
-            which.programs[device] = LiveProgram.load(which.text, libraries, device, replayed=False)
+            which.programs[device] = LiveProgram.load(
+                which.text, self._libraries(which, device), device, replayed=False
+            )
         operands = [
             with_strides(values[at], layouts[at].strides) if torch.is_tensor(values[at]) else values[at]
             for at in which.operands
@@ -139,21 +158,11 @@ class TrainingOperator(Operator):
     def __init__(self, *arguments: Any, passes: Passes, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._passes = passes
-
-        def define(suffix: str, function: Callable[..., Any], schema: str, **options: Any) -> Any:
-            return torch.library.custom_op(
-                f"autotune::{self.name}_{suffix}", function, mutates_args=(), schema=schema, **options
-            )
-
-        forward = define("forward", functools.partial(self._saving, self._passes.run_forward), _SCHEMA, tags=self._tags)
-        forward.register_fake(functools.partial(self._saving, self._passes.fake_forward))
-        forward.register_autograd(self._tuned_backward, setup_context=self._save_for_passes)
+        run, fake = (functools.partial(self._saving, each) for each in (passes.run_forward, passes.fake_forward))
+        self._forward_op = define_operator(f"{self.name}_forward", _SCHEMA, run, fake, self._tags)
+        torch.library.register_autograd(self._forward_op, self._tuned_backward, setup_context=self._save_for_passes)
         schema = "(Tensor[] tensors, Tensor[] results, Tensor[] tangents) -> Tensor[]"
-        backward = define("backward", self._passes.run_backward, schema)
-        backward.register_fake(self._passes.fake_backward)
-        self._definitions = forward, backward
-        self._forward_op = getattr(torch.ops.autotune, f"{self.name}_forward").default
-        self._backward_op = getattr(torch.ops.autotune, f"{self.name}_backward").default
+        self._backward_op = define_operator(f"{self.name}_backward", schema, passes.run_backward, passes.fake_backward)
 
     def _op_for(self, tensors: Sequence[torch.Tensor], training: bool) -> Any:
         return self._forward_op if self._passes.take(tensors, training) else super()._op_for(tensors, training)

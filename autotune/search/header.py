@@ -16,7 +16,7 @@ _ACCURACY_GATE = (
 
 
 def header(
-    problem: str, plan: Plan, conditions: Mapping[str, Any], choice: Mapping[str, Trial], result: ModelResult
+    problem: str, plan: Plan, conditions: Mapping[str, Any], arch: str, choice: Mapping[str, Trial], result: ModelResult
 ) -> list[str]:
     def settings(label: str, *, shrunk: bool) -> str:
         flags = [f"--set {k}={value}" for k, value in conditions["settings"].items() if (k in plan.shrunk) == shrunk]
@@ -34,7 +34,7 @@ def header(
         dtype and f"Type: {dtype}. It takes inputs of that type, after model.to(torch.{dtype}).",
         conditions.get("tf32")
         and "TF32: checked and timed against PyTorch with torch.backends.cuda.matmul.allow_tf32 = True.",
-        f"Tuned on: {conditions['device']}; torch {conditions['torch']}; {conditions['compiler']}"
+        f"Tuned on: {conditions['device']} (sm_{arch}); torch {conditions['torch']}; {conditions['compiler']}"
         if conditions["device_type"] == "cuda"
         else "NOT TUNED ON A GPU: its kernels were only checked on the host.",
         settings("Checked with", shrunk=True),

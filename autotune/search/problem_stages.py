@@ -68,7 +68,7 @@ class ProblemStages(Stages[Plan]):
         # A user's template declares nothing, so it is held to the reference's arithmetic at the tuned shape.
         arithmetic = None if self.template else declared
         result = client.gate(text, Path("<submission>"), built, arithmetic=arithmetic, audit=self._audit, **how)
-        lines = header(self.name, self.plan, self.conditions, choice, result)
+        lines = header(self.name, self.plan, self.conditions, self._device.arch, choice, result)
         return Gated(result, with_header(lines, text), program.configs)
 
     def library_overhead_ms(self, stage: str) -> float:

@@ -15,8 +15,9 @@ from autotune.codegen.module import module_text
 from autotune.errors import InputError
 from autotune.frontend.live import joint
 from autotune.measure.gate.module import ModuleGate
-from autotune.measure.results import ModelResult, Setup, TrialResult
+from autotune.measure.results import RAN_PREBUILT, ModelResult, Setup, TrialResult
 from autotune.options import Options
+from tests.helpers.bare import binaries_run_bare
 from tests.helpers.harness import Export, problem_of, problem_text
 from tests.helpers.training import default_kernels
 
@@ -103,6 +104,17 @@ def test_a_second_derivative_comes_from_pytorch(product, device):
     torch.testing.assert_close(torch.autograd.grad(first.sum(), (x, y)), (2 * y, 2 * x))
 
 
+@pytest.mark.filterwarnings("default:ModelNew falls back")
+def test_a_step_falls_back_where_its_kernels_cannot_be_built(product, device, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    exec(product.text, namespace := {})
+    x, y = (torch.randn(6, 16, device=device, requires_grad=True) for _ in range(2))
+    with pytest.warns(UserWarning, match="falls back.*no-such-compiler"):
+        gradients = torch.autograd.grad(namespace["ModelNew"]()(x, y).sum(), (x, y))
+    torch.testing.assert_close(gradients, (y * y, 2 * x * y))
+
+
 def test_weights_in_half_precision_and_halves_of_a_free_size(device):
     forward = "first, second = x.chunk(2)\nreturn torch.cat([-second, first]) * self.scale"
     problem = problem_of(forward, "torch.randn(7, 16)", "self.scale = nn.Parameter(torch.rand(16))")
@@ -115,7 +127,10 @@ def test_search_and_export(device, tmp_path):
     given = {"study": tmp_path / "study.db", "options": Options(device=device, library=False)}
     report = autotune.search(problem, trials=1, backward=True, **given)
     assert [each["submission"] for each in report["passes"]] == [True, True]
-    report = autotune.export(problem, tmp_path / "module.py", format="module", verify=True, **given)
-    assert report["tuned_backward"] and "its tuned backward" in report["verification"]["checks"]
+    report = autotune.export(problem, tmp_path / "module.py", format="module", prebuilt=True, verify=True, **given)
+    assert report["tuned_backward"] and {"its tuned backward", RAN_PREBUILT} <= set(report["verification"]["checks"])
+    exec(problem.read_text(), namespace := {})
+    x = torch.randn(4, 24, device=device, requires_grad=True)
+    assert binaries_run_bare(tmp_path / "module.py", namespace["Model"](), [], [x], tmp_path) == 3
     with pytest.raises(InputError, match="--backward"):
         autotune.search(problem, backward=True, options=Options(submission=problem))

@@ -10,9 +10,7 @@ from pathlib import Path
 
 from autotune.errors import InputError
 from autotune.fusion.space import SHARED_KB
-from autotune.measure.build.builder import cached_build
-from autotune.measure.build.toolchain import output_of, require_compiler
-from autotune.runtime import building
+from autotune.measure.build.toolchain import output_of, remedy_for, require_compiler
 
 HOST = "host"
 _SPELLING = re.compile(r"(?:sm_?|compute_)?(\d{1,2})\.?(\d)(a?)", re.ASCII)
@@ -45,9 +43,12 @@ def build_portable(sources: Mapping[str, str], archs: Sequence[str]) -> dict[str
     They need only the C and C++ libraries that torch needs too. Those for a GPU also need `cuda_runtime()`, which is
     many times the size of a kernel and so is shipped once, beside them. runtime/prebuilt.py loads both.
     """
+    from autotune.measure.build.builder import cached_build  # these import torch, which `parse_archs` does without
+    from autotune.runtime import building
+
     compilers = {arch: require_compiler("cpu" if arch == HOST else "cuda") for arch in archs}
     if gpus := [arch for arch in archs if arch != HOST]:
-        _require_known_to_nvcc(gpus)
+        _require_known_to_nvcc(gpus, building.cuda_home())
         ctypes.CDLL(str(_cuda_runtime_path()))  # a build is loaded once, and this torch may have brought none
 
     def library(job: tuple[str, str]) -> bytes:
@@ -72,14 +73,16 @@ def cuda_runtime() -> bytes:
 
 
 def _cuda_runtime_path() -> Path:
-    folders = (f"-B{building.cuda_home()}/{name}/" for name in ("lib64", "lib"))
+    from autotune.runtime.building import cuda_home
+
+    folders = (f"-B{cuda_home()}/{name}/" for name in ("lib64", "lib"))
     found = output_of(*shlex.split(os.environ.get("CXX", "c++")), *folders, "-print-file-name=libcudart.so") or ""
     if not Path(found.strip()).is_file():
-        raise InputError(f"{building.cuda_home()} has no libcudart.so. Set CUDA_HOME to the CUDA toolkit's folder.")
+        raise InputError(f"No libcudart.so was found. {remedy_for('-lcudart')}")
     return Path(found.strip())
 
 
-def _require_known_to_nvcc(archs: Sequence[str]) -> None:
-    known = re.findall(r"sm_(\d+)", output_of(f"{building.cuda_home()}/bin/nvcc", "--list-gpu-code") or "")
+def _require_known_to_nvcc(archs: Sequence[str], home: str) -> None:
+    known = re.findall(r"sm_(\d+)", output_of(f"{home}/bin/nvcc", "--list-gpu-code") or "")
     if known and (unknown := [arch for arch in archs if arch not in known]):
         raise InputError(f"This nvcc does not know sm_{unknown[0]}. Set CUDA_HOME to a CUDA toolkit that does.")

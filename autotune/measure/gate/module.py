@@ -17,6 +17,7 @@ from autotune.frontend.problem.ranges import timed_sizes
 from autotune.measure.build.cache import private_folder
 from autotune.measure.failures import RaisedError, blaming_candidate
 from autotune.measure.gate.accuracy import accuracy_ratio, once
+from autotune.measure.gate.binaries import note_binaries
 from autotune.measure.gate.compare import any_is_half, measure_errors, root_mean_square
 from autotune.measure.gate.state import attributes_of
 from autotune.measure.gate.structure import Structure, named_tensors
@@ -65,6 +66,7 @@ class ModuleGate:
                 if self._passes and not self._passes.backward.programs:
                     raise RejectedError(Cause.WRONG, "on the problem's own inputs, its tuned backward does not run")
                 self._checks += ["its tuned backward"] * bool(self._passes)
+                note_binaries(self._namespace, self._checks, self._notes)
         except RejectedError as miss:
             return ModelResult(miss.result())
         return replace(passed, checks=tuple(self._checks), verdict=replace(passed.verdict, notes=tuple(self._notes)))
