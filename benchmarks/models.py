@@ -1,9 +1,10 @@
 """Tunes real models through torch.compile from empty caches, and times them beside eager PyTorch and Inductor.
 
-    python benchmarks/models.py --trials 1 [--max-autotune WORKLOAD] [WORKLOAD...]
+    python benchmarks/models.py --trials 1 [--max-autotune WORKLOAD] [--bundle WORKLOAD]... [WORKLOAD...]
 
 Prints one JSON line a workload. The workloads tune one at a time. Then, side by side, each starts in a second process
 and compiles its baselines, and a third starts under `aot_eager`. Last, they are timed one at a time.
+With --bundle, a fourth starts from an exported bundle, with no compiler on the PATH and an empty cache.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -125,9 +127,36 @@ def start_again_and_time(model, inputs, options, turns):
     return row
 
 
+def tune_and_export(model, inputs, options, turns):
+    row, began = tune(model, inputs, options, turns), time.monotonic()
+    report = autotune.export(output=options["study"].with_name("bundle"), format="bundle", study=options["study"])
+    return row | {"export_s": round(time.monotonic() - began, 1), "bundle_mb": round(report["bytes"] / 1e6, 1)}
+
+
+def start_from_bundle(model, inputs, options, turns):
+    nothing = options["study"].with_name("nothing")
+    os.environ.update(dict.fromkeys(("PATH", "CUDA_HOME", "AUTOTUNE_CACHE"), str(nothing)))
+    warnings.filterwarnings("error", "autotune")  # the bundle must have the graph whole
+    turns.wait_for_all()
+    turns.tuned.wait()
+    fast = torch.compile(model, backend="autotune", options={"bundle": nothing.with_name("bundle")})
+    row = {"bundle_start_s": first_call_seconds(fast, inputs)}
+    assert not nothing.exists() and "optuna" not in sys.modules
+    turns.timed.wait()
+    with turns.alone:
+        row["bundle_ms"] = milliseconds(lambda: fast(**inputs))
+        row["bundle_graph_ms"] = milliseconds(captured(lambda: fast(**inputs)))
+    return row
+
+
 def beside_max_autotune(model, inputs, options, turns):
     """Inductor's own search, with the GPU and the cores to itself."""
     turns.timed.wait()
+    with turns.alone:
+        return max_autotune_times(model, inputs, options)
+
+
+def max_autotune_times(model, inputs, options):
     models = {"max-autotune": torch.compile(model, mode="max-autotune-no-cudagraphs")}
     seconds = first_call_seconds(models["max-autotune"], inputs)
     models["ours"] = torch.compile(model, backend="autotune", options=options)
@@ -138,9 +167,9 @@ def beside_max_autotune(model, inputs, options, turns):
 
 
 class Turns:
-    def __init__(self, context, count):
+    def __init__(self, context, count, bundles):
         self.alone, self.tuned, self.timed = context.Lock(), context.Event(), context.Event()
-        self._loaded, self._meeting = context.Barrier(3 * count), context.Barrier(count)
+        self._loaded, self._meeting = context.Barrier(3 * count + bundles), context.Barrier(count)
         self.loading = context.Semaphore(10)  # a model is made in float32, and all of those would not fit
         self.meetings_left = 2
 
@@ -177,18 +206,21 @@ def main():
     parser.add_argument("--trials", type=int)
     parser.add_argument("--timeout", type=float)
     parser.add_argument("--max-autotune", metavar="WORKLOAD", help="one of them, to time beside that mode too")
+    parser.add_argument("--bundle", metavar="WORKLOAD", action="append", default=[], help="one of them, to ship too")
     parser.add_argument("--keep", type=Path, help="an empty folder for the studies and builds")
     given = parser.parse_args()
     names, context = given.names or list(workloads.WORKLOADS), multiprocessing.get_context("spawn")
-    turns, rows, found = Turns(context, len(names)), context.Queue(), {name: {} for name in names}
+    bundled = set(given.bundle) & set(names)
+    turns, rows, found = Turns(context, len(names), len(bundled)), context.Queue(), {name: {} for name in names}
     with tempfile.TemporaryDirectory() as scratch:
         for name in names:
             cache = (given.keep or Path(scratch)) / name
             options = {"trials": given.trials, "timeout": given.timeout, "study": cache / "study.db"}
             last = [beside_max_autotune] * (name == given.max_autotune)
-            for role in (tune, start_under_aot_eager, start_again_and_time, *last):
+            first = (tune_and_export, start_from_bundle) if name in bundled else (tune,)
+            for role in (*first, start_under_aot_eager, start_again_and_time, *last):
                 context.Process(target=work, args=(role, name, options, cache, turns, rows)).start()
-        for count in range(3 * len(names) + (given.max_autotune in names)):
+        for count in range(3 * len(names) + len(bundled) + (given.max_autotune in names)):
             if count == len(names):
                 turns.tuned.set()
             if count == 3 * len(names):

@@ -46,8 +46,7 @@ def export_bundle(
     require_replaceable(output)
     with open_study(location, writing=False) as storage:
         stored, steps = read_programs(storage), read_steps(storage)
-    text = (model or "").casefold()
-    programs = [each for each in stored if text in each.name.casefold()]
+    programs = _named(stored, model or "")
     programs = [each for each in programs if options.device_type in (None, "cpu" if each.arch == HOST else "cuda")]
     _require_some(programs, stored, location)
     on_gpu = [each for each in programs if each.arch != HOST]
@@ -57,7 +56,9 @@ def export_bundle(
     tuned = {(each.key, each.arch) for each in programs}
     jobs = [(each, each.arch) for each in programs]
     jobs += [(each, other) for each in on_gpu for other in archs if (each.key, other) not in tuned]
-    bundle = Bundle(platform.machine(), steps={each.key: each.miss for each in steps if text in each.name.casefold()})
+    models = {each.model for each in programs}
+    verdicts = {each.key: each.miss for each in steps if not model or each.model in models}
+    bundle = Bundle(platform.machine(), steps=verdicts)
     for target in dict.fromkeys(target for _, target in jobs):
         chosen = [program for program, its_target in jobs if its_target == target]
         libraries = _libraries(chosen, target, bundle)
@@ -73,6 +74,13 @@ def export_bundle(
         "bytes": sum(map(len, bundle.files.values())),
         "warnings": _warnings(jobs, [each for each in stored if each not in programs]),
     }
+
+
+def _named(programs: Sequence[StoredProgram], text: str) -> list[StoredProgram]:
+    """Those with the text in their names, or in that of a module around them, each with its backward."""
+    text = text.casefold()
+    within = {each.model for each in programs if any(text in name.casefold() for name in each.within)}
+    return [each for each in programs if text in each.name.casefold() or each.model in within]
 
 
 def _require_some(programs: Sequence[StoredProgram], stored: Sequence[StoredProgram], location: Location) -> None:
@@ -146,6 +154,6 @@ def _warnings(jobs: Sequence[tuple[StoredProgram, str]], left_out: Sequence[Stor
             warnings.append(f"The kernels for {arch_name(arch)} are only compiled: the gate ran on another GPU.")
         if lacking := [name for name, stage in program.stages.items() if not _runs_on(stage, program, arch)]:
             warnings.append(f"On {arch_name(arch)}, {program.name} lacks {', '.join(lacking)}: tune it there.")
-    if left_out:  # behind a graph break, a graph is named after its own layer or function
+    if left_out:
         warnings.append(f"Left out: {'; '.join(dict.fromkeys(each.name for each in left_out))}.")
     return list(dict.fromkeys(warnings))

@@ -1,6 +1,9 @@
 """Keeping a finished program in its study, with all that a bundle is built from."""
 
+import traceback
 from collections import defaultdict
+
+import torch
 
 from autotune.backend.keys import stage_key
 from autotune.backend.ready import Ready
@@ -27,6 +30,8 @@ def keep_program(
         stages[name] = StoredStage(sorted(keys[stage.key]), source, runs_on)
     program = StoredProgram(
         name=plan.live.name,
+        model=plan.live.model.removesuffix(".backward"),
+        within=_modules_being_called(),
         key=key,
         text=found.text,
         stages=stages,
@@ -39,3 +44,10 @@ def keep_program(
         is_final=is_final,
     )
     store_program(storage, program, repr((graph.conditions, plan.live.ranges, plan.live.flags)))
+
+
+def _modules_being_called() -> list[str]:
+    """Behind a graph break, a graph is named after its own layer or function, and only these tell its model."""
+    calls = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is torch.nn.Module._call_impl.__code__)
+    modules = (frame.f_locals["self"] for frame in calls)
+    return sorted({type(getattr(module, "_orig_mod", module)).__name__ for module in modules})

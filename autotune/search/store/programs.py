@@ -25,6 +25,8 @@ class StoredStage:
 @dataclass(frozen=True)
 class StoredProgram:
     name: str
+    model: str  # the module or the function that Dynamo compiled, for a backward too
+    within: Sequence[str]  # the classes of the modules that were being called
     key: str  # of its graph
     text: str | None  # None where PyTorch won
     stages: Mapping[str, StoredStage]
@@ -42,7 +44,7 @@ class StoredProgram:
 class StoredStep:
     """The verdict on a training step's rewrites."""
 
-    name: str
+    model: str
     key: str
     miss: str  # how they differ from autograd, or nothing
 
