@@ -36,7 +36,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def refuse_misplaced_url(
-    _: Annotated[bool, Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
 ) -> None:
     """Refuses a database's URL that is not after --storage: any other complaint would repeat its password."""
     with exit_status("--json" in sys.argv):

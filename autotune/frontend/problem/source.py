@@ -152,8 +152,8 @@ def _read_problem(path: Path) -> str:
         elif not os.path.exists(path):
             names = sorted(file.stem for file in path.parent.glob("*.py")) if os.path.isdir(path.parent) else []
             close = [name for name in names if name.startswith(f"{path.stem}_")]  # KernelBench's go by their numbers
-            close = [path.with_name(f"{name}.py") for name in close or difflib.get_close_matches(path.stem, names)]
-            advice = f"{error} Did you mean {close[0]}?" if close else f"{error} {WHAT_A_PROBLEM_IS}"
+            close += difflib.get_close_matches(path.stem, names)
+            advice = f"{error} Did you mean {path.parent / close[0]}.py?" if close else f"{error} {WHAT_A_PROBLEM_IS}"
         elif path.suffix == ".db":
             advice = f"{path} is no problem file. A study goes after --study: `autotune show --study {word}`."
         elif path.suffix in (".cu", ".cuh", ".j2"):
