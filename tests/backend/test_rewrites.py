@@ -164,6 +164,14 @@ def test_a_step_with_a_wrong_rewrite_runs_without(device, monkeypatch, halves_ru
     assert not halves_run
 
 
+def test_a_view_of_a_result_whose_real_strides_are_not_the_traced_ones(device, halves_run):
+    def model(x, weight, across):
+        return across.mT * F.softplus(F.linear(x, weight))
+
+    agreeing_step(model, *leaves(device, (2, 9, 16), (16, 16), (2, 16, 9), dtype=torch.float32))
+    assert len(halves_run) == 2
+
+
 def test_a_rounding_that_flips_a_relu_is_no_bug(device, monkeypatch, halves_run):
     monkeypatch.setitem(joint.DECOMPOSITIONS, torch.ops.aten.addcmul.default, lambda x, a, b: (x + a * b + 1) - 1)
     x, a = leaves(device, (64,), (64,), dtype=torch.float32)

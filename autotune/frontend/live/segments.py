@@ -43,6 +43,9 @@ def with_segments(module: fx.GraphModule, compile_segment: Compiler) -> Boxed:
 def in_pytorch(module: fx.GraphModule) -> Boxed:
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
+    # A real result may have other strides than its fake one had, as softplus_backward's has.
+    for view in graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+        view.target = torch.ops.aten.reshape.default
     graph.set_codegen(_BoxedCodeGen())  # type: ignore[no-untyped-call]
     return fx.GraphModule(module, graph).forward
 
