@@ -26,7 +26,7 @@ def why_no_run(problem: Problem, study: Location, runs: Sequence[Run]) -> str:
         custom = f" and its {code}" if (code := run.conditions.get("own_code")) else ""
         return (
             f"{study} has no trials of {name} with these options. Give those that its search had, and no others: "
-            f"`{shlex.join(flags)}`{custom}. Or run {search} with these."
+            f"`{shlex.join(flags)}`{custom}. Or run {search} with the present ones."
         )
     if any(PurePath(run.problem).name == name for run in of_files):
         return (
