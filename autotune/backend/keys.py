@@ -78,7 +78,7 @@ class _Description:
             return given.type
         if isinstance(given, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
             return str(given)
-        return fx.node._get_qualified_name(given) if callable(given) else repr(given)
+        return fx.node._get_qualified_name(given) if callable(given) and hasattr(given, "__name__") else repr(given)
 
     def _expression(self, expression: Any) -> str:
         if expression not in self._expressions:
