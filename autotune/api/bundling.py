@@ -102,7 +102,7 @@ def _runs_on(stage: StoredStage, program: StoredProgram, arch: str) -> bool:
 
 def _libraries(programs: Sequence[StoredProgram], arch: str, bundle: Bundle) -> dict[str, str]:
     """Builds the programs' kernels into the bundle, and gives the file of each source."""
-    stems = {}
+    stems: dict[str, str] = {}
     for program in programs:
         for name, stage in program.stages.items():
             if stage.source is not None and _runs_on(stage, program, arch):

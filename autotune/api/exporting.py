@@ -76,8 +76,9 @@ def export(
     if format == "bundle":
         from autotune.api.bundling import export_bundle  # it imports torch
 
-        given = {"a PROBLEM": problem, "--trial": trial, "--level": level, "--problem-id": problem_id}
-        given |= {"--verify": verify or None, "--sanitize": sanitize or None, "--set": settings or None}
+        given: dict[str, object] = {"a PROBLEM": problem, "--trial": trial, "--set": settings or None}
+        given |= {"--level": level, "--problem-id": problem_id}
+        given |= {"--verify": verify or None, "--sanitize": sanitize or None}
         return export_bundle(Path(output), study, model, arch, options, given)
     if problem is None or model is not None:
         raise InputError(f"--format {format} takes a PROBLEM. --model goes with --format bundle.")

@@ -15,7 +15,7 @@ from autotune.backend.settings import Budget, Settings
 from autotune.codegen.passes import TunedPass, passes_source
 from autotune.errors import InputError, NoKernelError
 from autotune.frontend.live.halves import Halves, halves_of
-from autotune.frontend.live.plan import LiveGraph, LivePlan
+from autotune.frontend.live.plan import LiveGraph, LivePlan, target_of
 from autotune.frontend.live.segments import in_pytorch, with_segments
 from autotune.frontend.problem.loaded import LoadedProblem, tensors_in
 from autotune.frontend.problem.source import blaming
@@ -52,7 +52,7 @@ class PassTuner:
             raise InputError(f"{backward.name} cannot be tuned. It differs from autograd: {miss.detail}.") from None
 
         def tuned(live: LiveGraph, graph: fx.GraphModule, arguments: Sequence[Any]) -> TunedPass:
-            plan = LivePlan.of(live, tuning.target_of(device))
+            plan = LivePlan.of(live, target_of(device))
             budget.settings = replace(settings, trials=math.ceil(settings.trials / max(1, len(plan.stages))))
             try:
                 found = tuning.tune(live, arguments, budget, ready.key_of(graph, device, budget.settings))

@@ -26,7 +26,7 @@ def keep_program(
     for name, stage in plan.stages.items():
         config = found.kernels.get(name) if found.text else None
         source = None if config is None else Candidate(name, stage, config).source(device.type)
-        runs_on = architectures(stage, config) if config is not None and device.is_gpu else []
+        runs_on = [] if config is None else architectures(stage, config)
         stages[name] = StoredStage(sorted(keys[stage.key]), source, runs_on)
     program = StoredProgram(
         name=plan.live.name,

@@ -273,7 +273,6 @@ def test_a_step_whose_rewrites_missed_runs_without_them(sample, launched):
 @pytest.mark.slow
 def test_kernels_for_gpus_are_built_without_one(tmp_path, monkeypatch):
     ranges, study = iter([[(0, None)], [(90, 90)]]), tmp_path / "study.db"
-    monkeypatch.delenv("CXX", raising=False)  # the tests' own links only the host's kernels
     monkeypatch.setattr(storing, "architectures", lambda stage, config: next(ranges))
     with stored_defaults(type="cuda", arch="90"):
         for function in (lambda x: x.tanh(), lambda x: x.cosh()):

@@ -23,6 +23,7 @@ class LiveProgram(NamedTuple):
 
     @classmethod
     def load(cls, text: str, libraries: Mapping[str, str], device: torch.device, *, replayed: bool) -> "LiveProgram":
+        """Bundles hold such texts, so what they may call here and REPLAY's keys are part of the bundle's format."""
         loaded = {name: ctypes.PyDLL(path) for name, path in libraries.items()}
         namespace: dict[str, Any] = {"torch": torch, "math": math, "operator": operator, "_device": device}
         namespace |= {"Launches": functools.partial(Launches, loaded, device), "uninitialised": uninitialised}
