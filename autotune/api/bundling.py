@@ -23,7 +23,7 @@ def export_bundle(
     output: Path,
     study: PathLike | None,
     model: str | None,
-    arch: str | Sequence[str],
+    arch: str | float | Sequence[str | float],
     options: Options,
     of_problems: Mapping[str, object],
 ) -> Report:

@@ -48,7 +48,7 @@ def export(
     *,
     format: str = FORMATS[0],
     model: str | None = None,
-    arch: str | Sequence[str] = (),
+    arch: str | float | Sequence[str | float] = (),
     level: int | None = None,
     problem_id: int | None = None,
     trial: int | None = None,
