@@ -6,7 +6,6 @@ satisfy KernelBench's static checker.
 """
 
 import ctypes
-import functools
 import itertools
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,10 +21,12 @@ from autotune.runtime.building import architecture, build_all, library_for
 
 def of_torch(path: str, stand_in: Any = None) -> Any:
     """A name that another version of torch may lack. Those that only save time have a `stand_in`."""
-    found = functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch) or stand_in
-    if found is None:
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    if found is None and stand_in is None:
         raise ImportError(f"ModelNew needs torch.{path}, which torch {torch.__version__} lacks. Use another version.")
-    return found
+    return stand_in if found is None else found
 
 
 # The public spellings of these take longer than a small kernel runs. torch.compile's own code calls the same.

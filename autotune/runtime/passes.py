@@ -56,7 +56,7 @@ class Passes:
         self._sizes, self._conditions, self._layouts = sizes, conditions, layouts
         self.visible, self.tangents, self.gradients = visible, tangents, gradients
         self._differentiated, self.forward, self.backward = differentiated, forward, backward
-        self._are_built = constant_under_compile(lambda device: self._build(device))
+        self._are_built: Callable[[torch.device], bool] = constant_under_compile(lambda device: self._build(device))
 
     def take(self, tensors: Sequence[torch.Tensor], training: bool) -> bool:
         """torch.compile traces this."""
