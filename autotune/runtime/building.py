@@ -185,8 +185,9 @@ def _build_inline(source: str, arch: str, folder: str) -> Path:
 
 
 def source_digest(source: str) -> str:
-    """Of all in an export that decides what its source compiles to."""
-    return hashlib.sha256(ascii((source, PYTHON_ENTRY, CUDA_FLAGS, HOST_FLAGS)).encode()).hexdigest()[:24]
+    """Of all in an export that decides what its source compiles to. Editors strip the ends of lines."""
+    lines = [line.rstrip(" \t") for line in (PYTHON_ENTRY + source).split("\n")]
+    return hashlib.sha256(ascii((lines, CUDA_FLAGS, HOST_FLAGS)).encode()).hexdigest()[:24]
 
 
 def library_name(source: str, arch: str) -> str:

@@ -104,7 +104,7 @@ def test_it_runs_without_a_compiler_however_it_was_saved(shipped, no_compiler, t
     text = shipped.texts[format]
     assert "needs only torch and a driver" in text and split_header(shipped.plain[format])[1] in text
     with warnings.catch_warnings(action="error", category=UserWarning):
-        for saved in (text, b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()):
+        for saved in (text, b"\xef\xbb\xbf" + text.replace("\n", " \r\n").encode()):
             assert torch.equal(shipped.run(saved), shipped.x * 0.375)
     assert not any(tmp_path.iterdir())
 
