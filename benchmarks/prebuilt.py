@@ -12,6 +12,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -66,9 +67,10 @@ def main() -> None:
     settings = "\n".join(f"{name} = {value}" for name, value in found["conditions"]["settings"].items())
 
     files = {format: folder / f"{format}.py" for format in ("submission", "module")}
-    for format, path in files.items():
-        archs = (f"--arch={arch}" for arch in given.arch)
-        report = autotune("export", *run, "--format", format, "-o", path, "--prebuilt", *archs)
+    export = ["export", *run, "--prebuilt", *(f"--arch={arch}" for arch in given.arch)]
+    with ThreadPoolExecutor() as pool:
+        reports = list(pool.map(lambda format: autotune(*export, "--format", format, "-o", files[format]), files))
+    for (format, path), report in zip(files.items(), reports, strict=True):
         print(f"{format}: {path.stat().st_size / 1e3:.0f} kB, {report['prebuilt']}", flush=True)
         driver = {name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES"}}
         subprocess.run(
