@@ -3,20 +3,48 @@
 import functools
 import itertools
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
+from autotune.backend import ready, tuning
 from autotune.codegen.live_problem import problem_of
 from autotune.frontend.live.plan import LiveGraph
+from autotune.frontend.problem.loaded import LoadedProblem
 from autotune.measure.gate.indices import CheckedIndices
+from autotune.measure.gate.live import LiveGate
 from autotune.measure.gate.wide import run_wide, widen, widened
 from autotune.measure.results import ACCURACY, RejectedError
 from autotune.measure.stage_check import StageCheck
 
 CPU = torch.device("cpu")
+
+
+def live_gate(model, x, folder):
+    """The gate of a model's forward, with no audit."""
+    problems = []
+
+    def note(live, arguments, budget, key):
+        problems.append(problem_of(live, tuning._saved(arguments, folder)))
+        return ready.Ready(None, {})
+
+    torch.compiler.reset()
+    with mock.patch.object(tuning, "tune", note):
+        torch.compile(model, backend="autotune")(x)
+    return LiveGate(LoadedProblem(problems[0], x.device), None, mock.Mock(gate=ACCURACY))
+
+
+@torch.no_grad()
+def test_a_weight_of_zeros_does_not_hide_its_branch(device, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Linear(8, 8, bias=False)).to(device)
+    model[1].weight.zero_()
+    gate = live_gate(model, torch.randn(4, 8, device=device), tmp_path)
+    gate.run([gate.model])
+    with pytest.raises(RejectedError, match="With other inputs"):
+        gate.run([lambda *inputs: [2 * each for each in gate.model(*inputs)]])
 
 
 def test_the_wide_run_gives_each_result_as_it_is_made_and_then_what_is_written():

@@ -1,21 +1,17 @@
 """Means whose true value is zero, as behind a BatchNorm and a convolution without a bias."""
 
 import contextlib
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from autotune.backend import ready, tuning
-from autotune.codegen.live_problem import problem_of
-from autotune.frontend.problem.loaded import LoadedProblem
-from autotune.measure.gate.live import LiveGate
 from autotune.measure.results import ACCURACY, EVALUATOR, RejectedError
 from autotune.measure.stage_check import StageCheck
 from tests.helpers import harness
 from tests.measure.test_gate import gate
+from tests.measure.test_live_gate import live_gate
 
 LAYERS = "self.first, self.conv, self.norm = nn.BatchNorm2d(8), nn.Conv2d(8, 16, 1, bias=False), nn.BatchNorm2d(16)"
 # What a kernel makes of the batch's mean, and whether that will do. The values' deviation is about 0.6.
@@ -73,16 +69,8 @@ def test_a_saved_or_a_running_mean_in_a_stage(device, change, passes, how, which
 
 @pytest.mark.parametrize(("error", "passes"), [(5e-6, True), (6e-3, False)])
 def test_the_means_of_a_live_forward(device, tmp_path, error, passes):
-    problems = []
-
-    def note(live, arguments, budget, key):
-        problems.append(problem_of(live, tuning._saved(arguments, tmp_path)))
-        return ready.Ready(None, {})
-
     model = nn.Sequential(nn.BatchNorm2d(8), nn.Conv2d(8, 16, 1, bias=False), nn.BatchNorm2d(16)).to(device)
-    torch.compiler.reset()
-    with mock.patch.object(tuning, "tune", note):
-        torch.compile(model, backend="autotune")(x := torch.rand(4, 8, 5, 5, device=device))
+    live = live_gate(model, torch.rand(4, 8, 5, 5, device=device), tmp_path)
 
     def program(*inputs):
         results = list(live.model(*inputs))
@@ -93,7 +81,6 @@ def test_the_means_of_a_live_forward(device, tmp_path, error, passes):
         return results
 
     with torch.no_grad(), verdict(passes, "times the accuracy bound"):
-        live = LiveGate(LoadedProblem(problems[0], x.device), None, mock.Mock(gate=ACCURACY))
         live._compare([program], live.inputs)
 
 

@@ -31,3 +31,10 @@ def redrawn(tensor: torch.Tensor, may_flip: bool) -> torch.Tensor:
     start = torch.where(tensor.any(), tensor, 0.3)
     scaled = start * (0.5 + torch.rand_like(tensor))
     return scaled * (2 * torch.randint_like(tensor, 2) - 1) if may_flip else scaled
+
+
+def as_if_trained(blank: torch.Tensor, seed: int) -> torch.Tensor:
+    """Values near those of a weight that is all zeros or all ones. They are the same in each run."""
+    draws = torch.Generator(blank.device).manual_seed(seed)
+    noise = torch.empty_like(blank, memory_format=torch.contiguous_format).uniform_(-1, 1, generator=draws)
+    return noise.mul_(0.25).add_(1) if blank.any() else noise.mul_(0.03)

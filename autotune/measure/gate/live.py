@@ -12,7 +12,7 @@ from autotune.measure.audit import Audit
 from autotune.measure.failures import blaming_candidate
 from autotune.measure.gate.accuracy import check_accuracy, explain
 from autotune.measure.gate.compare import Errors, Reference, checksum, root_mean_square
-from autotune.measure.gate.draws import is_data, redrawn
+from autotune.measure.gate.draws import as_if_trained, is_data, redrawn
 from autotune.measure.gate.indices import CheckedIndices
 from autotune.measure.gate.like_gpu import like_gpu
 from autotune.measure.gate.means import Means
@@ -55,7 +55,7 @@ class LiveGate:
             self._audit_on(self.inputs)
             errors = self._compare(forwards, self.inputs)
         others = [each if at in self._static else self._redrawn(at, each) for at, each in enumerate(self.inputs)]
-        with self._check("other inputs", may_be_refused=True):
+        with self._check("other inputs", may_be_refused=True), self._without_weights_of_zeros():
             self._compare(forwards, others, like_evaluator=False)
         with self._check("redrawn weights", may_be_refused=True):
             others = [self._redrawn(at, each, may_flip=False) for at, each in enumerate(others)]
@@ -90,6 +90,21 @@ class LiveGate:
         if at in self._saved and given.any():
             return given
         return _other_draw(given, may_flip=may_flip, is_weight=at in self._static)
+
+    @contextlib.contextmanager
+    def _without_weights_of_zeros(self) -> Iterator[None]:
+        """They hide their branch, as LoRA's B does. They change in place, since a replay knows their addresses."""
+        weights = {at: self.inputs[at] for at in self._static if at not in self._written}
+        plain = {at: it for at, it in weights.items() if it.is_floating_point() and it.itemsize > 1}
+        zeros = {at: it for at, it in plain.items() if 0 not in it.stride() and not it.any()}
+        for at, weight in zeros.items():
+            weight.copy_(as_if_trained(weight, seed=at))
+        try:
+            yield
+        finally:
+            with contextlib.suppress(torch.AcceleratorError):  # after a crash, which is being raised
+                for weight in zeros.values():
+                    weight.zero_()
 
     def _audit_on(self, inputs: Sequence[Any], *, first_only: bool = False) -> None:
         if first_only:  # a look-up that the model itself cannot do must not reach a kernel

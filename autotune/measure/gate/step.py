@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map_only
 from autotune.frontend.problem.loaded import tensors_in
 from autotune.measure.build.cache import private_folder
 from autotune.measure.gate.compare import identical
+from autotune.measure.gate.draws import as_if_trained
 from autotune.measure.gate.wide import _own_type, _own_types, widen, widened
 
 ALONE = 2  # outputs, the smallest, that each get a backward of their own
@@ -144,7 +145,7 @@ def _copies(arguments: Sequence[Any], wide: torch.dtype | None) -> list[Any]:
         for at, each in tensors.items():
             view = memory.as_strided(each.shape, each.stride(), each.storage_offset() - start)
             if _is_blank_weight(arguments[at]):
-                view.copy_(_filled(each, seed=at))
+                view.copy_(as_if_trained(each, seed=at))
             copies[at] = view.data.requires_grad_(arguments[at].requires_grad)
     return copies
 
@@ -155,13 +156,6 @@ def _is_blank_weight(tensor: Tensor) -> bool:
     if not (is_weight and tensor.is_floating_point() and tensor.numel()) or tensor.itemsize < 2 or 0 in tensor.stride():
         return False
     return torch.stack(tensor.detach().aminmax()).tolist() in ([0, 0], [1, 1])
-
-
-def _filled(blank: Tensor, seed: int) -> Tensor:
-    """Such values as some training gives, and the same in each run."""
-    draws = torch.Generator(blank.device).manual_seed(seed)
-    noise = torch.empty_like(blank, memory_format=torch.contiguous_format).uniform_(-1, 1, generator=draws)
-    return noise.mul_(0.25).add_(1) if blank.any() else noise.mul_(0.03)
 
 
 def _end(tensor: Tensor) -> int:
