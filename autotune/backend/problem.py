@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -96,12 +96,18 @@ def _check_rewrites(
                 found = dict(zip(halves.gradients, in_pytorch(halves.backward)(operands), strict=True))
             return tuple(map(found.get, range(len(tensors))))
 
+    @contextlib.contextmanager
+    def running_in(around: Around) -> Iterator[None]:
+        contexts.append(around)
+        yield
+        contexts.pop()
+
     def traced(*given: torch.Tensor) -> Any:
         return operator.run(given, training, in_pytorch=True)
 
     fakes = tensors_in([node.meta.get("val") for node in halves.forward.graph.nodes])
     step = Step(tensors, [f"tensor {at}" for at in range(len(tensors))], {each.device for each in tensors})
-    check_rewrites(traced, Rewritten.apply, lambda around: contextlib.nullcontext(contexts.append(around)), step, fakes)
+    check_rewrites(traced, Rewritten.apply, running_in, step, fakes)
 
 
 def _traced(operator: Any, tensors: Sequence[torch.Tensor], training: bool) -> Halves:
