@@ -40,7 +40,8 @@ def rewrites(names: str) -> Callable[[_Rewrite], _Rewrite]:
 def _convolution(node: Any, *, transposed: bool, output_padding: Any, dilation: Any, groups: int, **given: Any) -> None:
     rank = given["weight"].meta["val"].dim() - 2
     if transposed:
-        _become(node, getattr(aten, f"conv_transpose{rank}d").input, *given.values(), output_padding, groups, dilation)
+        target = aten.conv_transpose1d.default if rank == 1 else getattr(aten, f"conv_transpose{rank}d").input
+        _become(node, target, *given.values(), output_padding, groups, dilation)
     else:
         _become(node, getattr(aten, f"conv{rank}d").default, *given.values(), dilation, groups)
 
