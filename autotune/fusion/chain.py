@@ -5,13 +5,13 @@ Every producer finds both here, and gets them as C++ functions of its coordinate
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from autotune.fusion.neighbourhood import Neighbourhood
 from autotune.fusion.region import FLAT, MAX_OPERATIONS
 from autotune.fusion.stage import StageBuilder
-from autotune.ir.graph import VIEW_OR_COPY, Op, Value
+from autotune.ir.graph import TRANSPOSITION, VIEW_OR_COPY, Op, Value
 from autotune.ir.loops.index import SECTOR, Index, Place, flattened, unflattened
 from autotune.ir.loops.layouts import permuted
 from autotune.ir.loops.lazy import Lazy, Point, Shape, in_memory
@@ -49,6 +49,7 @@ class Chain:
     source: Value | None = None
     permutations: Permutations = ()  # on the way from the source to the result
     others: Sequence["Chain"] = ()  # an epilogue's further results, which its operations make too
+    made_as: tuple[Shape, tuple[int, ...]] | None = None  # see `made_in`
 
     @property
     def results(self) -> list[Value]:
@@ -129,10 +130,16 @@ class Chain:
         step, multiples = place.along(FLAT) if place else (0, [])
         return step == 1 and all(known_factor(size) % length == 0 for size in multiples)
 
+    def made_in(self, sizes: Shape, order: tuple[int, ...]) -> "Chain":
+        """For a producer whose coordinates run over the source as it is after a reshape and a permutation."""
+        return replace(self, made_as=(sizes, order), others=[each.made_in(sizes, order) for each in self.others])
+
     def as_source(self, lazy: Lazy) -> Lazy:
         """A tensor of the result's shape, by the producer's indices. The views after that are undone, last first."""
         for sizes, order in reversed(self.permutations):
             lazy = permuted(lazy.reshaped(sizes), order)
+        if self.made_as:
+            return permuted(lazy.reshaped(self.made_as[0]), self.made_as[1])
         return lazy.reshaped(self.source.shape) if self.source and lazy.shape != self.source.shape else lazy
 
     def _lowered(self, given: Mapping[str, Lazy]) -> Lazy:
@@ -263,7 +270,7 @@ def permutations_after(op: Op, made: Mapping[str, Permutations], around: Neighbo
         return before if not others and all(value.shape == op.result.shape for value in operands) else None
     sizes = tuple(size for size in op.result.shape if size != 1)
     order = _order_in_memory(op, operands[0], sizes, around) if len(operands) == 1 and around.can_join(op, op) else None
-    if order is None:
+    if order is None or op.name == TRANSPOSITION:
         return None
     return before if list(order) == sorted(order) else (*before, (sizes, order))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from autotune.fusion.neighbourhood import Neighbourhood
-from autotune.ir.graph import Op, Value
+from autotune.ir.graph import TRANSPOSITION, Op, Value
 from autotune.ir.loops.columns import column_sums, is_of_columns, require_columns_last, require_runs_last
 from autotune.ir.loops.index import SECTOR, Bound, Index, Place, flattened, unflattened
 from autotune.ir.loops.lazy import Indices, Lazy, Point, Rows
@@ -193,7 +193,8 @@ class _Grower:
             end = max(end, *map(around.position, joining))
             readers = readers.union(*(around.readers(op.result) for op in joining)) - members
             joining = {reader for reader in readers if around.position(reader) < end}
-        if around.graph.is_live and self._holds_large_products(members):
+        transposes = self.rows and any(op.name == TRANSPOSITION for op in members)
+        if transposes or (around.graph.is_live and self._holds_large_products(members)):
             raise UnfusableError
         return frozenset(members)
 

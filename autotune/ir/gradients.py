@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from autotune.ir.fakes import aten
-from autotune.ir.nodes import is_of_backward, is_view, name_of, owners_in, written_in
+from autotune.ir.nodes import arguments_of, is_of_backward, is_view, name_of, owners_in, shape_of, written_in
 from autotune.ir.recorder import rewrite
 from autotune.ir.strides import is_contiguous
 
@@ -30,6 +30,23 @@ def take_derivatives_apart(graph: fx.Graph) -> None:
 
 def _called(function: Any, given: dict[str, Any]) -> Any:
     return function(*given.values())
+
+
+def sum_looked_up_rows(graph: fx.Graph) -> None:
+    """The backward of `table[indices]` is an embedding's, once negative indices count from the front."""
+
+    def as_embedding(given: dict[str, Any]) -> Any:
+        rows = given["self"].shape[0]
+        return aten.embedding_dense_backward(given["values"], given["indices"][0].remainder(rows), rows, -1, False)
+
+    node: Any
+    for node in filter(is_of_backward, graph.find_nodes(op="call_function", target=aten.index_put.default)):
+        zeros, indices, values, accumulates = arguments_of(node).values()
+        if accumulates and zeros.target is aten.new_zeros.default and len(indices) == 1 and len(shape_of(node)) == 2:
+            is_of_rows = shape_of(values) == [*shape_of(indices[0]), shape_of(node)[1]]
+            index, table = indices[0].meta["val"], node.meta["val"]
+            if is_of_rows and index.dtype == torch.int64 and index.device == table.device and table.is_floating_point():
+                rewrite(node, as_embedding)
 
 
 def drop_idle_restriding(graph: fx.Graph) -> None:

@@ -13,6 +13,7 @@ FUSED_ATTENTION = re.compile(
     r"aten\._scaled_dot_product_(?P<kind>flash|efficient|cudnn)_attention(?P<cpu>_for_cpu)?(?P<backward>_backward)?\.default"
 )
 VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}  # as the strides allow
+TRANSPOSITION = "permute_copy"  # a change of layout. Only `pointwise` has tiles for one, so no other stage takes it in.
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from autotune.ir.by_row import split_losses
 from autotune.ir.channels_last import choose_channels_last, convolve_lines_as_images, multiply_patches
 from autotune.ir.channels_last_norms import keep_channels_last
 from autotune.ir.contractions import split_contractions
-from autotune.ir.convolution_gradients import split_convolution_gradients
+from autotune.ir.convolution_gradients import drop_unwanted_gradients, split_convolution_gradients
 from autotune.ir.epilogues import gather_epilogues
 from autotune.ir.fakes import aten
-from autotune.ir.gradients import drop_idle_restriding, sum_columns_early, take_derivatives_apart
+from autotune.ir.gradients import drop_idle_restriding, sum_columns_early, sum_looked_up_rows, take_derivatives_apart
 from autotune.ir.graph import AsTraced, Graph, attribute_path
 from autotune.ir.group_norm_gradients import split_group_norm_backward
 from autotune.ir.memory_order import into_memory_order
@@ -200,6 +200,7 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     split_losses,
     take_derivatives_apart,
     split_group_norm_backward,
+    sum_looked_up_rows,
     drop_idle_restriding,
     functionalise,
     drop_copies_into_scatters,
@@ -212,6 +213,7 @@ PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     split_contractions,
     swap_factors,
     *_OF_LAYOUTS,
+    drop_unwanted_gradients,
     drop_unused,
     *_OF_SHARING,
     sum_columns_early,

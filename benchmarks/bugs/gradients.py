@@ -13,6 +13,12 @@ SUBJECTS = {
         "torch.ops.aten.embedding_dense_backward(x, self.ids[: x.shape[0]], 12, 3, False)",
         "200, 8",
     ),
+    "depthwise_backward": Subject(
+        "self.weight = nn.Parameter(torch.rand(8, 1, 3, 3, dtype=torch.bfloat16))",
+        "torch.ops.aten.convolution_backward(x.permute(0, 3, 1, 2), x.permute(0, 3, 1, 2), "
+        "self.weight, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 8, [False, True, False])[1]",
+        "2, 5, 6, 8, dtype=torch.bfloat16",
+    ),
 }
 MUTANTS = (
     Mutant(
@@ -29,4 +35,6 @@ MUTANTS = (
     ),
     Mutant("The padding's row gets a gradient", "embedding_backward", " && row != 3;", ";"),
     Mutant("A row's last token is left out", "embedding_backward", "&span.to_last, token + 1", "&span.to_last, token"),
+    Mutant("A tap reads across the left edge", "depthwise_backward", "(c >= Across::PAD || left + c >= 0) && ", ""),
+    Mutant("A block adds up only its first teams", "depthwise_backward", "other < TEAMS", "other < 2"),
 )

@@ -157,6 +157,13 @@ def test_an_embeddings_gradient_adds_to_that_of_a_tied_weight(device, width):
 
 
 @slow
+def test_an_indexed_tables_gradient_is_an_embeddings(device):
+    rows = torch.randint(-9, 9, (5, 7), device=device)
+    step = agreeing_step(lambda table: table[rows], drawn(device, 9, 3))
+    assert families(step.backward) == "pointwise embedding_gradient"
+
+
+@slow
 def test_an_embeddings_gradient_in_bfloat16(device):
     model, ids = nn.Embedding(300, 16).to(device, torch.bfloat16), torch.randint(100, (2, 90), device=device).int()
     assert families(as_accurate_as_eager(model, ids).backward) == "embedding_gradient"

@@ -81,3 +81,10 @@ EMBEDDING_BACKWARD = problem_of(
     "torch.randn(1200, 24), torch.randint(40, (1200,))",
     parameters="dy, ids",
 )
+DEPTHWISE_BACKWARD = problem_of(
+    "torch.ops.aten.convolution_backward(dy.permute(0, 3, 1, 2), x.permute(0, 3, 1, 2), self.weight, None, "
+    "[2, 2], [1, 1], [1, 1], False, [0, 0], 200, [False, True, False])[1]",
+    "*(torch.rand(3, side, side, 200, dtype=torch.bfloat16) for side in (9, 17))",
+    "self.weight = nn.Parameter(torch.rand(200, 1, 3, 3, dtype=torch.bfloat16))",
+    "dy, x",
+)

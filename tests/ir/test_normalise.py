@@ -132,7 +132,7 @@ def test_torch_export_and_aot_autograd_give_the_same_stages(name, training):
 
 def test_those_models_meet_every_family():
     stages = (stage for name in MODELS for stage in cover(by_export(*loaded(name)), families()).stages)
-    of_gradients = {"embedding_gradient", "reduce_columns"}
+    of_gradients = {"depthwise_gradient", "embedding_gradient", "reduce_columns"}
     assert {stage.template for stage in stages} >= families().keys() - {"custom", "im2col", *of_gradients}
 
 

@@ -12,7 +12,7 @@ from autotune.measure.build.result import first_error
 from autotune.measure.build.toolchain import output_of
 from autotune.runtime.building import compiler_flags
 from tests.helpers.harness import PROBLEMS, candidates_of, plan_of, problem_of
-from tests.helpers.operations import EMBEDDING_BACKWARD, NORM_BACKWARD, every_operation
+from tests.helpers.operations import DEPTHWISE_BACKWARD, EMBEDDING_BACKWARD, NORM_BACKWARD, every_operation
 from tests.kernels.test_attention_variants import CASES as ATTENTIONS
 from tests.kernels.test_depthwise_norm import BETWEEN
 from tests.kernels.test_grouped import RESNEXT
@@ -145,6 +145,7 @@ VARIANTS = {
     ),
     "reduce_columns": (NORM_BACKWARD, {}),
     "embedding_gradient": (EMBEDDING_BACKWARD, {}),
+    "depthwise_gradient": (DEPTHWISE_BACKWARD, {}),
     "scan-rows": (problem_of("x.flip(1).cumprod(1).flip(1)", "torch.rand(3, 100_001)"), {"SPLIT": 16}),
     "scan-columns": (problem_of("x.logcumsumexp(0)", "torch.rand(4096, 64)"), {"SPLIT": 4}),
     "window-tiled": (DEPTHWISE, {"VARIANT": "tiled"}),
@@ -187,7 +188,7 @@ def test_it_compiles_for_sm_80_and_sm_90(tmp_path, variant):
 EARLY = "attention-wgmma-cluster attention-decode-causal gemv-gated grouped matmul-half-windows pointwise-tiles"
 EARLY += " reduce-batch-norm scan-rows topk window-half window-direct window_nhwc-sliding window_nhwc-direct"
 EARLY += " depthwise_norm matmul-unpacked matmul-wgmma matmul-fma conv-flat conv-input-norm"
-EARLY += " reduce_columns embedding_gradient"
+EARLY += " reduce_columns embedding_gradient depthwise_gradient"
 
 
 @pytest.mark.nvcc

@@ -7,7 +7,7 @@ import pytest
 from autotune.measure.results import Setup
 from autotune.measure.standalone import Standalone
 from tests.helpers.harness import Export, problem_of
-from tests.helpers.operations import EMBEDDING_BACKWARD, NORM_BACKWARD
+from tests.helpers.operations import DEPTHWISE_BACKWARD, EMBEDDING_BACKWARD, NORM_BACKWARD
 from tests.kernels.test_attention_variants import CASES as ATTENTIONS
 from tests.kernels.test_depthwise_norm import BETWEEN
 from tests.kernels.test_grouped import RESNEXT
@@ -67,6 +67,7 @@ CASES = {
     "reduce-split": ("reduce", STATISTICS, {"TEAM": 64, "SPLIT": 4}),
     "reduce_columns": ("reduce_columns", NORM_BACKWARD, {"THREADS": 256}),
     "embedding_gradient": ("embedding_gradient", EMBEDDING_BACKWARD, {"THREADS": 64}),
+    "depthwise_gradient": ("depthwise_gradient", DEPTHWISE_BACKWARD, {}),
     "scan": ("scan", SCANS, {}),
     "window": ("window", WINDOWS, {}),
     "window_nhwc": ("window_nhwc", CONVNEXT, {}),

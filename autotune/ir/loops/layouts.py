@@ -41,7 +41,7 @@ def _broadcast_all(call: Call) -> list[Lazy]:
     return [tensor.broadcast(common_shape(call.tensors)) for tensor in call.tensors]
 
 
-@rule("permute")
+@rule("permute permute_copy")
 def _permute(call: Call) -> Lazy:
     return permuted(call.self, [dim % len(call.dims) for dim in call.dims])
 

@@ -49,14 +49,15 @@ class Workload:
         self.rows: int = largest["rows"]
         self.products = products
         self.columns: list[int] = [each.right.largest_rows for each in products]
-        self.k_tiles: int = taps * ceil_div(largest["depth"], TILE_K)
         window = stage.parameters["window"]
+        phases = self.batches if window and "phases" in window else 1  # which share out the taps
+        self.k_tiles: int = ceil_div(taps * ceil_div(largest["depth"], TILE_K), phases)
         self.gathered: str | None = window and window["side"]  # no block can fetch windows for another
         self.outputs = self.batches * self.rows * sum(self.columns)
         # Of an element's epilogue, with its share of a pack's addresses.
         self.instructions: int = max(_addressing(each) + sum(map(_instructions, each.sweep.lines)) for each in products)
-        lines = left.largest_rows * self.batches**left.is_batched
-        lines += sum(each.right.largest_rows * (self.batches * taps) ** each.right.is_batched for each in products)
+        lines, layers = left.largest_rows * self.batches**left.is_batched, self.batches * taps // phases
+        lines += sum(each.right.largest_rows * layers**each.right.is_batched for each in products)
         if self.gathered == "right":
             lines = left.largest_rows + window["channels"]
         streams = max(len(each.sweep.stores) + len(each.streamed_loads) for each in products)
