@@ -16,8 +16,8 @@ from autotune.report.files import DEFAULTS, PathLike, Settings
 from autotune.report.summaries import Report
 from autotune.search import known
 from autotune.search.builds import Builds, open_builders
-from autotune.search.compile_check import compile_check
 from autotune.search.driver import Driver
+from autotune.search.own_kernels import compile_check
 from autotune.search.problem import prepare
 from autotune.search.problem_stages import ProblemStages
 from autotune.search.store.location import open_study, require_reachable
@@ -75,7 +75,7 @@ def search(
         with open_builders(device_pool, options) as pool:
             driver.start(Builds(pool), trials, table)
             stopped = driver.search(deadline, on_trial)
-        for name, stage in subject.plan.stages.items() if subject.plan and subject.template else ():
+        for name, stage in subject.own_stages.items():
             if outcome := compile_check(run, name, stage):
                 raise NoKernelError(outcome)
         if not driver.has_winner():

@@ -18,7 +18,7 @@ def inherited_configs(storage: Storage, subject: LiveStages) -> dict[str, list[C
             if passed := run.passed(part.name):
                 best.setdefault(_layer_of(part), [trial.config for trial in passed[:-1][:1]])
     found = {}
-    for part in parts_of(subject.plan.tuned):
+    for part in (each for each in parts_of(subject.plan.tuned) if each.name not in subject.own_stages):
         if (configs := best.get(_layer_of(part))) is not None:
             carried = (carried_over(config, space := subject.spaces[part.name]) for config in configs)
             found[part.name] = [config for config in carried if config and config in space]

@@ -26,6 +26,7 @@ class Settings:
     library: bool = True
     frozen: bool = False
     bundle: Path | None = None
+    templates: Mapping[Any, Any] | None = field(default=None, repr=False)  # a graph's key has those that it uses
 
 
 @dataclass
@@ -61,6 +62,7 @@ def settings_of(options: Mapping[str, Any]) -> Settings:
             "timeout": (is_number and value >= 0, "a number of seconds"),
             "study": (isinstance(value, str | os.PathLike), "a file's path"),
             "bundle": (isinstance(value, str | os.PathLike) and value != "", "a folder's path"),
+            "templates": (isinstance(value, Mapping), "a dict from layers' classes to files"),
             "gate": (value in GATES, " or ".join(map(repr, GATES))),
         }.get(name, (isinstance(value, bool), "True or False"))
         if not is_valid:

@@ -37,6 +37,7 @@ from autotune.search.builds import Builds, open_builders
 from autotune.search.clients import Clients
 from autotune.search.driver import Driver
 from autotune.search.live import LiveStages
+from autotune.search.own_kernels import require_own_kernels
 from autotune.search.problem import conditions_of, setup_of
 from autotune.search.store.file import open_study
 from autotune.search.store.programs import StoredStep, holds_programs, store_step
@@ -55,6 +56,8 @@ def tune(live: LiveGraph, arguments: Sequence[Any], budget: Budget, key: Key) ->
     settings, fork_server = budget.settings, _fork_server()
     try:
         plan = LivePlan.of(live, target_of(live.device))
+    except InputError:  # a mistake in a user's template
+        raise
     except Exception as error:
         raise NoKernelError(f"Planning it failed with {error!r}.") from error
     if not plan.stages:
@@ -139,6 +142,7 @@ class _Search:
             assert winner
             built = subject.built(builds, winner.kernels)
         self._watch.lap("selecting and gating")
+        require_own_kernels(driver.run, subject.own_stages)
         print_summary(driver.run, self._settings.study)
         say(console(stderr=True), f"  {self._watch}")
         libraries = {name: str(build.library) for name, build in built.items()}

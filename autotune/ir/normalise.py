@@ -51,6 +51,7 @@ def graph_of(
     training: bool,
     comparisons: Iterable[tuple[Any, str, Any]] = (),
     is_live: bool = False,
+    reader_class: type[Reader] = Reader,
 ) -> Graph:
     """`traced` comes from torch.export, AOTAutograd or a Recorder, with a fake result on each node. It is changed.
 
@@ -60,7 +61,7 @@ def graph_of(
     placeholders of the parameters and buffers, by their paths, with None for those that the graph leaves out.
     `comparisons` of sizes, such as `(size, ">", 1)`, become conditions, beside those that PyTorch noted.
     """
-    reader = Reader(inputs, state)
+    reader = reader_class(inputs, state)
     as_traced, is_backward = AsTraced(*reader.read(traced)), any(map(is_of_backward, traced.nodes))
     for normalising_pass in PASSES:
         if is_live or normalising_pass not in LIVE_ONLY:

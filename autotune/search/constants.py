@@ -10,6 +10,7 @@ from autotune.errors import InputError
 from autotune.frontend.problem.source import read_python
 from autotune.fusion.parts import Part
 from autotune.fusion.space import Config, Knob, Space, Variant
+from autotune.fusion.stage import Stage
 from autotune.measure.build.pool import Job
 from autotune.measure.build.result import Build
 from autotune.measure.client import WorkerClient
@@ -68,6 +69,7 @@ class Constants:
         templates = {STAGE: digest(self._text, sorted(options.knobs))}
         self.conditions = {**conditions, **options.gate_conditions, "own_code": "--submission", "templates": templates}
         self.keys = {STAGE: f"{STAGE}-{digest(sorted(self.conditions.items()))}"}  # its one stage is the whole model
+        self.own_stages: dict[str, Stage] = {}
         self.workloads: dict[str, Workload] = {}
 
     def job(self, stage: str, config: Config) -> Job:

@@ -131,7 +131,7 @@ class Selection:
         if not choice:
             return winner
         result, text, kernels = self._gate(choice)
-        if result.shortfall and subject.pytorch_competes:
+        if result.shortfall and subject.pytorch_competes and subject.own_stages.keys().isdisjoint(choice):
             return replace(winner, result=result)
         return replace(winner, result=result, submission=text, kernels=kernels)
 
@@ -161,7 +161,8 @@ class Selection:
         reserves = _reserves(passed[len(retimed) :], RETIMED + RESERVES - len(retimed))
         contenders = sorted(retimed, key=lambda trial: ms[trial.number]) + reserves
         fastest = contenders[0]
-        if eager_ms is not None and isinstance(self._subject, Stages) and self._subject.pytorch_competes:
+        may_lose = self._subject.pytorch_competes and name not in self._subject.own_stages
+        if eager_ms is not None and isinstance(self._subject, Stages) and may_lose:
             bound = TIE * eager_ms + self._subject.library_overhead_ms(name)
             contenders = [trial for trial in contenders if ms[trial.number] <= bound]
         return _Ranking(contenders, ms, eager_ms, fastest)

@@ -59,6 +59,7 @@ class Stages(ABC, Generic[AnyPlan]):
         self._device, self._arithmetic = device, arithmetic
         self.plan, self.library_ops = plan, plan.library_ops
         self.pytorch_competes = options.library and not template  # whoever brings one wants it, however it fares
+        self.own_stages = {name: stage for name, stage in plan.stages.items() if stage.template == "custom"}
 
         families = sorted({stage.template for stage in plan.stages.values()})
         self.conditions = {
@@ -73,7 +74,7 @@ class Stages(ABC, Generic[AnyPlan]):
         spaces = {name: space_of(stage, self._target_of(stage)) for name, stage in plan.stages.items()}
         self.spaces = with_knobs(spaces, options.knobs)
         # For the table of best known configurations. A user's template is in none: its knobs mean what the user likes.
-        built_in = {} if template else plan.stages
+        built_in = {name: stage for name, stage in plan.stages.items() if name not in self.own_stages}
         self.workloads = {name: Workload.of(stage, plan.tuned.graph) for name, stage in built_in.items()}
 
     @abstractmethod
@@ -140,7 +141,7 @@ class Stages(ABC, Generic[AnyPlan]):
             *["deterministic"] * self.options.deterministic,
             *["in series"] * ("live" in conditions),
         ]
-        if self.template:  # its CUDA does not follow from the operations that it is checked against
+        if stage.template == "custom":  # its CUDA does not follow from the operations that it is checked against
             parts += [stage_reference(stage).code, conditions.get("arithmetic")]
         return f"{stage.template}-{digest(parts)}"
 

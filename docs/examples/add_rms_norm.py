@@ -17,7 +17,7 @@ class AddRMSNorm(nn.Module):
 
 
 class Model(AddRMSNorm):
-    pass
+    """The problem is that one layer."""
 
 
 batch_size, width = 4096, 4096

@@ -1,5 +1,6 @@
 """Reading a user's template: a TOML head in a comment, CUDA with or without Jinja, and the headers beside it."""
 
+import copy
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -93,6 +94,17 @@ class Template:
             )
             for name, values in listed.items()
         )
+
+    def narrowed(self, given: Mapping[str, Sequence[KnobValue]]) -> "Template":
+        """With these values for its knobs, in both passes."""
+        known = [knob.name for knob in self.knobs]
+        if unknown := [name for name in given if name not in known]:
+            raise InputError(f"{self.path} has no knob {unknown[0]}. It has: {', '.join(known) or 'none'}.")
+        template = replace(self, declared=copy.deepcopy(self.declared))
+        for knobs in (table.get("knobs", {}) for table in template.tables):
+            knobs |= {it: sorted(given[it], key=lambda value: value != knobs[it][0]) for it in knobs if it in given}
+        template._check()
+        return template
 
     def constants(self) -> Constants:
         return Constants("\n".join(self.sources))

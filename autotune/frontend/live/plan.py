@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from autotune.frontend.custom.layers.plan import LayerReader, as_the_model_has_it, with_layers
 from autotune.frontend.live.flags import takes
 from autotune.frontend.live.segments import extracted
 from autotune.frontend.plan import Covered
@@ -49,7 +50,7 @@ class LiveGraph:
         inputs = {_name(node, at): node for at, node in enumerate(copy.find_nodes(op="placeholder"))}
         tensors = {name: node.meta["val"] for name, node in inputs.items() if torch.is_tensor(node.meta.get("val"))}
         results = [node.meta["val"] for node in output.all_input_nodes if torch.is_tensor(node.meta.get("val"))]
-        graph = graph_of(copy, inputs, {}, training=False, is_live=True)
+        graph = as_the_model_has_it(graph_of(copy, inputs, {}, training=False, is_live=True, reader_class=LayerReader))
 
         has_gaps = {name for name, fake in tensors.items() if not (is_contiguous(fake) or memory_order(fake))}
         static = {name for name in tensors if inputs[name].meta.get("is_static")} | has_gaps | set(graph.written)
@@ -82,7 +83,7 @@ class LivePlan(Covered):
 
     @classmethod
     def of(cls, live: LiveGraph, target: Target) -> "LivePlan":
-        return cls(live, cover(live.graph, families(), target))
+        return cls(live, with_layers(cover(live.graph, families(), target)))
 
 
 def target_of(device: torch.device) -> Target:

@@ -14,6 +14,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.graph import _BoxedCodeGen
 
+from autotune.frontend.custom.layers.operator import LAYER, run_in_pytorch
 from autotune.ir.graph import leaves_of
 from autotune.ir.nodes import can_draw, updated_by, written_by
 from autotune.ir.recorder import SYMBOLIC
@@ -46,6 +47,8 @@ def in_pytorch(module: fx.GraphModule) -> Boxed:
     # A real result may have other strides than its fake one had, as softplus_backward's has.
     for view in graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
         view.target = torch.ops.aten.reshape.default
+    for node in graph.find_nodes(op="call_function", target=LAYER):  # so that the gate's modes see its operations
+        node.target = run_in_pytorch
     graph.set_codegen(_BoxedCodeGen())  # type: ignore[no-untyped-call]
     return fx.GraphModule(module, graph).forward
 
@@ -81,7 +84,7 @@ def _suits(node: fx.Node, device: torch.device) -> bool:
         return False
     # PyTorch lets a 0-d CPU tensor meet any other.
     is_here = all(each.device == device or (each.is_cpu and not each.dim()) for each in operands)
-    is_aten = node.target is operator.getitem or str(node.target).startswith("aten.")
+    is_aten = node.target in (operator.getitem, LAYER) or str(node.target).startswith("aten.")
     is_here &= all(each.device == device for each in results)
     if node.op == "placeholder":
         return is_here or (results[0].is_cpu and not results[0].dim())

@@ -1,0 +1,147 @@
+"""Putting templates in the place of layers in Dynamo's graph. The model itself is not touched."""
+
+import operator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_scalar
+
+from autotune.frontend.custom.layers.calls import Call, calls_in
+from autotune.frontend.custom.layers.replacement import Describe, Replacement, has, mentions
+from autotune.frontend.custom.layers.tracing import Layer, UnfitError
+from autotune.frontend.custom.template import Template
+from autotune.frontend.live.segments import extracted
+from autotune.ir.fakes import storage_of
+from autotune.ir.graph import leaves_of
+from autotune.ir.nodes import origin_of
+
+_NUMBERS = (torch.SymFloat, torch.SymBool)
+
+
+class Replacer:
+    def __init__(self, template_for: Callable[[Call], Template | None], describe: Describe, *, on_gpu: bool) -> None:
+        self._template_for, self._describe, self._on_gpu = template_for, describe, on_gpu
+        self._made: dict[str, Replacement] = {}
+
+    def replace_in(self, module: fx.GraphModule) -> Iterator[tuple[Call, str | None]]:
+        """Gives each call that has a template, with what kept that out, if anything did."""
+        inside: set[fx.Node] = set()
+        for call, nodes in calls_in(module.graph).items():
+            if inside.isdisjoint(nodes) and (template := self._template_for(call)):
+                try:
+                    self._replace(module, call, nodes, template)
+                except UnfitError as obstacle:
+                    yield call, str(obstacle)
+                else:
+                    inside.update(nodes)
+                    yield call, None
+        for node in module.graph.find_nodes(op="get_attr"):  # such as what a checkpoint holds
+            if isinstance(part := getattr(module, node.target, None), fx.GraphModule):
+                yield from self.replace_in(part)
+        module.recompile()
+
+    def _replace(self, module: fx.GraphModule, call: Call, nodes: list[fx.Node], template: Template) -> None:
+        if any(map(free_unbacked_symbols, _symbolic(nodes))):
+            raise UnfitError("has a size or a number that depends on data")
+        nodes = _with_floats_fixed(nodes)
+        own = set(nodes)
+        operands = list(dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in own))
+        tensors = [node for node in operands if torch.is_tensor(_fake(node))]
+        sizes = [node for node in operands if isinstance(_fake(node), torch.SymInt | int)]
+        results = _results(call, nodes)
+        named = {id(fake) for fake in call.named.values()}
+        if len(tensors) + len(sizes) < len(operands) or any(id(_fake(node)) not in named for node in tensors):
+            raise UnfitError("reads a tensor that is neither its own nor an argument")
+        memory = [storage_of(_fake(node)) for node in results]
+        if len(set(memory) - {storage_of(_fake(node)) for node in tensors}) < len(memory):
+            raise UnfitError("returns a view of an argument or of another result")
+        if self._on_gpu and not all(_fake(node).is_cuda for node in results):
+            raise UnfitError("runs on the CPU, in a graph that runs on a GPU")
+
+        part = extracted(module, [*tensors, *sizes], nodes, results)
+        replacement = self._replacement(call, template, part, tensors, sizes, results)
+
+        def replaced_layer(tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) -> Sequence[torch.Tensor]:
+            return replacement(tensors, sizes)
+
+        with module.graph.inserting_before(nodes[-1].next):
+            made = module.graph.call_function(replaced_layer, (tensors, sizes))
+            made.meta |= origin_of(results[0]) | {
+                it: results[0].meta[it] for it in ("recompute", "ac_graph_id") if it in results[0].meta
+            }
+            for at, result in enumerate(results):
+                picked = module.graph.call_function(operator.getitem, (made, at))
+                picked.meta |= made.meta | {"example_value": _fake(result)}
+                result.replace_all_uses_with(picked, lambda user: user > made)
+        for node in reversed(nodes):
+            if not node.users:  # the rest only give sizes
+                module.graph.erase_node(node)
+
+    def _replacement(
+        self, call: Call, template: Template, part: fx.GraphModule, *nodes: Sequence[fx.Node]
+    ) -> Replacement:
+        tensors, sizes, results = ([_fake(node) for node in each] for each in nodes)
+        texts = [mentions(each) for each in (template, template.backward) if each]
+        words = set(re.findall(r"\w+", " ".join([*texts, *template.declared.get("saved", {}).values()])))
+        numbers, positions, size_positions = call.attributes(guarded=words), {}, {}
+        places = {key: at for keys in (map(id, tensors), map(str, sizes)) for at, key in enumerate(keys)}
+        for name, given in call.named.items():
+            if torch.is_tensor(given):
+                positions |= {name: places[id(given)]} if id(given) in places else {}
+            elif isinstance(given, torch.SymInt) and str(given) in places:
+                size_positions[name] = places[str(given)]
+            elif given is None:
+                if any(has(text, re.escape(name)) for text in texts):
+                    raise UnfitError(f"has None for {name}")
+            elif type(given) in (int, float, bool) or words.issuperset(re.findall(r"\w+", name)):
+                numbers[name] = guard_scalar(given)
+        needing = [at for at, fake in enumerate(tensors) if fake.requires_grad and call.is_grad_enabled]
+        differentiable = [fake.requires_grad for fake in results]
+        needing *= any(differentiable)
+        layouts = [(fake.shape, fake.stride(), fake.dtype, fake.device) for fake in tensors]
+        used = {name: value for name, value in numbers.items() if words.issuperset(re.findall(r"\w+$", name))}
+        names = positions, size_positions, used
+        key = repr([id(template), self._describe(part), layouts, sizes, names, needing, differentiable, call.autocast])
+        if key not in self._made:
+            layer = Layer(part, tensors, sizes, positions, numbers, call.autocast, template)
+            kind = call.kinds[0].__name__
+            self._made[key] = Replacement(layer, kind, size_positions, needing, differentiable, self._describe)
+        return self._made[key]
+
+
+def _fake(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _symbolic(nodes: Sequence[fx.Node]) -> list[Any]:
+    values = leaves_of([_fake(each) for node in nodes for each in (node, *node.all_input_nodes)])
+    return [each for each in values if isinstance(each, (torch.Tensor, torch.SymInt, *_NUMBERS))]
+
+
+def _with_floats_fixed(nodes: Sequence[fx.Node]) -> list[fx.Node]:
+    """Dynamo may leave a float such as eps free. It is compiled in, and guarded."""
+
+    def fixed(node: fx.Node) -> Any:
+        return guard_scalar(_fake(node)) if isinstance(_fake(node), _NUMBERS) else node
+
+    others = [node for node in nodes if not isinstance(_fake(node), _NUMBERS)]
+    for node in others:
+        node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), fixed)
+    return others
+
+
+def _results(call: Call, nodes: Sequence[fx.Node]) -> list[fx.Node]:
+    """The tensors that it returns, in their order, and then any others that the model takes from it."""
+    returned = {position: node for node in nodes if (position := call.position_of(node)) is not None}
+    if len(returned) != call.results:
+        raise UnfitError("is not whole in one graph")
+    own, last = set(nodes), nodes[-1]
+    used = (
+        it for it in nodes if torch.is_tensor(_fake(it)) and any(user not in own and user > last for user in it.users)
+    )
+    if not (results := list(dict.fromkeys([*(returned[at] for at in sorted(returned)), *used]))):
+        raise UnfitError("makes no tensor")
+    return results
