@@ -4,10 +4,12 @@ import re
 import runpy
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
+from autotune.frontend.live import plan
 from autotune.kernels.families import families
 from autotune.runtime.live import native, program
 from tests.helpers.harness import ROOT, autotune
@@ -50,9 +52,7 @@ def test_the_guides_commands_tune_and_export_the_users_kernel(folder):
 def test_the_guides_kernels_run_in_both_passes_of_a_llama(folder, monkeypatch):
     """Without the built-in families, whose thirty stages have tests of their own."""
     pytest.importorskip("transformers")
-    for name in families().keys() - {"custom"}:
-        monkeypatch.setitem(families(), name, None)
-        monkeypatch.delitem(families(), name)
+    monkeypatch.setattr(plan, "families", lambda: {"custom": families()["custom"]})
     ran = []
 
     class Noted(native.Launches):
@@ -67,11 +67,9 @@ def test_the_guides_kernels_run_in_both_passes_of_a_llama(folder, monkeypatch):
     monkeypatch.setattr(program, "Launches", Noted)
     made = runpy.run_path("llama.py", run_name="__main__")
     model, tokens = made["model"], made["tokens"]
-    libraries = {file: (folder / file).read_bytes() for file in ran}
-    counts = sorted((b"weight_gradient" in libraries[file], ran.count(file)) for file in libraries)
-    # Three calls of LlamaRMSNorm, and two of AddRMSNorm in each pass. Recording a CUDA graph launches each again.
-    assert [is_add for is_add, _ in counts] == [False, True, True]
-    assert [count for _, count in counts] == [3, 2, 2] or tokens.is_cuda
+    symbols = (b"custom8rms_normI", b"custom12add_rms_normI", b"custom15weight_gradientI")
+    counts = [sum(symbol in Path(file).read_bytes() for file in ran) for symbol in symbols]
+    assert all(counts) if tokens.is_cuda else counts == [3, 2, 2]  # recording a CUDA graph launches them again
 
     gradients = [weight.grad.clone() for weight in model.parameters()]
     model.zero_grad()
