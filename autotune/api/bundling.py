@@ -58,7 +58,8 @@ def export_bundle(
     jobs += [(each, other) for each in on_gpu for other in archs if (each.key, other) not in tuned]
     models = {each.model for each in programs}
     verdicts = {each.key: each.miss for each in steps if not model or each.model in models}
-    bundle = Bundle(platform.machine(), steps=verdicts)
+    templates = {name: each for program in reversed(programs) for name, each in program.templates.items()}  # the latest
+    bundle = Bundle(platform.machine(), steps=verdicts, templates=templates)
     for target in dict.fromkeys(target for _, target in jobs):
         chosen = [program for program, its_target in jobs if its_target == target]
         libraries = _libraries(chosen, target, bundle)

@@ -186,11 +186,8 @@ def _is_decided(source: Problem, run: Run, options: Options) -> bool:
     if run.conditions["own_code"] == "--submission":
         return _has_other_imports(source, run) or not (options.submission or winner.is_damaged)
     if options.template and winner.template:  # an edited one makes other trials, which the study has to hold
-        template, stored = Template.read(Path(options.template)), winner.template
-        return [template.head, template.body, template.headers] == [
-            *map(stored.get, ("head", "body")),
-            stored.get("headers", {}),
-        ]
+        today, stored = Template.read(Path(options.template)), Template.of_stored(winner.template)
+        return (today.head, today.sources) == (stored.head, stored.sources)
     return True
 
 
@@ -204,7 +201,7 @@ def _plan_as_gated(source: Problem, run: Run, winner: Winner) -> Plan | None:
         return None
     plan = plan_in_child(source, for_host=not run.on_gpu)
     if winner.template:
-        plan = with_template(plan, Template(**{**winner.template, "path": Path(winner.template["path"])}))
+        plan = with_template(plan, Template.of_stored(winner.template))
     is_same = plan_digest(plan) == run.conditions["plan"]
     return plan if is_same and renders_as_gated(plan, winner, run.conditions["device_type"]) else None
 

@@ -65,6 +65,10 @@ def search(
         driver = Driver(subject, clients, stack.enter_context(open_study(location, writing=True)))
         run, before = driver.run, len(driver.run.trials)
         warnings = [*device_pool.left_out, *device_pool.disturbances]
+        if backward and options.template:
+            warnings.append(
+                f"--backward tunes built-in kernels: {options.template} only serves calls without gradients."
+            )
         if driver.store.is_new and (previous := driver.store.previous_run()):
             warnings.append(summaries.changed_conditions(previous, run))
 

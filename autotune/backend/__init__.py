@@ -16,7 +16,6 @@ from autotune.backend.bundled import BundledSegment, open_bundle
 from autotune.backend.rewrites import Rewrites, can_be_checked
 from autotune.backend.segment import Segment
 from autotune.backend.settings import budget_of
-from autotune.backend.templates import templates_of
 from autotune.errors import InputError, backend_line
 from autotune.frontend.live.attention import hide_unfused_attention, restore_attention
 from autotune.frontend.live.frozen import with_weights_folded
@@ -37,10 +36,14 @@ def compile_graph(
             f"Write {backend_line()}"
         )
     budget, names = budget_of(options), [node.name for node in module.graph.find_nodes(op="placeholder")]
-    templates = templates_of(options) if options and budget.settings.templates else None
     model, marks, may_lack_tangents = model_name(), dict[str, Any](), list[object]()
     needs_backward = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in examples)
     bundle = open_bundle(budget.settings.bundle) if budget.settings.bundle else None
+    templates = None
+    if options and (budget.settings.templates or (bundle and bundle.templates)):
+        from autotune.backend.templates import templates_of  # only this reaches so far into Dynamo
+
+        templates = templates_of(options, bundle.templates if bundle else {})
     is_rewritten, verdicts = needs_backward and can_be_checked(module), bundle.steps if bundle else None
     rewrites = Rewrites(module, model, budget.settings, verdicts) if is_rewritten else None
 

@@ -33,6 +33,7 @@ class OpenBundle:
 
     def __init__(self, folder: Path, bundle: Bundle) -> None:
         self.folder, self.steps, self._bundle = folder, bundle.steps, bundle
+        self.templates = bundle.templates
         self._library = functools.cache(lambda name: load_from_memory(bundle.files[name]))
         self._gaps: dict[str, None] = {}
         self._has_warned = False

@@ -9,6 +9,7 @@ from autotune.backend.keys import stage_key
 from autotune.backend.ready import Ready
 from autotune.backend.settings import Settings
 from autotune.codegen.cuda import Candidate, launcher_source, prelude
+from autotune.frontend.custom.layers.plan import stored_templates
 from autotune.frontend.live.flags import allowances
 from autotune.frontend.live.plan import LivePlan
 from autotune.kernels.families import architectures
@@ -42,6 +43,7 @@ def keep_program(
         frozen=settings.frozen,
         gated={"gate": settings.gate, "device": device.name, "torch": device.torch},
         is_final=is_final,
+        templates=stored_templates(plan.live.graph),
     )
     store_program(storage, program, repr((graph.conditions, plan.live.ranges, plan.live.flags)))
 

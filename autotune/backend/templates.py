@@ -28,8 +28,8 @@ _USAGE = "The option 'templates' maps a layer's class or its name to a file, or 
 class Templates:
     """Those of one `torch.compile`. Their files are read once, so that all its graphs get the same kernels."""
 
-    def __init__(self, by_layer: Mapping[Layer, Template]) -> None:
-        self.by_layer, self._unmet = by_layer, dict(by_layer)
+    def __init__(self, by_layer: Mapping[Layer, Template], *, expected: bool = True) -> None:
+        self.by_layer, self._unmet = by_layer, dict(by_layer) if expected else {}
 
     def replace_layers(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
         on_gpu = any(getattr(each, "is_cuda", False) for each in examples)
@@ -85,17 +85,26 @@ class _Keywords(dict[str, Any]):
         return self._verdicts[id(other)][1]
 
 
-def templates_of(options: Mapping[str, Any]) -> Templates:
-    """It may have Dynamo trace again, so nothing that lasts may come before it."""
+def templates_of(options: Mapping[str, Any], bundled: Mapping[str, Any]) -> Templates | None:
+    """The option's, or else the bundle's. It may have Dynamo trace again, so nothing that lasts may come before it."""
+    if options.get("templates") is None:  # a bundle may also hold those of other models
+        templates = Templates({name: Template.of_stored(each) for name, each in bundled.items()}, expected=False)
+    else:
+        templates = _of_this_compilation(options)
+    if not templates.by_layer:
+        return None
+    watch(set(map(_name, templates.by_layer)))
+    return templates
+
+
+def _of_this_compilation(options: Mapping[str, Any]) -> Templates:
     callers = (it.f_locals.get("self") for it, _ in traceback.walk_stack(None) if it.f_code.co_name == "__call__")
     wrapper: Any = next((each for each in callers if isinstance(each, torch._TorchCompileWrapper)), None)
     if isinstance(keywords := getattr(wrapper, "kwargs", None), _Keywords):
-        templates = keywords.templates
-    else:
-        templates = Templates(_read(options))
-        if keywords:
-            wrapper.kwargs = _Keywords(keywords, templates)
-    watch(set(map(_name, templates.by_layer)))
+        return keywords.templates
+    templates = Templates(_read(options))
+    if keywords:
+        wrapper.kwargs = _Keywords(keywords, templates)
     return templates
 
 

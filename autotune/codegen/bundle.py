@@ -49,6 +49,7 @@ class Bundle:
     steps: dict[str, str] = field(default_factory=dict)  # the verdicts on training steps' rewrites, by their keys
     cuda_runtime: str | None = None
     files: dict[str, bytes] = field(default_factory=dict)
+    templates: dict[str, Any] = field(default_factory=dict)  # the user's own, by the names of their layers
 
     def add_file(self, stem: str, suffix: str, content: bytes) -> str:
         """Gives its name."""
@@ -123,7 +124,9 @@ def read_bundle(folder: Path, manifest: bytes) -> Bundle:
             for graph in fields["graphs"]
         ]
         files = {name: _checked_file(folder, name, checksum) for name, checksum in fields["files"].items()}
-        bundle = Bundle(fields["machine"], graphs, fields["steps"], fields["cuda_runtime"], files)
+        bundle = Bundle(
+            fields["machine"], graphs, fields["steps"], fields["cuda_runtime"], files, fields.get("templates", {})
+        )
     except (ValueError, KeyError, TypeError, AttributeError):
         raise _damaged(folder, f"{MANIFEST} is cut short, or is no manifest") from None
     needed = [bundle.cuda_runtime, *(name for graph in graphs for name in (graph.program, graph.launcher))]

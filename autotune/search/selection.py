@@ -1,7 +1,7 @@
 """Choosing the winner: fresh timings of the fastest trials, then the whole gate on the whole model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autotune.errors import InputError, NoKernelError
@@ -127,7 +127,7 @@ class Selection:
         subject = self._subject
         winner = Winner(len(self._run.trials), subject.options.rules, stages, subject.library_ops, rejected, None, None)
         if template := subject.template:
-            winner = replace(winner, template=asdict(template) | {"path": str(template.path)})
+            winner = replace(winner, template=template.stored())
         if not choice:
             return winner
         result, text, kernels = self._gate(choice)

@@ -10,9 +10,11 @@ from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.utils.checkpoint import checkpoint
 
+import autotune
 from autotune.errors import InputError
 from autotune.report.files import runs_in
 from docs.examples.add_rms_norm import AddRMSNorm
+from tests.helpers.bundles import stored_defaults
 from tests.helpers.harness import ROOT
 
 EXAMPLES = ROOT / "docs" / "examples"
@@ -323,3 +325,17 @@ def test_a_backward_that_leaves_the_weight_out_fails_though_that_is_all_ones(fil
     model = AddRMSNorm(40)
     with pytest.raises(InputError, match="The backward of .*norm.cu fails the gate.*redrawn weights"):
         trains_alike(compiled(model, file), model, torch.randn(3, 40), torch.randn(3, 40))
+
+
+@pytest.mark.slow
+def test_a_bundle_holds_its_templates_and_headers(file, launched):
+    model, inputs, folder = AddRMSNorm(40), [torch.randn(3, 40), torch.randn(3, 40)], file.parent
+    with stored_defaults():
+        trains_alike(compiled(model, file), model, *inputs)
+    autotune.export(output=folder / "bundle", format="bundle", study=folder / "study.db")
+    for name in ("norm.cu", "block_sum.cuh", "study.db"):
+        (folder / name).unlink()
+    torch.compiler.reset()
+    launched.clear()
+    trains_alike(torch.compile(model, backend="autotune", options={"bundle": folder / "bundle"}), model, *inputs)
+    assert launched["custom"] == 2

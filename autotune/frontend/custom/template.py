@@ -4,7 +4,7 @@ import copy
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,14 @@ class Template:
         template = cls(path, text[: head.end()], body, declared, headers_of(path, text), is_plain)
         template._check()
         return template._with_knobs(knobs) if is_plain and knobs else template
+
+    @classmethod
+    def of_stored(cls, fields: Mapping[str, Any]) -> "Template":
+        return cls(**{**fields, "path": Path(fields["path"])})
+
+    def stored(self) -> dict[str, Any]:
+        """As JSON takes it."""
+        return asdict(self) | {"path": str(self.path)}
 
     @property
     def backward(self) -> "Template | None":

@@ -6,7 +6,7 @@ import lzma
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from autotune.digest import digest
 from autotune.errors import InputError
@@ -37,6 +37,7 @@ class StoredProgram:
     frozen: bool
     gated: Mapping[str, str]  # the gate, the device and torch's version
     is_final: bool  # False where its search was cut short
+    templates: Mapping[str, Any] = field(default_factory=dict)  # the user's own, by the names of their layers
     stored_at: float = field(default_factory=time.time)
 
 

@@ -86,7 +86,7 @@ class Replacer:
         tensors, sizes, results = ([_fake(node) for node in each] for each in nodes)
         texts = [mentions(each) for each in (template, template.backward) if each]
         words = set(re.findall(r"\w+", " ".join([*texts, *template.declared.get("saved", {}).values()])))
-        numbers, positions, size_positions = call.attributes(guarded=words), {}, {}
+        numbers, positions, size_positions = call.attributes(guarded=words), dict[str, int](), dict[str, int]()
         places = {key: at for keys in (map(id, tensors), map(str, sizes)) for at, key in enumerate(keys)}
         for name, given in call.named.items():
             if torch.is_tensor(given):

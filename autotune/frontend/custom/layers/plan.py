@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from torch import fx
@@ -67,6 +68,12 @@ def with_layers(cover: Cover) -> Cover:
         else:
             steps.append(step)
     return Cover(graph, tuple(steps))
+
+
+def stored_templates(graph: Graph) -> dict[str, Any]:
+    """Those that it uses, by the names of their layers."""
+    used = {op.names.layer: op.names.template for op in graph.ops if isinstance(op, LayerOp)}
+    return {name: replace(it, path=Path(it.path.name), is_backward=False).stored() for name, it in used.items()}
 
 
 def _ops_of(step: Any) -> Sequence[Op]:

@@ -72,7 +72,7 @@ class Replacement:
 
     def __call__(self, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> Sequence[Tensor]:
         if self.gradients and torch.is_grad_enabled():
-            return _WithBackward.apply(self, tuple(sizes), *tensors)  # type: ignore[no-any-return]
+            return _WithBackward.apply(self, tuple(sizes), *tensors)  # type: ignore[no-any-return, no-untyped-call]
         with torch.no_grad():
             return LAYER(self.key, tensors, sizes)[: len(self.differentiable)]  # type: ignore[no-any-return]
 

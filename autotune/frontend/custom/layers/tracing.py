@@ -137,7 +137,7 @@ class Layer:
 
 def traced(function: Callable[..., Sequence[Tensor]], fakes: Sequence[Any]) -> fx.GraphModule:
     """It takes tensors of any strides."""
-    mode = next((each.fake_mode for each in fakes if torch.is_tensor(each)), None) or detect_fake_mode()
+    mode: Any = next((each.fake_mode for each in fakes if hasattr(each, "fake_mode")), None) or detect_fake_mode()
     with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
         apart = (each.detach() if torch.is_tensor(each) else each for each in fakes)
         module = make_fx(lambda *given: function(*given))(*apart)
