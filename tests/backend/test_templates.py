@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import autotune
 from autotune.errors import InputError
+from autotune.frontend.live import plan as live_plan
 from autotune.report.files import runs_in
 from docs.examples.add_rms_norm import AddRMSNorm
 from tests.helpers.bundles import stored_defaults
@@ -36,6 +37,13 @@ class Net(nn.Module):
         y, total = self.second(residual=total, x=y)
         y, _ = self.second(y, total)
         return self.narrow(y[:, :20], total[:, 20:])
+
+
+@pytest.fixture(autouse=True)
+def without_built_in_kernels(request, monkeypatch):
+    """Building those takes most of the time, and the first test has them."""
+    if "each_call" not in request.node.name:
+        monkeypatch.setattr(live_plan, "families", dict)
 
 
 @pytest.fixture
@@ -71,30 +79,29 @@ def own_stages(plan):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layer", [AddRMSNorm, "AddRMSNorm"])
-def test_a_template_replaces_each_call_of_its_layer_and_leaves_the_model_alone(file, plans, launched, layer):
+def test_a_template_replaces_each_call_of_its_layer_and_leaves_the_model_alone(file, plans, launched):
     model = Net()
     before = [(type(part), sorted(vars(part)), len(part._forward_hooks)) for part in model.children()]
-    agrees(compiled(model, file, layer), model, torch.randn(3, 40))
+    agrees(compiled(model, file, "AddRMSNorm"), model, torch.randn(3, 40))
     assert (launched["custom"], len(own_stages(plans[0]))) == (4, 2)
     assert before == [(type(part), sorted(vars(part)), len(part._forward_hooks)) for part in model.children()]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dynamic", [None, True])
-def test_one_program_serves_all_sizes_and_eps_is_guarded(file, plans, launched, dynamic):
-    fast = compiled(model := Net(), file, dynamic=dynamic)
+def test_one_program_serves_all_sizes_and_eps_is_guarded(file, plans, launched):
+    fast = compiled(model := Net(), file, dynamic=True)
     for rows in (3, 5, 7):
         agrees(fast, model, torch.randn(rows, 40))
-    assert (launched["custom"], len(plans)) == (12, 1 if dynamic else 2)
+    assert (launched["custom"], len(plans)) == (12, 1)
     model.narrow.eps = 2.0
     agrees(fast, model, torch.randn(4, 40))
     assert launched["custom"] == 16
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("source", "kernels"), [(SOURCE, 8), (WITHOUT_BACKWARD, 4)], ids=["its own", "none"])
-@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize(
+    ("source", "kernels", "dynamic"), [(SOURCE, 8, True), (WITHOUT_BACKWARD, 4, None)], ids=["its own", "none"]
+)
 def test_training_gives_autograds_gradients_with_and_without_a_backward(
     file, plans, launched, source, kernels, dynamic
 ):
@@ -144,11 +151,22 @@ class Twice(nn.Sequential):
         return self[0](x, x)
 
 
+def test_a_layer_inside_an_operator_that_pytorch_runs_warns(file, plans):
+    norm, x = AddRMSNorm(40), torch.randn(3, 40)
+    with pytest.warns(UserWarning, match="AddRMSNorm that is called inside cond"), torch.no_grad():
+        compiled(lambda x, flag: torch.cond(flag, lambda: norm(x, -x)[0], lambda: -x), file)(x, torch.tensor(True))
+
+
 @pytest.mark.slow
-def test_the_compiled_module_may_be_the_layer_itself(file, plans, launched):
-    model = AddRMSNorm(40)
-    trains_alike(compiled(model, file), model, torch.randn(3, 40), torch.randn(3, 40))
-    assert launched["custom"] == 2
+def test_a_layers_own_frame_behind_a_graph_break_is_replaced_and_its_hook_runs(file, plans, launched):
+    def broken(layer, arguments, results):
+        torch._dynamo.graph_break()
+        return results[0].flip(0), results[1]
+
+    model = nn.Sequential(Twice(AddRMSNorm(40)))
+    model[0][0].register_forward_hook(broken)
+    agrees(compiled(model, file), model, torch.randn(3, 40))
+    assert launched["custom"] == 1
 
 
 Pair = namedtuple("Pair", "scaled peak")

@@ -94,9 +94,9 @@ def _watching(run: Any) -> Any:
 
 def _call_of(frame: Any) -> Call | None:
     code = frame.f_code
-    if "forward" not in code.co_name or not code.co_argcount or code.co_varnames[0] != "self":
+    if "forward" not in code.co_name or not code.co_argcount:
         return None
-    owner = _local(frame, "self")
+    owner = _local(frame, code.co_varnames[0])
     layer = owner.peek_value() if _is_lazy(owner) else getattr(owner, "value", None)
     watched = (kind for kind in type(layer).__mro__ if kind.__name__ in _WATCHED and issubclass(kind, nn.Module))
     kinds: list[type] = [it for it in watched if getattr(inspect.unwrap(it.forward), "__code__", None) is code]

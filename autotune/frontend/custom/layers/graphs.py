@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_scalar
 
 from autotune.frontend.custom.layers.calls import Call, calls_in
@@ -18,6 +19,7 @@ from autotune.ir.fakes import storage_of
 from autotune.ir.graph import leaves_of
 from autotune.ir.nodes import origin_of
 
+_TRACED_THROUGH = ("tag_activation_checkpoint", "autograd_function_apply")
 _NUMBERS = (torch.SymFloat, torch.SymBool)
 
 
@@ -26,24 +28,32 @@ class Replacer:
         self._template_for, self._describe, self._on_gpu = template_for, describe, on_gpu
         self._made: dict[str, Replacement] = {}
 
-    def replace_in(self, module: fx.GraphModule) -> Iterator[tuple[Call, str | None]]:
-        """Gives each call that has a template, with what kept that out, if anything did."""
+    def replace_in(self, module: fx.GraphModule, within: str = "") -> Iterator[tuple[Call, str | None]]:
+        """Gives each call that has a template, with what kept that out, if anything did.
+
+        The graph may be `within` an operator that PyTorch runs.
+        """
         inside: set[fx.Node] = set()
         for call, nodes in calls_in(module.graph).items():
             if inside.isdisjoint(nodes) and (template := self._template_for(call)):
                 try:
+                    if within:
+                        raise UnfitError(f"is called inside {within}")
                     self._replace(module, call, nodes, template)
                 except UnfitError as obstacle:
                     yield call, str(obstacle)
                 else:
                     inside.update(nodes)
                     yield call, None
-        for node in module.graph.find_nodes(op="get_attr"):  # such as what a checkpoint holds
-            if isinstance(part := getattr(module, node.target, None), fx.GraphModule):
-                yield from self.replace_in(part)
+        for name, node in {each.target: each for each in module.graph.find_nodes(op="get_attr")}.items():
+            if isinstance(part := getattr(module, name, None), fx.GraphModule):
+                holders = (str(user.target) for user in node.users if str(user.target) not in _TRACED_THROUGH)
+                yield from self.replace_in(part, next(holders, within))
         module.recompile()
 
     def _replace(self, module: fx.GraphModule, call: Call, nodes: list[fx.Node], template: Template) -> None:
+        if any(torch.is_tensor(each) and type(each) is not FakeTensor for each in _symbolic(nodes)):
+            raise UnfitError("takes a tensor subclass, or runs under torch.func")
         if any(map(free_unbacked_symbols, _symbolic(nodes))):
             raise UnfitError("has a size or a number that depends on data")
         nodes = _with_floats_fixed(nodes)
