@@ -20,7 +20,13 @@ from autotune.errors import InputError, backend_line
 from autotune.frontend.live.attention import hide_unfused_attention, restore_attention
 from autotune.frontend.live.frozen import with_weights_folded
 from autotune.frontend.live.group_norm import keep_layout_of_group_norms
-from autotune.frontend.live.inputs import mark_backward, mark_inputs, model_name, unite_equal_sizes
+from autotune.frontend.live.inputs import (
+    mark_backward,
+    mark_inputs,
+    model_name,
+    steady_floats_as_constants,
+    unite_equal_sizes,
+)
 from autotune.frontend.live.joint import DECOMPOSITIONS, cut, partition
 from autotune.frontend.live.resizing import resizing_kept_whole
 from autotune.frontend.live.segments import Boxed, in_pytorch, with_segments
@@ -35,6 +41,11 @@ def compile_graph(
             f'The backend "autotune" has no mode {mode!r}: it always tunes, and times a CUDA graph by itself. '
             f"Write {backend_line()}"
         )
+    with steady_floats_as_constants(module):
+        return _compiled_graph(module, examples, options)
+
+
+def _compiled_graph(module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None) -> Any:
     budget, names = budget_of(options), [node.name for node in module.graph.find_nodes(op="placeholder")]
     model, marks, may_lack_tangents = model_name(), dict[str, Any](), list[object]()
     needs_backward = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in examples)

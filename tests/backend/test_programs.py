@@ -149,6 +149,20 @@ def test_an_integer_may_take_any_sign(device, launched):
         assert_same(fast(x, -2), function(x, -2))
 
 
+def test_under_dynamic_sizes_a_float_is_a_constant_until_it_changes(device, plans, launched):
+    def function(x, eps):
+        return (x.tanh() * eps).softmax(1)
+
+    fast, counts = torch.compile(function, backend="autotune", dynamic=True), []
+    for rows, eps in ((4, 0.5), (5, 0.5), (6, 3.0), (7, 9.0)):
+        x = torch.randn(rows, 24, device=device)
+        torch.testing.assert_close(fast(x, eps), function(x, eps))
+        counts.append(len(plans))
+    assert counts[:2] == [1, 1] and counts[2] == counts[3] and launched["reduce"]
+    assert [each.dtype for each in plans[0].tuned.stages[0].inputs.values()] == ["float32"]
+
+
+@torch.no_grad()
 def test_a_float_that_changes(device, launched):
     def function(x, scale):
         return (x * scale).tanh().sum(1)

@@ -1,13 +1,15 @@
 """What Dynamo knows of a graph's inputs, and AOTAutograd's graph would not say."""
 
+import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 
 MANY_EQUAL = 4  # sizes, from which it is no coincidence
 
@@ -24,6 +26,27 @@ def unite_equal_sizes(examples: Sequence[Any]) -> None:
     for first, *others in by_value.values():
         for other in others if len(others) + 1 >= MANY_EQUAL else ():
             bool(first == other)
+
+
+@contextlib.contextmanager
+def steady_floats_as_constants(module: fx.GraphModule) -> Iterator[None]:
+    """Under `dynamic=True` each Python float, such as a norm's eps, is a tensor on the host, which cuts the graph.
+
+    Dynamo traces again, with those that have not changed yet as guarded constants, as they are by default.
+    """
+    state: Any = InstructionTranslator.current_tx().output.frame_state
+    firsts, asked = state.setdefault("autotune_floats", ({}, set()))
+    for node in () if torch._dynamo.config.assume_static_by_default else module.graph.find_nodes(op="placeholder"):
+        number, given = getattr(node.meta.get("example_value"), "item_memo", None), node.meta.get("grapharg")
+        if given and given.pass_arg_as_tensor and isinstance(number, torch.SymFloat):
+            is_steady = firsts.setdefault(given.source.name, number.node.hint) == number.node.hint
+            asked |= {str(number.node._expr)} if is_steady else set()
+    if not asked <= TensorifyState.force_specializations:
+        TensorifyState.force_specializations |= asked
+        raise TensorifyScalarRestartAnalysis
+    yield
+    TensorifyState.force_specializations -= asked  # or each new value would be another graph
+    asked.clear()
 
 
 def mark_inputs(module: fx.GraphModule, from_dynamo: Sequence[str]) -> dict[str, dict[str, Any]]:
