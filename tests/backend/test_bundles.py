@@ -22,7 +22,7 @@ from autotune.frontend.live.plan import LiveGraph
 from autotune.frontend.precision import with_tf32_products
 from autotune.runtime.live import program
 from tests.helpers import sandbox
-from tests.helpers.bundles import Net, released, stored_defaults, weighted
+from tests.helpers.bundles import Net, Scaled, released, stored_defaults, weighted
 
 SAMPLES = Path(__file__).with_name("bundles")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the samples hold x86 code")
@@ -116,7 +116,7 @@ def test_the_bundle_of_each_release_runs_whole(version, launched, no_planning):
     """If this fails, users' bundles would. Mend the code, and leave the sample as it is."""
     no_planning()
     torch.testing.assert_close(*released({"bundle": SAMPLES / f"format-{version}"}), check_stride=True)
-    assert launched["reduce"] >= 5 and launched["pointwise"] and launched["calls"] < launched.total() / 2
+    assert launched == {"calls": 7, "reduce": 7, "pointwise": 1, "custom": 1}
 
 
 def test_a_program_gets_no_fewer_names_than_released_ones_may_call():
@@ -142,6 +142,13 @@ def test_a_changed_model_runs_the_stages_that_are_there_and_warns_once(device, n
     with caplog.at_level(logging.INFO, "autotune"):
         assert_runs(Net(layers=3).to(device), net, x)
     assert launched["matmul"] == 2 + 4 and "2 of its 2 stages" in caplog.text
+
+
+@on_x86
+def test_a_users_template_is_a_stage_like_any_other(sample, launched):
+    with pytest.warns(UserWarning, match="1 of its 1 stages"):
+        assert_runs(nn.Sequential(Scaled(), Scaled()), sample, torch.randn(4, 16))
+    assert launched["custom"] == 2
 
 
 def test_a_graph_that_differs_in_a_constant_gets_no_kernel(tmp_path, launched):

@@ -6,6 +6,7 @@
 import sys
 import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -39,15 +40,36 @@ def weighted(x, weights):
     return (x * weights).sum(-1)
 
 
-def released(options):
+class Scaled(nn.Module):
+    def forward(self, x):
+        return x * 3
+
+
+SCALED = """/* autotune
+[[launch]]
+kernel = "scaled"
+grid = "x.numel"
+block = 1
+arguments = ["x", "out"]
+*/
+__global__ void scaled(const float* x, float* out) { out[blockIdx.x] = 3 * x[blockIdx.x]; }
+"""
+
+
+def released(options, **of_layers):
     """Gives results and gradients, with eager's. The samples of released formats hold it, so it never changes."""
+
+    def compiled(function, dynamic=None, **more):
+        return torch.compile(function, backend=compile_graph, dynamic=dynamic, options=options | more)
+
     found = []
-    for wrap in (lambda function, **how: torch.compile(function, backend=compile_graph, options=options, **how), None):
+    for wrap in (compiled, lambda function, **how: function):
         torch.manual_seed(0)
-        fast = wrap(ranked, dynamic=True) if wrap else ranked
+        fast = wrap(ranked, dynamic=True)
         results = [fast(torch.randn(rows, 6, 40)) for rows in (5, 9)]
+        results.append(wrap(nn.Sequential(Scaled()), **of_layers)(torch.randn(4, 16)))
         inputs = [torch.randn(4, 16, requires_grad=True) for _ in range(2)]
-        output = (wrap(weighted) if wrap else weighted)(*inputs)
+        output = wrap(weighted)(*inputs)
         found.append([results, output, torch.autograd.grad(output, inputs, torch.randn(4))])
     return found
 
@@ -59,7 +81,7 @@ def stored_defaults(**changes):
     with default_kernels(plans.append):
 
         def tune(live, arguments, budget, key, built=tuning.tune):
-            found = built(live, arguments, budget, key)
+            found = replace(built(live, arguments, budget, key), replayed=False)  # so that launches can be counted
             arch = autotune.runtime.architecture(live.device)
             about = {"type": live.device.type, "arch": arch, "torch": torch.__version__} | changes
             device = Device(spec=str(live.device), name=live.device.type, shared_bytes=0, flags=(), **about)
@@ -74,5 +96,6 @@ def stored_defaults(**changes):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        released({"trials": 1, "study": (study := Path(scratch, "study.db"))})
+        (file := Path(scratch, "scaled.cu")).write_text(SCALED)
+        released({"trials": 1, "study": (study := Path(scratch, "study.db"))}, templates={Scaled: file})
         autotune.export(output=sys.argv[1], format="bundle", study=study)
