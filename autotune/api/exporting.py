@@ -131,7 +131,7 @@ def export(
             )
     assert run.winner is not None
     passes, outdated = stored_passes(run) if as_module else ("", [])
-    warnings += outdated
+    warnings += [*outdated, *_edits_since(run.winner)]
     if not (text := run.winner.submission or "") and not passes:
         raise NoKernelError(summaries.why_no_submission(run, run.winner))
     if as_module:  # PyTorch may have won without gradients, and only then
@@ -186,9 +186,17 @@ def _is_decided(source: Problem, run: Run, options: Options) -> bool:
     if run.conditions["own_code"] == "--submission":
         return _has_other_imports(source, run) or not (options.submission or winner.is_damaged)
     if options.template and winner.template:  # an edited one makes other trials, which the study has to hold
-        today, stored = Template.read(Path(options.template)), Template.of_stored(winner.template)
-        return (today.head, today.sources) == (stored.head, stored.sources)
+        return Template.read(Path(options.template)).has_text_of(Template.of_stored(winner.template))
     return True
+
+
+def _edits_since(winner: Winner) -> list[str]:
+    """A warning, if the winner's template is still there and is no longer what was tuned."""
+    with contextlib.suppress(InputError):
+        stored = Template.of_stored(winner.template) if winner.template else None
+        if stored and not Template.read(stored.path).has_text_of(stored):
+            return [f"{stored.path} or a header has been edited. This is the kernel as it was tuned: search again."]
+    return []
 
 
 def _has_other_imports(source: Problem, run: Run) -> bool:

@@ -41,6 +41,14 @@ auto configured(Kernel kernel, dim3 grid, dim3 block, size_t shared_bytes = 0, S
   };
 }
 
+// Shuffles within groups of `width` lanes.
+template <class T> T __shfl_sync(unsigned mask, T v, int lane, int width) { return __shfl_sync(mask, v, host::current / width * width + (lane & (width - 1))); }
+template <class T> T __shfl_xor_sync(unsigned mask, T v, int bits, int width) {
+  return __shfl_xor_sync(mask, v, bits * ((host::current ^ bits) / width <= host::current / width));
+}
+template <class T> T __shfl_down_sync(unsigned mask, T v, int by, int width) { return __shfl_down_sync(mask, v, by * (host::current % width + by < width)); }
+template <class T> T __shfl_up_sync(unsigned mask, T v, int by, int width) { return __shfl_up_sync(mask, v, by * (host::current % width >= by)); }
+
 using cudaStream_t = Stream;
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };

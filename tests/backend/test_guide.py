@@ -48,6 +48,12 @@ def test_the_guides_commands_tune_and_export_the_users_kernel(folder):
     text = (folder / "submission.py").read_text()
     assert f"#define BLOCK {search['best']['config']['BLOCK']}\n" in text and "float block_sum(" in text
 
+    header = folder / "block_sum.cuh"
+    header.write_text(header.read_text().replace("distance = 16", "distance = 8"))
+    assert "has been edited" in autotune("export", "add_rms_norm.py", "-o", "old.py", cwd=folder)["warnings"][0]
+    again = autotune(*commands[1][1:], status=1, cwd=folder)
+    assert (again["new_trials"], again["failures"]) == (3, {"wrong": 3})
+
 
 def test_the_guides_kernels_run_in_both_passes_of_a_llama(folder, monkeypatch):
     """Without the built-in families, whose thirty stages have tests of their own."""

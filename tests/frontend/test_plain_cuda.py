@@ -216,6 +216,8 @@ def test_an_edit_of_a_header_makes_another_stage(tmp_path):
         ("lib/one.h", "stdio.h", "torch/extension.h", "lib/one.h:3:.*#ifndef AUTOTUNE"),
         ("twice.inc", "constexpr int NAME = 4;", '#include "twice.inc"', "twice.inc:1:.*includes itself"),
         ("mine.cu", "#endif\n/*", "#endif\nint a = b;\n/*", "mine.cu:13:"),
+        ("mine.cu", ', "x.numel"', "", "mine.cu:4:.*arguments do not fit"),
+        ("mine.cu", "const float* x", "const int* x", "mine.cu:4:.*a tensor keeps its type"),
         ("mine.cu", "== 14", "== 15", "mine.cu:27:"),
     ],
 )
@@ -224,6 +226,17 @@ def test_the_compiler_speaks_of_the_users_file_and_line(tmp_path, file, old, new
     files[file] = files[file].replace(old, new)
     with pytest.raises(InputError, match=f"^{place}"):
         raise InputError(error_of(written(tmp_path, "", files)))
+
+
+def test_shuffles_keep_to_their_width(tmp_path, device):
+    groups = "x.view(4, 8)"
+    moved = f"{groups}[:, 3:4] + {groups}.flip(1) + 2 * torch.cat([{groups}[:, 1:], {groups}[:, 7:]], 1)"
+    problem = problem_of(f"{moved} + 3 * torch.cat([{groups}[:, :1], {groups}[:, :7]], 1)", "torch.randn(32)")
+    shuffles = "__shfl_sync(~0u, x[i], 3, 8) + __shfl_xor_sync(~0u, x[i], 7, 8) + 2 * __shfl_down_sync(~0u, x[i], 1, 8)"
+    text = NEGATE.replace("DEFINITION", "#define BLOCK 32").replace(
+        "-x[i]", f"{shuffles} + 3 * __shfl_up_sync(~0u, x[i], 1, 8)"
+    )
+    Export(problem, device, template=written(tmp_path, text), family="custom").agrees()
 
 
 def test_a_file_with_no_head_is_told_what_it_needs(tmp_path):

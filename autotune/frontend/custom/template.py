@@ -114,6 +114,9 @@ class Template:
         template._check()
         return template
 
+    def has_text_of(self, other: "Template") -> bool:
+        return (self.head, self.body, self.headers) == (other.head, other.body, other.headers)
+
     def constants(self) -> Constants:
         return Constants("\n".join(self.sources))
 
