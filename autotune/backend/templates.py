@@ -37,7 +37,7 @@ class Templates:
         for call, obstacle in replacer.replace_in(module):
             self._unmet.pop(layer := self._layer_of(call), None)
             if obstacle:
-                _warn(f"{self.by_layer[layer].path} is not used for a {_name(layer)} that {obstacle}.")
+                _warn(f"{self.by_layer[layer].path} is not used where {_name(layer)} {obstacle}.")
         if self._unmet:
             self._tell_of_unmet(module)
 

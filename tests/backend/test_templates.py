@@ -23,6 +23,14 @@ SOURCE = (EXAMPLES / "add_rms_norm.cu").read_text().replace("BLOCK 256", "BLOCK 
 WITHOUT_BACKWARD = SOURCE[: SOURCE.index("[[backward")] + SOURCE[SOURCE.index("*/") :]
 
 
+@torch.library.custom_op("template_tests::log", mutates_args=())
+def log(x: torch.Tensor) -> None:
+    """It has no result, so only its effect would be lost."""
+
+
+log.register_fake(lambda x: None)
+
+
 class Net(nn.Module):
     """The layer at two widths, with two values of eps, and one of them called twice."""
 
@@ -153,7 +161,7 @@ class Twice(nn.Sequential):
 
 def test_a_layer_inside_an_operator_that_pytorch_runs_warns(file, plans):
     norm, x = AddRMSNorm(40), torch.randn(3, 40)
-    with pytest.warns(UserWarning, match="AddRMSNorm that is called inside cond"), torch.no_grad():
+    with pytest.warns(UserWarning, match="AddRMSNorm is called inside cond"), torch.no_grad():
         compiled(lambda x, flag: torch.cond(flag, lambda: norm(x, -x)[0], lambda: -x), file)(x, torch.tensor(True))
 
 
@@ -288,6 +296,7 @@ def test_a_template_that_no_graph_meets_warns(file):
     [
         (lambda x: x.add_(1).sort()[0], "writes to an argument"),
         (lambda x: torch.rand_like(x), "draws random numbers"),
+        (lambda x: [torch.ops.template_tests.log(x), x.sort()[0]][1], "calls template_tests.log"),
         (lambda x: x.t(), "returns a view"),
         (lambda x: x.sort()[0], "has None for residual"),
         (lambda x: [x.sort(), torch._dynamo.graph_break(), x.sort()[0]][2], "is not whole in one graph"),
@@ -299,7 +308,7 @@ def test_a_layer_that_no_template_can_replace_warns(file, plans, body, obstacle)
         def forward(self, x, residual=None if "None" in obstacle else 1):
             return body(x.sort()[0] if "whole" in obstacle else x)
 
-    with pytest.warns(UserWarning, match=f"norm.cu is not used for a Odd that {obstacle}"):
+    with pytest.warns(UserWarning, match=f"norm.cu is not used where Odd {obstacle}"):
         compiled(nn.Sequential(Odd()), file, Odd)(torch.randn(3, 2))
 
 

@@ -17,9 +17,10 @@ from autotune.frontend.custom.template import Template
 from autotune.frontend.live.segments import extracted
 from autotune.ir.fakes import storage_of
 from autotune.ir.graph import leaves_of
-from autotune.ir.nodes import origin_of
+from autotune.ir.nodes import ORIGIN
 
 _TRACED_THROUGH = ("tag_activation_checkpoint", "autograd_function_apply")
+_MARKS = (*ORIGIN, "recompute", "ac_graph_id")  # the last two are a checkpoint's
 _NUMBERS = (torch.SymFloat, torch.SymBool)
 
 
@@ -79,9 +80,7 @@ class Replacer:
 
         with module.graph.inserting_before(nodes[-1].next):
             made = module.graph.call_function(replaced_layer, (tensors, sizes))
-            made.meta |= origin_of(results[0]) | {
-                it: results[0].meta[it] for it in ("recompute", "ac_graph_id") if it in results[0].meta
-            }
+            made.meta |= {key: value for key, value in results[0].meta.items() if key in _MARKS}
             for at, result in enumerate(results):
                 picked = module.graph.call_function(operator.getitem, (made, at))
                 picked.meta |= made.meta | {"example_value": _fake(result)}

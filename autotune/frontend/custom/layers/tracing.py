@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -65,7 +64,7 @@ class Layer:
                 raise UnfitError("draws random numbers")
             if any(free_unbacked_symbols(each) for each in values):
                 raise UnfitError("has a size that depends on data")
-            if values and node.op == "call_function" and not re.match(r"aten\.|<built-in", str(node.target)):
+            if isinstance(node.target, torch._ops.OperatorBase) and not str(node.target).startswith("aten."):
                 raise UnfitError(f"calls {node.target}, which only this process can run")
         return Traced(module, list(range(len(self.tensors))))
 
