@@ -124,3 +124,9 @@ def test_best_known_configurations_keep_the_types_apart(tmp_path):
 def test_a_stage_has_the_same_key_in_every_process(family, forward, key):
     """A change here makes every study measure such stages again."""
     assert stage_of(problem_of(forward, "torch.rand(4, 6, 64)"), family).key == key
+
+
+def test_a_padded_half_that_is_the_same_along_a_row(device):
+    inputs = "torch.randn(6, 64).bfloat16(), torch.randn(4, 1).bfloat16()"
+    problem = problem_of("(x * F.pad(y, (0, 0, 1, 1))).softmax(1)", inputs, parameters="x, y")
+    Export(problem, device, family="reduce").agrees(tolerance=1e-2)

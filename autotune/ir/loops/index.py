@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 from itertools import combinations, permutations
 
 from autotune.ir.graph import Value
+from autotune.ir.pointwise import HALVES
 from autotune.ir.sizes import Size, at_most, is_negative, minus, plus, quotient, times
 
 SECTOR = 8  # elements. Neighbours that lie this far apart share nothing that they fetch.
@@ -59,6 +60,8 @@ class Place:
 
     def text(self, spell: Spelling) -> str:
         load = f"__ldg({spell(self.tensor)} + ({self.offset.text(spell)}))"
+        if self.bounds and self.tensor.dtype in HALVES:  # a half and a number would each convert to the other
+            load = f"float({load})"
         return f"({self.guard(spell)} ? {load} : 0)" if self.bounds else load
 
 
