@@ -172,6 +172,11 @@ def test_a_view_of_a_result_whose_real_strides_are_not_the_traced_ones(device, h
     assert len(halves_run) == 2
 
 
+def test_two_equal_draws_stay_two(device, halves_run):
+    agreeing_step(lambda x: (x + torch.randn_like(x)).tanh() - (x + torch.randn_like(x)).sin(), *leaves(device, (4, 8)))
+    assert len(halves_run) == 2
+
+
 def test_a_rounding_that_flips_a_relu_is_no_bug(device, monkeypatch, halves_run):
     monkeypatch.setitem(joint.DECOMPOSITIONS, torch.ops.aten.addcmul.default, lambda x, a, b: (x + a * b + 1) - 1)
     x, a = leaves(device, (64,), (64,), dtype=torch.float32)

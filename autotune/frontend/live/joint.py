@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 from torch import fx
 from torch._decomp import get_decompositions
-from torch._functorch import config
+from torch._functorch import compile_utils, config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from autotune.frontend.live.joint_attention import keep_attention_whole
@@ -16,6 +17,7 @@ from autotune.ir.epilogues import recompute_activations
 from autotune.ir.fakes import aten
 from autotune.ir.group_norm_gradients import group_norm_in_parts
 from autotune.ir.logits import chunk_logits
+from autotune.ir.nodes import can_draw
 from autotune.ir.saving import SAVING_LESS
 
 # What AOTAutograd traces in place of an operator, wherever a backward is needed. Autograd has already chosen its
@@ -55,8 +57,11 @@ def cut(joint: fx.GraphModule, inputs: Sequence[Any], **given: Any) -> tuple[fx.
     """PyTorch's min-cut partitioner saves the fewest bytes from which the backward can cheaply recompute the rest."""
     joint.graph.eliminate_dead_code()
     joint.recompile()
+    # It would merge two equal draws that its own list lacks, such as `randn_like` or attention with dropout.
+    draws = [compile_utils.get_aten_target(node) for node in joint.graph.nodes if can_draw(node)]
+    unmerged = mock.patch.object(compile_utils, "rand_ops", [*compile_utils.rand_ops, *draws])
     # A kernel reads through a view that it sees. A dropout in a checkpoint draws from torch's generator, as eager's.
-    with config.patch(recompute_views=True, graphsafe_rng_functionalization=False):  # type: ignore[attr-defined]
+    with unmerged, config.patch(recompute_views=True, graphsafe_rng_functionalization=False):  # type: ignore[attr-defined]
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **given)
         if stale := stale_inputs(joint.graph, backward.graph):
             for placeholder in stale:
