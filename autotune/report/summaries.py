@@ -204,11 +204,14 @@ def of_winner(run: Run, winner: Winner) -> Report:
     def key(stage: str, knob: str) -> str:
         return knob if len(winner.stages) == 1 else f"{stage}.{knob}"
 
-    usual = "its own arithmetic" if run.conditions.get("own_code") else "float32"
+    def arithmetic(stage: str) -> str:
+        is_own = run.conditions.get("own_code") or stage.startswith("custom_")
+        return str(configs[stage].get("ARITHMETIC", "its own arithmetic" if is_own else "float32"))
+
     best: Report = {
         "config": {key(name, knob): value for name, config in configs.items() for knob, value in config.items()},
         "trials": [trial.number for trial in trials.values()],
-        "arithmetic": sorted({str(config.get("ARITHMETIC", usual)) for config in configs.values()}),
+        "arithmetic": sorted(set(map(arithmetic, configs))),
     }
     repeats = {part.name: part.repeats for part in run.parts}
     replaced_ms = sum((stage.eager_ms or 0) * repeats.get(stage.name, 1) for stage in shown)
