@@ -3,6 +3,7 @@
 cuDNN would copy NCHW operands into that layout for each gradient. Here one copy serves all.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -55,8 +56,16 @@ def _suits(node: Any) -> bool:
     _, channels, *plane = shape_of(given["grad_output" if given["transposed"] else "input"])
     if channels == "1" or set(plane) == {"1"}:
         return _is_product(given | {"weight": weight}) and not given["transposed"]
-    has_kernel = given["groups"] == 1 or weight.shape[:2] == (given["groups"], 1)
-    return _has_channels_last(given["input"]) or (has_kernel and WEIGHT in (pick.args[1] for pick in _images_of(node)))
+    return _has_channels_last(given["input"]) or _is_worth_copies(node, x, weight, given["groups"])
+
+
+def _is_worth_copies(node: fx.Node, x: Any, weight: Any, groups: int) -> bool:
+    """cuDNN needs none for a 1 x 1 filter. The copy back is slow unless a channel's pixels come in packs of 8."""
+    wanted, pixels = [pick.args[1] for pick in _images_of(node)], math.prod(x.shape[2:])
+    if groups != 1:
+        return WEIGHT in wanted and weight.shape[:2] == (groups, 1)
+    has_packs = isinstance(pixels, int) and pixels % 8 == 0
+    return WEIGHT in wanted and math.prod(weight.shape[2:]) > 1 and (has_packs or DATA not in wanted)
 
 
 def _as_images(node: Any) -> None:

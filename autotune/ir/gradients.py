@@ -19,6 +19,7 @@ _DERIVATIVES = re.compile(
     r"|(mse|smooth_l1|huber|soft_margin)_loss|binary_cross_entropy)_backward"
 )
 _PRODUCT = re.compile(r"conv|^linear$|matmul|mm$")
+MOST_PAIRS = 1 << 23  # of a row and an index. Each row searches the indices, and for more PyTorch's sort is faster.
 
 
 def take_derivatives_apart(graph: fx.Graph) -> None:
@@ -45,7 +46,9 @@ def sum_looked_up_rows(graph: fx.Graph) -> None:
         if accumulates and zeros.target is aten.new_zeros.default and len(indices) == 1 and len(shape_of(node)) == 2:
             is_of_rows = shape_of(values) == [*shape_of(indices[0]), shape_of(node)[1]]
             index, table = indices[0].meta["val"], node.meta["val"]
-            if is_of_rows and index.dtype == torch.int64 and index.device == table.device and table.is_floating_point():
+            is_plain = index.dtype == torch.int64 and index.device == table.device and table.is_floating_point()
+            pairs = table.shape[0] * index.numel()
+            if is_of_rows and is_plain and isinstance(pairs, int) and pairs <= MOST_PAIRS:
                 rewrite(node, as_embedding)
 
 

@@ -53,14 +53,14 @@ def space(stage: Stage, target: Target) -> Space:
         fits = knobs["VEC"] in VECS and knobs["RUN"] > 0 and registers(knobs["VEC"], knobs["RUN"]) <= MOST_REGISTERS
         return fits and channels % knobs["VEC"] == 0 and variables(stage, knobs)["threads"] <= 512
 
-    def instructions(shape: tuple[int, int]) -> float:
-        """For a line of one channel."""
+    def cost(shape: tuple[int, int]) -> float:
+        """Of a line of one channel, in FMAs. It is fitted to timings on Hopper."""
         vec, run = shape
         loads = run + across.reach(run)
-        return float(ceil_div(width, run) * (run * across.kernel + loads + (3 * loads + 40) / vec))
+        return float(ceil_div(width, run) * (run * across.kernel + 2.5 * loads + (loads + 40) / vec))
 
     shapes = [(vec, run) for vec in VECS for run in RUNS if channels % vec == 0]
-    first, *others = sorted(shapes, key=lambda shape: (registers(*shape) > LIKED_REGISTERS, instructions(shape)))
+    first, *others = sorted(shapes, key=lambda shape: (registers(*shape) > LIKED_REGISTERS, cost(shape)))
     knobs = Knob("VEC", VECS, first[0]), Knob("RUN", RUNS, first[1]), Knob("THREADS", (128, 256, 512), 256)
     return Space((Variant(knobs, allows, runners_up=tuple({"VEC": vec, "RUN": run} for vec, run in others[:2])),))
 

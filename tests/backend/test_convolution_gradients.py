@@ -39,12 +39,13 @@ def makers(plan):
         (nn.Conv2d(64, 64, 3, groups=4), LAST, "grouped convolution_backward"),
         (nn.Conv2d(64, 64, 3, groups=4), NCHW, "convolution_backward"),
         (nn.Conv2d(3, 64, 6, 6), NCHW, "matmul matmul"),
+        (nn.Conv2d(64, 64, 1), NCHW, "convolution_backward"),
         (nn.Conv1d(80, 64, 3, 2, 1), NCHW, "matmul matmul"),
         (nn.ConvTranspose2d(64, 32, 4, 2, 1), LAST, "matmul matmul"),
     ],
 )
 def test_the_stages_of_a_convolutions_backward(layer, last, expected):
-    x = exact((2, layer.in_channels, *[12] * len(layer.stride)), last).requires_grad_()
+    x = exact((2, layer.in_channels, *[24] * len(layer.stride)), last).requires_grad_()
     layout = torch.channels_last if last else torch.contiguous_format
     plan = planned_step(layer.to(torch.bfloat16, memory_format=layout), x).backward
     assert makers(plan) == expected
@@ -52,7 +53,7 @@ def test_the_stages_of_a_convolutions_backward(layer, last, expected):
 
 
 def test_a_change_of_layout_joins_no_norm_and_no_product():
-    layers = nn.Conv1d(8, 64, 3), nn.BatchNorm1d(64), nn.Conv1d(64, 64, 3), nn.SiLU(), nn.Conv1d(64, 64, 3)
+    layers = nn.Conv1d(8, 64, 9), nn.BatchNorm1d(64), nn.Conv1d(64, 64, 9), nn.SiLU(), nn.Conv1d(64, 64, 9)
     plan = planned_step(nn.Sequential(*layers).bfloat16(), exact((2, 8, 40), NCHW)).backward
     assert {stage.template for stage in plan.tuned.stages if "permute_copy" in stage.op_names} == {"pointwise"}
     assert not plan.library_ops
@@ -61,11 +62,11 @@ def test_a_change_of_layout_joins_no_norm_and_no_product():
 @pytest.mark.parametrize(
     ("function", "x", "weight", "last", "settings"),
     [
-        (F.conv1d, (2, 8, 12), (16, 8, 3), NCHW, {"stride": 2, "padding": 1}),
+        (F.conv1d, (2, 8, 16), (16, 8, 3), NCHW, {"stride": 2, "padding": 1}),
         (F.conv1d, (2, 8, 12), (8, 1, 4), LAST, {"padding": 3, "groups": 8}),
         (F.conv2d, (2, 3, 8, 12), (16, 3, 4, 4), NCHW, {"stride": 4}),
         (F.conv2d, (3, 16, 1, 1), (8, 16, 1, 1), NCHW, {}),
-        (F.conv_transpose1d, (2, 8, 5), (8, 16, 4), NCHW, {"stride": 2, "padding": 1}),
+        (F.conv_transpose1d, (2, 8, 8), (8, 16, 4), NCHW, {"stride": 2, "padding": 1}),
         (F.conv_transpose2d, (2, 8, 5, 4), (8, 8, 3, 2), LAST, {"stride": (2, 3), "output_padding": 1, "groups": 2}),
         (F.conv_transpose2d, (2, 8, 5, 4), (8, 4, 3, 3), LAST, {"dilation": 2, "output_padding": 1}),
     ],

@@ -163,6 +163,11 @@ def test_an_indexed_tables_gradient_is_an_embeddings(device):
     assert families(step.backward) == "pointwise embedding_gradient"
 
 
+def test_a_large_indexed_tables_gradient_stays_in_pytorch():
+    rows = torch.zeros(5000, dtype=torch.long)
+    assert planned_step(lambda table: table[rows], drawn("cpu", 5000, 3)).backward.library_ops == ["index_put"]
+
+
 @slow
 def test_an_embeddings_gradient_in_bfloat16(device):
     model, ids = nn.Embedding(300, 16).to(device, torch.bfloat16), torch.randint(100, (2, 90), device=device).int()
