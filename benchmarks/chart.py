@@ -13,6 +13,7 @@ from statistics import geometric_mean
 import matplotlib.pyplot as plt
 
 OURS, THEIRS, BEST = "#0b62d6", "#d9730d", "#6b6b6b"
+STYLE = {"svg.fonttype": "none", "svg.hashsalt": "", "axes.spines.top": False, "axes.spines.right": False}
 TICKS = (0.25, 1, 4, 16, 64)
 
 Series = dict[str, tuple[list[float], str]]  # by name: the speed-ups, and a colour
@@ -49,7 +50,7 @@ def main() -> None:
     levels = {f"level {number}": of_layers(read(options.scoreboard), f"level{number}") for number in (1, 2)}
     levels["level 3"] = of_networks(read(options.level3))
 
-    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "axes.spines.top": False, "axes.spines.right": False}
+    plt.rcParams |= STYLE
     figure, panels = plt.subplots(1, len(levels), figsize=(11, 3.6), sharey=True, layout="constrained")
     for panel, (title, series) in zip(panels, levels.items(), strict=True):
         for name, (values, colour) in series.items():
