@@ -15,7 +15,6 @@ from autotune.codegen.user_code import UserCode
 from autotune.codegen.views import RESHAPES_IN_PLACE, shared_results
 from autotune.digest import digest
 from autotune.errors import InputError
-from autotune.frontend.plan import Forward
 from autotune.fusion.cover import Cover
 from autotune.ir.graph import Code, Graph, Value, map_leaves, values_in
 from autotune.ir.sizes import Size
@@ -72,7 +71,7 @@ def module_text(program: Program, header: str = "", passes: str = "") -> str:
     lines += ["devices=list(PRELUDES),", f"weights={list(weights)},", *["passes=PASSES,"] * bool(passes)]
     lines += [f"dtype=torch.{plan.problem.dtype},"] * bool(plan.problem.dtype)
     for keyword, cover in zip(("training", "evaluating"), covers, strict=True):
-        lines += [f"{keyword}=Mode(", *(f"    {line}" for line in _mode(cover, plan.forward_of(cover), code)), "),"]
+        lines += [f"{keyword}=Mode(", *(f"    {line}" for line in _mode(program, cover, code)), "),"]
     operator = f"OPERATOR = {'Training' * bool(passes)}Operator(\n" + "".join(f"    {line}\n" for line in lines) + ")\n"
     body = "\n\n".join([*sections, operator, _MODEL_NEW])
     opening = _OPENING + _WITH_PASSES * bool(passes)
@@ -92,7 +91,8 @@ def _require_operator(graph: Graph) -> None:
             raise InputError(f"An operator cannot reshape {op.operands[0].name} in place, as {op.name}_() does.")
 
 
-def _mode(cover: Cover, forward: Forward, code: UserCode) -> Iterator[str]:
+def _mode(program: Program, cover: Cover, code: UserCode) -> Iterator[str]:
+    forward = program.plan.forward_of(cover)
     graph, returned = cover.graph, forward.returned
     of_sizes = f"lambda {', '.join(graph.sizes)}:".replace(" :", ":")
     yield f"guard=guards({graph.training}),"
@@ -107,7 +107,7 @@ def _mode(cover: Cover, forward: Forward, code: UserCode) -> Iterator[str]:
     if shared:
         parameters = ", ".join(["self", "_leaves", "_device", *graph.inputs, *graph.sizes])
         yield f"views=lambda {parameters}: {literal({at: Code(source) for at, source in shared.items()})},"
-    if conditions := [*map(str, graph.conditions), *apart]:
+    if conditions := [*map(str, graph.conditions), *apart, *program.constraints(cover).values()]:
         yield f"conditions={of_sizes} ({') and ('.join(conditions)}),"
     if forward.other_mode:
         yield f"other_mode={list(forward.other_mode)},"

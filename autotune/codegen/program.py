@@ -79,6 +79,12 @@ class Program:
         functions = {kernel.stage.key: kernel.function for kernel in self.kernels}
         return step_lines(cover.steps, functions, keep=list(values_in(cover.graph.outputs)), rename=rename)
 
+    def constraints(self, cover: Cover) -> dict[str, str]:
+        """Those of a user's template on the run-time sizes: as written, to as Python."""
+        configs = {kernel.stage.key: kernel.config for kernel in self.kernels}
+        own = (stage for stage in cover.stages if stage.template == "custom" and stage.key in configs)
+        return dict(each for stage in own for each in stage.parameters["custom"].conditions(configs[stage.key]).items())
+
     def flag_lines(self, cover: Cover) -> list[str]:
         """Checks cuDNN's flags, whose defaults may change. Products round to TF32 only where the user asked for it."""
         of_cudnn = {stage.key for stage in cover.stages if stage.layer not in (None, PRODUCTS)}

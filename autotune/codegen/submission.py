@@ -85,6 +85,7 @@ class _ForwardWriter:
         check = f"{guards}.checked({', '.join(['self', *graph.inputs])})"
         lines = eager_input_lines(graph, self._table("INPUTS", functools.partial(_inputs_definition, graph)))
         lines += [f"[{', '.join(weights.values())}] = {check}" if weights else check]
+        lines += [f"require({it}, {f'sizes with {text}'!r})" for text, it in self._program.constraints(cover).items()]
         lines += self._program.flag_lines(cover)
         lines += grouped_lines(self._program, cover, weights, functools.partial(self._table, "GROUP"))
         leaves = [literal(output, weights) for output in graph.outputs]

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from autotune.codegen.cuda import Candidate
+from autotune.codegen.module import module_text
 from autotune.errors import InputError
 from autotune.frontend.custom.stage import with_template
 from autotune.frontend.custom.template import Template
@@ -139,6 +140,18 @@ def test_the_files_own_value_is_tried_first_and_needs_no_knob(tmp_path):
     assert candidate_of(negate(tmp_path, "#define BLOCK 64u", BLOCK=[32, 64])).config == {"BLOCK": 64}
     text = NEGATE.replace("[[", 'constraints = ["BLOCK == 64"]\n[[').replace("DEFINITION", "constexpr int BLOCK = 64;")
     Export(NEGATION, "cpu", template=written(tmp_path, text), family="custom").agrees()
+
+
+def test_an_export_takes_no_batch_that_breaks_a_constraint(tmp_path):
+    text = NEGATE.replace("[[", 'constraints = ["cdiv(x.numel, BLOCK) <= 1"]\n[[').replace("i += BLOCK", "i = count")
+    template = written(tmp_path, text.replace("DEFINITION", "#define BLOCK 512"), BLOCK=[512])
+    export, too_many = Export(NEGATION, "cpu", template=template, family="custom"), torch.randn(6, 90)
+    export.agrees(torch.randn(5, 90))
+    with pytest.raises(ValueError, match=r"sizes with cdiv\(x.numel, BLOCK\) <= 1"):
+        export.ours(too_many)
+    exec(module_text(export.program), module := {})
+    with pytest.warns(UserWarning, match="falls back"):
+        assert torch.equal(module["ModelNew"]()(too_many), -too_many)
 
 
 @pytest.mark.parametrize("definition", ["#define FAST", "#ifndef FAST\n#define FAST 1\n#endif", "// #define FAST"])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.digest import digest
-from autotune.frontend.custom.expressions import FUNCTIONS, Scope
+from autotune.frontend.custom.expressions import FUNCTIONS, Scope, with_knobs
 from autotune.frontend.custom.render import render
 from autotune.frontend.custom.template import AS_WRITTEN, Template
 from autotune.fusion.space import Config, Space, Variant
@@ -39,9 +39,14 @@ class CustomKernel:
     workspace: str | None
     template: Template = field(repr=False)
     constraints: Mapping[str, str] = field(repr=False)  # as written, to as evaluated
+    on_sizes: Mapping[str, str] = field(repr=False)  # those that read run-time sizes, with these left in
 
     def rendered(self, config: Config) -> dict[str, Any]:
         return render(self, config)
+
+    def conditions(self, config: Config) -> dict[str, str]:
+        """The constraints that another call may break: as written, to as Python in the run-time sizes alone."""
+        return {text: with_knobs(code, config) for text, code in self.on_sizes.items()}
 
     def space(self) -> Space:
         compiled = {text: compile(code, text, "eval") for text, code in self.constraints.items()}
@@ -101,6 +106,7 @@ def custom_stage(template: Template, graph: Graph, ops: Sequence[Op], signature:
         return {"written": written, "function": "", "kernel": called, **geometry, "arguments": arguments}
 
     table, first = template.table, next(iter(outputs.values()))
+    constraints = {str(text): scope.as_python(text, graph.largest) for text in table.get("constraints", ())}
     kernel = CustomKernel(
         code=digest(template.sources, list(template.headers), sorted(knob.name for knob in template.knobs)),
         element=STORAGE_TYPES[signature.element or element_of(each.dtype for each in (first, *inputs.values()))],
@@ -108,6 +114,7 @@ def custom_stage(template: Template, graph: Graph, ops: Sequence[Op], signature:
         launches=tuple(map(bound, table["launch"])),
         workspace=cpp(table["workspace"]) if "workspace" in table else None,
         template=template,
-        constraints={str(text): scope.as_python(text, graph.largest) for text in table.get("constraints", ())},
+        constraints=constraints,
+        on_sizes={text: code for text in constraints if (code := scope.as_python(text, str)) != constraints[text]},
     )
     return stage.finish(ops, {"custom": kernel}, outputs=list(outputs.values()), launches=len(kernel.launches))

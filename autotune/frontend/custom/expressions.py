@@ -9,6 +9,7 @@ from typing import Any
 
 from autotune.frontend.custom.cpp import Constants
 from autotune.frontend.custom.template import Template
+from autotune.fusion.space import Config
 from autotune.ir.graph import Value
 from autotune.ir.sizes import Size, times
 
@@ -113,6 +114,21 @@ class Scope:
         raise self.template.mistake(
             text, f"{name} is not known here. Known are: {known}; a tensor has .numel and .shape[i]."
         )
+
+
+def with_knobs(code: str, config: Config) -> str:
+    """An expression from `as_python`, with the knobs' values in it and `cdiv` written out."""
+
+    class Substitute(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.AST:
+            return ast.Name(f"({config[node.id]!r})") if node.id in config else node
+
+        def visit_Call(self, node: ast.Call) -> ast.AST:
+            self.generic_visit(node)
+            is_cdiv = ast.unparse(node.func) == "cdiv"
+            return ast.Name("(-(-({}) // ({})))".format(*map(ast.unparse, node.args))) if is_cdiv else node
+
+    return ast.unparse(ast.parse(ast.unparse(Substitute().visit(ast.parse(code)))))
 
 
 def _enclosed(size: object) -> str:
