@@ -54,7 +54,7 @@ def parts_of(cover: Cover) -> list[Part]:
             if isinstance(first, Stage)
             else (None, [first.name], first.result)
         )
-        shape = " x ".join(map(str, result.shape))
+        shape = " x ".join(f"({size})" if " " in size else size for size in map(str, result.shape))
         parts.append(Part(name, template, ops, shape, [op.module for op in leading], leading[0].line))
     return parts
 

@@ -205,11 +205,12 @@ class Reader:
 
 def _origin(node: fx.Node) -> tuple[str, str]:
     """The path of a node's module, and its innermost line outside PyTorch."""
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    stack = node.meta.get("nn_module_stack", {}).values()
+    paths = [path for path, _ in stack if not path.startswith("G['__import_")]  # a library's global is no layer
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     lines = [f"{file}:{line}" for file, line in frames if is_models_file(file)]
-    # Dynamo spells a path as the Python that reaches the module.
-    path = re.sub(r"^L\['\w+'\]\.?|_modules\['|'\]", "", paths[-1]) if paths else ""
+    # Dynamo spells a path as the Python that reaches the module. Behind a decorator, `self` is `args[0]`.
+    path = re.sub(r"^L(\['args'\]\[0\]|\['\w+'\])\.?|^G\['|_modules\['|'\]", "", paths[-1]) if paths else ""
     return path, lines[-1] if lines else ""
 
 
