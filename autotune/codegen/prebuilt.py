@@ -16,9 +16,10 @@ def is_prebuilt(text: str) -> bool:
 
 
 def gated_arch(text: str) -> str:
-    """The architecture that an export's header names."""
+    """The architecture that an export's header names. Where only its training step won, that names it instead."""
     found = re.search(r"^# Tuned on: .* \(sm_(\d+)\);", split_header(text)[0], re.MULTILINE)
-    return found[1] if found else "host"
+    found = found or re.search(r"^def suits_passes.*\n.*capability\(device\) == \((\d+), (\d)\)", text, re.MULTILINE)
+    return "".join(found.groups()) if found else "host"
 
 
 def with_binaries(

@@ -3,8 +3,11 @@
 import contextlib
 import copy
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,8 +15,10 @@ import torch
 import autotune
 from autotune.backend.problem import PassTuner
 from autotune.codegen.module import module_text
+from autotune.codegen.passes import _requirements
 from autotune.errors import InputError
 from autotune.frontend.live import joint
+from autotune.measure.build.prebuilder import Prebuilder
 from autotune.measure.gate.module import ModuleGate
 from autotune.measure.results import RAN_PREBUILT, ModelResult, Setup, TrialResult
 from autotune.options import Options
@@ -134,3 +139,15 @@ def test_search_and_export(device, tmp_path):
     assert binaries_run_bare(tmp_path / "module.py", namespace["Model"](), [], [x], tmp_path) == 3
     with pytest.raises(InputError, match="--backward"):
         autotune.search(problem, backward=True, options=Options(submission=problem))
+
+
+@pytest.mark.nvcc
+def test_a_step_that_only_won_with_gradients_is_prebuilt_for_its_gpu(product):
+    """Such a module has no submission, whose header would name the GPU."""
+    on_gpu = SimpleNamespace(live=SimpleNamespace(device=torch.device("cuda"), flags=()))
+    with mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)):
+        tests = " and ".join(_requirements(on_gpu))
+    text = re.sub(r"(def suits_passes.*\n    return ).*", rf"\1{tests}", product.text)
+    text = re.sub(r"(PRELUDES = \{'cuda': [^,}]*).*", r"\1}", text)
+    exec(Prebuilder().run({Path("out.py"): text}, [])[Path("out.py")], namespace := {})
+    assert {arch for _, arch in namespace["PREBUILT"][0]._kernels} == {"90", "host"}  # the launcher is for the host
