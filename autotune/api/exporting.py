@@ -79,9 +79,12 @@ def export(
         given: dict[str, object] = {"a PROBLEM": problem, "--trial": trial, "--set": settings or None}
         given |= {"--level": level, "--problem-id": problem_id}
         given |= {"--verify": verify or None, "--sanitize": sanitize or None}
-        return export_bundle(Path(output), study, model, arch, options, given)
+        return export_bundle(Path(output).expanduser(), study, model, arch, options, given)
     if problem is None or model is not None:
-        raise InputError(f"--format {format} takes a PROBLEM. --model goes with --format bundle.")
+        raise InputError(
+            f"--format {format} takes a PROBLEM{', and no --model' * (model is not None)}. "
+            "For live models, write `export --study PATH --format bundle -o DIR`."
+        )
     if (archs := parse_archs(arch)) and not prebuilt:
         raise InputError("--arch goes with --prebuilt or a bundle: any other export builds for the GPU that it finds.")
     problem, output, as_module = Path(problem), Path(output), format == "module"

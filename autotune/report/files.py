@@ -78,7 +78,7 @@ def latest_run(
 def live_location(study: PathLike | None, options: Options) -> Location:
     """The given study, or else the one that live models share."""
     if options.storage is None:
-        return require_no_url(Path(study)) if study else shared_study()
+        return require_no_url(Path(study)).expanduser() if study else shared_study()  # as the backend reads it
     if not study:
         raise InputError("With --storage, name a PROBLEM or a --study.")
     return InDatabase(Url.parse(options.storage), str(require_no_url(Path(study))))
