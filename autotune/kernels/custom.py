@@ -13,10 +13,7 @@ def variables(stage: Stage, config: Config) -> dict[str, Any]:
 
 
 def space(stage: Stage, target: Target) -> Space:
-    """The template's space. Rendering its default lets `plan` tell a mistake in the file, before any trial."""
-    found: Space = stage.parameters["custom"].space()
-    for config in found.defaults():
-        stage.parameters["custom"].rendered(config)
+    found: Space = stage.parameters["custom"].checked_space()
     return found
 
 

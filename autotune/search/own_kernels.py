@@ -1,7 +1,8 @@
 """What is said of a user's kernel that cannot be used. Without a GPU, nvcc checks one that the host cannot build."""
 
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from autotune.codegen.cuda import Candidate
 from autotune.errors import InputError
@@ -18,20 +19,27 @@ def require_own_kernels(run: Run, stages: Mapping[str, Stage]) -> None:
     """Whoever gives a live model a template wants it to run, so one that has failed is an error."""
     used, rejected = {trial.stage for trial in run.winning_trials()}, run.winner.rejected if run.winner else {}
     for name, stage in ((name, stage) for name, stage in stages.items() if name not in used):
-        template, trials = stage.parameters["custom"].template, [it for it in run.trials if it.stage == name]
-        what = f"{'The backward of ' * template.is_backward}{template.path}"
-        place = f"{stage.ops[0].module or 'a call'} that gives {' x '.join(map(str, stage.output.shape))}"
+        kernel, trials = stage.parameters["custom"], [it for it in run.trials if it.stage == name]
+        what = f"{'The backward of ' * kernel.template.is_backward}{kernel.template.path}"
+        shape = " x ".join(map(str, stage.output.shape))
+        place = f"{stage.ops[0].module or 'a call'} with {kernel.outputs[0]} of {shape}"
         if not trials:
             warnings.warn(
                 f"autotune: {what} is not used at {place}: the search ended before its first trial.", stacklevel=1
             )
             continue
         first = min(trials, key=lambda trial: (trial.number not in rejected, trial.number))
-        raise InputError(
-            compile_check(run, name, stage)
-            or f"{what} fails the gate at {place}, in each of its {len(trials)} trials. "
-            f"With {_label(first)}: {rejected.get(first.number) or first.verdict.detail}"
-        )
+        reason = rejected.get(first.number) or _with_names(first.verdict.detail, kernel.outputs)
+        if kernel.template.knobs:
+            reason = f"With {_label(first)}: {reason}"
+        each = f", in each of its {len(trials)} trials" if trials[1:] else ""
+        raise InputError(compile_check(run, name, stage) or f"{what} fails the gate at {place}{each}. {reason}")
+
+
+def _with_names(detail: str, outputs: Sequence[str]) -> str:
+    """A trial's check only knows the outputs by their positions."""
+    names = {f"output {at}": name for at, name in enumerate(outputs)} | {"the output": outputs[0]}
+    return re.sub(r"\boutput \d+|\bthe output\b", lambda found: names.get(found[0], found[0]), detail)
 
 
 def compile_check(run: Run, name: str, stage: Stage) -> str | None:

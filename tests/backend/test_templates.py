@@ -1,6 +1,7 @@
 """Users' kernels in the place of a live model's layers. Most tests leave the search out, and run the default knobs."""
 
 import copy
+import re
 import shutil
 from collections import namedtuple
 
@@ -11,6 +12,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch.utils.checkpoint import checkpoint
 
 import autotune
+from autotune.backend.segment import Segment
 from autotune.errors import InputError
 from autotune.frontend.live import plan as live_plan
 from autotune.report.files import runs_in
@@ -254,7 +256,7 @@ def test_constraints_and_attributes_that_only_the_template_reads_are_guarded(fil
     fast = compiled(model := Scaled(), file, Scale, dynamic=True)
     agrees(fast, model, torch.randn(3, 8))
     agrees(fast, model, torch.randn(5, 8))
-    with pytest.warns(UserWarning, match="Scale runs in PyTorch where it gives 7 x 8, as no configuration"):
+    with pytest.warns(UserWarning, match=r"not used where Scale has out\[0\] of 7 x 8, at which no configuration"):
         agrees(fast, model, torch.randn(7, 8))
     assert (launched["custom"], len(plans)) == (2, 2)
     model.scale.width = 4
@@ -277,6 +279,95 @@ def test_under_autocast_the_layers_casts_are_the_kernels(file, plans, launched):
     with torch.autocast("cpu", torch.bfloat16):
         trains_alike(fast, model, torch.randn(3, 6), tolerance=2e-2)
     assert launched["custom"] == 1
+
+
+class Top(nn.Module):
+    """The largest of each row's first few, and its index."""
+
+    def __init__(self):
+        super().__init__()
+        self.window = (0, 4)
+
+    def forward(self, x):
+        return x[:, :4].max(-1)
+
+
+TOP = """/* autotune
+[[launch]]
+kernel = "top"
+grid = "x.shape[0]"
+block = 1
+arguments = ["x", "x.shape[1]", "window[1]", "out[0]", "out[1]"]
+*/
+__global__ void top(const float* x, int width, int count, float* best, int64_t* index) {
+  int at = 0;
+  for (int i = 1; i < count; ++i) at = x[blockIdx.x * width + i] > x[blockIdx.x * width + at] ? i : at;
+  best[blockIdx.x] = x[blockIdx.x * width + at], index[blockIdx.x] = at;
+}
+"""
+
+
+@pytest.mark.slow
+def test_a_result_may_go_unused_and_the_head_may_name_an_item_of_a_tuple(file, plans, launched):
+    file.write_text(TOP)
+    top, x = Top(), torch.arange(24.0).view(3, 8)
+    fast = compiled(lambda x: top(x)[1], file, Top)
+    assert (fast(x).tolist(), launched["custom"]) == ([3, 3, 3], 1)
+    top.window = (0, 2)
+    assert fast(x).tolist() == [1, 1, 1]
+
+
+@pytest.mark.slow
+def test_equal_calls_in_training_give_results_of_their_own(file, plans, launched):
+    norm, x, residual = AddRMSNorm(40), torch.randn(3, 40), torch.randn(3, 40)
+    first, second = compiled(lambda: [norm(x, residual)[0] for _ in range(2)], file)()
+    torch.testing.assert_close([first, second], [norm(x, residual)[0]] * 2)
+    assert first.data_ptr() != second.data_ptr() and launched["custom"] == 2
+
+
+@pytest.mark.parametrize("change", [lambda x, y: x.t_(), lambda x, y: y.detach_()], ids=["t_", "detach_"])
+def test_a_layer_whose_tensors_later_change_in_place_warns(file, plans, change):
+    def model(x):
+        y, _ = norm(wide := x.sort()[0], x)
+        return y.sort()[0], change(wide, y)
+
+    norm = AddRMSNorm(40)
+    with pytest.warns(UserWarning, match="AddRMSNorm has an argument or a result that the model later reshapes"):
+        compiled(model, file)(torch.randn(3, 40))
+
+
+def test_a_path_that_reads_a_layers_weights_and_never_calls_it_warns(file, plans):
+    model = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    with pytest.warns(UserWarning, match="weights of norm1 are read without a call of LayerNorm.f"), torch.no_grad():
+        compiled(model, file, nn.LayerNorm)(torch.randn(2, 3, 8))
+
+
+def test_unmet_constraints_warn_while_dynamo_compiles_and_so_in_every_process(file, monkeypatch):
+    monkeypatch.setattr(Segment, "_first_call", lambda self, arguments: self._in_pytorch(arguments))
+    file.write_text(SCALE)
+    with pytest.warns(UserWarning, match="no configuration meets the constraints"), torch.no_grad():
+        compiled(Scaled(), file, Scale)(torch.randn(7, 8))
+
+
+@pytest.mark.slow
+def test_a_backward_whose_constraints_are_unmet_leaves_the_gradients_to_autograd(file, plans, launched):
+    file.write_text(SOURCE.replace("[backward]\n", '[backward]\nconstraints = ["weight.numel < 8"]\n'))
+    model = AddRMSNorm(40)
+    with pytest.warns(UserWarning, match="the backward of .*norm.cu is not used where AddRMSNorm has"):
+        trains_alike(compiled(model, file), model, torch.randn(3, 40), torch.randn(3, 40))
+    assert launched["custom"] == 1
+
+
+def test_another_compilation_gets_dynamos_own_graph(file, plans):
+    def backend(module, examples):
+        graphs.append([(node.name, sorted(node.meta)) for node in module.graph.nodes])
+        return module
+
+    graphs, model, x = [], Twice(AddRMSNorm(40)), torch.randn(3, 40)
+    with pytest.warns(UserWarning, match="norm.cu has replaced nothing"):
+        compiled(lambda x: x.sort()[0], file)(x)
+    torch.compile(model, backend=backend)(x)
+    assert graphs and not re.search("autotune|_returns", repr(graphs))
 
 
 def test_a_template_for_a_layer_that_the_model_lacks_is_an_error(file):
@@ -342,7 +433,7 @@ def test_knobs_are_searched_and_an_edited_header_is_never_served_by_the_old_prog
 
     header = file.with_name("block_sum.cuh")
     header.write_text(header.read_text().replace("distance = 16", "distance = 8"))
-    with pytest.raises(InputError, match="norm.cu fails the gate at .* 3 trials. With BLOCK=..: output 0"):
+    with pytest.raises(InputError, match=r"norm.cu fails the gate at .* 3 trials. With BLOCK=..: out\[0\] "):
         agrees(torch.compile(model, backend="autotune", options=options), model, *inputs)
 
 

@@ -38,6 +38,7 @@ class CustomKernel:
     launches: tuple[Mapping[str, str], ...]
     workspace: str | None
     template: Template = field(repr=False)
+    outputs: tuple[str, ...] = field(repr=False)  # as the head names them
     constraints: Mapping[str, str] = field(repr=False)  # as written, to as evaluated
     on_sizes: Mapping[str, str] = field(repr=False)  # those that read run-time sizes, with these left in
 
@@ -48,19 +49,28 @@ class CustomKernel:
         """The constraints that another call may break: as written, to as Python in the run-time sizes alone."""
         return {text: with_knobs(code, config) for text, code in self.on_sizes.items()}
 
-    def space(self) -> Space:
-        compiled = {text: compile(code, text, "eval") for text, code in self.constraints.items()}
+    def checked_space(self) -> Space:
+        """Rendering its default tells a mistake in the file before any trial."""
+        space = space_of(self.template, self.constraints, {})
+        for config in space.defaults():
+            self.rendered(config)
+        return space
 
-        def allows(config: Config) -> bool:
-            for text, code in compiled.items():
-                try:
-                    if not eval(code, dict(FUNCTIONS), dict(config)):
-                        return False
-                except (ArithmeticError, TypeError) as error:
-                    raise self.template.mistake(text, f"{text!r} fails for {dict(config)}: {error}.") from None
-            return True
 
-        return Space((Variant(self.template.knobs or (AS_WRITTEN,), allows),))
+def space_of(template: Template, constraints: Mapping[str, str], sizes: Mapping[str, Any]) -> Space:
+    """`sizes` are the values of any names that the constraints have beside the knobs."""
+    compiled = {text: compile(code, text, "eval") for text, code in constraints.items()}
+
+    def allows(config: Config) -> bool:
+        for text, code in compiled.items():
+            try:
+                if not eval(code, {**FUNCTIONS, **sizes}, dict(config)):
+                    return False
+            except (ArithmeticError, TypeError) as error:
+                raise template.mistake(text, f"{text!r} fails for {dict(config)}: {error}.") from None
+        return True
+
+    return Space((Variant(template.knobs or (AS_WRITTEN,), allows),))
 
 
 def output_names(count: int) -> list[str]:
@@ -114,6 +124,7 @@ def custom_stage(template: Template, graph: Graph, ops: Sequence[Op], signature:
         launches=tuple(map(bound, table["launch"])),
         workspace=cpp(table["workspace"]) if "workspace" in table else None,
         template=template,
+        outputs=tuple(outputs),
         constraints=constraints,
         on_sizes={text: code for text in constraints if (code := scope.as_python(text, str)) != constraints[text]},
     )

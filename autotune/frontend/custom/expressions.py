@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -27,6 +27,17 @@ def spelled(name: str) -> str:
         if not count:
             break
     return name.removeprefix("self.")
+
+
+def numbers_in(name: str, value: Any) -> dict[str, int | float]:
+    """An attribute that is a number, or the items of one such as `stride`."""
+    items = {f"{name}[{at}]": it for at, it in enumerate(value)} if isinstance(value, tuple | list) else {name: value}
+    return items if all(type(each) in (int, float, bool) for each in items.values()) else {}
+
+
+def is_mentioned(number: str, words: Collection[str]) -> bool:
+    """By its last name: `eps` for `bn.eps`, and `stride` for `conv.stride[0]`."""
+    return re.findall(r"[^\W\d]\w*", f"self.{number}")[-1] in words
 
 
 @dataclass(frozen=True)
@@ -61,7 +72,7 @@ class Scope:
         }
         # A number that the file never names, such as a layer's index, must not tell one stage from another.
         words = set(re.findall(r"\w+", self.template.body))
-        named = {name: it for name, it in self.numbers.items() if words.issuperset(re.findall(r"\w+$", name))}
+        named = {name: it for name, it in self.numbers.items() if is_mentioned(name, words)}
         for name, leaf in {**named, **described}.items():
             *path, last = [int(part) if part.isdigit() else part for part in re.findall(r"[^.\[\]']+", name)]
             branch: Any = root

@@ -10,6 +10,7 @@ from torch._decomp import get_decompositions
 from torch._functorch import compile_utils, config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from autotune.frontend.custom.layers.operator import LAYER
 from autotune.frontend.live.joint_attention import keep_attention_whole
 from autotune.frontend.live.overwritten import read_from_copy, stale_inputs
 from autotune.ir.cross_entropy import CROSS_ENTROPY
@@ -59,7 +60,8 @@ def cut(joint: fx.GraphModule, inputs: Sequence[Any], **given: Any) -> tuple[fx.
     joint.recompile()
     # It would merge two equal draws that its own list lacks, such as `randn_like` or attention with dropout.
     draws = [compile_utils.get_aten_target(node) for node in joint.graph.nodes if can_draw(node)]
-    unmerged = mock.patch.object(compile_utils, "rand_ops", [*compile_utils.rand_ops, *draws])
+    # And two equal calls of a user's layer, whose results would then share their memory.
+    unmerged = mock.patch.object(compile_utils, "rand_ops", [*compile_utils.rand_ops, *draws, LAYER.overloadpacket])
     # A kernel reads through a view that it sees. A dropout in a checkpoint draws from torch's generator, as eager's.
     with unmerged, config.patch(recompute_views=True, graphsafe_rng_functionalization=False):  # type: ignore[attr-defined]
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **given)

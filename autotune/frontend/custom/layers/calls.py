@@ -1,6 +1,6 @@
 """Watching Dynamo trace a layer's forward. Its graph alone would not say which node is which argument or result.
 
-This wraps a private method of Dynamo's, and only once a template has been given. It changes nothing that is traced.
+This wraps a private method of Dynamo's. The wrapper acts only under a `torch.compile` that has templates.
 """
 
 import functools
@@ -9,6 +9,7 @@ import itertools
 import weakref
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
@@ -18,60 +19,104 @@ from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 
-from autotune.frontend.custom.expressions import spelled
+from autotune.frontend.custom.expressions import numbers_in, spelled
 from autotune.ir.graph import attribute_path
 
-_CALLS, _RESULTS, _OPEN = "autotune_calls", "autotune_results", "_autotune_call"
-_WATCHED: set[str] = set()  # the names of classes
+Kind = type | str  # a layer's class, or its name
+_CALLS = "autotune_calls"  # in a node's meta: the calls that made it, the outermost first
+_KINDS = "_autotune_kinds"  # on the backend of one `torch.compile`: what is watched
+_FINISH = "_autotune_finish"  # on the compiled frame, if that is itself a watched forward
 
 
 @dataclass(eq=False)
 class Call:
-    """One call of a layer. Its nodes are marked with it, since later steps of Dynamo's may rename and copy them."""
+    """One call of a layer's forward."""
 
-    kinds: list[type]  # the watched classes whose forward it runs
+    kind: Kind
     layer: "weakref.ref[nn.Module]"
     source: Any  # how Dynamo's guards reach the layer
     autocast: dict[str, torch.dtype]  # by the types of device for which it is on
     is_grad_enabled: bool
     named: dict[str, Any] = field(default_factory=dict)  # its arguments and tensors, as fakes, numbers or None
-    results: int | None = None  # how many tensors it made and returned. None where the graph breaks before that
+    at_return: list[tuple[torch.Tensor, str, bool]] = field(default_factory=list)  # fake, layout, requires_grad
 
-    def position_of(self, node: fx.Node) -> int | None:
-        return node.meta.get(_RESULTS, {}).get(self)  # type: ignore[no-any-return]
+    def is_outdated(self) -> bool:
+        """Dynamo has one fake for each tensor, and a later `t_()` or `detach_()` changes it."""
+        return any(_layout(it) != layout or (needed and not it.requires_grad) for it, layout, needed in self.at_return)
 
     def attributes(self, guarded: Collection[str]) -> dict[str, int | float]:
         """The numbers on the layer and its parts. Dynamo compiles again when one with a `guarded` name changes."""
-        layer, found = self.layer(), {}
+        layer, found = self.layer(), dict[str, int | float]()
         for path, value in _attributes(layer) if layer is not None else ():
-            if type(value) in (int, float, bool):
-                found[spelled(attribute_path(path))] = value
-                if path.rpartition(".")[2] in guarded and self.source:
-                    source = functools.reduce(AttrSource, path.split("."), self.source)
-                    install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
+            found |= (numbers := numbers_in(spelled(attribute_path(path)), value))
+            if numbers and path.rpartition(".")[2] in guarded and self.source:
+                source = functools.reduce(AttrSource, path.split("."), self.source)
+                install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
         return found
 
 
-def watch(names: Collection[str]) -> None:
-    """For a backend to call. If those classes were not watched yet, Dynamo traces its frame again."""
-    if not _WATCHED.issuperset(names):
-        if not _WATCHED:
-            translator: Any = symbolic_convert.InstructionTranslatorBase
-            translator.run = _watching(translator.run)
-        _WATCHED.update(names)
-        raise TensorifyScalarRestartAnalysis(restart_reason="autotune has templates for layers")
+@dataclass
+class Body:
+    """What a call has left in one graph."""
+
+    nodes: list[fx.Node] = field(default_factory=list)
+    returned: list[fx.Node] | None = None  # the tensors that it made and returned. None where the graph ends before
+
+
+def watch(kinds: Collection[Kind]) -> None:
+    """For a backend to call. If those were not watched yet, Dynamo traces its frame again."""
     frame: Any = symbolic_convert.InstructionTranslator.current_tx()
-    if finish := vars(frame).pop(_OPEN, None):  # the compiled frame is itself such a forward
+    if not (watched := getattr(_backend_of(frame), _KINDS, frozenset())).issuperset(kinds):
+        _wrap_dynamo()
+        setattr(_backend_of(frame), _KINDS, watched.union(kinds))
+        raise TensorifyScalarRestartAnalysis(restart_reason="autotune has templates for layers")
+    if finish := vars(frame).pop(_FINISH, None):
         finish(frame.stack[-1] if frame.current_instruction.opname == "RETURN_VALUE" else None)
 
 
-def calls_in(graph: fx.Graph) -> dict[Call, list[fx.Node]]:
-    """Each with its nodes. One that holds another comes before it."""
-    found: dict[Call, list[fx.Node]] = {}
+def take_calls(graph: fx.Graph) -> dict[Call, Body]:
+    """Removes the watcher's nodes. A call that holds another comes before it."""
+    found: dict[Call, Body] = {}
     for node in graph.nodes:
-        for call in node.meta.get(_CALLS, ()) if node.op not in ("placeholder", "output") else ():
-            found.setdefault(call, []).append(node)
-    return found
+        calls = node.meta.pop(_CALLS, ())
+        if node.target is _returns:
+            found.setdefault(calls[-1], Body()).returned = node.all_input_nodes
+            graph.erase_node(node)
+        elif node.op not in ("placeholder", "output"):
+            for call in calls:
+                found.setdefault(call, Body()).nodes.append(node)
+    return {call: body for call, body in found.items() if body.nodes}
+
+
+def kind_of(layer: object, kinds: Collection[Kind], code: CodeType | None = None) -> Kind | None:
+    """The nearest of its classes among those. With `code`, only one that has this as its forward."""
+    classes = (each for each in type(layer).__mro__ if issubclass(each, nn.Module))
+    matches = ((each, kind) for each in classes for kind in (each, each.__name__) if kind in kinds)
+    return next((kind for each, kind in matches if not code or _code_of(each) is code), None)
+
+
+def name_of(kind: Kind) -> str:
+    return kind if isinstance(kind, str) else kind.__name__
+
+
+def _code_of(layer: type[nn.Module]) -> CodeType | None:
+    return getattr(inspect.unwrap(layer.forward), "__code__", None)
+
+
+@fx.node.has_side_effect
+def _returns(*results: torch.Tensor) -> None:
+    """Ends a call in the graph. Without this user, Dynamo would drop the results that the model ignores."""
+
+
+def _backend_of(frame: Any) -> object:
+    backend = frame.output.compiler_fn
+    return backend.__self__ if inspect.ismethod(backend) else backend  # under DistributedDataParallel it is a method
+
+
+@functools.cache
+def _wrap_dynamo() -> None:
+    translator: Any = symbolic_convert.InstructionTranslatorBase
+    translator.run = _watching(translator.run)
 
 
 def _watching(run: Any) -> Any:
@@ -84,7 +129,7 @@ def _watching(run: Any) -> Any:
         graph = frame.output.current_tracer.graph
         finish = functools.partial(_finish, call, given, frame.output, graph, next(iter(reversed(graph.nodes)), None))
         if frame is frame.output.root_tx:  # whose run includes the backend's
-            setattr(frame, _OPEN, finish)
+            setattr(frame, _FINISH, finish)
             return run(frame)  # type: ignore[no-any-return]
         run(frame)
         return finish(frame.symbolic_result)
@@ -93,17 +138,15 @@ def _watching(run: Any) -> Any:
 
 
 def _call_of(frame: Any) -> Call | None:
-    code = frame.f_code
-    if "forward" not in code.co_name or not code.co_argcount:
+    code, kinds = frame.f_code, getattr(_backend_of(frame), _KINDS, ())
+    if not (kinds and "forward" in code.co_name and code.co_argcount):
         return None
     owner = _local(frame, code.co_varnames[0])
     layer = owner.peek_value() if _is_lazy(owner) else getattr(owner, "value", None)
-    watched = (kind for kind in type(layer).__mro__ if kind.__name__ in _WATCHED and issubclass(kind, nn.Module))
-    kinds: list[type] = [it for it in watched if getattr(inspect.unwrap(it.forward), "__code__", None) is code]
-    if not kinds:
+    if not (kind := kind_of(layer, kinds, code)):
         return None
     autocast = {it: torch.get_autocast_dtype(it) for it in ("cuda", "cpu") if torch.is_autocast_enabled(it)}
-    return Call(kinds, weakref.ref(layer), owner.source, autocast, torch.is_grad_enabled())  # type: ignore[arg-type]
+    return Call(kind, weakref.ref(layer), owner.source, autocast, torch.is_grad_enabled())  # type: ignore[arg-type]
 
 
 def _finish(call: Call, given: dict[str, Any], output: Any, graph: fx.Graph, last: fx.Node | None, result: Any) -> None:
@@ -114,9 +157,8 @@ def _finish(call: Call, given: dict[str, Any], output: Any, graph: fx.Graph, las
         return
     returned = (node for _, node in _leaves("", result) if isinstance(node, fx.Node) and node.op != "placeholder")
     results = [it for it in dict.fromkeys(returned) if it in made and torch.is_tensor(it.meta.get("example_value"))]
-    for position, node in enumerate(results):
-        node.meta[_RESULTS] = {**node.meta.get(_RESULTS, {}), call: position}
-    call.results = len(results)
+    if any(node.op.startswith("call") for node in made):
+        graph.call_function(_returns, tuple(results)).meta |= {_CALLS: (call,), "example_value": None}
 
     inputs = output.root_tracer.graph.find_nodes(op="placeholder")
     fakes = {
@@ -127,6 +169,12 @@ def _finish(call: Call, given: dict[str, Any], output: Any, graph: fx.Graph, las
             call.named[spelled(attribute_path(path))] = None if value is None else fakes[id(value)]
     for name, leaf in itertools.chain(*map(_leaves, given, given.values())):
         call.named[name] = leaf.meta.get("example_value") if isinstance(leaf, fx.Node) else leaf
+    tensors = filter(torch.is_tensor, [*call.named.values(), *(node.meta["example_value"] for node in results)])
+    call.at_return = [(each, _layout(each), each.requires_grad) for each in tensors]
+
+
+def _layout(fake: torch.Tensor) -> str:
+    return repr([fake.shape, fake.stride() if fake.layout == torch.strided else None])
 
 
 def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -149,11 +197,13 @@ def _is_lazy(value: Any) -> bool:
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """The nodes and numbers in one of Dynamo's values, each with the expression that reaches it."""
     if _is_lazy(value):  # nothing has read it
-        yield from [(name, None)] * (value.peek_value() is None)
+        if value.peek_value() is None:
+            yield name, None
     elif isinstance(value, variables.TensorVariable | variables.SymNodeVariable):
         yield name, value.as_proxy().node
     elif isinstance(value, variables.ConstantVariable):
-        yield from [(name, value.value)] * (type(value.value) in (int, float, bool, type(None)))
+        if type(value.value) in (int, float, bool, type(None)):
+            yield name, value.value
     elif isinstance(items := getattr(value, "items", None), list | tuple):
         for at, item in enumerate(items):
             yield from _leaves(f"{name}[{at}]", item)

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_scalar
 
-from autotune.frontend.custom.layers.calls import Call, calls_in
+from autotune.frontend.custom.expressions import is_mentioned
+from autotune.frontend.custom.layers.calls import Body, Call, Kind, name_of, take_calls
 from autotune.frontend.custom.layers.replacement import Describe, Replacement, has, mentions
 from autotune.frontend.custom.layers.tracing import Layer, UnfitError
 from autotune.frontend.custom.template import Template
@@ -25,8 +26,8 @@ _NUMBERS = (torch.SymFloat, torch.SymBool)
 
 
 class Replacer:
-    def __init__(self, template_for: Callable[[Call], Template | None], describe: Describe, *, on_gpu: bool) -> None:
-        self._template_for, self._describe, self._on_gpu = template_for, describe, on_gpu
+    def __init__(self, templates: Mapping[Kind, Template], describe: Describe, *, on_gpu: bool) -> None:
+        self._templates, self._describe, self._on_gpu = templates, describe, on_gpu
         self._made: dict[str, Replacement] = {}
 
     def replace_in(self, module: fx.GraphModule, within: str = "") -> Iterator[tuple[Call, str | None]]:
@@ -34,17 +35,17 @@ class Replacer:
 
         The graph may be `within` an operator that PyTorch runs.
         """
-        inside: set[fx.Node] = set()
-        for call, nodes in calls_in(module.graph).items():
-            if inside.isdisjoint(nodes) and (template := self._template_for(call)):
+        replaced: dict[fx.Node, str] = {}  # to the name of its layer
+        for call, body in take_calls(module.graph).items():
+            if template := self._templates.get(call.kind):
                 try:
-                    if within:
-                        raise UnfitError(f"is called inside {within}")
-                    self._replace(module, call, nodes, template)
+                    if outer := within or replaced.get(body.nodes[0]):
+                        raise UnfitError(f"is called inside {outer}")
+                    self._replace(module, call, body, template)
                 except UnfitError as obstacle:
                     yield call, str(obstacle)
                 else:
-                    inside.update(nodes)
+                    replaced |= dict.fromkeys(body.nodes, f"{name_of(call.kind)}, which has its own template")
                     yield call, None
         for name, node in {each.target: each for each in module.graph.find_nodes(op="get_attr")}.items():
             if isinstance(part := getattr(module, name, None), fx.GraphModule):
@@ -52,17 +53,22 @@ class Replacer:
                 yield from self.replace_in(part, next(holders, within))
         module.recompile()
 
-    def _replace(self, module: fx.GraphModule, call: Call, nodes: list[fx.Node], template: Template) -> None:
-        if any(torch.is_tensor(each) and type(each) is not FakeTensor for each in _symbolic(nodes)):
+    def _replace(self, module: fx.GraphModule, call: Call, body: Body, template: Template) -> None:
+        values = _symbolic(body.nodes)
+        if any(torch.is_tensor(each) and type(each) is not FakeTensor for each in values):
             raise UnfitError("takes a tensor subclass, or runs under torch.func")
-        if any(map(free_unbacked_symbols, _symbolic(nodes))):
+        if any(map(free_unbacked_symbols, values)):
             raise UnfitError("has a size or a number that depends on data")
-        nodes = _with_floats_fixed(nodes)
+        if body.returned is None:
+            raise UnfitError("is not whole in one graph")
+        if call.is_outdated():
+            raise UnfitError("has an argument or a result that the model later reshapes or detaches in place")
+        nodes = _with_floats_fixed(body.nodes)
         own = set(nodes)
         operands = list(dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in own))
         tensors = [node for node in operands if torch.is_tensor(_fake(node))]
         sizes = [node for node in operands if isinstance(_fake(node), torch.SymInt | int)]
-        results = _results(call, nodes)
+        results = _results(body.returned, nodes)
         named = {id(fake) for fake in call.named.values()}
         if len(tensors) + len(sizes) < len(operands) or any(id(_fake(node)) not in named for node in tensors):
             raise UnfitError("reads a tensor that is neither its own nor an argument")
@@ -99,7 +105,8 @@ class Replacer:
         places = {key: at for keys in (map(id, tensors), map(str, sizes)) for at, key in enumerate(keys)}
         for name, given in call.named.items():
             if torch.is_tensor(given):
-                positions |= {name: places[id(given)]} if id(given) in places else {}
+                if id(given) in places:
+                    positions[name] = places[id(given)]
             elif isinstance(given, torch.SymInt) and str(given) in places:
                 size_positions[name] = places[str(given)]
             elif given is None:
@@ -107,16 +114,16 @@ class Replacer:
                     raise UnfitError(f"has None for {name}")
             elif type(given) in (int, float, bool) or words.issuperset(re.findall(r"\w+", name)):
                 numbers[name] = guard_scalar(given)
-        needing = [at for at, fake in enumerate(tensors) if fake.requires_grad and call.is_grad_enabled]
         differentiable = [fake.requires_grad for fake in results]
-        needing *= any(differentiable)
+        has_backward = call.is_grad_enabled and any(differentiable)
+        needing = [at for at, fake in enumerate(tensors) if has_backward and fake.requires_grad]
         layouts = [(fake.shape, fake.stride(), fake.dtype, fake.device) for fake in tensors]
-        used = {name: value for name, value in numbers.items() if words.issuperset(re.findall(r"\w+$", name))}
+        used = {name: value for name, value in numbers.items() if is_mentioned(name, words)}
         names = positions, size_positions, used
         key = repr([id(template), self._describe(part), layouts, sizes, names, needing, differentiable, call.autocast])
         if key not in self._made:
             layer = Layer(part, tensors, sizes, positions, numbers, call.autocast, template)
-            kind = call.kinds[0].__name__
+            kind = name_of(call.kind)
             self._made[key] = Replacement(layer, kind, size_positions, needing, differentiable, self._describe)
         return self._made[key]
 
@@ -142,15 +149,11 @@ def _with_floats_fixed(nodes: Sequence[fx.Node]) -> list[fx.Node]:
     return others
 
 
-def _results(call: Call, nodes: Sequence[fx.Node]) -> list[fx.Node]:
+def _results(returned: Sequence[fx.Node], nodes: Sequence[fx.Node]) -> list[fx.Node]:
     """The tensors that it returns, in their order, and then any others that the model takes from it."""
-    returned = {position: node for node in nodes if (position := call.position_of(node)) is not None}
-    if len(returned) != call.results:
-        raise UnfitError("is not whole in one graph")
-    own, last = set(nodes), nodes[-1]
-    used = (
-        it for it in nodes if torch.is_tensor(_fake(it)) and any(user not in own and user > last for user in it.users)
-    )
-    if not (results := list(dict.fromkeys([*(returned[at] for at in sorted(returned)), *used]))):
+    own = set(nodes)
+    tensors = (node for node in nodes if torch.is_tensor(_fake(node)))
+    used = (node for node in tensors if any(user not in own and user > nodes[-1] for user in node.users))
+    if not (results := list(dict.fromkeys([*returned, *used]))):
         raise UnfitError("makes no tensor")
     return results

@@ -1,7 +1,6 @@
 """A replaced layer in a live plan. It is one operation while the families choose theirs, and then a stage."""
 
 import copy
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -58,16 +57,12 @@ def with_layers(cover: Cover) -> Cover:
     if not any(isinstance(op, LayerOp) for op in cover.graph.ops):
         return cover
     ops = tuple(op for step in _written_out(cover.graph.ops) for op in _ops_of(step))
-    graph, steps, fits = replace(cover.graph, ops=ops), list[Stage | Op](), dict[str, bool]()
-    for step in _written_out(cover.steps):
-        if isinstance(step, LayerOp):
-            stage = _stage(step, graph)
-            if (key := repr([stage.key, stage.parameters["custom"].constraints])) not in fits:
-                fits[key] = _has_config(stage, step, graph)
-            steps += [stage] if fits[key] else stage.ops
-        else:
-            steps.append(step)
-    return Cover(graph, tuple(steps))
+    graph = replace(cover.graph, ops=ops)
+    steps = tuple(_stage(step, graph) if isinstance(step, LayerOp) else step for step in _written_out(cover.steps))
+    own = {it.key: it.parameters["custom"] for it in steps if isinstance(it, Stage) and it.template == "custom"}
+    for kernel in own.values():
+        kernel.checked_space()
+    return Cover(graph, steps)
 
 
 def stored_templates(graph: Graph) -> dict[str, Any]:
@@ -108,17 +103,3 @@ def _stage(op: LayerOp, graph: Graph) -> Stage:
         element=names.element,
     )
     return custom_stage(names.template, graph, op.inner.ops, signature)
-
-
-def _has_config(stage: Stage, op: LayerOp, graph: Graph) -> bool:
-    kernel = stage.parameters["custom"]
-    for config in kernel.space().defaults():
-        kernel.rendered(config)
-        return True
-    shape = " x ".join(str(graph.largest(size)) for size in stage.output.shape)
-    warnings.warn(
-        f"autotune: {op.names.layer}{'.backward' * op.names.template.is_backward} runs in PyTorch where it gives "
-        f"{shape}, as no configuration of {op.names.template.path} meets its constraints there.",
-        stacklevel=1,
-    )
-    return False

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from autotune.digest import digest
-from autotune.frontend.custom.binding import element_of, output_names
+from autotune.frontend.custom.binding import element_of, output_names, space_of
 from autotune.frontend.custom.expressions import FUNCTIONS, Scope
 from autotune.frontend.custom.knobs import in_jinja
 from autotune.frontend.custom.layers.operator import LAYER, PASSES, Names, Pass
-from autotune.frontend.custom.layers.tracing import Layer, Traced
+from autotune.frontend.custom.layers.tracing import Layer, Traced, UnfitError
 from autotune.frontend.custom.template import Template
 from autotune.ir.graph import Value
 from autotune.ir.sizes import Expression, Size
@@ -56,17 +57,12 @@ class Replacement:
 
         self.gradients: list[_Gradients] = []
         if backward:
-            text, count = mentions(backward), len(layer.tensors)
-            tangents = [f"{name}.grad" for name in results[: len(differentiable)]]
-            offered = {**layer.positions, **{name: at for at, name in enumerate([*results, *tangents], count)}}
-            read = {at for name, at in offered.items() if has(text, rf"{re.escape(name)}(?!\.grad)")}
-            made = {at: f"{it}.grad" for it, at in layer.positions.items() if has(text, re.escape(f"{it}.grad"))}
-            self._require_gradients(backward, made)
-            traced = layer.backward(forward, saved, list(made), read)
-            positions = {name: traced.taken.index(at) for name, at in offered.items() if at in traced.taken}
-            key = self._registered(backward, traced, positions, list(made.values()))
-            self.gradients.append(_Gradients(list(made), traced, key))
-            needing = [at for at in needing if at not in made]
+            try:
+                self.gradients.append(self._own_gradients(backward, forward, saved, results))
+            except UnfitError as obstacle:
+                _warn_of_backward(template, f"{kind} {obstacle}")
+            else:
+                needing = [at for at in needing if at not in self.gradients[0].wanted]
         if needing:
             self.gradients.append(_Gradients(needing, layer.backward(forward, saved, needing, None), None))
 
@@ -76,18 +72,31 @@ class Replacement:
         with torch.no_grad():
             return LAYER(self.key, tensors, sizes)[: len(self.differentiable)]  # type: ignore[no-any-return]
 
-    def _require_gradients(self, backward: Template, made: Mapping[int, str]) -> None:
-        floats = [
-            f"{it}.grad" for it, at in self._layer.positions.items() if self._layer.tensors[at].is_floating_point()
-        ]
+    def _own_gradients(
+        self, backward: Template, forward: Traced, saved: Mapping[str, str], results: Sequence[str]
+    ) -> _Gradients:
+        """Those that the template's backward writes."""
+        layer, text = self._layer, mentions(backward)
+        tangents = [f"{name}.grad" for name in results[: len(self.differentiable)]]
+        offered = {**layer.positions, **{name: at for at, name in enumerate([*results, *tangents], len(layer.tensors))}}
+        read = {at for name, at in offered.items() if has(text, rf"{re.escape(name)}(?!\.grad)")}
+        made = {at: f"{it}.grad" for it, at in layer.positions.items() if has(text, re.escape(f"{it}.grad"))}
+        floats = [f"{it}.grad" for it, at in layer.positions.items() if layer.tensors[at].is_floating_point()]
         if not made or not set(made.values()) <= set(floats):
             raise backward.mistake("arguments", f"a backward writes one or more of: {', '.join(floats)}.")
+        traced = layer.backward(forward, saved, list(made), read)
+        positions = {name: traced.taken.index(at) for name, at in offered.items() if at in traced.taken}
+        return _Gradients(list(made), traced, self._registered(backward, traced, positions, list(made.values())))
 
     def _registered(self, template: Template, traced: Traced, tensors: Mapping[str, int], outputs: list[str]) -> str:
         numbers = self._layer.numbers
         names = Names(template, self._kind, tensors, self._sizes, outputs, numbers, self._element)
         fakes = {name: traced.operands[at] for name, at in tensors.items()}
-        _guard_sizes(template, fakes | dict(zip(outputs, traced.results, strict=True)), numbers)
+        fakes |= zip(outputs, traced.results, strict=True)
+        _fix_sizes_that_jinja_reads(template, fakes)
+        if not _has_config(template, fakes, numbers):
+            shape = " x ".join(str(it if isinstance(it, int) else it.node.hint) for it in traced.results[0].shape)
+            raise UnfitError(f"has {outputs[0]} of {shape}, at which no configuration meets the constraints")
         used = {name: value for name, value in numbers.items() if has(mentions(template), re.escape(name))}
         of_template = template.sources, list(template.headers), template.declared, template.is_backward
         key = digest(self._describe(traced.module), of_template, tensors, self._sizes, outputs, used, self._element)
@@ -124,10 +133,13 @@ def _usable_backward(template: Template, positions: Mapping[str, int]) -> Templa
     for name, at in positions.items() if template.backward else ():
         alike = [each for each in positions if positions[each] == at]
         if alike[1:] and template.backward and has(mentions(template.backward), re.escape(f"{name}.grad")):
-            where = f"{' and '.join(alike)} are one tensor"
-            warnings.warn(f"autotune: the backward of {template.path} is not used where {where}.", stacklevel=1)
+            _warn_of_backward(template, f"{' and '.join(alike)} are one tensor")
             return None
     return template.backward
+
+
+def _warn_of_backward(template: Template, where: str) -> None:
+    warnings.warn(f"autotune: the backward of {template.path} is not used where {where}.", stacklevel=1)
 
 
 def mentions(template: Template) -> str:
@@ -142,23 +154,31 @@ def has(text: str, pattern: str) -> bool:
     return bool(re.search(rf"(?<![.\w]){pattern}(?!\w)", text))
 
 
-def _guard_sizes(template: Template, fakes: Mapping[str, Tensor], numbers: Mapping[str, Any]) -> None:
-    """Makes Dynamo compile again for another value of a size that Jinja reads, or another truth of a constraint."""
+def _fix_sizes_that_jinja_reads(template: Template, fakes: Mapping[str, Tensor]) -> None:
+    """Dynamo then compiles again for another value."""
+    for name, fake in fakes.items():
+        for dim in re.findall(rf"(?<![.\w]){re.escape(name)}\.(?:numel|shape(?:\[(-?\d+)\])?)", in_jinja(template)):
+            with contextlib.suppress(IndexError):  # the rendering reports that, with its line
+                for size in [fake.shape[int(dim)]] if dim else fake.shape:
+                    guard_scalar(size)
+
+
+def _has_config(template: Template, fakes: Mapping[str, Tensor], numbers: Mapping[str, Any]) -> bool:
+    """Also makes Dynamo compile again where a size changes the truth of a constraint, for any values of its knobs."""
     symbols: dict[str, Any] = {}
 
     def named(size: Any) -> Size:
-        if not isinstance(size, int):
-            symbols[name := f"_size{len(symbols)}"] = size
-        return size if isinstance(size, int) else Expression.of(name)
+        if isinstance(size, int):
+            return size
+        symbols[name := f"_size{len(symbols)}"] = size
+        return Expression.of(name)
 
-    for name, fake in fakes.items():
-        for dim in re.findall(rf"(?<![.\w]){re.escape(name)}\.(?:numel|shape(?:\[(-?\d+)\])?)", in_jinja(template)):
-            with contextlib.suppress(IndexError):  # the rendering tells
-                list(map(int, [fake.shape[int(dim)]] if dim else fake.shape))
     tensors = {name: Value(name, tuple(map(named, fake.shape))) for name, fake in fakes.items()}
-    for text in template.table.get("constraints", ()) if symbols else ():
-        code = Scope(template, tensors, numbers).as_python(text, str)
+    scope = Scope(template, tensors, numbers)
+    constraints = {str(text): scope.as_python(text, str) for text in template.table.get("constraints", ())}
+    for code in constraints.values() if symbols else ():
         knobs = {knob.name: knob.values for knob in template.knobs if has(code, knob.name)}
         for values in itertools.product(*knobs.values()):
-            with contextlib.suppress(ArithmeticError, TypeError):  # the stage's space tells
-                bool(eval(code, FUNCTIONS | symbols, dict(zip(knobs, values, strict=True))))
+            with contextlib.suppress(ArithmeticError, TypeError):  # the space reports that, with its line
+                bool(eval(code, FUNCTIONS | symbols, dict(zip(knobs, values, strict=True))))  # which adds the guard
+    return space_of(template, constraints, symbols).has_config()
