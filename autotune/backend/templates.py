@@ -64,7 +64,7 @@ class Templates:
         for path, part in model.named_modules():
             is_read = any(id(it) in read and owners[id(it)] == 1 for it in part.parameters(recurse=False))
             if is_read and id(part) not in called and (kind := kind_of(part, self.by_layer)):
-                first.setdefault(kind, path or type(part).__name__)
+                first.setdefault(kind, f"model.{path}".rstrip("."))
         for kind, path in first.items():
             self._note(kind, f"the weights of {path} are read without a call of {name_of(kind)}.forward")
 

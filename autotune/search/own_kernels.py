@@ -22,7 +22,7 @@ def require_own_kernels(run: Run, stages: Mapping[str, Stage]) -> None:
         kernel, trials = stage.parameters["custom"], [it for it in run.trials if it.stage == name]
         what = f"{'The backward of ' * kernel.template.is_backward}{kernel.template.path}"
         shape = " x ".join(map(str, stage.output.shape))
-        place = f"{stage.ops[0].module or 'a call'} with {kernel.outputs[0]} of {shape}"
+        place = f"{stage.ops[0].module or 'a call'}, where {kernel.outputs[0]} is {shape}"
         if not trials:
             warnings.warn(
                 f"autotune: {what} is not used at {place}: the search ended before its first trial.", stacklevel=1

@@ -318,6 +318,22 @@ def test_a_result_may_go_unused_and_the_head_may_name_an_item_of_a_tuple(file, p
 
 
 @pytest.mark.slow
+def test_a_layer_of_one_operation_is_replaced_on_both_sides_of_a_graph_break(file, plans, launched):
+    def model(x):
+        x = relu(x)
+        torch._dynamo.graph_break()
+        return relu(x)
+
+    file.write_text(
+        '/* autotune\n[[launch]]\nkernel = "relu"\ngrid = 1\nblock = "out.numel"\narguments = ["input", "out"]\n*/\n'
+        "__global__ void relu(const float* x, float* y) { y[threadIdx.x] = fmaxf(x[threadIdx.x], 0.f); }"
+    )
+    relu = nn.ReLU()
+    agrees(compiled(model, file, nn.ReLU), model, torch.randn(3, 8))
+    assert launched["custom"] == 2
+
+
+@pytest.mark.slow
 def test_equal_calls_in_training_give_results_of_their_own(file, plans, launched):
     norm, x, residual = AddRMSNorm(40), torch.randn(3, 40), torch.randn(3, 40)
     first, second = compiled(lambda: [norm(x, residual)[0] for _ in range(2)], file)()
@@ -338,7 +354,7 @@ def test_a_layer_whose_tensors_later_change_in_place_warns(file, plans, change):
 
 def test_a_path_that_reads_a_layers_weights_and_never_calls_it_warns(file, plans):
     model = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
-    with pytest.warns(UserWarning, match="weights of norm1 are read without a call of LayerNorm.f"), torch.no_grad():
+    with pytest.warns(UserWarning, match="weights of model.norm1 are read without a call of Layer"), torch.no_grad():
         compiled(model, file, nn.LayerNorm)(torch.randn(2, 3, 8))
 
 

@@ -69,6 +69,7 @@ def watch(kinds: Collection[Kind]) -> None:
     if not (watched := getattr(_backend_of(frame), _KINDS, frozenset())).issuperset(kinds):
         _wrap_dynamo()
         setattr(_backend_of(frame), _KINDS, watched.union(kinds))
+        frame.speculation_log.clear()  # it depends on the number of nodes, to which the watcher adds
         raise TensorifyScalarRestartAnalysis(restart_reason="autotune has templates for layers")
     if finish := vars(frame).pop(_FINISH, None):
         finish(frame.stack[-1] if frame.current_instruction.opname == "RETURN_VALUE" else None)

@@ -29,7 +29,8 @@ class Pass:
     names: Names
 
 
-PASSES: dict[str, Pass] = {}  # by a digest of both fields, which thereby is part of the key of every graph that has it
+# By a digest of the pass. The operator takes that as an argument, so an edited template changes the graph's key.
+PASSES: dict[str, Pass] = {}
 
 
 def run_in_pytorch(key: str, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> list[Tensor]:

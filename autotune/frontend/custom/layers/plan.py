@@ -66,7 +66,7 @@ def with_layers(cover: Cover) -> Cover:
 
 
 def stored_templates(graph: Graph) -> dict[str, Any]:
-    """Those that it uses, by the names of their layers."""
+    """The templates that the graph uses, by the names of their layers."""
     used = {op.names.layer: op.names.template for op in graph.ops if isinstance(op, LayerOp)}
     return {name: replace(it, path=Path(it.path.name), is_backward=False).stored() for name, it in used.items()}
 
@@ -76,7 +76,7 @@ def _ops_of(step: Any) -> Sequence[Op]:
 
 
 def _written_out(steps: Sequence[Stage | Op]) -> Iterator[Stage | Op]:
-    """Without the operations that pick a layer's results, whose names its own operations give them."""
+    """Drops each `getitem` of a layer's results, and gives its name to the operation inside that makes the result."""
     layers = {step.result: step for step in steps if isinstance(step, LayerOp)}
     picks = [it for it in steps if isinstance(it, Op) and it.name == "getitem" and it.arguments["0"] in layers]
     names = {layers[it.arguments["0"]].inner.outputs[it.arguments["1"]]: it.result for it in picks}

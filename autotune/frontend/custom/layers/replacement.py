@@ -30,7 +30,7 @@ Describe = Callable[[fx.GraphModule], str]  # a digest of what a graph computes
 class _Gradients:
     wanted: Sequence[int]
     traced: Traced
-    key: str | None  # of the operator, where they are the template's
+    key: str | None  # of the pass that computes them. None where autograd's formula does
 
 
 class Replacement:
@@ -110,7 +110,7 @@ class _WithBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, replacement: Replacement, sizes: Sequence[Any], *tensors: Tensor) -> tuple[Tensor, ...]:
         made = LAYER(replacement.key, tensors, sizes)
-        # Their present values: the model may later write to one that its own layer would not have saved.
+        # Their present values: the model may later write to a tensor that PyTorch's layer does not save.
         ctx.values = [to_fun(from_fun(each.detach())) for each in (*tensors, *made)]
         ctx.replacement, ctx.sizes = replacement, sizes
         results = tuple(zip(made, replacement.differentiable, strict=False))

@@ -71,9 +71,9 @@ class Layer:
     def backward(
         self, forward: Traced, saved: Mapping[str, str], wanted: Sequence[int], read: Collection[int] | None
     ) -> Traced:
-        """The gradients of the `wanted` tensors. It is offered the tensors, the forward's results, and their tangents.
+        """The gradients of the `wanted` tensors, from the tensors, the forward's results and their tangents.
 
-        A kernel takes those that it will `read`, and makes contiguous tensors of its own. With None, PyTorch runs it.
+        `read` are the positions among those that a template's backward names. None asks for autograd's own backward.
         """
         count, results = len(self.tensors), forward.results
         tangents = [each.new_empty(each.shape) for each in results[: len(results) - len(saved)]]
@@ -135,7 +135,7 @@ class Layer:
 
 
 def traced(function: Callable[..., Sequence[Tensor]], fakes: Sequence[Any]) -> fx.GraphModule:
-    """It takes tensors of any strides."""
+    """The function as a graph of ATen. Its views become reshapes, so that it takes tensors of any strides."""
     mode: Any = next((each.fake_mode for each in fakes if hasattr(each, "fake_mode")), None) or detect_fake_mode()
     with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
         apart = (each.detach() if torch.is_tensor(each) else each for each in fakes)
@@ -148,7 +148,7 @@ def traced(function: Callable[..., Sequence[Tensor]], fakes: Sequence[Any]) -> f
 
 
 def _apart(results: Sequence[Tensor], given: Sequence[Any]) -> list[Tensor]:
-    """Each dense and with memory of its own, as a kernel's are."""
+    """The results, each dense and with memory of its own, as a kernel's are."""
     taken, apart = {storage_of(each) for each in given if torch.is_tensor(each)}, []
     for each in results:
         is_own = storage_of(each) not in taken and (is_contiguous(each) or memory_order(each))
