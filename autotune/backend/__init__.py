@@ -54,7 +54,7 @@ def _compiled_graph(module: fx.GraphModule, examples: Sequence[Any], options: Ma
     if options and (budget.settings.templates or (bundle and bundle.templates)):
         from autotune.backend.templates import templates_of  # only this reaches so far into Dynamo
 
-        templates = templates_of(options, bundle.templates if bundle else {})
+        templates = templates_of(module, options, bundle.templates if bundle else {})
     is_rewritten, verdicts = needs_backward and can_be_checked(module), bundle.steps if bundle else None
     rewrites = Rewrites(module, model, budget.settings, verdicts) if is_rewritten else None
 

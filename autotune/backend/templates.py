@@ -91,7 +91,7 @@ class _Keywords(dict[str, Any]):
         return self._verdicts[id(other)][1]
 
 
-def templates_of(options: Mapping[str, Any], bundled: Mapping[str, Any]) -> Templates | None:
+def templates_of(module: fx.GraphModule, options: Mapping[str, Any], bundled: Mapping[str, Any]) -> Templates | None:
     """The option's, or else the bundle's. It may have Dynamo trace again, so nothing that lasts may come before it."""
     if options.get("templates") is None:  # a bundle may also hold those of other models
         templates = Templates({name: Template.of_stored(each) for name, each in bundled.items()}, expected=False)
@@ -99,7 +99,7 @@ def templates_of(options: Mapping[str, Any], bundled: Mapping[str, Any]) -> Temp
         templates = _of_this_compilation(options)
     if not templates.by_layer:
         return None
-    watch(templates.by_layer)
+    watch(templates.by_layer, module)
     return templates
 
 

@@ -38,6 +38,7 @@ class Call:
     autocast: dict[str, torch.dtype]  # by the types of device for which it is on
     is_grad_enabled: bool
     named: dict[str, Any] = field(default_factory=dict)  # its arguments and tensors, as fakes, numbers or None
+    returned: list[fx.Node] | None = None  # the tensors that it made and returned. None if the graph breaks first
     at_return: list[tuple[torch.Tensor, str, bool]] = field(default_factory=list)  # fake, layout, requires_grad
 
     def is_outdated(self) -> bool:
@@ -55,38 +56,31 @@ class Call:
         return found
 
 
-@dataclass
-class Body:
-    """What a call has left in one graph."""
-
-    nodes: list[fx.Node] = field(default_factory=list)
-    returned: list[fx.Node] | None = None  # the tensors that it made and returned. None where the graph ends before
-
-
-def watch(kinds: Collection[Kind]) -> None:
-    """For a backend to call. If those were not watched yet, Dynamo traces its frame again."""
+def watch(kinds: Collection[Kind], module: fx.GraphModule) -> None:
+    """For a backend to call first. If those were not watched yet, Dynamo traces its frame again."""
     frame: Any = symbolic_convert.InstructionTranslator.current_tx()
-    if not (watched := getattr(_backend_of(frame), _KINDS, frozenset())).issuperset(kinds):
+    watched: frozenset[Kind] = getattr(_backend_of(frame), _KINDS, frozenset())
+    if not watched.issuperset(kinds):
         _wrap_dynamo()
         setattr(_backend_of(frame), _KINDS, watched.union(kinds))
         frame.speculation_log.clear()  # it depends on the number of nodes, to which the watcher adds
         raise TensorifyScalarRestartAnalysis(restart_reason="autotune has templates for layers")
     if finish := vars(frame).pop(_FINISH, None):
         finish(frame.stack[-1] if frame.current_instruction.opname == "RETURN_VALUE" else None)
+    for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+        for end in part.graph.find_nodes(op="call_function", target=_returns):
+            end.meta[_CALLS][-1].returned = end.all_input_nodes
+            part.graph.erase_node(end)
+        part.recompile()
 
 
-def take_calls(graph: fx.Graph) -> dict[Call, Body]:
-    """Removes the watcher's nodes. A call that holds another comes before it."""
-    found: dict[Call, Body] = {}
+def calls_in(graph: fx.Graph) -> dict[Call, list[fx.Node]]:
+    """Each with its nodes. One that holds another comes before it."""
+    found: dict[Call, list[fx.Node]] = {}
     for node in graph.nodes:
-        calls = node.meta.pop(_CALLS, ())
-        if node.target is _returns:
-            found.setdefault(calls[-1], Body()).returned = node.all_input_nodes
-            graph.erase_node(node)
-        elif node.op not in ("placeholder", "output"):
-            for call in calls:
-                found.setdefault(call, Body()).nodes.append(node)
-    return {call: body for call, body in found.items() if body.nodes}
+        for call in node.meta.get(_CALLS, ()) if node.op not in ("placeholder", "output") else ():
+            found.setdefault(call, []).append(node)
+    return found
 
 
 def kind_of(layer: object, kinds: Collection[Kind], code: CodeType | None = None) -> Kind | None:
@@ -106,7 +100,7 @@ def _code_of(layer: type[nn.Module]) -> CodeType | None:
 
 @fx.node.has_side_effect
 def _returns(*results: torch.Tensor) -> None:
-    """Ends a call in the graph. Without this user, Dynamo would drop the results that the model ignores."""
+    """Ends a call until the backend has the graph, or Dynamo would drop the results that the model ignores."""
 
 
 def _backend_of(frame: Any) -> object:

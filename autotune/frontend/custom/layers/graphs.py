@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_scalar
 
 from autotune.frontend.custom.expressions import is_mentioned
-from autotune.frontend.custom.layers.calls import Body, Call, Kind, name_of, take_calls
+from autotune.frontend.custom.layers.calls import Call, Kind, calls_in, name_of
 from autotune.frontend.custom.layers.replacement import Describe, Replacement, has, mentions
 from autotune.frontend.custom.layers.tracing import Layer, UnfitError
 from autotune.frontend.custom.template import Template
@@ -36,16 +36,16 @@ class Replacer:
         The graph may be `within` an operator that PyTorch runs.
         """
         replaced: dict[fx.Node, str] = {}  # to the name of its layer
-        for call, body in take_calls(module.graph).items():
+        for call, nodes in calls_in(module.graph).items():
             if template := self._templates.get(call.kind):
                 try:
-                    if outer := within or replaced.get(body.nodes[0]):
+                    if outer := within or replaced.get(nodes[0]):
                         raise UnfitError(f"is called inside {outer}")
-                    self._replace(module, call, body, template)
+                    self._replace(module, call, nodes, template)
                 except UnfitError as obstacle:
                     yield call, str(obstacle)
                 else:
-                    replaced |= dict.fromkeys(body.nodes, f"{name_of(call.kind)}, which has its own template")
+                    replaced |= dict.fromkeys(nodes, f"{name_of(call.kind)}, which has its own template")
                     yield call, None
         for name, node in {each.target: each for each in module.graph.find_nodes(op="get_attr")}.items():
             if isinstance(part := getattr(module, name, None), fx.GraphModule):
@@ -53,22 +53,22 @@ class Replacer:
                 yield from self.replace_in(part, next(holders, within))
         module.recompile()
 
-    def _replace(self, module: fx.GraphModule, call: Call, body: Body, template: Template) -> None:
-        values = _symbolic(body.nodes)
+    def _replace(self, module: fx.GraphModule, call: Call, nodes: list[fx.Node], template: Template) -> None:
+        values = _symbolic(nodes)
         if any(torch.is_tensor(each) and type(each) is not FakeTensor for each in values):
             raise UnfitError("takes a tensor subclass, or runs under torch.func")
         if any(map(free_unbacked_symbols, values)):
             raise UnfitError("has a size or a number that depends on data")
-        if body.returned is None:
+        if call.returned is None or not set(call.returned) <= set(nodes):
             raise UnfitError("is not whole in one graph")
         if call.is_outdated():
             raise UnfitError("has an argument or a result that the model later reshapes or detaches in place")
-        nodes = _with_floats_fixed(body.nodes)
+        nodes = _with_floats_fixed(nodes)
         own = set(nodes)
         operands = list(dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in own))
         tensors = [node for node in operands if torch.is_tensor(_fake(node))]
         sizes = [node for node in operands if isinstance(_fake(node), torch.SymInt | int)]
-        results = _results(body.returned, nodes)
+        results = _results(call.returned, nodes)
         named = {id(fake) for fake in call.named.values()}
         if len(tensors) + len(sizes) < len(operands) or any(id(_fake(node)) not in named for node in tensors):
             raise UnfitError("reads a tensor that is neither its own nor an argument")
