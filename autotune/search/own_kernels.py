@@ -30,10 +30,9 @@ def require_own_kernels(run: Run, stages: Mapping[str, Stage]) -> None:
             continue
         first = min(trials, key=lambda trial: (trial.number not in rejected, trial.number))
         reason = rejected.get(first.number) or _with_names(first.verdict.detail, kernel.outputs)
-        if kernel.template.knobs:
-            reason = f"With {_label(first)}: {reason}"
         each = f", in each of its {len(trials)} trials" if trials[1:] else ""
-        raise InputError(compile_check(run, name, stage) or f"{what} fails the gate at {place}{each}. {reason}")
+        knobs = f". With {_label(first)}" if kernel.template.knobs else ""
+        raise InputError(compile_check(run, name, stage) or f"{what} fails the gate at {place}{each}{knobs}: {reason}")
 
 
 def _with_names(detail: str, outputs: Sequence[str]) -> str:
