@@ -1,10 +1,15 @@
-"""Sizes on which the passes and the kernels agree. The passes import torch, which the coordinator must not."""
+"""Sizes on which passes, kernels and the gate agree. The passes import torch, which the coordinator must not."""
 
 from collections.abc import Sequence
 from typing import Any
 
 FEW_ROWS = 16  # a product of no more takes as long as its weights take to read
 FEWEST_STEPS = 4  # of a loop that counts as a recurrence
+
+
+def largest_gated(size: int) -> int:
+    """Of a live graph's run-time size that is tuned at this value."""
+    return 2 * size + 1
 
 
 def groups_fill_packs(weight_shape: Sequence[Any], groups: Any) -> bool:

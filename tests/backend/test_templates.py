@@ -109,6 +109,16 @@ def test_one_program_serves_all_sizes_and_eps_is_guarded(file, plans, launched):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("limit", "tuned_at"), [("", [3, 8]), ('constraints = ["x.numel < 2 ** 31"]\n', [3])])
+def test_a_size_past_the_gated_ones_is_tuned_again_unless_the_head_bounds_it(file, plans, limit, tuned_at):
+    file.write_text(SOURCE.replace("[[launch]]", f"{limit}[[launch]]"))
+    fast = compiled(model := Net(), file, dynamic=True)
+    for rows in (3, 7, 8):
+        agrees(fast, model, torch.randn(rows, 40))
+    assert [min(plan.tuned.graph.sizes.values()) for plan in plans] == tuned_at
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "kernels", "dynamic"), [(SOURCE, 8, True), (WITHOUT_BACKWARD, 4, None)], ids=["its own", "none"]
 )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from autotune.frontend.problem.loaded import LoadedProblem, seed_everything, tensors_in
+from autotune.ir.limits import largest_gated
 from autotune.measure.audit import Audit
 from autotune.measure.failures import blaming_candidate
 from autotune.measure.gate.accuracy import check_accuracy, explain
@@ -26,7 +27,7 @@ from autotune.workers.fork_server import announce
 
 OTHER_SIZES = 2
 _RESIZINGS: tuple[Callable[[int], int], ...] = (
-    lambda size: 2 * size + 1,
+    largest_gated,
     lambda size: size // 2 + 1,
     lambda size: size + 1,
     lambda size: 2 * size,

@@ -4,14 +4,14 @@ import contextlib
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
 
 from autotune.digest import digest
 from autotune.frontend.custom.binding import element_of, output_names, space_of
@@ -21,6 +21,7 @@ from autotune.frontend.custom.layers.operator import LAYER, PASSES, Names, Pass
 from autotune.frontend.custom.layers.tracing import Layer, Traced, UnfitError
 from autotune.frontend.custom.template import Template
 from autotune.ir.graph import Value
+from autotune.ir.limits import largest_gated
 from autotune.ir.sizes import Expression, Size
 
 Describe = Callable[[fx.GraphModule], str]  # a digest of what a graph computes
@@ -181,4 +182,14 @@ def _has_config(template: Template, fakes: Mapping[str, Tensor], numbers: Mappin
         for values in itertools.product(*knobs.values()):
             with contextlib.suppress(ArithmeticError, TypeError):  # the space reports that, with its line
                 bool(eval(code, FUNCTIONS | symbols, dict(zip(knobs, values, strict=True))))  # which adds the guard
+    limits = " ".join(code for code in constraints.values() if re.search("[<>]", code))
+    _limit_to_gated_sizes(symbols.values(), free_symbols([symbols[name] for name in symbols if has(limits, name)]))
     return space_of(template, constraints, symbols).has_config()
+
+
+def _limit_to_gated_sizes(sizes: Iterable[torch.SymInt], limited: Collection[object]) -> None:
+    """A kernel may have a limit that its head does not state. So past the gate's sizes, Dynamo compiles again."""
+    for size in sizes:
+        shape_env = size.node.shape_env
+        for symbol in (each for each in free_symbols(size) if each not in limited):
+            shape_env.evaluate_expr(symbol <= largest_gated(int(shape_env.backed_var_to_val[symbol])))
