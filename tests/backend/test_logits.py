@@ -86,8 +86,12 @@ def test_a_label_out_of_range_is_refused(label):
     x, weight, _, labels = operands()
     with mock.patch.object(backend, "Segment", lambda name, budget, module, device: lambda given: module(*given)):
         fast = torch.compile(lambda x, weight, labels: flat(F.linear(x, weight), labels), backend="autotune")
-        with pytest.raises(RuntimeError, match="out of bounds"):
-            fast(x, weight, labels.fill_(label))
+        bad = torch.full_like(labels, label)
+        with pytest.raises(IndexError, match="out of bounds"):  # autograd's run, for the comparison
+            fast(x, weight, bad)
+        fast(x, weight, labels)
+        with pytest.raises(RuntimeError, match="out of bounds"):  # the chunks
+            fast(x, weight, bad)
 
 
 def test_each_chunk_is_used_up_before_the_next_is_made():

@@ -24,7 +24,7 @@ def test_a_search_for_inference_is_recorded_and_its_export_is_gated_in_both_mode
     found = autotune.search(problem, trials=1, study=study, options=options)
     assert found["mode"] == found["conditions"]["mode"] == autotune.show(problem, study=study, options=options)["mode"]
     assert found["mode"] == "eval" and "train() mode" in found["best"]["checks"]
-    with pytest.raises(autotune.InputError, match="with --mode eval"):
+    with pytest.raises(autotune.InputError, match="that its search had.* --mode eval`"):
         autotune.export(problem, tmp_path / "out.py", study=study)
 
     text = runs_in(study)[0].winner.submission

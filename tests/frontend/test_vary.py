@@ -148,7 +148,7 @@ def test_from_the_search_to_a_module(tmp_path, device):
     found = autotune("search", *same, "--trials", 1, "--no-library", "--vary", "length=1:70")
     assert re.search(r"Gated at length=1, 2, .*69, 70\. .* geometric mean over length=1, 9, 70", str(found["notes"]))
     refusal = autotune("export", *same, "-o", tmp_path / "tuned.py", status=2)
-    assert "1 trials of" in refusal["error"] and "with --vary length=1:70 on" in refusal["error"]
+    assert re.search("that its search had.* --vary length=1:70", refusal["error"])
     words = ["--vary", "length=1:70", "--format", "module", "-o", tmp_path / "tuned.py", "--verify"]
     checks = autotune("export", *same, *words)["verification"]["checks"]
     assert {"gradients in train()", "gradients in eval()", "torch.compile in train()"} < set(checks)
