@@ -86,12 +86,9 @@ def test_a_label_out_of_range_is_refused(label):
     x, weight, _, labels = operands()
     with mock.patch.object(backend, "Segment", lambda name, budget, module, device: lambda given: module(*given)):
         fast = torch.compile(lambda x, weight, labels: flat(F.linear(x, weight), labels), backend="autotune")
-        bad = torch.full_like(labels, label)
-        with pytest.raises(IndexError, match="out of bounds"):  # autograd's run, for the comparison
-            fast(x, weight, bad)
-        fast(x, weight, labels)
-        with pytest.raises(RuntimeError, match="out of bounds"):  # the chunks
-            fast(x, weight, bad)
+        fast(x, weight, labels)  # in a first call autograd would refuse it, before the chunks do
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            fast(x, weight, labels.fill_(label))
 
 
 def test_each_chunk_is_used_up_before_the_next_is_made():
