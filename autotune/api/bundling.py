@@ -16,7 +16,8 @@ from autotune.runtime.building import arch_name
 from autotune.search.store.location import Location, name_of, open_study
 from autotune.search.store.programs import StoredProgram, StoredStage, read_programs, read_steps
 
-_OPTIONS = ("device", "storage")
+_OPTIONS = ("device", "storage")  # the only ones that apply
+_FLAGS = {"library": "--no-library", "split": "--no-split", "knobs": "--knob"}  # not spelled as their options are
 
 
 def export_bundle(
@@ -32,9 +33,8 @@ def export_bundle(
     `of_problems` are the command's other arguments, which have to be None.
     """
     others = [flag for flag, value in of_problems.items() if value is not None]
-    others += [
-        name for name, value in vars(options).items() if name not in _OPTIONS and value != getattr(DEFAULTS, name)
-    ]
+    changed = (name for name, value in vars(options).items() if value != getattr(DEFAULTS, name))
+    others += [_FLAGS.get(name, f"--{name.replace('_', '-')}") for name in changed if name not in _OPTIONS]
     if others:
         raise InputError(
             f"A bundle holds a study's live models as they were tuned, so it does not go with {others[0]}. "
@@ -108,12 +108,9 @@ def _libraries(programs: Sequence[StoredProgram], arch: str, bundle: Bundle) -> 
         for name, stage in program.stages.items():
             if stage.source is not None and _runs_on(stage, program, arch):
                 stems |= {stage.source: name.rpartition("_")[0], program.launcher: "launcher"}
-    labels = {source: f"{stem}_{number}" for number, (source, stem) in enumerate(stems.items())}
-    built = build_portable({label: source for source, label in labels.items()}, [arch]) if stems else {}
+    built = build_portable(stems, arch) if stems else {}
     tag = arch if arch == HOST else f"sm{arch}"
-    return {
-        source: bundle.add_file(f"{stem}_{tag}", ".so", built[labels[source]][arch]) for source, stem in stems.items()
-    }
+    return {source: bundle.add_file(f"{stem}_{tag}", ".so", built[source]) for source, stem in stems.items()}
 
 
 def _graph(program: StoredProgram, arch: str, libraries: Mapping[str, str], bundle: Bundle) -> BundledGraph:

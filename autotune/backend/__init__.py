@@ -60,7 +60,8 @@ def _compiled_graph(module: fx.GraphModule, examples: Sequence[Any], options: Ma
 
     def compiled(lowered: fx.GraphModule, name: str) -> Boxed:
         if bundle:
-            segment = functools.partial(BundledSegment, name, bundle, frozen=budget.settings.frozen)
+            frozen = budget.settings.frozen
+            segment = functools.partial(BundledSegment, name, bundle, frozen=frozen, trains=needs_backward)
             return with_segments(lowered, segment)
         return with_segments(lowered, functools.partial(Segment, name, budget))
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import platform
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,9 +24,10 @@ from autotune.runtime.live.native import LAUNCHER_NAME
 from autotune.runtime.live.program import LiveProgram
 from autotune.runtime.prebuilt import load_cuda_runtime, load_from_memory
 
-MOST_NAMED = 8  # stages in a warning
+MOST_NAMED = 8  # stages or graphs in a warning
 
 _LOG = logging.getLogger("autotune")
+_LATEST: dict[Path, "OpenBundle"] = {}  # what each folder held when it was last read
 
 
 class OpenBundle:
@@ -43,8 +45,8 @@ class OpenBundle:
         fitting = (graph for graph in self._bundle.graphs if not self._obstacle(graph, device))
         return sorted(fitting, key=lambda graph: -len(graph.assumes))
 
-    def why_not(self, key: str, device: torch.device, *, frozen: bool) -> str:
-        """Why none of those is that graph, whole."""
+    def why_not(self, key: str, device: torch.device, *, frozen: bool, trains: bool) -> str:
+        """Why none of `graphs_for(device)` is that graph, whole."""
         graphs, arch = self._bundle.graphs, architecture(device)
         same = sorted((graph for graph in graphs if graph.key == key), key=lambda graph: graph.arch != arch)
         if same:
@@ -53,9 +55,12 @@ class OpenBundle:
             return self._obstacle(min(graphs, key=lambda graph: graph.arch != arch), device)
         if graphs and all(graph.frozen != frozen for graph in graphs):
             return f"it was tuned with the option frozen={not frozen}"
+        if trains and not any(".backward" in graph.name for graph in graphs):
+            return "this call needs gradients, and no backward was tuned. For inference, use torch.no_grad()"
+        names = _listed(list(dict.fromkeys(graph.name for graph in graphs)))
         versions = {graph.gated["torch"] for graph in graphs}
         trace = f", or torch {min(versions)} traced it otherwise" if versions - {torch.__version__} else ""
-        return f"the model or its inputs are not those that were tuned{trace}"
+        return f"it has {names}, so the model, its mode or its inputs are not those that were tuned{trace}"
 
     def program(self, graph: BundledGraph, device: torch.device) -> LiveProgram:
         assert graph.program
@@ -105,9 +110,12 @@ class OpenBundle:
 
 def open_bundle(folder: Path) -> OpenBundle:
     """Reads and checks all of it, once for each export that the folder has held."""
+    if folder in _LATEST and not os.path.exists(folder):  # such as a download that was removed after the first call
+        return _LATEST[folder]
     manifest = read_manifest(folder)
     try:
-        return _opened(folder, manifest)
+        _LATEST[folder] = _opened(folder, manifest)
+        return _LATEST[folder]
     except InputError:
         if read_manifest(folder) == manifest:
             raise
@@ -123,16 +131,23 @@ class BundledSegment(Programs):
     """A graph's program from the bundle, or else one that is put together from the stages that the bundle has."""
 
     def __init__(
-        self, model: str, bundle: OpenBundle, module: fx.GraphModule, device: torch.device, *, frozen: bool
+        self,
+        model: str,
+        bundle: OpenBundle,
+        module: fx.GraphModule,
+        device: torch.device,
+        *,
+        frozen: bool,
+        trains: bool,
     ) -> None:
         super().__init__(model, module, device)
         self._bundle, self._has_gap = bundle, False
         key, graphs = graph_key(module), bundle.graphs_for(device)
         if whole := [graph for graph in graphs if graph.key == key and graph.is_whole]:
-            # Several differ in their conditions on the sizes.
-            self._programs = [bundle.program(graph, device) for graph in whole if whole[0].program and graph.program]
+            if whole[0].program:  # or else PyTorch won. The others serve sizes that its conditions leave out
+                self._programs = [bundle.program(graph, device) for graph in whole if graph.program]
             return
-        why = bundle.why_not(key, device, frozen=frozen)
+        why = bundle.why_not(key, device, frozen=frozen, trains=trains)
         try:  # while Dynamo is compiling, so that it guards whatever the passes assume of the sizes
             plan = LivePlan.of(LiveGraph.of(model, module, device), target_of(device))
         except Exception as error:  # the model still has to run
@@ -151,12 +166,11 @@ class BundledSegment(Programs):
         from autotune.codegen.live import live_text  # a whole graph needs no code to be generated
 
         found = _libraries_of(plan, graphs)
-        if kernels := {name: library for name, library in found.items() if library}:
-            launcher = next(graph.launcher for graph in graphs if graph.launcher)
-            text = live_text(plan, list(kernels))
-            self._programs = [self._bundle.loaded(text, kernels, launcher, self._device, replayed=False)]
-        else:
+        if not (kernels := {name: library for name, library in found.items() if library}):
             return "It runs in PyTorch."
+        launcher = next(graph.launcher for graph in graphs if graph.launcher)
+        text = live_text(plan, list(kernels))
+        self._programs = [self._bundle.loaded(text, kernels, launcher, self._device, replayed=False)]
         used = f"{len(kernels)} of its {len(plan.stages)} stages run from the bundle, gated singly but not together."
         lacking = [part for part in parts_of(plan.tuned) if part.template and part.name not in found]
         names = [f"{'+'.join(part.ops)} ({', '.join(filter(None, (part.modules[0], part.shape)))})" for part in lacking]

@@ -1,8 +1,9 @@
 """The backend's options."""
 
+import functools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -37,18 +38,20 @@ class Budget:
     seconds: float
 
 
-_BUDGETS: dict[int, tuple[object, Budget]] = {}  # by the id of the options, which it keeps alive
+Absolute = Callable[[Path], Path]
+_BUDGETS: dict[int, tuple[object, Absolute, Budget]] = {}  # by the id of the options, which it keeps alive
 
 
 def budget_of(options: Mapping[str, Any] | None) -> Budget:
-    """Dynamo hands the same options to each graph of a model."""
-    settings = settings_of(options or {})
-    if id(options) not in _BUDGETS or _BUDGETS[id(options)][1].settings != settings:
-        _BUDGETS[id(options)] = options, Budget(settings, settings.timeout)
-    return _BUDGETS[id(options)][1]
+    """Dynamo hands the same options to each graph of a model. A `chdir` between two does not move their paths."""
+    _, absolute, budget = _BUDGETS.get(id(options)) or (options, functools.cache(Path.absolute), None)
+    settings = _settings_of(options or {}, absolute)
+    if budget is None or budget.settings != settings:
+        _BUDGETS[id(options)] = options, absolute, (budget := Budget(settings, settings.timeout))
+    return budget
 
 
-def settings_of(options: Mapping[str, Any]) -> Settings:
+def _settings_of(options: Mapping[str, Any], absolute: Absolute) -> Settings:
     names = [each.name for each in fields(Settings)]
     if not isinstance(options, Mapping):
         raise InputError(f'The options of the backend "autotune" are a dict, with any of: {", ".join(names)}.')
@@ -71,9 +74,9 @@ def settings_of(options: Mapping[str, Any]) -> Settings:
         if searching := [name for name in _OF_A_SEARCH if name in given]:
             raise InputError(f"With the option 'bundle' nothing is searched, so it does not go with {searching[0]!r}.")
         # There may be no home for the default study to be in.
-        given["bundle"] = given["study"] = Path(given["bundle"]).expanduser().absolute()
+        given["bundle"] = given["study"] = absolute(Path(given["bundle"]).expanduser())
     if "study" in given:
-        given["study"] = require_no_url(Path(given["study"])).expanduser().absolute()
+        given["study"] = absolute(require_no_url(Path(given["study"])).expanduser())
     if given.get("timeout", math.inf) < math.inf:
         given.setdefault("trials", TRIALS_WITHIN_A_TIMEOUT)
     return Settings(**given)

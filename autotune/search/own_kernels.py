@@ -52,11 +52,9 @@ def compile_check(run: Run, name: str, stage: Stage) -> str | None:
     from autotune.measure.build.portable import build_portable  # it imports torch
 
     labels = {_label(it): it for it in trials[:MOST_CONFIGS]}
-    sources = {
-        f"With {label}, {path}": Candidate(name, stage, it.config).source("cuda") for label, it in labels.items()
-    }
+    names = {Candidate(name, stage, it.config).source("cuda"): f"With {label}, {path}" for label, it in labels.items()}
     try:
-        build_portable(sources, [ARCH])
+        build_portable(names, ARCH)
     except InputError as error:
         return str(error)
     return (

@@ -8,6 +8,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -142,6 +143,33 @@ def test_a_changed_model_runs_the_stages_that_are_there_and_warns_once(device, n
     with caplog.at_level(logging.INFO, "autotune"):
         assert_runs(Net(layers=3).to(device), net, x)
     assert launched["matmul"] == 2 + 4 and "2 of its 2 stages" in caplog.text
+
+
+def test_a_gap_is_told_with_what_the_bundle_has(device, net):
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        with pytest.raises(UserWarning, match=r"lacks Net \(x 5 x 16\): it has Net \(x 4 x 16\)"), torch.no_grad():
+            compiled(Net().to(device), net)(torch.randn(5, 16, device=device))
+        torch.compiler.reset()
+        with pytest.raises(UserWarning, match=r"needs gradients.*torch\.no_grad"):
+            compiled(Net().to(device), net)(torch.randn(4, 16, device=device))
+
+
+@torch.no_grad()
+def test_a_later_graph_finds_it_after_a_chdir_and_once_its_folder_is_gone(device, net, launched, monkeypatch):
+    monkeypatch.chdir(net.parent)
+    fast, x = compiled(Net().to(device), net.name), torch.randn(4, 16, device=device)
+    for change in (lambda: None, lambda: monkeypatch.chdir(sandbox.ROOT), lambda: shutil.rmtree(net)):
+        change()
+        torch.compiler.reset()
+        fast(x)
+    assert launched["calls"] == 3
+
+
+def test_a_tilde_is_the_home_for_the_export_as_for_the_backend(first_export, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    shutil.copy(first_export.with_name("study.db"), tmp_path)
+    autotune.export(output="~/bundle", format="bundle", study="~/study.db")
+    assert (tmp_path / "bundle" / folders.MANIFEST).is_file()
 
 
 @on_x86
@@ -387,7 +415,8 @@ def test_an_export_replaces_a_bundle_whole_or_not_at_all(first_export, sample, m
         ({"study": "missing.db"}, "There is no study"),
         ({"problem": "87.py"}, "does not go with a PROBLEM"),
         ({"verify": True}, "does not go with --verify"),
-        ({"options": autotune.Options(dtype="float16")}, "does not go with .*dtype"),
+        ({"options": autotune.Options(dtype="float16")}, "does not go with --dtype"),
+        ({"options": autotune.Options(library=False)}, "does not go with --no-library"),
         ({"arch": "hopper"}, "--arch takes"),
         ({"format": "module"}, "takes a PROBLEM"),
     ],

@@ -279,7 +279,7 @@ def test_cudas_libraries_run_on_a_gpu(name):
 def test_cub_and_cooperative_groups_compile_with_a_knob_that_cub_also_names():
     template = Template.read(LIBRARIES / "row_sums.cu")
     source = candidate_of(template, USING_LIBRARIES["row_sums.cu"]).source("cuda")
-    assert b"DeviceReduce" in build_portable({"sums": source}, ["90"])["sums"]["90"]
+    assert b"DeviceReduce" in build_portable({source: "sums"}, "90")[source]
 
 
 @pytest.mark.slow

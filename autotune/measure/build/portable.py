@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -37,8 +37,8 @@ def _parse_arch(word: str) -> str:
     return str(arch)
 
 
-def build_portable(sources: Mapping[str, str], archs: Sequence[str]) -> dict[str, dict[str, bytes]]:
-    """The library of each source, by name and then by architecture: built side by side, or found in the cache.
+def build_portable(names: Mapping[str, str], arch: str) -> dict[str, bytes]:
+    """The library of each source: built side by side, or found in the cache. `names` has a name for each, for errors.
 
     They need only the C and C++ libraries that torch needs too. Those for a GPU also need `cuda_runtime()`, which is
     many times the size of a kernel and so is shipped once, beside them. runtime/prebuilt.py loads both.
@@ -46,22 +46,20 @@ def build_portable(sources: Mapping[str, str], archs: Sequence[str]) -> dict[str
     from autotune.measure.build.builder import cached_build  # these import torch, which `parse_archs` does without
     from autotune.runtime import building
 
-    compilers = {arch: require_compiler("cpu" if arch == HOST else "cuda") for arch in archs}
-    if gpus := [arch for arch in archs if arch != HOST]:
-        _require_known_to_nvcc(gpus, building.cuda_home())
+    compiler = require_compiler("cpu" if arch == HOST else "cuda")
+    if arch != HOST:
+        _require_known_to_nvcc(arch, building.cuda_home())
         ctypes.CDLL(str(_cuda_runtime_path()))  # a build is loaded once, and this torch may have brought none
 
-    def library(job: tuple[str, str]) -> bytes:
-        name, arch = job
-        build = cached_build(sources[name], arch, compilers[arch])
+    def library(source: str) -> bytes:
+        build = cached_build(source, arch, compiler)
         if build.library is None:
-            raise InputError(f"{name} cannot be built for {building.arch_name(arch)}: {build.error}")
+            raise InputError(f"{names[source]} cannot be built for {building.arch_name(arch)}: {build.error}")
         return Path(build.library).read_bytes()
 
-    jobs = [(name, arch) for name in sorted(sources, key=lambda name: -len(sources[name])) for arch in archs]
+    sources = sorted(names, key=len, reverse=True)  # the slowest should not start last
     with ThreadPoolExecutor(building.parallel_builds()) as pool:
-        built = dict(zip(jobs, pool.map(library, jobs), strict=True))
-    return {name: {arch: built[name, arch] for arch in archs} for name in sources}
+        return dict(zip(sources, pool.map(library, sources), strict=True))
 
 
 def cuda_runtime() -> bytes:
@@ -82,7 +80,7 @@ def _cuda_runtime_path() -> Path:
     return Path(found.strip())
 
 
-def _require_known_to_nvcc(archs: Sequence[str], home: str) -> None:
+def _require_known_to_nvcc(arch: str, home: str) -> None:
     known = re.findall(r"sm_(\d+)", output_of(f"{home}/bin/nvcc", "--list-gpu-code") or "")
-    if known and (unknown := [arch for arch in archs if arch not in known]):
-        raise InputError(f"This nvcc does not know sm_{unknown[0]}. Set CUDA_HOME to a CUDA toolkit that does.")
+    if known and arch not in known:
+        raise InputError(f"This nvcc does not know sm_{arch}. Set CUDA_HOME to a CUDA toolkit that does.")

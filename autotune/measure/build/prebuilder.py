@@ -25,8 +25,7 @@ class Prebuilder:
         every = [(f"{job.name} of {path.name}", job) for path, listed in jobs.items() for job in listed]
         for arch in dict.fromkeys(job.arch for _, job in every):
             names = {job.source: name for name, job in every if job.arch == arch}
-            libraries = build_portable({name: source for source, name in names.items()}, [arch])
-            built |= {(source, arch): libraries[name][arch] for source, name in names.items()}
+            built |= {(source, arch): library for source, library in build_portable(names, arch).items()}
         runtime = cuda_runtime() if any(arch != HOST for _, arch in built) else None
         return {
             path: with_binaries(
