@@ -21,6 +21,7 @@ from autotune.codegen import bundle as folders
 from autotune.errors import InputError
 from autotune.frontend.live.plan import LiveGraph
 from autotune.frontend.precision import with_tf32_products
+from autotune.measure.build import toolchain
 from autotune.runtime.live import program
 from tests.helpers import sandbox
 from tests.helpers.bundles import Net, Scaled, released, stored_defaults, weighted
@@ -163,6 +164,12 @@ def test_a_later_graph_finds_it_after_a_chdir_and_once_its_folder_is_gone(device
         torch.compiler.reset()
         fast(x)
     assert launched["calls"] == 3
+
+
+def test_an_export_needs_no_ninja(first_export, tmp_path, monkeypatch):
+    """pip's is not on the PATH unless its environment is activated."""
+    monkeypatch.setattr(toolchain, "ninja", lambda: toolchain.Check("ninja", None, ""))
+    assert autotune.export(output=tmp_path, format="bundle", study=first_export.with_name("study.db"))["bytes"]
 
 
 def test_a_tilde_is_the_home_for_the_export_as_for_the_backend(first_export, tmp_path, monkeypatch):

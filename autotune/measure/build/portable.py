@@ -46,7 +46,7 @@ def build_portable(names: Mapping[str, str], arch: str) -> dict[str, bytes]:
     from autotune.measure.build.builder import cached_build  # these import torch, which `parse_archs` does without
     from autotune.runtime import building
 
-    compiler = require_compiler("cpu" if arch == HOST else "cuda")
+    compiler = require_compiler("cpu" if arch == HOST else "cuda", with_ninja=False)
     if arch != HOST:
         _require_known_to_nvcc(arch, building.cuda_home())
         ctypes.CDLL(str(_cuda_runtime_path()))  # a build is loaded once, and this torch may have brought none

@@ -69,9 +69,9 @@ def _toolkit_hint() -> str:
     return f", which nvcc says is {Path(top[1]).resolve()}" if top else ""
 
 
-def require_compiler(device_type: str) -> str:
+def require_compiler(device_type: str, *, with_ninja: bool = True) -> str:
     """The version of the compiler that decides the device's code."""
-    checks = [ninja(), cxx(), *([nvcc()] if device_type == "cuda" else [])]
+    checks = [*([ninja()] if with_ninja else []), cxx(), *([nvcc()] if device_type == "cuda" else [])]
     for check in checks:
         if check.found is None:
             raise InputError(f"No {check.name} was found. {check.remedy}")
