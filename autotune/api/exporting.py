@@ -96,17 +96,8 @@ def export(
                 raise InputError("--trial and --problem-id belong to one problem's study, and not to a suite.")
             texts, report = suite_exports(problem, Path(study or STUDIES / "suite"), settings or {}, options)
             written = _run_folder(texts, output, level, problem_id)
-            if prebuilt:
-                built, report["prebuilt"], told = prebuilt_texts({file: it[1] for file, it in written.items()}, archs)
-                written = {file: (source, built[file]) for file, (source, _) in written.items()}
-                report["warnings"] += told
-            for file, (_, text) in written.items():
-                files.write(file, text)
-            options = replace(options, device=options.device or ("cuda" if report["on_gpu"] else "cpu"))
-            for file, (source, gated) in written.items() if verify or sanitize else ():
-                _verified(source, gated, file, options, sanitize=sanitize)
-            names = {str(source.path): str(file) for file, (source, _) in written.items()}
-            return report | {"output": str(output), "files": names, "format": format, "verified": verify or sanitize}
+            report |= {"output": str(output), "format": format}
+            return _write_suite(written, report, archs if prebuilt else None, options, verify=verify, sanitize=sanitize)
     elif (level, problem_id) != (None, None):
         raise InputError("--level and --problem-id go with --format kernelbench-run.")
 
@@ -163,6 +154,29 @@ def _run_folder(
         files.require_writable(file, [source.path])
         written[file] = source, text
     return written
+
+
+def _write_suite(
+    written: dict[Path, tuple[Problem, str]],
+    report: Report,
+    archs: Sequence[str] | None,
+    options: Options,
+    *,
+    verify: bool,
+    sanitize: bool,
+) -> Report:
+    """With `archs`, even an empty list, the files are prebuilt."""
+    texts = {file: text for file, (_, text) in written.items()}
+    if archs is not None:
+        texts, report["prebuilt"], told = prebuilt_texts(texts, archs)
+        report["warnings"] += told
+    for file, text in texts.items():
+        files.write(file, text)
+    options = replace(options, device=options.device or ("cuda" if report["on_gpu"] else "cpu"))
+    for file, (source, _) in written.items() if verify or sanitize else ():
+        _verified(source, texts[file], file, options, sanitize=sanitize)
+    names = {str(source.path): str(file) for file, (source, _) in written.items()}
+    return report | {"files": names, "verified": verify or sanitize}
 
 
 def _verified(
