@@ -13,7 +13,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from chart import OURS, STYLE, THEIRS
 
-STEPS = ("llama_train", "gpt2_train", "resnet50_train")
+STEPS = ("llama_train", "gpt2_train")
 
 
 def over_compile(path: Path, column: str, names: Container[str] | None = None) -> dict[str, float]:
@@ -37,10 +37,10 @@ def main() -> None:
     figure, panels = plt.subplots(1, 2, figsize=(10, 2.3), sharey=True, width_ratios=widths, layout="constrained")
     for panel, (title, speeds) in zip(panels, groups.items(), strict=True):
         bars = panel.bar([name.replace("_", "\n") for name in speeds], speeds.values(), color=OURS, width=0.6)
-        panel.bar_label(bars, fmt="{:.2f}x")
+        panel.bar_label(bars, fmt="{:.1f}x")
         panel.axhline(1, color=THEIRS)
         panel.set(title=title, ymargin=0.12)
-    panels[0].set_ylabel("Speed over torch.compile")
+    panels[0].set_ylabel("Over torch.compile")
     figure.savefig(options.output, metadata={"Date": None})
 
 
