@@ -63,6 +63,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", CASES)
 @torch.no_grad()
 def test_it_agrees_in_few_stages(device, plans, launched, function):

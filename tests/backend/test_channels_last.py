@@ -64,6 +64,7 @@ def channels_last(each, device):
     return each.to(device, torch.bfloat16, memory_format=torch.channels_last)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @torch.no_grad()
 def test_no_stage_copies(device, plans, launched, name):
@@ -88,6 +89,7 @@ def test_a_batch_norm_in_training(device, plans, launched):
     assert launched["reduce"] and not any(stage.restrided for stage in plans[0].tuned.stages)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_view_of_a_norm_sees_the_strides_that_pytorch_gives_it(device, launched):
     def function(x):

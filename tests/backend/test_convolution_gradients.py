@@ -28,6 +28,7 @@ def makers(plan):
     return " ".join([*families, *plan.library_ops])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "last", "expected"),
     [
@@ -59,6 +60,7 @@ def test_a_change_of_layout_joins_no_norm_and_no_product():
     assert not plan.library_ops
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "x", "weight", "last", "settings"),
     [

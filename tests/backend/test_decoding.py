@@ -81,18 +81,21 @@ def assert_same_steps(model, inputs, steps=2):
     return fast
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (3, 2)])
 def test_a_layer_is_one_launch_up_to_its_attention_and_all_counters_are_one(device, plans, batch, tokens):
     assert_same_steps(*decoder(device, batch, tokens))
     assert outline(plans[0]) == ["gemv", "gemv", "pointwise"]
 
 
+@pytest.mark.slow
 def test_siblings_are_one_launch_though_each_has_a_norm_of_its_own(device, plans):
     assert_same_steps(*decoder(device, 1, 1, normed_heads=True))
     assert outline(plans[0]).count("gemv") == 2 and "index_copy" not in outline(plans[0])
     assert ["arange", "add"] not in [stage.op_names for stage in plans[0].tuned.stages]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("length", [LENGTH, -1])
 def test_a_position_outside_the_cache_fails_and_writes_nothing(plans, dtype, length):
@@ -106,6 +109,7 @@ def test_a_position_outside_the_cache_fails_and_writes_nothing(plans, dtype, len
     assert all(map(torch.equal, before, (model[0].keys, model[0].values)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gate", ["evaluator", "accuracy"])
 def test_the_gate_sees_a_row_that_is_not_written(plans, gate):
     assert_same_steps(*decoder("cpu", 1, 1), steps=1)
@@ -168,6 +172,7 @@ def counter_is_read_again(cache, at, x, weights):
     cache.index_copy_(0, at, F.linear(x, weights))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [read_before, read_in_the_epilogue, cache_as_weights, read_between, operand_changes, counter_is_read_again],

@@ -59,6 +59,7 @@ def in_pytorch(model, *inputs, **options):
         return agreeing_step(model, *inputs, **options), max(getattr(size, "hint", size) for size in sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loss", "dynamic"), [*((name, False) for name in LOSSES), ("shifted", None)])
 def test_no_tensor_holds_all_logits_and_the_gradients_are_eagers(loss, dynamic):
     x, *others, labels = operands()

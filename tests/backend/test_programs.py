@@ -76,6 +76,7 @@ class Block(nn.Module):
         return torch.cat([y, self.wide(y).sigmoid()], 1), F.adaptive_avg_pool2d(y, 1)
 
 
+@pytest.mark.slow
 def test_channels_last_stays_in_memory_order(device, plans, launched):
     layout = {"dtype": torch.bfloat16, "memory_format": torch.channels_last}
     model, x = Block().eval().to(device, **layout), torch.randn(2, 8, 6, 6).to(device, **layout)
@@ -86,6 +87,7 @@ def test_channels_last_stays_in_memory_order(device, plans, launched):
     assert not copying and launched["matmul"] >= 2
 
 
+@pytest.mark.slow
 def test_a_model_in_nchw_runs_in_channels_last_and_returns_its_own_strides(device, plans, launched):
     model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), Block()).eval().to(device, torch.bfloat16)
     x = torch.randn(2, 3, 6, 6).to(device, torch.bfloat16)
@@ -189,6 +191,7 @@ FOREIGN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FOREIGN)
 def test_kernels_run_around_what_only_pytorch_can(device, launched, name):
     fast = compiled(FOREIGN[name], fullgraph=True)
@@ -216,6 +219,7 @@ def test_dropout_draws_as_the_model_does(device, launched):
     assert launched["reduce"]
 
 
+@pytest.mark.slow
 def test_the_backward_is_tuned_and_right(device, launched):
     model, x = mlp(device), torch.randn(2, 5, 16, device=device, requires_grad=True)
     fast, sources = compiled(model), [x, *model.parameters()]

@@ -149,12 +149,14 @@ MUTANTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("subject", dict.fromkeys(subject for subject, *_ in MUTANTS.values()))
 def test_the_rewrites_as_they_are_pass(device, halves_run, subject):
     agreeing_step(*subject(device), tolerance=3e-2)
     assert len(set(halves_run)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bug", MUTANTS)
 def test_a_step_with_a_wrong_rewrite_runs_without(device, monkeypatch, halves_run, bug):
     subject, *change = MUTANTS[bug]
@@ -222,6 +224,7 @@ def with_custom_operators(x):
     return checkpoint(counted, x, use_reentrant=False) + notes
 
 
+@pytest.mark.slow
 def test_custom_operators_run_once_and_what_is_around_them_is_compared(device, monkeypatch):
     def step():
         torch.compiler.reset()
@@ -253,6 +256,7 @@ def test_a_collective_runs_once(tmp_path, monkeypatch):
         torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_wrong", [False, True])
 def test_a_later_process_finds_the_verdict(monkeypatch, tmp_path, recwarn, is_wrong):
     monkeypatch.undo()
@@ -270,6 +274,7 @@ def test_a_later_process_finds_the_verdict(monkeypatch, tmp_path, recwarn, is_wr
     ] * 2 * is_wrong
 
 
+@pytest.mark.slow
 def test_without_memory_it_saves_in_files_and_then_runs_in_pytorch(device, monkeypatch, halves_run):
     def run(step, *given, fits=lambda step: step.saves_in_files, run=Step.run, **keywords):
         if not fits(step):

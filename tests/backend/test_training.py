@@ -50,6 +50,7 @@ def test_gradients_accumulate_over_steps_on_another_thread_and_a_retained_graph(
     assert [plan.live.model for plan in plans] == ["Sequential", "Sequential.backward"] and plans[1].stages
 
 
+@pytest.mark.slow
 def test_a_gradient_becomes_the_parameters_without_a_copy(device):
     model, addresses = layers(device), {}
     for name, weight in model.named_parameters():

@@ -39,6 +39,7 @@ def run_of(problem, gate, **changes):
     return replace(live_run("p.py"), conditions=conditions | {"device": "H100", "device_type": "cuda"}, **changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["show"], ["plan"], ["report", "-o", "page.html"]])
 def test_a_study_alone_gives_its_live_models_the_latest_first(study, tmp_path, command):
     report = autotune(*command, "--study", study, cwd=tmp_path)
@@ -50,6 +51,7 @@ def test_a_study_alone_gives_its_live_models_the_latest_first(study, tmp_path, c
     assert "autotune export" not in text and "--no-library" not in text
 
 
+@pytest.mark.slow
 def test_the_shared_study_is_the_default(study, tmp_path):
     here = {"cwd": tmp_path, "env": {**os.environ, "AUTOTUNE_CACHE": str(study.parent)}}
     listed = autotune("show", **here)
@@ -90,6 +92,7 @@ def test_runs_are_told_apart_by_their_gate(problem, tmp_path):
     assert "--gate accuracy" in _export_command(problem, None, {}, accuracy)
 
 
+@pytest.mark.slow
 def test_a_plan_is_estimated_until_its_study_has_a_profile(problem, tmp_path):
     report = autotune("plan", problem, "--study", study := tmp_path / "p.db")
     first = report["parts"][0]

@@ -39,6 +39,7 @@ def test_any_batch(export, device, batch):
     export.agrees(torch.rand(batch, 8, 9, 11, device=device), tolerance=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["mma", "fma"])
 def test_a_batch_over_65535(device, variant):
     layers = "self.conv = nn.Conv2d(1, 2, 1)"

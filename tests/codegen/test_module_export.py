@@ -136,6 +136,7 @@ def test_it_keeps_the_constructor_the_state_and_the_gated_kernels(norm):
         assert_same_step(clone, copy.deepcopy(theirs), norm.x())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("forward", "layers"),
     [
@@ -168,6 +169,7 @@ def test_torch_compile_notices_another_of_a_librarys_closures(device, tmp_path):
         assert_same_step(ours, theirs, module.x(4, 8), call=compiled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
@@ -226,6 +228,7 @@ def test_opcheck(norm):
     torch.library.opcheck(operator.op, ([norm.x().requires_grad_()], operator.state_of(ours), True))
 
 
+@pytest.mark.slow
 def test_several_instances_imports_and_exports_compile_as_one_graph_for_any_batch(norm, lookup):
     class Larger(nn.Module):
         def __init__(self, *parts):

@@ -24,6 +24,7 @@ def after_writes(model, call, x):
     return x, results, model.total, getattr(model, "last", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "forward",
     [
@@ -53,6 +54,7 @@ def test_a_write_to_a_result_reaches_what_it_does_in_the_model(forward, device):
         torch.testing.assert_close(after_writes(module, call, x), wanted, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pieces", ["y[:2], y[-2:]", "y[2], y[-1]", "y[::2], y[-1::2]", "y[:2], y[y.shape[0] // 2 :]"])
 @pytest.mark.parametrize("is_compiled", [False, True])
 @torch.no_grad()

@@ -146,6 +146,7 @@ def without_kernels(forward, layers="", inputs="torch.randn(4, 8)", parameters="
     return found, loaded.inputs()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factor", "edit", "cause"),
     [

@@ -15,6 +15,7 @@ from autotune.runtime.building import CUDA_FLAGS
 from tests.helpers.harness import ROOT, Export, candidates_of, plan_of, problem_of
 
 
+@pytest.mark.slow
 def test_a_starter_is_right_in_half_precision(tmp_path, device):
     problem = problem_of("self.f(x + x.relu())", "torch.randn(5, 1000)", "self.f = nn.LayerNorm(1000)")
     problem = replace(problem, dtype="bfloat16")

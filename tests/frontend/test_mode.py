@@ -17,6 +17,7 @@ from tests.helpers.harness import problem_of, problem_text
 NORM = ("self.norm(x)", "torch.rand(400, 3, 5)", "self.norm = nn.BatchNorm1d(3)")
 
 
+@pytest.mark.slow
 def test_a_search_for_inference_is_recorded_and_its_export_is_gated_in_both_modes(tmp_path, device):
     problem, study = tmp_path / "p.py", tmp_path / "p.db"
     problem.write_text(problem_text("x.exp() if self.training else -x", "torch.rand(3, 50)"))

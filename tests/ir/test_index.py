@@ -50,6 +50,7 @@ def test_a_reshape_and_its_inverse_cancel():
     assert flattened(unflattened(flat, (H, 32, 4, 6)), (H, 32, 4, 6)) == flat
 
 
+@pytest.mark.slow
 @settings(max_examples=300, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from([1, 2, 3, 4, 6, 8]), min_size=1, max_size=3), st.data())
 def test_an_index_finds_the_element_that_pytorch_finds(shape, data):

@@ -120,6 +120,7 @@ def loaded(name, training=True):
     return problem.model().train(training), problem.inputs()
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize(("name", "training"), [*((name, True) for name in MODELS), ("convolution", False)])
 def test_torch_export_and_aot_autograd_give_the_same_stages(name, training):
@@ -152,6 +153,7 @@ def test_an_export_writes_those_rows_in_place(device):
     assert export.ours.cache.data_ptr() == address and export.plan.tuned.graph.written == ("self.cache",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "forward",
     [

@@ -51,6 +51,7 @@ GROUPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GROUPS)
 def test_heads_share_keys_and_values_with_no_copy(device, name):
     forward, group = GROUPS[name]
@@ -68,6 +69,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_it_is_found_however_it_is_spelled(device, name):
     alone(attention(SPELLINGS[name]), device).agrees()
@@ -81,6 +83,7 @@ BIASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BIASES)
 def test_a_bias_is_computed_for_each_score(device, name):
     score, extra = BIASES[name]
@@ -115,6 +118,7 @@ MASKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MASKS)
 @torch.no_grad()
 def test_hidden_tiles_are_not_read(device, name):
@@ -134,6 +138,7 @@ EMPTY_ROWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EMPTY_ROWS)
 @torch.no_grad()
 def test_a_mask_counts_on_every_call_and_a_row_with_no_key_is_the_models(device, name):
@@ -207,6 +212,7 @@ def test_multihead_attention_is_its_projections_and_one_kernel(device, name):
     Export(problem, device, lambda stage: nearest(stage, {}), family="attention matmul").agrees()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("scores", ["rounded", "float32"])
 def test_half_precision_passes_the_audit_with_and_without_the_models_roundings(device, dtype, scores):
@@ -255,6 +261,7 @@ NO_ATTENTION = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NO_ATTENTION)
 def test_what_is_not_quite_attention_is_left_to_others(name):
     stages, library = outline(attention(NO_ATTENTION[name]))

@@ -72,6 +72,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_variant_agrees_with_float64(name, device):
     problem, knobs = CASES[name]
@@ -90,6 +91,7 @@ def masked(forward, knobs, dtype="float32"):
 SKIPPING = pytest.mark.parametrize("knobs", [WGMMA, MMA, DECODE], ids=lambda knobs: knobs["VARIANT"])
 
 
+@pytest.mark.slow
 @SKIPPING
 def test_tiles_that_a_tensor_hides_are_not_read(knobs, device):
     problem, mask = masked(f"{SDPA}(q, k, v, mask.bool())", knobs, "bfloat16")
@@ -102,6 +104,7 @@ def test_tiles_that_a_tensor_hides_are_not_read(knobs, device):
     check(export, q, k, v, mask.to(like), wanted=wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("knobs", [WGMMA, MMA], ids=["wgmma", "mma"])
 def test_a_padding_mask_over_many_keys_is_packed_into_bits(knobs, device):
     mask = "(torch.arange(1100) < torch.tensor([[77], [45]]))[:, None, None]"
@@ -110,6 +113,7 @@ def test_a_padding_mask_over_many_keys_is_packed_into_bits(knobs, device):
     assert launches_of(export.plan.tuned.stages[0], nearest(export.plan.tuned.stages[0], knobs)) == 2
 
 
+@pytest.mark.slow
 @SKIPPING
 def test_a_row_that_a_finite_fill_hides_attends_to_all_keys(knobs, device):
     problem, mask = masked("(q @ k.mT).masked_fill(mask == 0, torch.finfo(torch.float32).min).softmax(-1) @ v", knobs)
@@ -118,6 +122,7 @@ def test_a_row_that_a_finite_fill_hides_attends_to_all_keys(knobs, device):
     check(export, q / 4, k, v, mask.to(like))
 
 
+@pytest.mark.slow
 @SKIPPING
 def test_the_log_sum_exp_is_kept_for_a_backward(knobs, device):
     scores = "s = (q @ k.mT / 4).masked_fill(mask == 0, -torch.inf)\n"

@@ -55,6 +55,7 @@ def both_refuse(export, message, *inputs):
         export.ours(*inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forward", LOOK_UPS)
 def test_an_index_out_of_range_fails_and_the_next_call_works(forward):
     operation, families = LOOK_UPS[forward]
@@ -73,6 +74,7 @@ def test_indexing_wraps_once():
     export.agrees(x, with_last(ids, -9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("forward", "families"),
     [
@@ -102,6 +104,7 @@ def test_a_probability_outside_0_to_1_fails(side, name):
     export.agrees(*inputs(1.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forward", ["x // y", "x % y", "x.div(y, rounding_mode='floor')[:, :2] + 1"])
 def test_an_integer_division_by_zero_fails_on_the_cpu(forward):
     export = Export(

@@ -16,6 +16,7 @@ def fused(problem, device, **knobs):
     return export
 
 
+@pytest.mark.slow
 @VARIANTS
 @pytest.mark.parametrize(
     ("layer", "shape"),
@@ -32,6 +33,7 @@ def test_any_geometry(device, knobs, layer, shape):
     ).agrees()
 
 
+@pytest.mark.slow
 @VARIANTS
 @pytest.mark.parametrize(
     ("layer", "shape"),

@@ -37,6 +37,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_it_agrees_in_both_modes_and_at_a_batch_that_it_cannot_keep(device, case):
     problem, knobs = CASES[case]

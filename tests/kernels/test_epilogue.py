@@ -30,6 +30,7 @@ def with_special_values(x):
     return x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layers", "forward", "shape"),
     [
@@ -78,6 +79,7 @@ def test_a_stored_batch_norm_tracks_its_statistics_and_uses_them_in_eval(device)
     export.agrees()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("knob", ["recompute", "store"])
 def test_a_group_norm_whose_epilogue_reads_its_input_at_sizes_that_vary(device, knob):
     layers, shape = (

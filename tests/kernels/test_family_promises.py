@@ -50,6 +50,7 @@ def batch_of(count, x):
     return torch.randn(count, *x.shape[1:], device=x.device)
 
 
+@pytest.mark.slow
 def test_small_batches_and_any_layout(export):
     [x] = export.inputs
     for each in (batch_of(1, x), batch_of(13, x), *layouts_of(x)):

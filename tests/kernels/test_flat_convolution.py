@@ -29,6 +29,7 @@ def agrees_in_both_modes(export):
         export.agrees()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "shape", "knobs"),
     [
@@ -59,6 +60,7 @@ def test_ties_nan_and_infinity(monkeypatch, device, arithmetic):
         torch.testing.assert_close(ours, export.model.cpu()(x.cpu()), atol=3e-5, rtol=3e-5, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("norm", "kernel", "shape"), [("store", 3, "3, 24, 9, 11"), ("recompute", 1, "3, 24, 4, 5")])
 def test_batch_norm_after(device, norm, kernel, shape):
     layers = f"self.conv, self.norm = nn.Conv2d(24, 24, {kernel}, padding='same'), nn.BatchNorm2d(24, momentum=None)"
@@ -74,6 +76,7 @@ def test_a_large_output_is_normalised_from_a_table(monkeypatch, device):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("knobs", [FLAT | {"CHUNK": 8, "SPLIT": 2}, {"VARIANT": "plain"}], ids=["flat", "gemm"])
 def test_batch_norm_before_leaves_the_padding_zero(device, knobs):
     layers = "self.f = nn.Sequential(nn.BatchNorm2d(20), nn.Sigmoid(), nn.Conv2d(20, 8, 3, 1, 1), nn.BatchNorm2d(8))"

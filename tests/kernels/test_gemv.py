@@ -52,6 +52,7 @@ FUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUSED)
 def test_one_launch_is_as_accurate_as_pytorch(device, name):
     problem, knobs = FUSED[name]

@@ -33,6 +33,7 @@ def export_of(name, device):
     return export
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @torch.no_grad()
 def test_it_agrees_and_keeps_a_nan_in_its_group(device, name):

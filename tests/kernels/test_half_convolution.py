@@ -46,6 +46,7 @@ def half_problem(name):
     return replace(problem_of(forward, f"torch.randn({shape})", layers), dtype=dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_one_stage_on_the_type_itself(device, name):
     *_, dtype, knobs = CASES[name]

@@ -62,6 +62,7 @@ def product(forward, shapes, dtype="bfloat16"):
     return replace(problem_of(forward, inputs, WEIGHTS * ("self." in forward), "x, y"), dtype=dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "dtype"), [*zip(CASES, cycle(("bfloat16", "float16")))])
 @torch.no_grad()
 def test_exact_sums_are_rounded_as_pytorch_rounds_them(device, case, dtype):

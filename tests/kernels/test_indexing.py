@@ -79,6 +79,7 @@ def test_the_gate_lets_only_distinct_indices_of_equal_values_change_places():
         assert torch.equal(settle_ties(torch.tensor([ours]), theirs, lambda: x.topk(3)), theirs) == ties
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("forward", "beside"),
     [

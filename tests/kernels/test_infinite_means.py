@@ -51,6 +51,7 @@ def test_the_mean_of_var_mean_is_nan_as_in_pytorch():
     export.agrees()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "forward", "knobs"),
     [

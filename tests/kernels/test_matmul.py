@@ -56,6 +56,7 @@ def export_of(problem, device, knobs, beside=""):
     return Export(problem, device, family="matmul", beside=beside, **knobs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_product_and_its_epilogue_are_one_stage_that_agrees(device, case):
     forward, shapes, knobs = CASES[case]
@@ -186,6 +187,7 @@ CHAINS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CHAINS)
 def test_a_small_product_that_only_another_reads_is_not_stored(device, case):
     export = Export(product(*CHAINS[case]), device, family="matmul", beside="pointwise")

@@ -9,6 +9,7 @@ from tests.helpers.operations import ACTIVATIONS, EXPRESSIONS, every_operation
 SPECIAL = [0.0, 0.5, 1.0, -1.0, 3.0, -3.0, 25.0, -25.0, 95.0, -110.0, 1e-6, math.nan, math.inf, -math.inf]
 
 
+@pytest.mark.slow
 def test_every_operation_agrees_with_pytorch_on_ordinary_and_special_values(device):
     export = Export(every_operation(), device, family="pointwise", VEC=1, UNROLL=1)
     assert len(export.plan.stages) == 1

@@ -66,6 +66,7 @@ def declared(export):
     return as_declared({kernel.stage.layer: kernel.config["ARITHMETIC"]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_it_agrees_with_a_reference_that_rounds_as_it_does(name, device):
     # Another order of adding can flip a large state's TF32 rounding: a sequence is then off by 1e-4, and else by 1e-6.

@@ -18,6 +18,7 @@ def single_scan(forward, inputs, device, choose=None, parameters="x", **knobs):
     return export
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("forward", "shape", "knobs"),
     [
@@ -111,6 +112,7 @@ def test_indices_and_float64_stay_in_pytorch():
     assert library == ["cummax", "to", "cumsum"]
 
 
+@pytest.mark.slow
 @settings(QUICK, max_examples=4)
 @given(st.sampled_from(list(IDENTITIES)), st.lists(st.integers(3, 45), min_size=1, max_size=3), seeds, st.data())
 def test_random_scans(device, name, shape, seed, data):

@@ -29,6 +29,7 @@ def agrees_at_any_batch(export):
         export.agrees(torch.randn(batch, *x.shape[1:], device=x.device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("forward", "shape", "knobs"),
     [
@@ -47,6 +48,7 @@ def test_pools(device, forward, shape, knobs):
     agrees_at_any_batch(fused_export(device, forward, shape, **knobs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "forward", "shape", "knobs"),
     [
@@ -116,6 +118,7 @@ def test_a_large_pool_has_a_small_space_that_starts_with_the_fitting_variant(for
     assert space.count() < 100
 
 
+@pytest.mark.slow
 @settings(QUICK, max_examples=6)
 @given(st.sampled_from(["max", "avg", "conv"]), st.integers(1, 3), st.booleans(), seeds, st.data())
 def test_random_windows(device, kind, rank, flag, seed, data):

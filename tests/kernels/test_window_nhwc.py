@@ -37,6 +37,7 @@ def fused_export(device, problem, knobs):
     return export
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "shape", "before", "after", "knobs"),
     [

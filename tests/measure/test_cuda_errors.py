@@ -68,6 +68,7 @@ class Environment:
         return [os.environ.get(name) for name in names]
 
 
+@pytest.mark.slow
 def test_the_fork_server_leaves_cuda_asleep_for_a_mig_device(monkeypatch, capfd):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-0f3a")
     monkeypatch.setattr(

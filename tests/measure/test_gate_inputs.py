@@ -67,6 +67,7 @@ def test_a_module_has_the_gradients_of_nested_inputs(monkeypatch):
     assert re.search(r"the gradient of input 0\[1\] is off", result.verdict.detail)
 
 
+@pytest.mark.slow
 def test_a_submission_runs_by_itself_on_nested_inputs(device):
     problem = nested(f"{SUM} + torch.ones(9, device={device!r})")
     assert (

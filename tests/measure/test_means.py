@@ -67,6 +67,7 @@ def test_a_saved_or_a_running_mean_in_a_stage(device, change, passes, how, which
             StageCheck(eager, operands, (1, 2), x.device, how).run(kernel)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("error", "passes"), [(5e-6, True), (6e-3, False)])
 def test_the_means_of_a_live_forward(device, tmp_path, error, passes):
     model = nn.Sequential(nn.BatchNorm2d(8), nn.Conv2d(8, 16, 1, bias=False), nn.BatchNorm2d(16)).to(device)

@@ -118,6 +118,7 @@ def test_what_waits_on_a_gpu_stays_within_the_room():
         assert torch.cuda.memory_allocated() - before < 6 * size  # the room, and one operand with its output
 
 
+@pytest.mark.slow
 def test_a_worker_runs_the_model_once_and_its_successor_once_more(tmp_path, device):
     log = tmp_path / "draws"
     inputs = f"(x := torch.rand(3, 40), x.is_meta or open({str(log)!r}, 'a').write('.'))[0]"

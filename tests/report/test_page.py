@@ -156,6 +156,7 @@ def test_no_importance_without_evidence():
     assert knob_importance(make_run(5), "k_0") == knob_importance(flat, "k_0") == knob_importance(flat, "none") == {}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
 def test_in_a_browser(tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")
@@ -189,6 +190,7 @@ def test_in_a_browser(tmp_path):
     assert (requests, errors, len(backgrounds)) == ([path.as_uri()], [], 2)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
 def test_the_layers_of_live_models_in_a_browser(tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")

@@ -191,6 +191,7 @@ def test_a_global_that_forward_reads(both, monkeypatch, name):
     assert_loud(name, *both.models(), *both.inputs)
 
 
+@pytest.mark.slow
 def test_torch_compile_takes_a_modules_guards_for_its_own(both):
     model, _, module = both.models()
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
@@ -202,6 +203,7 @@ def test_torch_compile_takes_a_modules_guards_for_its_own(both):
             assert_agree(model, compiled, inputs=both.inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calls_before", [0, 1])
 def test_a_submission_under_torch_compile(device, calls_before):
     fresh = Both(Problem(Path("guarded.py"), MODEL), device)
@@ -213,6 +215,7 @@ def test_a_submission_under_torch_compile(device, calls_before):
         compiled(*fresh.inputs)
 
 
+@pytest.mark.slow
 def test_a_compiled_submission_learns_its_layouts(device):
     export = Export(problem_of("x.t().tanh()", "torch.randn(4, 8)"), device)
     [x] = export.inputs

@@ -101,6 +101,7 @@ def test_tpe_learns_from_results():
     assert np.median([bowl(config) for config in tried[30:]]) < 2  # about 3 by chance
 
 
+@pytest.mark.slow
 def test_a_space_too_large_to_list_is_searched_with_a_model_of_bounded_size():
     sampler = SAMPLER_CLASSES["gp"](cube(12, 10, lambda c: c["K0"] * c["K1"] < 50), 0, {})
     tried = search(sampler, bowl, CAPACITY + 10, in_flight=20)

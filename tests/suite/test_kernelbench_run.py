@@ -33,6 +33,7 @@ def test_bad_usage_loses_nothing(tmp_path, keywords, message):
     assert kept.read_text() == NEGATION
 
 
+@pytest.mark.slow
 def test_a_suites_results_and_one_problems(tmp_path):
     (level := tmp_path / "level2").mkdir()
     (level / "7_Negation.py").write_text(NEGATION)
