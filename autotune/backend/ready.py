@@ -48,30 +48,23 @@ def key_of_step(graphs: Sequence[fx.GraphModule], settings: Settings) -> Key:
 
 
 def find(key: Key, study: Path) -> Ready | None:
-    """The program under that key, if it is whole. Deleting its study makes a model tune again."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads(_path(key, study).read_text(encoding="utf-8"))
-        ready = Ready(**record["program"])
-        if record["checksum"] == digest(ready) and study.exists() and all(map(is_whole, ready.libraries.values())):
-            return ready
-    return None
+    """The program under that key, if it is whole."""
+    ready = Ready(**fields) if (fields := _read(key, study)) else None
+    return ready if ready and all(map(is_whole, ready.libraries.values())) else None
 
 
 def find_verdict(key: Key, study: Path) -> str | None:
     """How that step's rewrites differ from autograd. It is empty if they agree, and None if that is not known."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads(_path(key, study).read_text(encoding="utf-8"))
-        if record["checksum"] == digest(record["miss"]) and study.exists():
-            return str(record["miss"])
-    return None
+    miss: str | None = _read(key, study)
+    return miss
 
 
 def keep(key: Key, study: Path, ready: Ready) -> None:
-    _write(_path(key, study), {"program": asdict(ready), "checksum": digest(ready)})
+    _write(key, study, asdict(ready))
 
 
 def keep_verdict(key: Key, study: Path, miss: str) -> None:
-    _write(_path(key, study), {"miss": miss, "checksum": digest(miss)})
+    _write(key, study, miss)
 
 
 def forget(study: Path) -> None:
@@ -83,7 +76,17 @@ def _key(graph: str, settings: Settings, *more: object) -> Key:
     return Key(graph, digest(graph, *more, flag_lines(), torch.__version__, _version(), settings))
 
 
-def _write(path: Path, record: Mapping[str, Any]) -> None:
+def _read(key: Key, study: Path) -> Any:
+    """What was written, or None if that is damaged. Deleting its study makes a model tune again."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        record = json.loads(_path(key, study).read_text(encoding="utf-8"))
+        if record["checksum"] == digest(json.dumps(record["value"])) and study.exists():
+            return record["value"]
+    return None
+
+
+def _write(key: Key, study: Path, value: object) -> None:
+    path, record = _path(key, study), {"value": value, "checksum": digest(json.dumps(value))}
     with private_folder() as folder, writing_to_cache():
         (folder / "record").write_text(json.dumps(record), "utf-8")
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -153,7 +153,7 @@ def _toolchain_lack(arch: str) -> str:
         return f"there is no nvcc at {nvcc}. Install the CUDA toolkit, and set CUDA_HOME to its folder"
     if not shutil.which(cxx):
         return f"there is no C++ compiler {cxx}. Install g++, or name one in CXX"
-    if arch != "host" and (known := _gpus_known_to(nvcc)) and f"sm_{arch}" not in known:
+    if arch != "host" and (known := gpus_known_to(nvcc)) and f"sm_{arch}" not in known:
         return f"{nvcc} does not know this GPU, sm_{arch}. Install a CUDA toolkit that does, and set CUDA_HOME to it"
     if not shutil.which("ninja"):
         return "there is no ninja. Install it with `pip install ninja`"
@@ -164,7 +164,9 @@ def _toolchain_lack(arch: str) -> str:
 
 
 @functools.cache
-def _gpus_known_to(nvcc: str) -> list[str]:
+def gpus_known_to(nvcc: str) -> list[str]:
+    if not shutil.which(nvcc):
+        return []
     return subprocess.run([nvcc, "--list-gpu-code"], capture_output=True, text=True, check=False).stdout.split()
 
 

@@ -48,7 +48,8 @@ def build_portable(names: Mapping[str, str], arch: str) -> dict[str, bytes]:
 
     compiler = require_compiler("cpu" if arch == HOST else "cuda", with_ninja=False)
     if arch != HOST:
-        _require_known_to_nvcc(arch, building.cuda_home())
+        if (known := building.gpus_known_to(f"{building.cuda_home()}/bin/nvcc")) and f"sm_{arch}" not in known:
+            raise InputError(f"This nvcc does not know sm_{arch}. Set CUDA_HOME to a CUDA toolkit that does.")
         ctypes.CDLL(str(_cuda_runtime_path()))  # a build is loaded once, and this torch may have brought none
 
     def library(source: str) -> bytes:
@@ -78,9 +79,3 @@ def _cuda_runtime_path() -> Path:
     if not Path(found.strip()).is_file():
         raise InputError(f"No libcudart.so was found. {remedy_for('-lcudart')}")
     return Path(found.strip())
-
-
-def _require_known_to_nvcc(arch: str, home: str) -> None:
-    known = re.findall(r"sm_(\d+)", output_of(f"{home}/bin/nvcc", "--list-gpu-code") or "")
-    if known and arch not in known:
-        raise InputError(f"This nvcc does not know sm_{arch}. Set CUDA_HOME to a CUDA toolkit that does.")

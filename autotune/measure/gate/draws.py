@@ -33,6 +33,11 @@ def redrawn(tensor: torch.Tensor, may_flip: bool) -> torch.Tensor:
     return scaled * (2 * torch.randint_like(tensor, 2) - 1) if may_flip else scaled
 
 
+def takes_draws(tensor: torch.Tensor) -> bool:
+    """Whether random values can be written into it: it has floats of 16 bits or more, and is not expanded."""
+    return tensor.is_floating_point() and tensor.itemsize > 1 and 0 not in tensor.stride()
+
+
 def as_if_trained(blank: torch.Tensor, seed: int) -> torch.Tensor:
     """Values near those of a weight that is all zeros or all ones. They are the same in each run."""
     draws = torch.Generator(blank.device).manual_seed(seed)

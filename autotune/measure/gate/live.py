@@ -13,7 +13,7 @@ from autotune.measure.audit import Audit
 from autotune.measure.failures import blaming_candidate
 from autotune.measure.gate.accuracy import check_accuracy, explain
 from autotune.measure.gate.compare import Errors, Reference, checksum, root_mean_square
-from autotune.measure.gate.draws import as_if_trained, is_data, redrawn
+from autotune.measure.gate.draws import as_if_trained, is_data, redrawn, takes_draws
 from autotune.measure.gate.indices import CheckedIndices
 from autotune.measure.gate.like_gpu import like_gpu
 from autotune.measure.gate.means import Means
@@ -96,8 +96,7 @@ class LiveGate:
     def _without_weights_of_zeros(self) -> Iterator[None]:
         """They hide their branch, as LoRA's B does. They change in place, since a replay knows their addresses."""
         weights = {at: self.inputs[at] for at in self._static if at not in self._written}
-        plain = {at: it for at, it in weights.items() if it.is_floating_point() and it.itemsize > 1}
-        zeros = {at: it for at, it in plain.items() if 0 not in it.stride() and not it.any()}
+        zeros = {at: it for at, it in weights.items() if takes_draws(it) and not it.any()}
         for at, weight in zeros.items():
             weight.copy_(as_if_trained(weight, seed=at))
         try:

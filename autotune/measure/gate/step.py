@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_map_only
 from autotune.frontend.problem.loaded import tensors_in
 from autotune.measure.build.cache import private_folder
 from autotune.measure.gate.compare import identical
-from autotune.measure.gate.draws import as_if_trained
+from autotune.measure.gate.draws import as_if_trained, takes_draws
 from autotune.measure.gate.wide import _own_type, _own_types, widen, widened
 
 ALONE = 2  # outputs, the smallest, that each get a backward of their own
@@ -153,7 +153,7 @@ def _copies(arguments: Sequence[Any], wide: torch.dtype | None) -> list[Any]:
 def _is_blank_weight(tensor: Tensor) -> bool:
     """Zeros hide the gradients behind them, as LoRA's B does, and ones hide a factor that is left out."""
     is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
-    if not (is_weight and tensor.is_floating_point() and tensor.numel()) or tensor.itemsize < 2 or 0 in tensor.stride():
+    if not (is_weight and tensor.numel() and takes_draws(tensor)):
         return False
     return torch.stack(tensor.detach().aminmax()).tolist() in ([0, 0], [1, 1])
 
