@@ -124,9 +124,7 @@ def read_bundle(folder: Path, manifest: bytes) -> Bundle:
             for graph in fields["graphs"]
         ]
         files = {name: _checked_file(folder, name, checksum) for name, checksum in fields["files"].items()}
-        bundle = Bundle(
-            fields["machine"], graphs, fields["steps"], fields["cuda_runtime"], files, fields.get("templates", {})
-        )
+        bundle = Bundle(fields["machine"], graphs, fields["steps"], fields["cuda_runtime"], files, fields["templates"])
     except (ValueError, KeyError, TypeError, AttributeError):
         raise _damaged(folder, f"{MANIFEST} is cut short, or is no manifest") from None
     needed = [bundle.cuda_runtime, *(name for graph in graphs for name in (graph.program, graph.launcher))]

@@ -139,7 +139,7 @@ def with_knobs(code: str, config: Config) -> str:
             is_cdiv = ast.unparse(node.func) == "cdiv"
             return ast.Name("(-(-({}) // ({})))".format(*map(ast.unparse, node.args))) if is_cdiv else node
 
-    return ast.unparse(ast.parse(ast.unparse(Substitute().visit(ast.parse(code)))))
+    return ast.unparse(Substitute().visit(ast.parse(code)))
 
 
 def _enclosed(size: object) -> str:
