@@ -12,7 +12,8 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_s
 
 from autotune.frontend.custom.expressions import is_mentioned
 from autotune.frontend.custom.layers.calls import Call, Kind, calls_in, name_of
-from autotune.frontend.custom.layers.replacement import Describe, Replacement, has, mentions
+from autotune.frontend.custom.layers.guards import has, mentions
+from autotune.frontend.custom.layers.replacement import Describe, Replacement
 from autotune.frontend.custom.layers.tracing import Layer, UnfitError
 from autotune.frontend.custom.template import Template
 from autotune.frontend.live.segments import extracted
