@@ -2,51 +2,31 @@
 
 import copy
 import re
-import shutil
-from collections import namedtuple
 
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.exc import BackendCompilerFailed
 from torch.utils.checkpoint import checkpoint
 
 import autotune
-from autotune.backend.segment import Segment
 from autotune.errors import InputError
 from autotune.frontend.live import plan as live_plan
 from autotune.report.files import runs_in
 from docs.examples.add_rms_norm import AddRMSNorm
 from tests.helpers.bundles import stored_defaults
-from tests.helpers.harness import ROOT
+from tests.helpers.layer_templates import (
+    SCALE,
+    SOURCE,
+    Net,
+    Scale,
+    Scaled,
+    agrees,
+    compiled,
+    trains_alike,
+    written,
+)
 
-EXAMPLES = ROOT / "docs" / "examples"
-SOURCE = (EXAMPLES / "add_rms_norm.cu").read_text().replace("BLOCK 256", "BLOCK 32")
 WITHOUT_BACKWARD = SOURCE[: SOURCE.index("[[backward")] + SOURCE[SOURCE.index("*/") :]
-
-
-@torch.library.custom_op("template_tests::log", mutates_args=())
-def log(x: torch.Tensor) -> None:
-    """It has no result, so only its effect would be lost."""
-
-
-log.register_fake(lambda x: None)
-
-
-class Net(nn.Module):
-    """The layer at two widths, with two values of eps, and one of them called twice."""
-
-    def __init__(self):
-        super().__init__()
-        self.first, self.second, self.narrow = AddRMSNorm(40), AddRMSNorm(40), AddRMSNorm(20, eps=0.5)
-        for weight in self.parameters():
-            nn.init.normal_(weight)
-
-    def forward(self, x):
-        y, total = self.first(x, x.flip(0))
-        y, total = self.second(residual=total, x=y)
-        y, _ = self.second(y, total)
-        return self.narrow(y[:, :20], total[:, 20:])
 
 
 @pytest.fixture(autouse=True)
@@ -58,30 +38,7 @@ def without_built_in_kernels(request, monkeypatch):
 
 @pytest.fixture
 def file(tmp_path):
-    shutil.copy(EXAMPLES / "block_sum.cuh", tmp_path)
-    (tmp_path / "norm.cu").write_text(SOURCE)
-    return tmp_path / "norm.cu"
-
-
-def compiled(model, file, layer=AddRMSNorm, dynamic=None, **options):
-    options = {"templates": {layer: file}, "study": file.with_name("study.db"), **options}
-    return torch.compile(model, backend="autotune", dynamic=dynamic, options=options)
-
-
-@torch.no_grad()
-def agrees(fast, model, *inputs):
-    torch.testing.assert_close(fast(*inputs), model(*inputs), atol=1e-4, rtol=1e-4)
-
-
-def trains_alike(fast, model, *inputs, tolerance=1e-4):
-    found = []
-    for call in (model, fast):
-        given = [each.clone().requires_grad_() for each in inputs]
-        loss = sum((each.float() * torch.arange(each.shape[-1]).cos()).sum() for each in call(*given))
-        wanted = [*given, *(each for each in model.parameters() if each.requires_grad)]
-        found.append([loss, *torch.autograd.grad(loss, wanted)])
-    for ours, theirs in zip(found[1], found[0], strict=True):
-        torch.testing.assert_close(ours, theirs, atol=tolerance * float(theirs.detach().abs().max()), rtol=tolerance)
+    return written(tmp_path)
 
 
 def own_stages(plan):
@@ -171,12 +128,6 @@ class Twice(nn.Sequential):
         return self[0](x, x)
 
 
-def test_a_layer_inside_an_operator_that_pytorch_runs_warns(file, plans):
-    norm, x = AddRMSNorm(40), torch.randn(3, 40)
-    with pytest.warns(UserWarning, match="AddRMSNorm is called inside cond"), torch.no_grad():
-        compiled(lambda x, flag: torch.cond(flag, lambda: norm(x, -x)[0], lambda: -x), file)(x, torch.tensor(True))
-
-
 @pytest.mark.slow
 def test_a_layers_own_frame_behind_a_graph_break_is_replaced_and_its_hook_runs(file, plans, launched):
     def broken(layer, arguments, results):
@@ -187,66 +138,6 @@ def test_a_layers_own_frame_behind_a_graph_break_is_replaced_and_its_hook_runs(f
     model[0][0].register_forward_hook(broken)
     agrees(compiled(model, file), model, torch.randn(3, 40))
     assert launched["custom"] == 1
-
-
-Pair = namedtuple("Pair", "scaled peak")
-
-
-class Scale(nn.Module):
-    """Its arguments are nested, a closure reads them, and forward never reads `width`."""
-
-    def __init__(self):
-        super().__init__()
-        self.parts, self.width = nn.ModuleList([nn.Linear(8, 8)]), 8
-
-    def forward(self, pair, *, factor):
-        def scaled():
-            return torch.exp(pair[0] * factor) * self.parts[0].bias
-
-        return Pair(scaled(), pair[1].argmax(-1))
-
-
-SCALE = """/* autotune
-constraints = ["pair[0].shape[0] < 6"]
-
-[saved]
-grown = "torch.exp(pair[0] * factor)"
-
-[[launch]]
-kernel = "scale"
-grid = "pair[0].shape[0]"
-block = "width"
-arguments = ["pair[0]", "pair[1]", "parts[0].bias", "factor", "out[0]", "out[1]", "grown"]
-
-[[backward.launch]]
-kernel = "slope"
-grid = "grown.shape[0]"
-block = "width"
-arguments = ["out[0].grad", "grown", "parts[0].bias", "factor", "pair[0].grad"]
-*/
-__global__ void scale(float* x, float* y, float* bias, float factor, float* out, int64_t* peak, float* grown) {
-  const int row = blockIdx.x * blockDim.x, i = row + threadIdx.x;
-  out[i] = expf(x[i] * factor) * bias[threadIdx.x];
-  if (grown) grown[i] = expf(x[i] * factor);
-  int best = 0;
-  for (int at = 0; at < blockDim.x; ++at) best = y[row + at] > y[row + best] ? at : best;
-  peak[blockIdx.x] = best;
-}
-__global__ void slope(float* tangent, float* grown, float* bias, float factor, float* gradient) {
-  const int i = blockIdx.x * blockDim.x + threadIdx.x;
-  gradient[i] = tangent[i] * grown[i] * bias[threadIdx.x] * factor;
-}
-"""
-
-
-class Scaled(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.scale = Scale()
-        self.scale.parts[0].weight.requires_grad_(False)
-
-    def forward(self, x):
-        return tuple(self.scale((x, x.flip(1)), factor=0.5))
 
 
 @pytest.mark.slow
@@ -351,30 +242,6 @@ def test_equal_calls_in_training_give_results_of_their_own(file, plans, launched
     assert first.data_ptr() != second.data_ptr() and launched["custom"] == 2
 
 
-@pytest.mark.parametrize("change", [lambda x, y: x.t_(), lambda x, y: y.detach_()], ids=["t_", "detach_"])
-def test_a_layer_whose_tensors_later_change_in_place_warns(file, plans, change):
-    def model(x):
-        y, _ = norm(wide := x.sort()[0], x)
-        return y.sort()[0], change(wide, y)
-
-    norm = AddRMSNorm(40)
-    with pytest.warns(UserWarning, match="AddRMSNorm has an argument or a result that the model later reshapes"):
-        compiled(model, file)(torch.randn(3, 40))
-
-
-def test_a_path_that_reads_a_layers_weights_and_never_calls_it_warns(file, plans):
-    model = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
-    with pytest.warns(UserWarning, match="weights of model.norm1 are read without a call of Layer"), torch.no_grad():
-        compiled(model, file, nn.LayerNorm)(torch.randn(2, 3, 8))
-
-
-def test_unmet_constraints_warn_while_dynamo_compiles_and_so_in_every_process(file, monkeypatch):
-    monkeypatch.setattr(Segment, "_first_call", lambda self, arguments: self._in_pytorch(arguments))
-    file.write_text(SCALE)
-    with pytest.warns(UserWarning, match="no configuration meets the constraints"), torch.no_grad():
-        compiled(Scaled(), file, Scale)(torch.randn(7, 8))
-
-
 @pytest.mark.slow
 def test_a_backward_whose_constraints_are_unmet_leaves_the_gradients_to_autograd(file, plans, launched):
     file.write_text(SOURCE.replace("[backward]\n", '[backward]\nconstraints = ["weight.numel < 8"]\n'))
@@ -394,54 +261,6 @@ def test_another_compilation_gets_dynamos_own_graph(file, plans):
         compiled(lambda x: x.sort()[0], file)(x)
     torch.compile(model, backend=backend)(x)
     assert graphs and not re.search("autotune|_returns", repr(graphs))
-
-
-def test_a_template_for_a_layer_that_the_model_lacks_is_an_error(file):
-    with pytest.raises(
-        BackendCompilerFailed, match="norm.cu is for AddRmsNorm, but the model's layers are: AddRMSNorm, Net"
-    ):
-        compiled(Net(), file, "AddRmsNorm")(torch.randn(3, 40))
-
-
-def test_a_template_that_no_graph_meets_warns(file):
-    with pytest.warns(UserWarning, match="norm.cu has replaced nothing"):
-        compiled(lambda x: x.sort()[0], file)(torch.randn(3))
-
-
-@pytest.mark.parametrize(
-    ("body", "obstacle"),
-    [
-        (lambda x: x.add_(1).sort()[0], "writes to an argument"),
-        (lambda x: torch.rand_like(x), "draws random numbers"),
-        (lambda x: [torch.ops.template_tests.log(x), x.sort()[0]][1], "calls template_tests.log"),
-        (lambda x: x.t(), "returns a view"),
-        (lambda x: x.sort()[0], "has None for residual"),
-        (lambda x: [x.sort(), torch._dynamo.graph_break(), x.sort()[0]][2], "is not whole in one graph"),
-    ],
-)
-@pytest.mark.slow
-def test_a_layer_that_no_template_can_replace_warns(file, plans, body, obstacle):
-    class Odd(nn.Module):
-        def forward(self, x, residual=None if "None" in obstacle else 1):
-            return body(x.sort()[0] if "whole" in obstacle else x)
-
-    with pytest.warns(UserWarning, match=f"norm.cu is not used where Odd {obstacle}"):
-        compiled(nn.Sequential(Odd()), file, Odd)(torch.randn(3, 2))
-
-
-@pytest.mark.parametrize(
-    "templates", [{Net(): "a.cu"}, {Net: 3}, {Net: {"file": "a.cu"}}, {Net: {"path": "a.cu", "knobs": {"A": 1}}}]
-)
-def test_a_bad_option_is_told_its_form(templates):
-    with pytest.raises(BackendCompilerFailed, match="maps a layer's class or its name to a file"):
-        torch.compile(lambda x: -x, backend="autotune", options={"templates": templates})(torch.ones(1))
-
-
-@pytest.mark.slow
-def test_a_mistake_in_the_head_names_its_line_and_what_the_layer_has(file):
-    file.write_text(SOURCE.replace('"eps"]', '"epsilon"]'))
-    with pytest.raises(InputError, match="norm.cu:6: epsilon is not known here. Known are: .*eps"), torch.no_grad():
-        compiled(Net(), file)(torch.randn(3, 40))
 
 
 @pytest.mark.slow
