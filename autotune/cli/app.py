@@ -18,6 +18,7 @@ from autotune.url import hide_in_command_line
 
 Report = dict[str, Any]
 Command = Callable[..., Report | None]
+_UsageError: Any = typer.BadParameter.__base__  # Typer does not export it
 
 
 class _Commands(TyperGroup):
@@ -29,6 +30,15 @@ class _Commands(TyperGroup):
                 f"To tune, write `autotune search {shlex.quote(problem)}`.\nThe commands: {', '.join(self.commands)}."
             )
         return super().resolve_command(context, words)
+
+    def invoke(self, context: Any) -> Any:
+        as_json = "--json" in context.args  # a command line that does not parse never reaches `exit_status`
+        try:
+            return super().invoke(context)
+        except _UsageError as error:
+            if as_json:
+                print(json.dumps({"error": error.format_message()}))
+            raise
 
 
 app = typer.Typer(

@@ -88,6 +88,18 @@ def test_bad_input_gives_status_2_and_one_line(tmp_path, arguments, message):
     assert message in line and not (tmp_path / "studies").exists()
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["search", "p.py", "--trials", "many"], "--trials"),
+        (["search"], "Missing argument"),
+        (["p.py"], "no such command"),
+    ],
+)
+def test_a_usage_error_is_json_too(tmp_path, arguments, message):
+    assert message in autotune(*arguments, status=2, cwd=tmp_path)["error"]
+
+
 def test_a_missing_compiler_is_named(tmp_path, device):
     environment = {**os.environ, "CXX" if device == "cpu" else "CUDA_HOME": str(tmp_path / "nothing")}
     error = autotune("search", PROBLEMS / "23.py", "--device", device, status=2, env=environment, cwd=tmp_path)["error"]
