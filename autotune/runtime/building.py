@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+_USUAL_NVCC = "/usr/local/cuda/bin/nvcc"
 CUDA_FLAGS = ["-O1", "-Xptxas=-v", "-Xcompiler=-fvisibility=hidden"]  # -O is for the host's code alone
 CUDA_FLAGS += ["-D_GLIBCXX_BITS_SPECFUN_H"]  # skips <cmath>'s Bessel functions, a quarter of the build time
 HOST_FLAGS = ["-O1", "-w", "-fvisibility=hidden", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
@@ -88,7 +89,9 @@ def _cpp_extension() -> Any:
 
 def cuda_home() -> str:
     """A torch for the CPU looks for no toolkit, though it can write an export for a GPU."""
-    return _cpp_extension().CUDA_HOME or os.environ.get("CUDA_HOME") or "/usr/local/cuda"
+    named = _cpp_extension().CUDA_HOME or os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = shutil.which(_USUAL_NVCC) or shutil.which("nvcc") or _USUAL_NVCC  # that on the PATH is often a wrapper
+    return named or str(Path(nvcc).absolute().parents[1])
 
 
 def parallel_builds() -> int:

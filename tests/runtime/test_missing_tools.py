@@ -86,3 +86,14 @@ def test_a_missing_nvcc_is_told_from_an_old_one(tmp_path, monkeypatch):
     nvcc.chmod(0o755)
     with pytest.raises(building.ToolchainError, match="does not know this GPU, sm_120"):
         building.library_for("", torch.device("cuda"))
+
+
+def test_a_torch_for_the_cpu_finds_the_nvcc_on_the_path(tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/nvcc").touch(0o755)
+    monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", None)
+    monkeypatch.setattr(building, "_USUAL_NVCC", str(tmp_path / "nothing/bin/nvcc"))
+    for name in ("CUDA_HOME", "CUDA_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    assert building.cuda_home() == str(tmp_path)
