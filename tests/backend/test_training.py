@@ -59,7 +59,8 @@ def test_a_gradient_becomes_the_parameters_without_a_copy(device):
     assert addresses == {name: each.data_ptr() for name, each in gradients_of(model).items()}
 
 
-def test_a_transposed_outputs_tangent_is_read_where_it_lies(device):
+def test_a_transposed_outputs_tangent_is_read_where_it_lies(device, monkeypatch):
+    monkeypatch.setattr("autotune.frontend.live.plan.copies_little", lambda *given: False)  # a CUDA graph copies
     x = torch.randn(2, 6, 4, 8, device=device, requires_grad=True)
     agreeing_step(lambda x: x.transpose(1, 2).sin(), x)
     y = compiled(lambda x: x.transpose(1, 2).cos())(x)
