@@ -44,8 +44,7 @@ class Stepper:
     def backward(self, ends):
         if self._tangents is None:
             draws = torch.Generator(ends[0].device).manual_seed(0)
-            drawn = (torch.empty_like(each, dtype=torch.bfloat16).normal_(generator=draws) for each in ends)
-            self._tangents = [it.to(end.dtype) if it.dim() else None for it, end in zip(drawn, ends, strict=True)]
+            self._tangents = [_tangent(each, draws) if each.dim() else None for each in ends]
         torch.autograd.backward(ends, self._tangents)
 
     def run(self, call):
@@ -58,6 +57,11 @@ class Stepper:
     def clear(self):
         for each in self._leaves:
             each.grad = None
+
+
+def _tangent(end, draws):
+    """In the layout of `end`, with values that depend neither on that nor on its type."""
+    return torch.empty_like(end).copy_(torch.randn(end.shape, dtype=torch.bfloat16, device=end.device, generator=draws))
 
 
 def _is_leaf(value):
