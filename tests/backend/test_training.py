@@ -19,6 +19,12 @@ from tests.helpers.training import agreeing_step, planned_step
 pytestmark = pytest.mark.usefixtures("plans")
 
 
+@pytest.fixture
+def no_cuda_graph(monkeypatch):
+    """At a test's sizes one is recorded, and it copies and holds tensors."""
+    monkeypatch.setattr("autotune.frontend.live.plan.copies_little", lambda *given: False)
+
+
 def compiled(function, **keywords):
     return torch.compile(function, backend="autotune", **keywords)
 
@@ -59,8 +65,8 @@ def test_a_gradient_becomes_the_parameters_without_a_copy(device):
     assert addresses == {name: each.data_ptr() for name, each in gradients_of(model).items()}
 
 
-def test_a_transposed_outputs_tangent_is_read_where_it_lies(device, monkeypatch):
-    monkeypatch.setattr("autotune.frontend.live.plan.copies_little", lambda *given: False)  # a CUDA graph copies
+@pytest.mark.usefixtures("no_cuda_graph")
+def test_a_transposed_outputs_tangent_is_read_where_it_lies(device):
     x = torch.randn(2, 6, 4, 8, device=device, requires_grad=True)
     agreeing_step(lambda x: x.transpose(1, 2).sin(), x)
     y = compiled(lambda x: x.transpose(1, 2).cos())(x)
@@ -85,6 +91,7 @@ halved.register_autograd(lambda context, gradient: halved(gradient))
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_cuda_graph")
 @pytest.mark.parametrize("first", [torch.positive, halved], ids=["one segment", "two segments"])
 def test_saved_tensors_go_during_the_backward(device, monkeypatch, first):
     model, saved, alive = layers(device, 6), [], []
