@@ -18,6 +18,7 @@ static thread_local Error launch_error;
 #include <cuda_runtime.h>  // the build then leaves none of it out
 
 #define ONLY_ON_GPU(...) __VA_ARGS__
+#define ONLY_ON_HOST(...)
 #define DYNAMIC_SHARED_ON_HOST(...)
 #define LAUNCH
 #define CONFIGURED(...) <<<__VA_ARGS__>>>
@@ -28,6 +29,7 @@ inline Error error_of(int status) {
 }
 #else
 #define ONLY_ON_GPU(...)
+#define ONLY_ON_HOST(...) __VA_ARGS__
 #define DYNAMIC_SHARED_ON_HOST(name, ...) __VA_ARGS__* const name = ::shared_memory<__VA_ARGS__>()
 #define LAUNCH ::configured([&](auto... given_) {
 #define CONFIGURED(...) (given_...); }, __VA_ARGS__)
@@ -40,6 +42,9 @@ auto configured(Kernel kernel, dim3 grid, dim3 block, size_t shared_bytes = 0, S
     launch_error = launch_error ? launch_error : error;
   };
 }
+
+// CUDA's is no template, so it converts its second argument.
+template <class T, class U> T atomicAdd(T* address, U v) { return atomicAdd(address, T(v)); }
 
 // Shuffles within groups of `width` lanes.
 template <class T> T __shfl_sync(unsigned mask, T v, int lane, int width) { return __shfl_sync(mask, v, host::current / width * width + (lane & (width - 1))); }

@@ -1,8 +1,10 @@
 """Plain .cu files: several outputs, headers, #defines as knobs, launching functions, and CUDA's libraries."""
 
+import math
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import torch
 from autotune.codegen.cuda import Candidate
 from autotune.codegen.module import module_text
 from autotune.errors import InputError
+from autotune.frontend.custom.expressions import FUNCTIONS
 from autotune.frontend.custom.stage import with_template
 from autotune.frontend.custom.template import Template
 from autotune.fusion.space import Target
@@ -250,6 +253,58 @@ def test_shuffles_keep_to_their_width(tmp_path, device):
         "-x[i]", f"{shuffles} + 3 * __shfl_up_sync(~0u, x[i], 1, 8)"
     )
     Export(problem, device, template=written(tmp_path, text), family="custom").agrees()
+
+
+EXPRESSIONS = [
+    "-(-x.numel // 64)",
+    "-x.numel % WIDE",
+    "cdiv(x.numel, 2 * 32)",
+    "2 * ONE",
+    "max(1e-6, 1e-12)",
+    "min(-WIDE, 2.5)",
+    "7.5 // 2",
+    "65536 * 65536",
+    "max(lowest, 3)",
+    "True",
+]
+AS_PEOPLE_WRITE = """/* autotune
+[[launch]]
+kernel = "listed"
+grid = 1
+block = 2
+shared = 16
+arguments = ["x + 1", "out", "x.numel // (x.numel - x.numel)", EXPRESSIONS]
+*/
+#define WIDE 64u
+#define ONE 2 - 1
+#define cdiv(a, b) (a + b - 1) / b
+__global__ void listed(const float* x, float* out, int by_zero, PARAMETERS) {
+  static __shared__ float a[2];
+  __shared__ static unsigned b[2];
+  __shared__ alignas(16) float c[2];
+  extern __shared__ __attribute__((aligned(16))) float d[];
+  const int i = threadIdx.x;
+  a[i] = c[i] = d[i] = i, b[i] = 0;
+  atomicAdd(b + i, 1);
+  __syncthreads();
+  const float values[] = {NAMES};
+  for (int at = 0; !i && at < sizeof values / 4; ++at) out[at] = values[at] * a[1] * b[1] * c[1] * d[1];
+}
+"""
+
+
+def as_people_write(folder):
+    names = [f"v{at}" for at in range(len(EXPRESSIONS))]
+    text = AS_PEOPLE_WRITE.replace("EXPRESSIONS", str(EXPRESSIONS)[1:-1]).replace("NAMES", ", ".join(names))
+    problem = problem_of(f"x[:{len(names)}].clamp(self.lowest)", "torch.randn(270)", "self.lowest = -math.inf")
+    return problem, written(folder, text.replace("PARAMETERS", ", ".join(f"float {name}" for name in names)))
+
+
+def test_the_head_computes_as_python_does_and_shared_memory_has_many_spellings(tmp_path, device):
+    problem, template = as_people_write(tmp_path)
+    names = {"x": SimpleNamespace(numel=270), "WIDE": 64, "ONE": 1, "lowest": -math.inf, **FUNCTIONS}
+    wanted = torch.tensor([eval(each, names) for each in EXPRESSIONS])
+    assert Export(problem, device, template=template, family="custom").run().tolist() == wanted.tolist()
 
 
 def test_a_file_with_no_head_is_told_what_it_needs(tmp_path):

@@ -49,8 +49,8 @@ class Scope:
     def as_cpp(self, text: object, size: Callable[[Size], str], others: Mapping[str, str]) -> str:
         """The expression in C++. `others` gives the C++ of further names."""
         names = {knob.name: f"knob_{knob.name}" for knob in self.template.knobs} | dict(others)
-        own = {name: name for name in self._constants.names()}
-        return ast.unparse(self._resolved(text, size, names, _ARITHMETIC, own)).replace("//", "/")
+        own = {name: f"({name})" for name in self._constants.names()}
+        return ast.unparse(_AsInPython().visit(self._resolved(text, size, names, _ARITHMETIC, own)))
 
     def as_python(self, text: object, size: Callable[[Size], object]) -> str:
         """The expression with only knobs and FUNCTIONS left in it."""
@@ -125,6 +125,26 @@ class Scope:
         raise self.template.mistake(
             text, f"{name} is not known here. Known are: {known}; a tensor has .numel and .shape[i]."
         )
+
+
+class _AsInPython(ast.NodeTransformer):
+    """C++ rounds quotients towards 0, and computes literals in 32 bits. templates/custom/kernel.cu.j2 has the names."""
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        left, right = self.visit(node.left), self.visit(node.right)
+        if isinstance(node.op, ast.FloorDiv | ast.Mod):
+            return ast.Call(ast.Name("floor_mod" if isinstance(node.op, ast.Mod) else "floor_div"), [left, right], [])
+        return ast.BinOp(_widened(left), node.op, _widened(right))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        return ast.UnaryOp(node.op, _widened(self.visit(node.operand)))
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        return ast.Constant(int(node.value)) if isinstance(node.value, bool) else node
+
+
+def _widened(node: ast.expr) -> ast.expr:
+    return ast.Call(ast.Name("widened"), [node], []) if isinstance(node, ast.Name | ast.Constant) else node
 
 
 def with_knobs(code: str, config: Config) -> str:

@@ -6,9 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from autotune.frontend.custom.cpp import bare, without_comments
 from autotune.frontend.custom.headers import INCLUDE, Line
 
+_ALIGNED = r"(?:(?:__align__|alignas|__attribute__)\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\s+)"
 _DYNAMIC_SHARED = re.compile(
-    r"\bextern\s+__shared__\s+(?:(?:__align__|alignas)\((?:[^()]|\([^()]*\))*\)\s+)?"
+    rf"\b(?:extern\s+{_ALIGNED}?__shared__|__shared__\s+extern)\s+{_ALIGNED}?"
     r"(?P<type>[\w:<> ]+?)\s+(?P<name>\w+)\s*\[\s*\]"
+)
+# On the host `__shared__` is `static`, which may not stand twice, nor before `alignas`.
+_SHARED = re.compile(
+    rf"\b(?P<static>static\s+(?:volatile\s+)?)?(?P<word>__shared__)[ \t]+(?P<next>static\b|(?=alignas){_ALIGNED})?"
 )
 _KERNEL = r"(?<![\w:#])[\w:#]+\s*(?:<(?:[^<>;]|<(?:[^<>;]|<[^<>;]*>)*>)*>)?"
 _LAUNCH = re.compile(rf"{_KERNEL}[\s\\]*<<<(?P<configuration>[^;]*?)>>>(?=[\s\\]*\()")
@@ -35,6 +40,10 @@ def _respellings(code: str) -> Iterator[tuple[int, int, str]]:
     for found in _DYNAMIC_SHARED.finditer(code):
         yield found.start(), found.start(), "ONLY_ON_GPU("
         yield found.end(), found.end(), f") DYNAMIC_SHARED_ON_HOST({found['name']}, {found['type']})"
+    for found in (each for each in _SHARED.finditer(code) if each["static"] or each["next"]):
+        yield *found.span("word"), "ONLY_ON_GPU(__shared__)"
+        if "static" not in (found["static"] or found["next"]):
+            yield found.end(), found.end(), "ONLY_ON_HOST(static) "
     for found in _LAUNCH.finditer(code) if "<<<" in code else ():
         start, end = found.span("configuration")
         yield found.start(), found.start(), "LAUNCH " if _names_a_stream(found["configuration"]) else "LAUNCH_ASTRAY "
