@@ -12,6 +12,7 @@ from autotune.options import Options
 from autotune.report import files
 from autotune.report.files import DEFAULTS, PathLike
 from autotune.report.summaries import Report
+from autotune.runtime import Kernel
 from autotune.runtime.building import arch_name
 from autotune.search.store.location import Location, name_of, open_study
 from autotune.search.store.programs import StoredProgram, StoredStage, read_programs, read_steps
@@ -98,7 +99,7 @@ def _require_some(programs: Sequence[StoredProgram], stored: Sequence[StoredProg
 def _runs_on(stage: StoredStage, program: StoredProgram, arch: str) -> bool:
     if stage.source is None or arch == program.arch:
         return True
-    return any((low or 0) <= int(arch) <= (high or int(arch)) for low, high in stage.runs_on)
+    return not Kernel({}, "", stage.runs_on).other_gpus_wanted(int(arch))
 
 
 def _libraries(programs: Sequence[StoredProgram], arch: str, bundle: Bundle) -> dict[str, str]:

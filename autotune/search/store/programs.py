@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # Optuna is slow to import
 class StoredStage:
     keys: Sequence[str]  # of the layers that share it
     source: str | None  # None where it is left to PyTorch
-    runs_on: Sequence[Sequence[int | None]]  # ranges of compute capabilities
+    runs_on: Sequence[tuple[int, int | None]]  # ranges of compute capabilities
 
 
 @dataclass(frozen=True)
