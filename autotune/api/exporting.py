@@ -1,6 +1,7 @@
 """export."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -89,7 +90,7 @@ def export(
         raise InputError("--arch goes with --prebuilt or a bundle: any other export builds for the GPU that it finds.")
     problem, output, as_module = Path(problem), Path(output), format == "module"
     if format == "kernelbench-run":
-        if output.exists() and not output.is_dir():
+        if os.path.exists(output) and not output.is_dir():
             raise InputError(f"{output} is a file. For kernelbench-run, name the run's folder.")
         if problem.is_dir() or (study and Path(study).is_dir()):
             if trial is not None or (problem_id is not None and problem.is_dir()):

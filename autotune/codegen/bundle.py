@@ -60,14 +60,15 @@ class Bundle:
 
 def require_replaceable(folder: Path) -> None:
     """Only an empty folder or a bundle is written to. One whose export was killed has no manifest yet."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. A bundle is a folder.")
-    if folder.is_dir() and not (folder / MANIFEST).is_file():
-        names = sorted(name for name in os.listdir(folder) if name not in (_DRAFT, ".gitkeep"))
-        if others := [name for name in names if not _is_ours(folder / name)]:
-            raise InputError(
-                f"{folder} holds {others[0]} and is no bundle, so it is left as it was. Name a new folder."
-            )
+    try:
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is a file. A bundle is a folder.")
+        names = os.listdir(folder) if folder.is_dir() and not (folder / MANIFEST).is_file() else []
+        others = sorted(name for name in names if name not in (_DRAFT, ".gitkeep") and not _is_ours(folder / name))
+    except OSError as error:
+        raise InputError(f"Cannot write {folder}: {error.strerror}.") from None
+    if others:
+        raise InputError(f"{folder} holds {others[0]} and is no bundle, so it is left as it was. Name a new folder.")
 
 
 def write_bundle(folder: Path, bundle: Bundle) -> None:

@@ -103,10 +103,10 @@ def require_one_subject(problem: PathLike | None, model: str | None) -> None:
 
 
 def require_writable(output: Path, precious: Iterable[Location | None]) -> None:
-    if output.is_dir():
+    if os.path.isdir(output):  # Path's would raise where a folder may not be entered
         raise InputError(f"{output} is a folder. Name the file to write.")
     files = map(file_of, filter(None, precious))
-    if output.exists() and any(file and file.exists() and output.samefile(file) for file in files):
+    if os.path.exists(output) and any(file and file.exists() and output.samefile(file) for file in files):
         raise InputError(f"Writing to {output} would overwrite a file that this command reads.")
 
 

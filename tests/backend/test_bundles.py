@@ -22,6 +22,7 @@ from autotune.errors import InputError
 from autotune.frontend.live.plan import LiveGraph
 from autotune.frontend.precision import with_tf32_products
 from autotune.measure.build import toolchain
+from autotune.report import files
 from autotune.runtime.live import program
 from tests.helpers import sandbox
 from tests.helpers.bundles import Net, Scaled, released, stored_defaults, weighted
@@ -418,6 +419,7 @@ def test_an_export_replaces_a_bundle_whole_or_not_at_all(first_export, sample, m
     [
         ({"output": "."}, "holds notes.txt and is no bundle"),
         ({"output": "notes.txt"}, "is a file"),
+        ({"output": "x" * 300}, "Cannot write x+: File name too long"),  # as where a folder may not be entered
         ({"model": "llama"}, r"It holds: Net \(x 4 x 16\)"),
         ({"study": "missing.db"}, "There is no study"),
         ({"problem": "87.py"}, "does not go with a PROBLEM"),
@@ -434,6 +436,12 @@ def test_a_bad_export_writes_nothing(first_export, tmp_path, monkeypatch, given,
     with pytest.raises(InputError, match=message):
         autotune.export(**{"output": "out", "format": "bundle", "study": first_export.with_name("study.db")} | given)
     assert os.listdir() == ["notes.txt"] and Path("notes.txt").read_text() == "mine"
+
+
+def test_a_file_that_cannot_be_looked_at_is_an_error_of_its_writing(tmp_path):
+    files.require_writable(output := tmp_path / ("x" * 300), [tmp_path])
+    with pytest.raises(InputError, match="Cannot write .*: File name too long"):
+        files.write(output, "")
 
 
 def test_a_bundle_goes_with_no_option_of_a_search():
