@@ -23,8 +23,8 @@ from autotune.measure.stage_check import StageCheck
 CPU = torch.device("cpu")
 
 
-def live_gate(model, x, folder):
-    """The gate of a model's forward, with no audit."""
+def live_gate(model, x, folder, scale=None):
+    """The gate of a model's forward, or with a `scale` for its result that of its backward. It has no audit."""
     problems = []
 
     def note(live, arguments, budget, key):
@@ -33,8 +33,10 @@ def live_gate(model, x, folder):
 
     torch.compiler.reset()
     with mock.patch.object(tuning, "tune", note):
-        torch.compile(model, backend="autotune")(x)
-    return LiveGate(LoadedProblem(problems[0], x.device), None, mock.Mock(gate=ACCURACY))
+        result = torch.compile(model, backend="autotune")(x)
+        if scale:
+            (result * scale).backward()
+    return LiveGate(LoadedProblem(problems[-1], x.device), None, mock.Mock(gate=ACCURACY))
 
 
 @torch.no_grad()
@@ -45,6 +47,15 @@ def test_a_weight_of_zeros_does_not_hide_its_branch(device, tmp_path):
     gate.run([gate.model])
     with pytest.raises(RejectedError, match="With other inputs"):
         gate.run([lambda *inputs: [2 * each for each in gate.model(*inputs)]])
+
+
+def test_a_first_step_that_overflows_does_not_hide_a_wrong_gradient(device, tmp_path):
+    x = torch.randn(4, 8, dtype=torch.float16, device=device, requires_grad=True)
+    gate = live_gate(lambda x: x.sin().float().sum(), x, tmp_path, scale=2.0**20)
+    assert not gate.model(*gate.inputs)[0].isfinite().any()
+    with pytest.raises(RejectedError, match="With other inputs"):
+        gate.run([lambda *inputs: [2 * each for each in gate.model(*inputs)]])
+    gate.run([gate.model])
 
 
 def test_the_wide_run_gives_each_result_as_it_is_made_and_then_what_is_written():

@@ -26,6 +26,7 @@ from autotune.runtime.live.program import LiveProgram, with_strides
 from autotune.workers.fork_server import announce
 
 OTHER_SIZES = 2
+MOST_SHRINKINGS = 8  # of gradients that overflow, each to a 16th
 _RESIZINGS: tuple[Callable[[int], int], ...] = (
     largest_gated,
     lambda size: size // 2 + 1,
@@ -55,6 +56,7 @@ class LiveGate:
         with self._check("the call's own inputs"):
             self._audit_on(self.inputs)
             errors = self._compare(forwards, self.inputs)
+        self._avoid_overflow()
         others = [each if at in self._static else self._redrawn(at, each) for at, each in enumerate(self.inputs)]
         with self._check("other inputs", may_be_refused=True), self._without_weights_of_zeros():
             self._compare(forwards, others, like_evaluator=False)
@@ -80,6 +82,17 @@ class LiveGate:
             return results
 
         return call
+
+    def _avoid_overflow(self) -> None:
+        """A GradScaler's first steps overflow, and NaN agrees with any bug. The other checks get smaller gradients."""
+        inputs = list(self.inputs)
+        may_overflow = self._gradients and any(each.dtype == torch.float16 for each in tensors_in(inputs))
+        for _ in range(MOST_SHRINKINGS if may_overflow else 0):
+            if all(each.isfinite().all() for each in tensors_in(self._call(self.model, inputs))):
+                self.inputs = inputs
+                return
+            for at in (at for at in self._gradients if inputs[at].is_floating_point()):
+                inputs[at] = with_strides(inputs[at].nan_to_num(0, 0, 0) / 16, inputs[at].stride())
 
     def _redrawn(self, at: int, given: Any, *, may_flip: bool = True) -> Any:
         """A backward is linear in its gradients, so any will do. What was saved has to fit together, and stays."""
