@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.checkpoint import checkpoint
@@ -24,12 +24,24 @@ from autotune.backend.settings import Settings
 from autotune.frontend.live.segments import Boxed
 from autotune.ir.graph import leaves_of
 
+_CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan", "associative_scan", "invoke_subgraph")
+
 
 def can_be_checked(module: fx.GraphModule) -> bool:
     """No copy stands in for a graph's own state, and a subclass such as DTensor communicates when it is compared."""
+    nodes = (node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes)
+    if any(map(_refuses_the_check, nodes)):
+        return False
     values = leaves_of([node.meta.get("example_value") for node in module.graph.nodes])
     has_stand_ins = not any(map(_is_custom_with_sizes_from_data, module.graph.nodes))
     return has_stand_ins and not module.state_dict() and not any(map(is_traceable_wrapper_subclass, values))
+
+
+def _refuses_the_check(node: fx.Node) -> bool:
+    """`torch.func.grad` and its like run under no hooks for saved tensors, and control flow under no dispatch mode."""
+    if isinstance(node.target, HigherOrderOperator):
+        return node.target.name() in _CONTROL_FLOW
+    return node.target is torch._C._autograd._saved_tensors_hooks_disable
 
 
 def _is_custom_with_sizes_from_data(node: fx.Node) -> bool:

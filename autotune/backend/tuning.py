@@ -220,6 +220,8 @@ def _saved(arguments: Sequence[Any], folder: Path) -> Path:
 
     def savable(tensor: torch.Tensor) -> torch.Tensor:
         """`torch.save` refuses one memory in two types, as where a forward has saved a tensor and its complex view."""
+        if tensor._is_zerotensor():  # and autograd's zeros that have no memory
+            return copy_with_strides(tensor)
         is_first_type = types.setdefault(tensor.untyped_storage(), tensor.dtype) == tensor.dtype
         return tensor if is_first_type else copy_with_strides(tensor)
 

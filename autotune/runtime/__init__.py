@@ -233,7 +233,7 @@ def dense(
     if tensor.shape != shape or tensor.dtype is not dtype or tensor.device != device:
         found = f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
         require(False, f"{dtype} of shape {shape} on {device} where it found {found}")
-    if tensor.is_contiguous() and (updated or tensor.data_ptr() % 16 == 0):
+    if tensor.is_contiguous() and (updated or tensor.data_ptr() % 16 == 0) and not tensor._is_zerotensor():
         return tensor
     require(not updated, "contiguous buffers")
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -309,6 +309,19 @@ def test_a_custom_operator_whose_size_depends_on_data_gets_no_rewrites(monkeypat
     assert len(set(halves_run)) == 2
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.vmap(torch.func.grad(lambda row: row.tanh().sum()))(x),
+        lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.exp(),)).tanh(),
+    ],
+    ids=["torch.func.grad", "cond"],
+)
+def test_a_step_that_the_check_cannot_run_is_tuned_as_it_was_traced(device, halves_run, function):
+    agreeing_step(function, *leaves(device, (4, 8), dtype=torch.float32))
+    assert len(set(halves_run)) == 2
+
+
 def test_views_of_one_tensor_may_cross_a_graph_break_and_be_written_to(device, halves_run):
     def model(x):
         first, second = (y := x * 2)[:6], y[2:]

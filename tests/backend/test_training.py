@@ -81,6 +81,27 @@ def test_an_output_whose_elements_overlap_takes_any_tangent(device, overlapping)
     agreeing_step(lambda x: overlapping(x.sin()), torch.randn(4, 8, device=device, requires_grad=True))
 
 
+def test_a_tangent_of_zeros_that_has_no_memory(device, launched):
+    x = torch.randn(4, 8, device=device, requires_grad=True)
+    compiled(torch.sin)(x).sgn().sum().backward()
+    assert not x.grad.any() and launched["pointwise"] == 2
+
+
+def test_a_backward_is_given_a_size_that_depends_on_data(device):
+    x = torch.randn(4, 8, device=device, requires_grad=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert agreeing_step(lambda x: x.sin()[x > 0].square().sum(), x).backwards[-1].stages
+
+
+def test_compiled_autograd(device, plans):
+    x, y = torch.randn(2, 4, 8, device=device).unbind()
+    loss = (x.requires_grad_().sin() * y).sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        compiled(lambda: loss.backward())()
+    torch.testing.assert_close(x.grad, x.cos() * y)
+    assert plans[-1].stages
+
+
 @torch.library.custom_op("autotune_tests::halved", mutates_args=())
 def halved(x: torch.Tensor) -> torch.Tensor:
     return x / 2

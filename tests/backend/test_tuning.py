@@ -13,6 +13,7 @@ from torch import nn
 import autotune
 from autotune.backend import tuning
 from autotune.errors import InputError
+from autotune.runtime import dense
 from tests.helpers.sandbox import wait_until
 
 pytestmark = pytest.mark.slow
@@ -132,6 +133,12 @@ def test_with_no_time_the_model_still_runs_and_says_what_is_untried(tmp_path):
     assert torch.equal(torch.compile(torch.cosh, backend="autotune", options=options)(x), x.cosh())
     [run] = runs_in(options["study"])
     assert not run["submission"] and [part["reason"] for part in run["parts"]] == ["untried"]
+
+
+def test_a_worker_and_its_kernels_get_memory_for_autograds_zeros(tmp_path):
+    zeros = torch._efficientzerotensor(3, 4)
+    for copy in (*torch.load(tuning._saved([zeros], tmp_path)), dense(zeros, (3, 4), zeros.dtype, zeros.device)):
+        assert copy.data_ptr() and torch.equal(copy, torch.zeros(3, 4))
 
 
 def test_a_worker_gets_operands_that_show_one_memory_in_two_types(tmp_path):

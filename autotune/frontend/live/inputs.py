@@ -55,10 +55,9 @@ def mark_inputs(module: fx.GraphModule, from_dynamo: Sequence[str]) -> dict[str,
     Returns those marks, by the placeholders' names.
     """
     metadata: Any = torch._guards.TracingContext.get().fw_metadata
-    static, marks = set(metadata.static_input_indices), {}
+    static, marks, names = set(metadata.static_input_indices), {}, dict(enumerate(from_dynamo))
     for at, node in enumerate(module.graph.find_nodes(op="placeholder")):
-        position = getattr(node.meta.get("desc"), "idx", None)
-        name = "" if position is None else from_dynamo[position]
+        name = names.get(getattr(node.meta.get("desc"), "idx", -1), "")  # compiled autograd's come as one list
         marks[node.name] = {
             "is_static": at in static,
             "is_weight": at in static and bool(re.search("_(parameters|buffers)_", name)),

@@ -121,6 +121,7 @@ def _joined(
     graph, placeholders = fx.Graph(), module.graph.find_nodes(op="placeholder")
     copies = {node: graph.node_copy(node) for node in placeholders}
     sizes = [node for node in placeholders if isinstance(node.meta.get("val"), torch.SymInt)]
+    sizes = [node for node in sizes if not free_unbacked_symbols(node.meta["val"])]  # a backward is given those too
     for step in steps:
         if isinstance(step, fx.Node):
             copies[step] = graph.node_copy(step, copies.__getitem__)

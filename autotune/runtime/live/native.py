@@ -28,12 +28,14 @@ class Launches:
     def __call__(self, operands: Sequence[Tensor], written: Sequence[Tensor], sizes: Sequence[int]) -> None:
         """`written` are the results, and the operands that are updated. `sizes` end with the bytes of each buffer."""
         pointers = list(map(Tensor.data_ptr, operands))
-        if functools.reduce(operator.or_, pointers, 0) % 16 or not all(map(Tensor.is_contiguous, operands)):
+        are_aligned = all(pointers) and not functools.reduce(operator.or_, pointers, 0) % 16
+        if not are_aligned or not all(map(Tensor.is_contiguous, operands)):
             operands = list(map(_dense, operands))
             pointers = list(map(Tensor.data_ptr, operands))
         self._native(self._device, (self._native.address, *pointers, *map(Tensor.data_ptr, written), *sizes))
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    is_dense = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    """Autograd's zeros may have no memory, as the gradient behind `sgn` has none."""
+    is_dense = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 and not tensor._is_zerotensor()
     return tensor if is_dense else tensor.clone(memory_format=torch.contiguous_format)
