@@ -12,7 +12,7 @@ from autotune.options import Options
 from autotune.report import files
 from autotune.report.files import DEFAULTS, PathLike
 from autotune.report.summaries import Report
-from autotune.runtime import Kernel
+from autotune.runtime import is_among
 from autotune.runtime.building import arch_name
 from autotune.search.store.location import Location, name_of, open_study
 from autotune.search.store.programs import StoredProgram, StoredStage, read_programs, read_steps
@@ -97,9 +97,7 @@ def _require_some(programs: Sequence[StoredProgram], stored: Sequence[StoredProg
 
 
 def _runs_on(stage: StoredStage, program: StoredProgram, arch: str) -> bool:
-    if stage.source is None or arch == program.arch:
-        return True
-    return not Kernel({}, "", stage.runs_on).other_gpus_wanted(int(arch))
+    return stage.source is None or arch == program.arch or is_among(int(arch), stage.runs_on)
 
 
 def _libraries(programs: Sequence[StoredProgram], arch: str, bundle: Bundle) -> dict[str, str]:

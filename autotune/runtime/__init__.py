@@ -79,6 +79,10 @@ class Checked:
         return found
 
 
+def is_among(capability: int, ranges: Sequence[tuple[int, int | None]]) -> bool:
+    return any(low <= capability <= (high or capability) for low, high in ranges)
+
+
 class Kernel:
     """The CUDA of one stage, built at its first call on a device."""
 
@@ -113,7 +117,7 @@ class Kernel:
 
     def other_gpus_wanted(self, found: int) -> str:
         """The GPUs that it runs on, unless that compute capability is among them."""
-        if any(low <= found <= (high or found) for low, high in self.runs_on):
+        if is_among(found, self.runs_on):
             return ""
         return "a GPU of " + " or ".join(
             f"sm_{low}" + ("" if high == low else f" to sm_{high}" if high else " on") for low, high in self.runs_on
