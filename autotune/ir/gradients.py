@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from autotune.ir.by_row import MEAN
 from autotune.ir.fakes import aten
 from autotune.ir.nodes import arguments_of, is_of_backward, is_view, name_of, owners_in, shape_of, written_in
 from autotune.ir.recorder import rewrite
@@ -25,8 +26,16 @@ MOST_PAIRS = 1 << 23  # of a row and an index. Each row searches the indices, an
 def take_derivatives_apart(graph: fx.Graph) -> None:
     for node in [node for node in graph.nodes if _DERIVATIVES.fullmatch(name_of(node))]:
         fake, parts = node.meta["val"], torch._decomp.decomposition_table.get(node.target)
+        parts = _smooth_l1_backward if name_of(node) == "smooth_l1_loss_backward" else parts
         if parts and torch.is_tensor(fake) and str(node.target).endswith(".default"):
             rewrite(node, functools.partial(_called, parts))
+
+
+def _smooth_l1_backward(gradient: Any, x: Any, target: Any, reduction: int, beta: float) -> Any:
+    """PyTorch's decomposition takes the sign of a NaN, which is 0, and so hides it from a GradScaler."""
+    wide = torch.promote_types(dtype := torch.result_type(x, target), torch.float32)
+    slope = ((x.to(wide) - target.to(wide)) / beta).clamp(-1, 1)
+    return (slope * gradient.to(wide) / (x.numel() if reduction == MEAN else 1)).to(dtype)
 
 
 def _called(function: Any, given: dict[str, Any]) -> Any:

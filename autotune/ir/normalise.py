@@ -93,6 +93,12 @@ def drop_assertions(graph: fx.Graph) -> None:
         graph.erase_node(node)
 
 
+def give_zeros_memory(graph: fx.Graph) -> None:
+    """Forward-mode derivatives make zeros that have none, and a stage could not read those."""
+    for node in graph.find_nodes(op="call_function", target=aten._efficientzerotensor.default):
+        node.target = aten.zeros.default
+
+
 def respell_idle_dropouts(graph: fx.Graph) -> None:
     """Of any kind, in place or not, a dropout that is off returns its operand."""
     for node in filter(is_idle_dropout, graph.nodes):
@@ -194,6 +200,7 @@ _OF_LAYOUTS = (
 _OF_SHARING = (merge_repeats, count_last, gather_siblings, gather_epilogues)
 PASSES: tuple[Callable[[fx.Graph], None], ...] = (
     drop_assertions,
+    give_zeros_memory,
     respell_idle_dropouts,
     recognise_operators,
     write_out_encoder_layers,

@@ -99,6 +99,12 @@ def test_derivatives_of_activations(device):
     assert families(step.backward) == "pointwise"
 
 
+def test_a_nan_reaches_the_gradient_of_a_smooth_l1_loss(device):
+    target = torch.tensor([0.0, 3, -3, torch.nan], device=device)
+    step = agreeing_step(lambda x: F.smooth_l1_loss(x, target, beta=2.0), drawn(device, 4))
+    assert step.gradients[0].isnan().tolist() == [False, False, False, True]
+
+
 @slow
 def test_softmax_slices_and_other_losses(device):
     def forward(x, y):

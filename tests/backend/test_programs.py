@@ -201,6 +201,14 @@ def test_kernels_run_around_what_only_pytorch_can(device, launched, name):
     assert launched["pointwise"] + launched["reduce"]
 
 
+def test_a_graph_that_is_given_no_tensor_runs_in_pytorch(device, plans):
+    def positions():
+        return torch.arange(8.0, device=device).sin()
+
+    assert_same(compiled(positions)(), positions())
+    assert not plans
+
+
 def test_autocast(device, launched):
     model, x = mlp(device), torch.randn(2, 5, 16, device=device)
     with torch.autocast(device, torch.bfloat16):

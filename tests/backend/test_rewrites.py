@@ -313,7 +313,7 @@ def test_a_custom_operator_whose_size_depends_on_data_gets_no_rewrites(monkeypat
     "function",
     [
         lambda x: torch.vmap(torch.func.grad(lambda row: row.tanh().sum()))(x),
-        lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.exp(),)).tanh(),
+        lambda x: torch.cond(x.sum() > 0, torch.sin, lambda x: F.gelu(x), (x.exp(),)).tanh(),
     ],
     ids=["torch.func.grad", "cond"],
 )

@@ -36,9 +36,15 @@ def with_segments(module: fx.GraphModule, compile_segment: Compiler) -> Boxed:
     for node in nodes:
         if (node.target is operator.getitem and node.args[0] in foreign) or not _suits(node, device):
             foreign.add(node)
+
+    def compiled(segment: fx.GraphModule) -> Boxed:
+        """The gate takes its device from a tensor that is given, and has nothing to vary without one."""
+        is_given_tensors = _tensors(segment.graph.find_nodes(op="placeholder"))
+        return compile_segment(segment, device) if is_given_tensors else in_pytorch(segment)
+
     if not foreign and all(_suits(node, device) for node in module.graph.find_nodes(op="placeholder")):
-        return compile_segment(module, device)
-    return _joined(module, _cut(nodes, foreign), lambda segment: compile_segment(segment, device))
+        return compiled(module)
+    return _joined(module, _cut(nodes, foreign), compiled)
 
 
 def in_pytorch(module: fx.GraphModule) -> Boxed:
