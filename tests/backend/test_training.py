@@ -10,9 +10,11 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from autotune import backend
 from autotune.backend import backward
 from autotune.codegen import peak
 from autotune.frontend.live import joint
+from autotune.frontend.live.segments import in_pytorch
 from autotune.runtime.live import native
 from tests.helpers.training import agreeing_step, planned_step
 
@@ -280,3 +282,28 @@ def test_a_second_derivative_is_refused():
     [gradient] = torch.autograd.grad(compiled(torch.sin)(x).square().sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="double backward"):
         gradient.sum().backward()
+
+
+COMPARED = {
+    "amax": lambda x: F.gelu(x).amax(1),
+    "cdist": lambda x: torch.cdist(checkpoint(F.gelu, x, use_reentrant=False), x[:2].detach() / 8, torch.inf),
+    "a checkpoint": lambda x: checkpoint(lambda x: F.layer_norm(F.gelu(x), [64]), x, use_reentrant=False).amin(1),
+}
+
+
+@pytest.mark.parametrize("name", COMPARED)
+def test_a_backward_in_pytorch_finds_the_extreme_that_a_kernel_found(device, monkeypatch, name):
+    tuned = backend.Segment
+
+    def segment(model, budget, module, device):
+        return in_pytorch(module) if model.endswith(".backward") else tuned(model, budget, module, device)
+
+    monkeypatch.setattr(backend, "Segment", segment)
+    step = agreeing_step(COMPARED[name], torch.randn(32, 64, device=device, requires_grad=True))
+    assert "gelu" not in step.forward.library_ops
+
+
+def test_a_conjugates_imaginary_part_keeps_its_sign(device):
+    z = torch.randn(4, 8, dtype=torch.complex64, device=device, requires_grad=True)
+    step = agreeing_step(lambda z: z.conj().imag * 2 + 1, z)
+    assert any(plan.stages for plan in step.forwards)

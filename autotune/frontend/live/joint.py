@@ -11,7 +11,9 @@ from torch._functorch import compile_utils, config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from autotune.frontend.custom.layers.operator import LAYER
+from autotune.frontend.live.compared import recomputed_for_comparisons
 from autotune.frontend.live.joint_attention import keep_attention_whole
+from autotune.frontend.live.joint_nodes import save
 from autotune.frontend.live.overwritten import read_from_copy, stale_inputs
 from autotune.ir.cross_entropy import CROSS_ENTROPY
 from autotune.ir.epilogues import recompute_activations
@@ -68,5 +70,9 @@ def cut(joint: fx.GraphModule, inputs: Sequence[Any], **given: Any) -> tuple[fx.
         if stale := stale_inputs(joint.graph, backward.graph):
             for placeholder in stale:
                 read_from_copy(placeholder)
+            forward, backward = min_cut_rematerialization_partition(joint, inputs, **given)
+        kept = set[str]()
+        while compared := [it for it in recomputed_for_comparisons(joint.graph, backward.graph) if it.name not in kept]:
+            kept |= {save(node).name for node in compared}
             forward, backward = min_cut_rematerialization_partition(joint, inputs, **given)
     return forward, backward

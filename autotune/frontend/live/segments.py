@@ -86,7 +86,7 @@ def _suits(node: fx.Node, device: torch.device) -> bool:
     if isinstance(node.meta.get("val"), SYMBOLIC):
         return True
     results, operands = _tensors([node]), _tensors(node.all_input_nodes)
-    if not results or any(each.layout != torch.strided or each.is_nested for each in (*results, *operands)):
+    if not results or not all(map(_is_plain, (*results, *operands))):
         return False
     # PyTorch lets a 0-d CPU tensor meet any other.
     is_here = all(each.device == device or (each.is_cpu and not each.dim()) for each in operands)
@@ -95,6 +95,11 @@ def _suits(node: fx.Node, device: torch.device) -> bool:
     if node.op == "placeholder":
         return is_here or (results[0].is_cpu and not results[0].dim())
     return (is_aten and is_here) or _is_literal(node, device)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its values are those in its memory. `z.conj().imag` has the opposite ones."""
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj())
 
 
 def _is_literal(node: fx.Node, device: torch.device) -> bool:
