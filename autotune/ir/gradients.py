@@ -25,8 +25,8 @@ MOST_PAIRS = 1 << 23  # of a row and an index. Each row searches the indices, an
 
 def take_derivatives_apart(graph: fx.Graph) -> None:
     for node in [node for node in graph.nodes if _DERIVATIVES.fullmatch(name_of(node))]:
-        fake, parts = node.meta["val"], torch._decomp.decomposition_table.get(node.target)
-        parts = _smooth_l1_backward if name_of(node) == "smooth_l1_loss_backward" else parts
+        own = {"smooth_l1_loss_backward": _smooth_l1_backward, "logit_backward": _logit_backward}
+        fake, parts = node.meta["val"], own.get(name_of(node)) or torch._decomp.decomposition_table.get(node.target)
         if parts and torch.is_tensor(fake) and str(node.target).endswith(".default"):
             rewrite(node, functools.partial(_called, parts))
 
@@ -36,6 +36,14 @@ def _smooth_l1_backward(gradient: Any, x: Any, target: Any, reduction: int, beta
     wide = torch.promote_types(dtype := torch.result_type(x, target), torch.float32)
     slope = ((x.to(wide) - target.to(wide)) / beta).clamp(-1, 1)
     return (slope * gradient.to(wide) / (x.numel() if reduction == MEAN else 1)).to(dtype)
+
+
+def _logit_backward(gradient: Any, x: Any, eps: float | None) -> Any:
+    """PyTorch's decomposition takes a NaN for a clamped value."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    low, outside = (0.0, torch.nan) if eps is None or eps < 0 else (eps, 0.0)
+    slope = gradient.to(wide.dtype) / (wide * (1 - wide))
+    return slope.masked_fill((wide < low) | (wide > 1 - low), outside).to(x.dtype)
 
 
 def _called(function: Any, given: dict[str, Any]) -> Any:

@@ -105,6 +105,13 @@ def test_a_nan_reaches_the_gradient_of_a_smooth_l1_loss(device):
     assert step.gradients[0].isnan().tolist() == [False, False, False, True]
 
 
+def test_a_nan_reaches_the_gradient_of_a_logit(device):
+    x = torch.tensor([-1, 0, 0.25, 0.5, 0.75, 1, 2, torch.nan], device=device, requires_grad=True)
+    step = agreeing_step(lambda x, y: (x.logit(0.25), y.logit()), x, x.detach().clone().requires_grad_())
+    assert step.gradients[0][-1].isnan()
+    assert not step.backward.library_ops
+
+
 @slow
 def test_softmax_slices_and_other_losses(device):
     def forward(x, y):

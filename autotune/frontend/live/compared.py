@@ -3,6 +3,7 @@
 Computed again, by another kernel or by PyTorch, a value may differ in its last bit. No element would equal the maximum.
 """
 
+import itertools
 import operator
 
 import torch
@@ -18,11 +19,12 @@ _EXACT = ("to_copy", "clone", "abs", "neg")
 def recomputed_for_comparisons(joint: fx.Graph, backward: fx.Graph) -> set[fx.Node]:
     """The nodes of the joint graph that have to be saved instead."""
     in_joint, found = {node.name: node for node in joint.nodes}, set[fx.Node]()
-    for comparison in filter(_compares_floats, backward.nodes):
-        saved = {in_joint.get(node.name) for node in _behind(comparison, set()) if node.op == "placeholder"}
+    comparisons = filter(_compares_floats, backward.nodes)
+    for value, other in (pair for node in comparisons for pair in itertools.permutations(node.all_input_nodes, 2)):
+        saved = {in_joint.get(node.name) for node in _behind(other, set()) if node.op == "placeholder"}
         sources = {each for node in saved if node for each in _behind(node, set())}
         stops = {node for node in backward.nodes if in_joint.get(node.name) in sources and _may_differ(node)}
-        for node in (in_joint[each.name] for each in stops & _behind(comparison, stops)):
+        for node in (in_joint[each.name] for each in stops & _behind(value, stops)):
             maker = node.all_input_nodes[0] if node.target is operator.getitem else None
             found |= {maker, *maker.users} if maker else {node}  # the partitioner treats all its results alike
     return found
@@ -42,8 +44,8 @@ def _is_float(node: fx.Node) -> bool:
 
 
 def _behind(last: fx.Node, stops: set[fx.Node]) -> set[fx.Node]:
-    """All that a node depends on, up to and with the stops."""
-    found, unvisited = set[fx.Node](), [last]
+    """A node and all that it depends on, up to and with the stops."""
+    found, unvisited = {last}, [*{last} - stops]
     while unvisited:
         found |= (new := set(unvisited.pop().all_input_nodes) - found)
         unvisited += new - stops
