@@ -64,7 +64,10 @@ def _gelu(arguments: Mapping[str, Any]) -> str:
 def _divide(arguments: Mapping[str, Any]) -> str | None:
     by_number = isinstance(arguments["other"], int | float)
     plain = "divide_by_constant({self}, {other})" if by_number else "{self} / {other}"
-    return {None: plain, "trunc": "truncf({self} / {other})"}.get(arguments.get("rounding_mode"))
+    # In half precision PyTorch may round the quotient first, up to the next whole number.
+    has_halves = any(getattr(arguments[name], "dtype", None) in HALVES for name in ("self", "other"))
+    truncated = None if has_halves else "truncf({self} / {other})"
+    return {None: plain, "trunc": truncated}.get(arguments.get("rounding_mode"))
 
 
 def _without_specials(arguments: Mapping[str, Any]) -> str:

@@ -130,3 +130,9 @@ def test_a_padded_half_that_is_the_same_along_a_row(device):
     inputs = "torch.randn(6, 64).bfloat16(), torch.randn(4, 1).bfloat16()"
     problem = problem_of("(x * F.pad(y, (0, 0, 1, 1))).softmax(1)", inputs, parameters="x, y")
     Export(problem, device, family="reduce").agrees(tolerance=1e-2)
+
+
+def test_a_quotient_is_truncated_as_pytorch_does_it(device):
+    inputs = "torch.full((8,), 215.0).bfloat16(), torch.full((8,), 3.03125).bfloat16()"  # 70.93, which rounds to 71
+    problem = problem_of("torch.div(x, y, rounding_mode='trunc') - 64", inputs, parameters="x, y")
+    Export(problem, device).agrees()
