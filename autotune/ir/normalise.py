@@ -14,7 +14,7 @@ from autotune.ir.convolution_gradients import drop_unwanted_gradients, split_con
 from autotune.ir.epilogues import gather_epilogues
 from autotune.ir.fakes import aten
 from autotune.ir.gradients import drop_idle_restriding, sum_columns_early, sum_looked_up_rows, take_derivatives_apart
-from autotune.ir.graph import AsTraced, Graph, attribute_path
+from autotune.ir.graph import AsTraced, Graph, attribute_path, values_in
 from autotune.ir.group_norm_gradients import split_group_norm_backward
 from autotune.ir.memory_order import into_memory_order
 from autotune.ir.nodes import (
@@ -67,6 +67,7 @@ def graph_of(
         if is_live or normalising_pass not in LIVE_ONLY:
             normalising_pass(traced)
     ops, outputs = reader.read(traced)
+    strided = [reader.values[node] for node in traced.nodes if node.meta.get("is_strided")]  # with their sizes
     graph = Graph(
         training=training,
         inputs=reader.inputs,
@@ -75,7 +76,7 @@ def graph_of(
         outputs=outputs,
         sizes=reader.sizes,
         conditions=reader.conditions(comparisons),
-        strided=frozenset(reader.values[node].name for node in traced.nodes if node.meta.get("is_strided")),
+        strided=frozenset(each.name for each in values_in(strided)),
         as_traced=as_traced,
         written=tuple(
             reader.values[node].name for node in traced.find_nodes(op="placeholder") if node in reader.written

@@ -307,3 +307,9 @@ def test_a_conjugates_imaginary_part_keeps_its_sign(device):
     z = torch.randn(4, 8, dtype=torch.complex64, device=device, requires_grad=True)
     step = agreeing_step(lambda z: z.conj().imag * 2 + 1, z)
     assert any(plan.stages for plan in step.forwards)
+
+
+@pytest.mark.filterwarnings("error:autotune")
+def test_as_strided_with_run_time_sizes_gives_no_warning(device):
+    x = torch.randn(16, device=device, requires_grad=True)
+    agreeing_step(lambda *given: torch.as_strided_copy(*given), x, (2, 2, 2, 2), (1, 1, 1, 1), 0, dynamic=True)
