@@ -61,9 +61,9 @@ def built(candidate: Candidate, device: torch.device) -> Product:
     namespace["PRODUCT"].load(device, building.library_for(candidate.source(device.type), device))
 
     def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        shapes = zip(("left", "right"), (x, weight), strict=True)
-        sizes = {name: tensor.shape[0] for side, tensor in shapes for name in candidate.stage.inputs[side].shape[:1]}
-        return namespace["run_product"](device, x, weight, *map(sizes.get, candidate.stage.symbols))
+        operands = {"left": x, "right": weight}
+        sizes = {str(candidate.stage.inputs[side].shape[0]): len(tensor) for side, tensor in operands.items()}
+        return namespace["run_product"](device, x, weight, *(sizes[name] for name in candidate.stage.symbols))
 
     return product
 
