@@ -24,8 +24,8 @@ MOST_PAIRS = 1 << 23  # of a row and an index. Each row searches the indices, an
 
 
 def take_derivatives_apart(graph: fx.Graph) -> None:
+    own = {"smooth_l1_loss_backward": _smooth_l1_backward, "logit_backward": _logit_backward}
     for node in [node for node in graph.nodes if _DERIVATIVES.fullmatch(name_of(node))]:
-        own = {"smooth_l1_loss_backward": _smooth_l1_backward, "logit_backward": _logit_backward}
         fake, parts = node.meta["val"], own.get(name_of(node)) or torch._decomp.decomposition_table.get(node.target)
         if parts and torch.is_tensor(fake) and str(node.target).endswith(".default"):
             rewrite(node, functools.partial(_called, parts))

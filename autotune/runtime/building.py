@@ -89,9 +89,10 @@ def _cpp_extension() -> Any:
 
 def cuda_home() -> str:
     """A torch for the CPU looks for no toolkit, though it can write an export for a GPU."""
-    named = _cpp_extension().CUDA_HOME or os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    if named := _cpp_extension().CUDA_HOME or os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        return str(named)
     nvcc = shutil.which(_USUAL_NVCC) or shutil.which("nvcc") or _USUAL_NVCC  # that on the PATH is often a wrapper
-    return named or str(Path(nvcc).absolute().parents[1])
+    return str(Path(nvcc).absolute().parents[1])
 
 
 def parallel_builds() -> int:
