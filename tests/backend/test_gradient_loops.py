@@ -103,6 +103,7 @@ def test_a_nan_reaches_the_gradient_of_a_smooth_l1_loss(device):
     target = torch.tensor([0.0, 3, -3, torch.nan], device=device)
     step = agreeing_step(lambda x: F.smooth_l1_loss(x, target, beta=2.0), drawn(device, 4))
     assert step.gradients[0].isnan().tolist() == [False, False, False, True]
+    assert not step.backward.library_ops
 
 
 def test_a_nan_reaches_the_gradient_of_a_logit(device):
