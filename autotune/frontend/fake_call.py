@@ -13,6 +13,7 @@ import torch
 from torch import fx
 from torch._dynamo.source import ConstantSource
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
+from torch._export.utils import _compiling_state_context
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.overrides import TorchFunctionMode
@@ -68,15 +69,12 @@ class FakeCall(TorchFunctionMode):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Inside it, forward can be called with `inputs`."""
-        patches = {
-            # Libraries then leave out their checks of tensors' values.
-            "torch.compiler._is_compiling_flag": True,
-            "torch.compiler._is_exporting_flag": True,
-            # torch.autocast would ask the GPU.
+        patches = {  # torch.autocast would ask the GPU
             "torch.cuda.amp.common.amp_definitely_not_available": lambda: False,
             "torch.cuda.is_bf16_supported": lambda *_, **__: True,
         }
         with contextlib.ExitStack() as stack:
+            stack.enter_context(_compiling_state_context())  # libraries then leave out their checks of tensors' values
             for name, value in patches.items():
                 stack.enter_context(mock.patch(name, value))
             for _, layer in self._layers.values():
