@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,7 +24,9 @@ MOST_PAIRS = 1 << 23  # of a row and an index. Each row searches the indices, an
 
 
 def take_derivatives_apart(graph: fx.Graph) -> None:
-    own = {"smooth_l1_loss_backward": _smooth_l1_backward, "logit_backward": _logit_backward}
+    own: dict[str, Callable[..., Any]] = {"smooth_l1_loss_backward": _smooth_l1_backward}
+    if torch.__version__ < "2.16":
+        own["logit_backward"] = _logit_backward
     for node in [node for node in graph.nodes if _DERIVATIVES.fullmatch(name_of(node))]:
         fake, parts = node.meta["val"], own.get(name_of(node)) or torch._decomp.decomposition_table.get(node.target)
         if parts and torch.is_tensor(fake) and str(node.target).endswith(".default"):
@@ -39,7 +41,7 @@ def _smooth_l1_backward(gradient: Any, x: Any, target: Any, reduction: int, beta
 
 
 def _logit_backward(gradient: Any, x: Any, eps: float | None) -> Any:
-    """PyTorch's decomposition takes a NaN for a clamped value."""
+    """PyTorch's decomposition takes a NaN for a clamped value, which its kernel does only from 2.16 on."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     low, outside = (0.0, torch.nan) if eps is None or eps < 0 else (eps, 0.0)
     slope = gradient.to(wide.dtype) / (wide * (1 - wide))

@@ -89,6 +89,7 @@ def test_a_tangent_of_zeros_that_has_no_memory(device, launched):
     assert not x.grad.any() and launched["pointwise"] >= 2
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="its graph has no such zeros")
 def test_the_zeros_of_a_forward_mode_derivative_get_memory():
     layer, x = nn.Linear(8, 8), torch.randn(4, 8, requires_grad=True)
     graph = planned_step(lambda x: torch.func.jvp(lambda x: layer(x).tanh(), (x,), (x * 2,))[1], x).backward.tuned.graph

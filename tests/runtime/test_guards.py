@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.jit._trace import trace as jit_trace  # from 2.16 on, it has no public name
 from torch.nn.utils import parametrizations, prune
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -234,7 +235,7 @@ def with_tangent(model, x):
         ("autocast", lambda model, x: under(lambda: torch.autocast(x.device.type, torch.bfloat16))(model, x)),
         ("forward-mode", with_tangent),
         ("torch.func", lambda model, x: torch.vmap(model)(x[None])),
-        ("jit.trace", lambda model, x: torch.jit.trace(model, x)),
+        ("jit.trace", lambda model, x: jit_trace(model, x)),
         ("make_fx", lambda model, x: make_fx(model)(x)),
         ("make_fx", lambda model, x: make_fx(model, pre_dispatch=True)(x)),
         ("dispatch modes", under(lambda: FlopCounterMode(display=False))),
@@ -250,7 +251,7 @@ def test_a_submission_refuses_what_would_leave_its_kernels_out(both, cause, call
         call(submission, *both.inputs)
 
 
-@pytest.mark.parametrize("tracer", [torch.jit.trace, lambda model, x: make_fx(model)(x)], ids=["jit", "make_fx"])
+@pytest.mark.parametrize("tracer", [jit_trace, lambda model, x: make_fx(model)(x)], ids=["jit", "make_fx"])
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_a_traced_module_is_right(device, tracer):
     both = Both(Problem(Path("guarded.py"), MODEL), device)  # which no call has passed yet
