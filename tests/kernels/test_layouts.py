@@ -64,7 +64,7 @@ def test_rows_are_looked_up_inside_a_stage(device, forward, family):
         ("z = x * 2\npart = z[:, :2].mul_(3)\npart.add_(1)\nreturn z + 1", ""),
         ("z = x * 2\npart = z[:, :2].mul_(3)\nz[:, 1] = 5\nreturn part + 1, z", ""),
         ("z = x * 2\nold = z + 1\nz[0] = 5\nw = z.exp()\nw[:, 1] = z[:, 2]\nz[:, 2] = w[:, 3]\nreturn old, z, w", ""),
-        ("z = x * 2\nz[:, :2] = 1\nz[z > 1] = 0\nreturn z + 1", "index_put"),
+        ("z = x * 2\nz[:, :2] = 1\nz[z > 1] = 0\nreturn z + 1", "index_put" * (torch.__version__ < "2.16")),
         ("z = x * 2\nz[:, 2:9] = 1\nz[:, 7:] = 2\nz[1:] = x[:-1]\nreturn z + 1", ""),
     ],
 )

@@ -17,7 +17,7 @@ from torch import fx, nn
 from torch._dynamo import symbolic_convert, variables
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, LocalSource
 
 from autotune.frontend.custom.expressions import numbers_in, spelled
 from autotune.ir.graph import attribute_path
@@ -179,8 +179,10 @@ def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def _local(frame: Any, name: str) -> Any:
-    """One that an inner function reads is in a cell."""
+    """One that an inner function reads is in a cell. From torch 2.15 on, Dynamo leaves out one that nothing reads."""
     value = frame.symbolic_locals.get(name) or getattr(frame, "symbolic_cellvars", {}).get(name)
+    if value is None and name in frame.f_locals:
+        return variables.LazyVariableTracker.create(frame.f_locals[name], LocalSource(name, is_input=True))
     return frame.output.side_effects.load_cell(value) if type(value) is variables.CellVariable else value
 
 
