@@ -146,7 +146,7 @@ class _Grower:
         loop = Loop(times(*self.rows.along) if self.rows else None, height, sums_runs=sums_runs)
         try:
             region = self._fit(self._closed(wanted), loop)
-        except UnfusableError:
+        except (UnfusableError, RecursionError):  # Python 3.12 has a fixed limit for calls through C
             return None
         finally:
             self.effort += max(len(wanted), len(loop))

@@ -40,6 +40,13 @@ def test_a_region_that_grew_in_batches_is_right(device):
     Export(loop(STEPS["a recurrence"], 80), device, family="pointwise").agrees()
 
 
+def test_a_region_ends_where_python_would_run_out_of_stack(monkeypatch, device):
+    monkeypatch.setattr("sys.setrecursionlimit", lambda limit: None)  # Python 3.12 has a limit that it does not move
+    export = Export(loop(STEPS["a chain"], 400), device, family="pointwise")
+    assert len(export.plan.tuned.stages) > 1
+    export.agrees()
+
+
 def test_a_product_leaves_reshapes_that_do_not_cancel_to_later_stages():
     forward = f"h = x @ x[:1].expand(30, 30)\nfor _ in range(8):\n    {RESHAPES}\nreturn h"
     stages, library = outline(problem_of(forward, "torch.randn(2, 30)"))
