@@ -35,11 +35,13 @@ def define_operator(
 
 
 class Undrawn(TorchFunctionMode):
-    """Leaves out a constructor's normal draws on the meta device, where they give no values but import Dynamo."""
+    """Leaves out a constructor's draws on the meta device, where they give no values but import Dynamo or sympy."""
+
+    _FILLS: tuple[Any, ...] = (torch.Tensor.normal_, torch.nn.init.normal_)
+    _FILLS += (torch.Tensor.uniform_, torch.nn.init.uniform_, torch.nn.init.kaiming_uniform_)
 
     def __torch_function__(self, function: Any, kinds: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_fill = function in (torch.Tensor.normal_, torch.nn.init.normal_)
-        if is_fill and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
+        if function in self._FILLS and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
             return tensor
         return (torch.rand if function is torch.randn and "device" not in kwargs else function)(*args, **kwargs)
