@@ -109,6 +109,7 @@ def test_a_nan_reaches_the_gradient_of_a_smooth_l1_loss(device):
 def test_the_gradient_of_a_logit_has_nan_where_eagers_has(device):
     x = torch.tensor([-1, 0, 0.25, 0.5, 0.75, 1, 2, torch.nan], device=device, requires_grad=True)
     step = agreeing_step(lambda x, y: (x.logit(0.25), y.logit()), x, x.detach().clone().requires_grad_())
+    assert step.gradients[0][-1].isnan() or torch.__version__ >= "2.16"  # which takes a NaN for a clamped value
     assert step.gradients[1][-1].isnan()
     assert not step.backward.library_ops
 
