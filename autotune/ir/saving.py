@@ -65,13 +65,13 @@ def save_before_copies(graph: fx.Graph) -> None:
 
 
 def forget_unread_statistics(graph: fx.Graph) -> None:
-    """A BatchNorm's backward takes the running statistics and the batch's. In eval the latter are empty."""
+    """A BatchNorm's backward takes the running statistics and the batch's. In eval the latter may be empty."""
     for node in graph.find_nodes(op="call_function", target=aten.native_batch_norm_backward.default):
         given = arguments_of(node)
         changes: dict[str, Any] = dict.fromkeys(["running_mean", "running_var"] if given["train"] else [])
-        if not given["train"] and given["save_mean"] and shape_of(given["save_mean"]) == ["0"]:
+        if not given["train"] and given["save_mean"]:
             traced, running = (given[name].meta["val"] for name in ("save_mean", "running_mean"))
-            fake = traced.to(torch.promote_types(traced.dtype, running.dtype))  # as the CPU's kernel demands
+            fake = traced.new_empty(0, dtype=torch.promote_types(traced.dtype, running.dtype))  # as the kernels demand
             with graph.inserting_before(node):
                 empty = graph.call_function(aten.zeros.default, ([0],), {"dtype": fake.dtype, "device": fake.device})
             empty.meta = node.meta | {"val": fake, "recompute": CheckpointPolicy.MUST_RECOMPUTE}

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch._decomp import decompositions
 from torch.nn import functional as F
 
 from autotune.fusion.space import Target
@@ -228,6 +229,23 @@ def test_batch_norm_and_pools(device, last, training):
     wanted(x)
     step = agreeing_step(model, x)
     torch.testing.assert_close(model.layers[0].state_dict(), wanted.state_dict())
+    assert not step.forward.library_ops + step.backward.library_ops
+
+
+@slow
+@torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
+def test_a_batch_norm_in_eval_is_fused_where_it_returns_statistics_as_on_a_gpu(monkeypatch):
+    on_host = decompositions.native_batch_norm_helper
+
+    def on_gpu(x, weight, bias, mean, variance, *options):
+        result, _, _, *running = on_host(x, weight, bias, mean, variance, *options)
+        return result, mean.clone(), variance.rsqrt(), *running
+
+    monkeypatch.setattr(decompositions, "native_batch_norm_helper", on_gpu)
+    norm = nn.BatchNorm2d(8).eval()
+    norm.running_mean.normal_()
+    norm.running_var.uniform_(0.5, 2)
+    step = agreeing_step(nn.Sequential(norm, nn.ReLU()), drawn("cpu", 3, 8, 9, 10))
     assert not step.forward.library_ops + step.backward.library_ops
 
 
