@@ -82,21 +82,21 @@ class MutantRunner:
     def __init__(self, fork_server: ForkServer, device: str) -> None:
         self._fork_server, self._device = fork_server, "cuda:0" if device == "cuda" else device
         self._planner = Remote(fork_server, PLANNER)  # one for all subjects: a new one imports the tracer again
-        self._original = cache(self._render)
+        self._original = cache(self._plan)
 
     def gate(self, subject: str, mutant: Mutant | None = None) -> TrialResult:
-        setup, text, arithmetic = self._case(subject, mutant)
+        setup, text, arithmetic = self.render(subject, mutant)
         with contextlib.closing(Remote(self._fork_server, WORKER)) as worker:
             return WorkerClient(worker, setup, timeout=10).gate(text, Path(subject), arithmetic=arithmetic).verdict
 
     def plain_check_passes(self, mutant: Mutant) -> bool:
         with contextlib.closing(Remote(self._fork_server, "mutants:PlainCheck")) as check:
             try:
-                return check.call("passes", *self._case(mutant.subject, mutant), timeout=300)
+                return check.call("passes", *self.render(mutant.subject, mutant), timeout=300)
             except (LostError, RuntimeError):
                 return False
 
-    def _case(self, subject: str, mutant: Mutant | None) -> tuple[Setup, str, dict[tuple[int, ...], str]]:
+    def render(self, subject: str, mutant: Mutant | None) -> tuple[Setup, str, dict[tuple[int, ...], str]]:
         plan, candidate = self._original(subject)
         text = submission_text(Program(plan, [candidate], self._device.partition(":")[0]))
         if mutant:
@@ -106,7 +106,7 @@ class MutantRunner:
         layer = candidate.stage.layer
         return Setup(plan.problem, self._device, 0), text, {layer: str(candidate.config["ARITHMETIC"])} if layer else {}
 
-    def _render(self, name: str) -> tuple[Plan, Candidate]:
+    def _plan(self, name: str) -> tuple[Plan, Candidate]:
         subject = SUBJECTS[name]
         plan = self._planner.call("plan", Problem(Path(f"{name}.py"), PROBLEM.format(**vars(subject))), False)
         [(stage_name, stage)] = plan.stages.items()

@@ -33,7 +33,7 @@ MUTANTS = (
     Mutant(
         "A 32-bit index",
         "huge",
-        "launch(pointwise<N, uint64_t>, blocks, THREADS, 0, stream, args, uint64_t(count))",
-        "launch(pointwise<N, int32_t>, blocks, THREADS, 0, stream, args, int32_t(count))",
+        "(pointwise<N, uint64_t>, blocks, THREADS, 0, stream, args, uint64_t(count))",
+        "(pointwise<N, int32_t>, blocks, THREADS, 0, stream, args, int32_t(count))",
     ),
 )

@@ -24,3 +24,9 @@ def test_the_gate_accepts_each_unmutated_template(runners, subject):
 def test_the_gate_rejects_each_mutant(runners, mutant):
     # A mutant that does not build would prove nothing.
     assert runners[mutant.subject].gate(mutant.subject, mutant).cause in ("wrong", "stray_write", "crash")
+
+
+def test_the_mutants_that_need_a_gpu_still_apply_to_their_templates(runners):
+    for mutant in (each for each in MUTANTS if SUBJECTS[each.subject].needs_gpu):
+        _, text, _ = runners[mutant.subject].render(mutant.subject, mutant)
+        assert mutant.new in text
