@@ -24,4 +24,5 @@ class Loop(nn.Module):
 def test_a_loop_is_one_stage(device, plans, launched):
     model, inputs = Loop().to(device), (torch.randn(6, 3, 8, device=device), torch.randn(3, 12, device=device))
     torch.testing.assert_close(torch.compile(model, backend="autotune")(*inputs), model(*inputs), atol=1e-4, rtol=1e-4)
-    assert (launched["recurrent"], launched["matmul"], plans[0].library_ops) == (1, 1, [])
+    runs = 2 if device == "cuda" else 1  # the second is a CUDA graph's capture
+    assert (launched["recurrent"], launched["matmul"], plans[0].library_ops) == (runs, runs, [])

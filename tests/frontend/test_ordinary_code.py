@@ -64,7 +64,9 @@ def test_an_autocast_block_has_pytorchs_types(device):
     y = self.f(x).relu()
     return y, y + x, self.norm(y), y.softmax(1), torch.tensordot(x, x, ([1], [1])), F.cosine_similarity(y, y + 1)"""
     export = Export(problem_of(forward, ROWS, f"{LINEAR}; self.norm = nn.BatchNorm1d(8)"), device)
-    assert [stage.dtype for stage in export.plan.tuned.stages if stage.template == "matmul"][0] == "bfloat16"
+    assert [stage.dtype for stage in export.plan.tuned.stages if "linear" in stage.op_names] == ["bfloat16"]
+    of_tensordot = "float32" if device == "cuda" else "bfloat16"  # CUDA's autocast promotes it
+    assert [stage.dtype for stage in export.plan.tuned.stages if stage.template == "matmul"][0] == of_tensordot
     export.agrees(tolerance=2e-2)
 
 
