@@ -22,7 +22,7 @@ from autotune.frontend.problem.source import blaming
 from autotune.measure.gate.rewrites import Around, check_rewrites
 from autotune.measure.gate.step import Step
 from autotune.measure.results import RejectedError, Setup
-from autotune.runtime.live.program import with_strides
+from autotune.runtime.layouts import with_strides
 
 
 class PassTuner:

@@ -12,6 +12,8 @@ from autotune.frontend.live.plan import LiveGraph
 from autotune.frontend.problem.source import Problem
 from autotune.ir.graph import AsTraced, Code, Graph, Op, Value, values_in
 
+_IMPORTS = "import math", "import operator", "import torch", "from autotune.runtime.attention import backward_by_cudnn"
+
 
 def problem_of(live: LiveGraph, saved_inputs: Path) -> Problem:
     """Beside a problem's usual names, it defines those that measure/live.py reads."""
@@ -23,7 +25,7 @@ def problem_of(live: LiveGraph, saved_inputs: Path) -> Problem:
     shown = graph.sizes_in(size for value in values_in(graph.inputs) for size in value.shape)
     positions = {name: at for at, name in enumerate(graph.inputs)}
     parts = [
-        "\n".join(["import math", "import operator", "import torch", "", *flag_lines(), device, ""]),
+        "\n".join([*_IMPORTS, "", *flag_lines(), device, ""]),
         f"class Model(torch.nn.Module):\n{textwrap.indent(forward, '    ')}",
         function("results_as_made", ["_widened", *graph.inputs], _streaming_lines(graph)),
         function("get_inputs", [], [f"return torch.load({str(saved_inputs)!r}, mmap=True)"]),

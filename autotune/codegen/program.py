@@ -22,7 +22,8 @@ _RUNTIME = Path(__file__).parents[1] / "runtime"
 _USES = {
     "guards": "Guard(",
     "model_guard": "Guard(",
-    "layouts": "Layouts(|dense_strides(",
+    "layouts": "Layouts(|dense_strides(|backward_by_cudnn(",
+    "attention": "backward_by_cudnn(|PASSES = Passes(",
     "launches": "StageGroup(|PASSES = Passes(",
     "helpers": "HelperModules(",
     "live/native": "PASSES = Passes(",

@@ -10,7 +10,12 @@ from autotune.ir.graph import DEVICE, Code, Graph, Op, Value, identifier, values
 from autotune.ir.sizes import Expression, times
 
 INPUT_LAYOUT = "_layout"  # the strides and run-time sizes of the inputs
-_ANY_STRIDES = {"aten.view.default": "aten.reshape.default", "aten.view_as.default": "aten.reshape_as.default"}
+# An operand may have other strides than eager's, as a kernel's output is contiguous. These operators would mind.
+_ANY_STRIDES = {
+    "aten.view.default": "aten.reshape.default",
+    "aten.view_as.default": "aten.reshape_as.default",
+    "aten._scaled_dot_product_cudnn_attention_backward.default": "runtime.backward_by_cudnn",
+}
 
 
 class Call(NamedTuple):
@@ -212,7 +217,6 @@ def call_of(op: Op, rename: Mapping[str, str]) -> str:
         for name, text in list(zip(op.arguments, texts, strict=True))[op.positional :]
         if text != "None"
     ]
-    # A kernel's output is contiguous where PyTorch's may not have been, so a view may no longer fit.
     name = _ANY_STRIDES.get(op.function, op.function)
     name = name if op.is_python else f"torch.ops.{name}".replace("torch.ops.runtime.", "")
     return f"{name}({', '.join([*texts[: op.positional], *keywords])})"

@@ -17,11 +17,13 @@ from autotune.measure.series import works_of
 from autotune.measure.stage_check import StageCheck, scratch
 from autotune.measure.stage_reference import StageReference
 from autotune.measure.timing import Timer, Work, each_over_range, over_range
+from autotune.runtime.attention import backward_by_cudnn
 
 
 def define(code: str) -> dict[str, Any]:
     """Runs generated code beside the runtime, as an export would, and returns its globals."""
     namespace = {**vars(runtime), "math": math, "operator": operator, "PRELUDES": {}}
+    namespace["backward_by_cudnn"] = backward_by_cudnn
     exec(code, namespace)
     return namespace
 

@@ -80,6 +80,17 @@ def _kind(sizes: Sequence[int], strides: Sequence[int]) -> object:
     return ranks, tuple(min(size, 2) for size in sizes), _extent(sizes, strides) == math.prod(sizes)
 
 
+def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """A result as it was traced: torch.compile counts on that in the graphs that follow."""
+    if tensor.stride() == strides:
+        return tensor
+    dims = zip(strides, tensor.shape, tensor.stride(), strict=True)
+    if all(wanted == found or size == 1 for wanted, size, found in dims):
+        return tensor.as_strided(tensor.shape, strides)
+    once = tensor[tuple(slice(None if stride else 1) for stride in strides)]  # an expanded dimension is written once
+    return once.new_empty_strided(once.shape, strides).copy_(once).as_strided(tensor.shape, strides)
+
+
 def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides, which `clone` keeps only where they leave no gaps."""
     if tensor.is_contiguous():

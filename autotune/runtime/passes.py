@@ -13,9 +13,9 @@ import torch
 
 from autotune.runtime.building import ToolchainError, build_all, library_for
 from autotune.runtime.defining import constant_under_compile, define_operator
-from autotune.runtime.layouts import copy_with_strides
+from autotune.runtime.layouts import copy_with_strides, with_strides
 from autotune.runtime.live.native import LAUNCHER_NAME
-from autotune.runtime.live.program import LiveProgram, with_strides
+from autotune.runtime.live.program import LiveProgram
 from autotune.runtime.operator import _SCHEMA, Operator, warn_of_toolchain
 
 

@@ -124,7 +124,7 @@ def test_the_bundle_of_each_release_runs_whole(version, launched, no_planning):
 
 def test_a_program_gets_no_fewer_names_than_released_ones_may_call():
     text = "unmet = forward = lambda *_: None\nREPLAY = {'static': [], 'copied': [], 'sizes': []}\n"
-    text += "torch.ops, math.inf, operator.getitem, _device, Launches, uninitialised, with_strides\n"
+    text += "torch.ops, math.inf, operator.getitem, _device, Launches, uninitialised, with_strides, backward_by_cudnn\n"
     assert program.LiveProgram.load(text, {}, torch.device("cpu"), replayed=True).unmet() is None
 
 

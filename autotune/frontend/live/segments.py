@@ -12,17 +12,24 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.fx.graph import _BoxedCodeGen
+from torch.fx.graph import CodeGen, _BoxedCodeGen
 
 from autotune.frontend.custom.layers.operator import LAYER, run_in_pytorch
 from autotune.ir.graph import leaves_of
 from autotune.ir.nodes import can_draw, updated_by, written_by
 from autotune.ir.recorder import SYMBOLIC
+from autotune.runtime.attention import backward_by_cudnn
 
 # It takes its arguments as one list, which it may empty: a caller's references would keep saved tensors alive.
 Boxed = Callable[[list[Any]], Any]
 Compiler = Callable[[fx.GraphModule, torch.device], Boxed]
 _LIFT = torch.ops.aten.lift_fresh_copy.default
+_CALLED_INSTEAD: dict[Any, Callable[..., Any]] = {
+    # A real result may have other strides than its fake one had, as softplus_backward's has.
+    torch.ops.aten.view.default: torch.ops.aten.reshape.default,
+    torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default: backward_by_cudnn,
+    LAYER: run_in_pytorch,  # so that the gate's modes see its operations
+}
 
 
 def with_segments(module: fx.GraphModule, compile_segment: Compiler) -> Boxed:
@@ -48,15 +55,20 @@ def with_segments(module: fx.GraphModule, compile_segment: Compiler) -> Boxed:
 
 
 def in_pytorch(module: fx.GraphModule) -> Boxed:
+    return _as_run(module, _BoxedCodeGen()).forward  # type: ignore[no-untyped-call]
+
+
+def _as_run(module: fx.GraphModule, codegen: CodeGen) -> fx.GraphModule:
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    # A real result may have other strides than its fake one had, as softplus_backward's has.
-    for view in graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
-        view.target = torch.ops.aten.reshape.default
-    for node in graph.find_nodes(op="call_function", target=LAYER):  # so that the gate's modes see its operations
-        node.target = run_in_pytorch
-    graph.set_codegen(_BoxedCodeGen())  # type: ignore[no-untyped-call]
-    return fx.GraphModule(module, graph).forward
+    for node in graph.nodes:
+        node.target = _CALLED_INSTEAD.get(node.target, node.target)
+    graph.set_codegen(codegen)
+    copy = fx.GraphModule(module, graph)
+    for name, part in list(copy.named_children()):
+        if isinstance(part, fx.GraphModule):  # such as a branch of `torch.cond`
+            setattr(copy, name, _as_run(part, CodeGen()))  # type: ignore[no-untyped-call]
+    return copy
 
 
 def extracted(

@@ -21,8 +21,8 @@ from autotune.measure.gate.structure import Structure, cast_copies
 from autotune.measure.gate.wide import wide_type, widen, widened
 from autotune.measure.results import ACCURACY, Cause, RejectedError
 from autotune.measure.timing import synchronize
-from autotune.runtime.layouts import copy_with_strides
-from autotune.runtime.live.program import LiveProgram, with_strides
+from autotune.runtime.layouts import copy_with_strides, with_strides
+from autotune.runtime.live.program import LiveProgram
 from autotune.workers.fork_server import announce
 
 OTHER_SIZES = 2

@@ -17,7 +17,7 @@ from torch import Tensor
 from autotune.measure.failures import is_out_of_memory
 from autotune.measure.gate.accuracy import accuracy_ratio, check_accuracy, once
 from autotune.measure.gate.stand_ins import stand_ins
-from autotune.measure.gate.step import GRADIENT, Step, widened_but_for_attention
+from autotune.measure.gate.step import GRADIENT, Step, own_cudnn_plans, widened_but_for_attention
 from autotune.measure.gate.wide import wide_type, widened
 from autotune.measure.results import Cause, RejectedError
 
@@ -40,7 +40,7 @@ def check_rewrites(
     """
 
     def of_traced(step: Step, wide: torch.dtype | None) -> tuple[dict[str, Tensor], bool]:
-        around = functools.partial(_running, widened_but_for_attention, wide)
+        around = functools.partial(_running_eager, wide)
         return _fitting(lambda step: step.run(traced, around, wide, zeros=True), step)
 
     def of_rewritten(step: Step, wide: torch.dtype | None) -> dict[str, Tensor]:
@@ -80,6 +80,12 @@ def check_rewrites(
 @contextlib.contextmanager
 def _running(widening: Callable[[torch.dtype], Any], wide: torch.dtype | None) -> Iterator[None]:
     with stand_ins(), widening(wide) if wide else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def _running_eager(wide: torch.dtype | None) -> Iterator[None]:
+    with own_cudnn_plans(), _running(widened_but_for_attention, wide):
         yield
 
 

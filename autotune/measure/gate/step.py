@@ -23,6 +23,8 @@ from autotune.measure.build.cache import private_folder
 from autotune.measure.gate.compare import identical
 from autotune.measure.gate.draws import as_if_trained, takes_draws
 from autotune.measure.gate.wide import _own_type, _own_types, widen, widened
+from autotune.measure.interception import Interception
+from autotune.runtime.attention import GAP, backward_by_cudnn
 
 ALONE = 2  # outputs, the smallest, that each get a backward of their own
 GRADIENT = "the gradient of "
@@ -190,6 +192,17 @@ def _isolated(devices: Collection[torch.device]) -> Iterator[None]:
                 continue
 
 
+def own_cudnn_plans() -> Interception:
+    """Eager's side must leave no plan for the user's tangents to meet. Its gap is not ours, which it thus checks."""
+
+    def run(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if operation is torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default:
+            return backward_by_cudnn(*args, gap=2 * GAP, **kwargs)
+        return operation(*args, **kwargs)
+
+    return Interception(run)
+
+
 @contextlib.contextmanager
 def widened_but_for_attention(dtype: torch.dtype) -> Iterator[None]:
     """On wide operands PyTorch would choose another attention, which drops other weights and may save all scores."""
@@ -230,7 +243,7 @@ class _InOwnType(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        with _disable_current_modes():
+        with _disable_current_modes(), own_cudnn_plans():
             wanted = [each for each in ctx.leaves if each.requires_grad]
             found = iter(widen(torch.autograd.grad(ctx.result, wanted, gradient.to(ctx.result.dtype)), ctx.dtype))
         return None, None, *(next(found) if each.requires_grad else None for each in ctx.leaves)

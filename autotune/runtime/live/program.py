@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from autotune.runtime import uninitialised
+from autotune.runtime.attention import backward_by_cudnn
+from autotune.runtime.layouts import with_strides
 from autotune.runtime.live.native import Launches
 from autotune.runtime.live.replay import Replayed
 
@@ -27,7 +29,7 @@ class LiveProgram(NamedTuple):
         loaded = {name: ctypes.PyDLL(path) for name, path in libraries.items()}
         namespace: dict[str, Any] = {"torch": torch, "math": math, "operator": operator, "_device": device}
         namespace |= {"Launches": functools.partial(Launches, loaded, device), "uninitialised": uninitialised}
-        namespace["with_strides"] = with_strides
+        namespace |= {"with_strides": with_strides, "backward_by_cudnn": backward_by_cudnn}
         with torch.inference_mode(False):
             exec(compile(text, "<autotune program>", "exec"), namespace)
         program = cls(namespace["unmet"], namespace["forward"])
@@ -35,14 +37,3 @@ class LiveProgram(NamedTuple):
             return program
         replay = Replayed(program.forward, device, **namespace["REPLAY"])
         return cls(program.unmet, lambda arguments: replay(*arguments))
-
-
-def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """A result as it was traced: torch.compile counts on that in the graphs that follow."""
-    if tensor.stride() == strides:
-        return tensor
-    dims = zip(strides, tensor.shape, tensor.stride(), strict=True)
-    if all(wanted == found or size == 1 for wanted, size, found in dims):
-        return tensor.as_strided(tensor.shape, strides)
-    once = tensor[tuple(slice(None if stride else 1) for stride in strides)]  # an expanded dimension is written once
-    return once.new_empty_strided(once.shape, strides).copy_(once).as_strided(tensor.shape, strides)
