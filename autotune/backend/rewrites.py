@@ -21,7 +21,7 @@ from autotune.backend import ready
 from autotune.backend.keys import step_key
 from autotune.backend.segment import import_tuning
 from autotune.backend.settings import Settings
-from autotune.frontend.live.segments import Boxed
+from autotune.frontend.live.segments import Boxed, edited_copy
 from autotune.ir.graph import leaves_of
 
 _CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan", "associative_scan", "invoke_subgraph")
@@ -56,7 +56,8 @@ class Rewrites:
         self, module: fx.GraphModule, model: str, settings: Settings, bundled: Mapping[str, str] | None
     ) -> None:
         """`bundled` are a bundle's verdicts. A step that it lacks is checked in each process, and nothing is kept."""
-        self._traced, self._model, self._settings, self._bundled = _copy_of(module), model, settings, bundled
+        self._traced = edited_copy(module, _use_eager_checkpoint)
+        self._model, self._settings, self._bundled = model, settings, bundled
         self._halves: list[fx.GraphModule] = []
         self._around: Callable[[], Any] | None = None  # during the check
         self._call: Callable[..., Any] | None = None  # after it
@@ -153,17 +154,9 @@ def _label(placeholder: fx.Node) -> str:
     return re.sub(r"(^|_)(modules|parameters|buffers)_", ".", name).lstrip(".")
 
 
-def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    for node in graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
+def _use_eager_checkpoint(node: fx.Node) -> None:
+    if node.target is tag_activation_checkpoint:
         node.target, node.kwargs = _checkpoint, {}
-    copy = fx.GraphModule(module, graph)
-    copy.meta = module.meta
-    for name, part in list(copy.named_children()):
-        if isinstance(part, fx.GraphModule):
-            setattr(copy, name, _copy_of(part))
-    return copy
 
 
 def _checkpoint(part: fx.GraphModule, *arguments: Any) -> Any:

@@ -81,7 +81,7 @@ def _kind(sizes: Sequence[int], strides: Sequence[int]) -> object:
 
 
 def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """A result as it was traced: torch.compile counts on that in the graphs that follow."""
+    """With exactly those strides, also along sizes of 1, for a reader that counts on them, as torch.compile does."""
     if tensor.stride() == strides:
         return tensor
     dims = zip(strides, tensor.shape, tensor.stride(), strict=True)

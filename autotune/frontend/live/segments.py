@@ -55,19 +55,26 @@ def with_segments(module: fx.GraphModule, compile_segment: Compiler) -> Boxed:
 
 
 def in_pytorch(module: fx.GraphModule) -> Boxed:
-    return _as_run(module, _BoxedCodeGen()).forward  # type: ignore[no-untyped-call]
+    def retarget(node: fx.Node) -> None:
+        node.target = _CALLED_INSTEAD.get(node.target, node.target)
+
+    return edited_copy(module, retarget, _BoxedCodeGen).forward
 
 
-def _as_run(module: fx.GraphModule, codegen: CodeGen) -> fx.GraphModule:
+def edited_copy(
+    module: fx.GraphModule, edit: Callable[[fx.Node], None], codegen: type[CodeGen] = CodeGen
+) -> fx.GraphModule:
+    """The edit also reaches the graphs that it holds, such as a checkpoint's or a branch of `torch.cond`."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.nodes:
-        node.target = _CALLED_INSTEAD.get(node.target, node.target)
-    graph.set_codegen(codegen)
+        edit(node)
+    graph.set_codegen(codegen())
     copy = fx.GraphModule(module, graph)
+    copy.meta = module.meta
     for name, part in list(copy.named_children()):
-        if isinstance(part, fx.GraphModule):  # such as a branch of `torch.cond`
-            setattr(copy, name, _as_run(part, CodeGen()))  # type: ignore[no-untyped-call]
+        if isinstance(part, fx.GraphModule):
+            setattr(copy, name, edited_copy(part, edit))
     return copy
 
 
