@@ -92,6 +92,16 @@ def test_ctrl_c_leaves_the_best_model_so_far(host_sandbox):
     assert run["submission"] and 0 < run["trials"] < 500
 
 
+@torch.no_grad()
+def test_a_folder_named_autotune_in_the_working_directory_is_not_read(device, launched, tmp_path, monkeypatch):
+    (tmp_path / "autotune").mkdir()
+    (tmp_path / "autotune" / "draft.py").write_text("def unfinished(")
+    monkeypatch.chdir(tmp_path)
+    x, options = torch.randn(5, 201, device=device), {"trials": 1, "library": False, "study": tmp_path / "study.db"}
+    assert torch.equal(torch.compile(lambda x: -x, backend="autotune", options=options)(x), -x)
+    assert launched["pointwise"] == 1
+
+
 class Tracking(nn.Module):
     def __init__(self):
         super().__init__()

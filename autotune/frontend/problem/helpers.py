@@ -11,7 +11,8 @@ from pathlib import Path
 from autotune.digest import digest
 from autotune.frontend.problem.source import Problem, read_python
 
-USUAL_IMPORTS = {"torch", "numpy", "kernelbench", *sys.stdlib_module_names} - {"os", "sys", "importlib"}
+# A live graph's problem imports autotune, and its folder is the working directory, which may be the checkout.
+USUAL_IMPORTS = {"torch", "numpy", "kernelbench", "autotune", *sys.stdlib_module_names} - {"os", "sys", "importlib"}
 
 
 def helpers_of(problem: Problem) -> dict[str, str]:
